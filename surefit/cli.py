@@ -1,0 +1,105 @@
+"""The start and the end of every script: its command line, its errors and its exit code."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import NoReturn
+
+from surefit import console, launch
+from surefit.errors import UsageError, UserError, first_line
+from surefit.flags import read_flags
+from surefit.options import DEEPSPEED, PP, SINGLE, TP, TPU, Options, make_options
+
+
+def set_up() -> None:
+    """Settings that the libraries read when they are imported."""
+    console.accept_any_text()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # the checks say what matters
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Batches have no fixed length, so fixed-size GPU segments would fragment.
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+
+
+def start(script: str, about: str | None) -> Options:
+    """Read the command line. A multi-process script that has no ranks yet starts them and exits with them."""
+    set_up()
+    with messages():
+        opts = make_options(script, read_flags(Options, sys.argv[1:], script, about or ""))
+        require_libraries(script)
+        if script in (TP, PP, DEEPSPEED):
+            launch.ensure_ranks(opts)
+    return opts
+
+
+def require_libraries(script: str) -> None:
+    extra, modules = {
+        DEEPSPEED: ("deepspeed", ["deepspeed"]),
+        TPU: ("tpu", ["jax", "flax", "optax", "orbax"]),
+    }.get(script, ("", []))
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise UserError(
+            f"{script} needs {', '.join(missing)}", f'in the surefit clone, run pip install ".[{extra}]"'
+        )
+
+
+def run(train: Callable[[Options], None], opts: Options) -> None:
+    with messages():
+        try:
+            train(opts)
+        except Exception as error:
+            if _out_of_memory(error):
+                raise UserError(
+                    f"out of memory: {first_line(error)}", _memory_advice(opts), "memory"
+                ) from None
+            raise
+
+
+@contextmanager
+def messages() -> Iterator[None]:
+    """Turn a user's mistake into a message and an exit code. A bug keeps its traceback."""
+    try:
+        yield
+    except UserError as error:
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception:
+        _fail(traceback.format_exc(), 1)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    launch.report_error(console.visible(message))
+    sys.exit(code)
+
+
+def _out_of_memory(error: BaseException | None) -> bool:
+    signs = ("out of memory", "can't allocate memory", "resource_exhausted")
+    while error is not None:  # the pipeline engine wraps what a stage raises
+        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+            return True
+        error = error.__cause__
+    return False
+
+
+def _memory_advice(opts: Options) -> str:
+    batch = opts.per_device_train_batch_size
+    remedies = {
+        "--gradient_checkpointing": not opts.gradient_checkpointing,
+        f"--per_device_train_batch_size 1 --gradient_accumulation_steps "
+        f"{batch * opts.gradient_accumulation_steps}": batch > 1 and not opts.low_memory,
+        "--per_device_eval_batch_size 1": opts.per_device_eval_batch_size > batch,
+        "--optim adafactor": opts.optim != "adafactor" and opts.script != DEEPSPEED,
+        "--deepspeed ds_configs/zero3_offload.json": opts.script == DEEPSPEED,
+        "--lora_rank 16": opts.script in (SINGLE, DEEPSPEED) and not (opts.lora_rank or opts.low_memory),
+        "--low_memory": opts.script == SINGLE and not (opts.lora_rank or opts.low_memory),
+        "a smaller --block_size": True,
+    }
+    helpful = "; ".join(remedy for remedy, applies in remedies.items() if applies)
+    return f"try {helpful}. diagnose.py with the same flags estimates what fits"

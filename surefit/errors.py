@@ -1,0 +1,45 @@
+"""How a problem is told: what is wrong, and what to do about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    message: str
+    fix: str = ""
+
+
+class UserError(Exception):
+    """A problem the user can mend. It is shown as a message, never as a traceback."""
+
+    def __init__(self, message: str, fix: str = "", check: str = "") -> None:
+        super().__init__(message, fix, check)
+        self.message, self.fix, self.check = message, fix, check
+
+    def __str__(self) -> str:
+        label = f"error [{self.check}]" if self.check else "error"
+        return f"{label}: {self.message}" + (f"\n  fix: {self.fix}" if self.fix else "")
+
+    def finding(self) -> Finding:
+        return Finding(self.check or "setup", "error", self.message, self.fix)
+
+
+class UsageError(UserError):
+    """A wrong command line: exit code 2."""
+
+
+def bad_data(message: str, fix: str) -> UserError:
+    return UserError(message, fix, "bad-data")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class Skip(Exception):
+    """A check cannot run, for this reason. It is listed as skipped, and never counts as passed."""

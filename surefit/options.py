@@ -1,0 +1,219 @@
+"""The flags that every training script takes."""
+
+import codecs
+from dataclasses import dataclass, replace
+from typing import Any
+
+from surefit.errors import UsageError
+from surefit.flags import flag
+
+SINGLE, TP, PP = "train_single.py", "train_tp.py", "train_pp.py"
+DEEPSPEED, TPU = "train_deepspeed.py", "train_tpu.py"
+SCRIPTS = (SINGLE, TP, PP, DEEPSPEED, TPU)
+TEMPLATES = ("chat", "alpaca", "koalpaca", "raw")
+DTYPES = ("auto", "float32", "float16", "bfloat16")
+SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
+STRATEGIES = ("no", "steps", "epoch")
+CHECK_IDS = (
+    "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",
+    "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
+    "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
+    "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Options:
+    script: str = SINGLE
+    given: frozenset[str] = frozenset()  # the flags that the user typed
+
+    model_name_or_path: str | None = flag(None, "Model", "pretrained model: a Hub name or a folder")
+    tokenizer_name: str | None = flag(None, "Model", "tokenizer, if not the model's own")
+    config_name: str | None = flag(None, "Model", "config or named shape; alone, it means random weights")
+    torch_dtype: str | None = flag(
+        None,
+        "Model",
+        "type of exported and of frozen weights (default: float32)",
+        choices=DTYPES,
+        alias="dtype",
+    )
+    dropout: float | None = flag(None, "Model", "every dropout rate (default: the model's own)", high=0.99)
+    trust_remote_code: bool = flag(False, "Model", "run Python code that comes with the model")
+
+    train_file: str | None = flag(None, "Data", "a file, folder, glob, .list or `datasets` folder")
+    validation_file: str | None = flag(None, "Data", "held-out data, in the same forms")
+    validation_split_percentage: float = flag(0, "Data", "share of the training data to hold out", high=99)
+    dataset_name: str | None = flag(None, "Data", "a Hub dataset, in place of --train_file")
+    dataset_config_name: str | None = flag(None, "Data", "its configuration")
+    text_column: str | None = flag(None, "Data", "column of running text")
+    prompt_column: str | None = flag(None, "Data", "column of prompts")
+    response_column: str | None = flag(None, "Data", "column of responses")
+    template: str | None = flag(
+        None, "Data", "default: chat if the tokenizer has one, else alpaca", choices=TEMPLATES
+    )
+    train_on_prompt: bool = flag(False, "Data", "learn the prompts as well as the responses")
+    block_size: int | None = flag(
+        None, "Data", "tokens per sequence (default: 1024, or the model's limit)", low=2
+    )
+    packing: bool = flag(False, "Data", "fill each sequence with whole examples")
+    max_train_samples: int | None = flag(None, "Data", "use the first N training rows", low=1)
+    max_eval_samples: int | None = flag(None, "Data", "use the first N validation rows", low=1)
+    encoding: str | None = flag(None, "Data", "encoding of the files, such as cp949 (default: detected)")
+    data_cache_dir: str | None = flag(None, "Data", "token caches (default: ~/.cache/surefit)")
+    overwrite_cache: bool = flag(False, "Data", "tokenize again even if the cache is sound")
+
+    num_train_epochs: float = flag(3.0, "Steps", "passes over the data", low=1e-9)
+    max_steps: int = flag(-1, "Steps", "optimizer steps; overrides the epochs when positive", low=-1)
+    per_device_train_batch_size: int = flag(8, "Steps", "sequences in a micro-batch", low=1)
+    per_device_eval_batch_size: int = flag(8, "Steps", "sequences in an evaluation batch", low=1)
+    gradient_accumulation_steps: int = flag(1, "Steps", "micro-batches in a step", low=1)
+    seed: int = flag(42, "Steps", "decides batch order, dropout and random weights", high=2**32 - 1)
+
+    optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=("adamw_torch", "adafactor"))
+    learning_rate: float = flag(5e-5, "Optimizer", "peak learning rate")
+    lr_scheduler_type: str = flag("linear", "Optimizer", "schedule", choices=SCHEDULES)
+    warmup_steps: int = flag(0, "Optimizer", "steps of linear warm-up; overrides the ratio")
+    warmup_ratio: float = flag(0.0, "Optimizer", "warm-up as a share of the run", high=1)
+    weight_decay: float = flag(0.0, "Optimizer", "decoupled decay, of matrices only")
+    adam_beta1: float = flag(0.9, "Optimizer", "AdamW's first-moment decay", high=0.999999)
+    adam_beta2: float = flag(0.999, "Optimizer", "AdamW's second-moment decay", high=0.999999)
+    adam_epsilon: float = flag(1e-8, "Optimizer", "AdamW's epsilon")
+    max_grad_norm: float = flag(1.0, "Optimizer", "clip the gradient to this norm; 0 turns clipping off")
+
+    fp16: bool = flag(False, "Memory", "float16 arithmetic with loss scaling, on float32 weights")
+    bf16: bool = flag(False, "Memory", "bfloat16 arithmetic on float32 weights")
+    gradient_checkpointing: bool = flag(False, "Memory", "recompute activations instead of keeping them")
+    torch_compile: bool = flag(False, "Memory", "compile the model's blocks")
+    lora_rank: int = flag(0, "Memory", "train a LoRA adapter of this rank on frozen weights")
+    low_memory: bool = flag(
+        False, "Memory", "bfloat16 weights, updated by Adafactor during the backward pass"
+    )
+
+    output_dir: str = flag("trainer_output", "Output", "folder for the model, checkpoints and metrics")
+    overwrite_output_dir: bool = flag(
+        False, "Output", "delete what an earlier run wrote there and start anew"
+    )
+    save_strategy: str = flag("steps", "Output", "when to write checkpoints", choices=STRATEGIES)
+    save_steps: int = flag(500, "Output", "steps between checkpoints", low=1)
+    save_total_limit: int | None = flag(None, "Output", "keep only the newest N checkpoints", low=1)
+    resume_from_checkpoint: str | None = flag(None, "Output", "a checkpoint to go on from, of any layout")
+    eval_strategy: str = flag(
+        "no",
+        "Output",
+        "when to evaluate, besides start and end",
+        choices=STRATEGIES,
+        alias="evaluation_strategy",
+    )
+    eval_steps: int | None = flag(
+        None, "Output", "steps between evaluations (default: --logging_steps)", low=1
+    )
+    logging_strategy: str = flag("steps", "Output", "when to log", choices=STRATEGIES)
+    logging_steps: int = flag(1, "Output", "steps between log lines", low=1)
+    logging_first_step: bool = flag(False, "Output", "log step 1 too")
+    sample_prompt: tuple[str, ...] = flag(
+        (), "Output", "answered at each evaluation and checkpoint; repeatable"
+    )
+    report_to: str = flag("none", "Output", "where else metrics go", choices=("none", "wandb"))
+    run_name: str | None = flag(None, "Output", "name of the run in wandb")
+
+    ignore_check: tuple[str, ...] = flag((), "Checks", "train despite this check's error; repeatable")
+
+    nproc_per_node: int | None = flag(None, "Layout", "ranks to start (default: one per GPU)", low=1)
+    tensor_parallel_size: int | None = flag(
+        None, "Layout", "devices that share one model (default: all in train_tp.py, 1 on TPU)", low=1
+    )
+    deepspeed: str | None = flag(None, "Layout", "DeepSpeed config file (default: ZeRO-3)")
+
+    do_train: bool = flag(True, "Accepted", "training always happens")
+    do_eval: bool = flag(False, "Accepted", "evaluation happens whenever there is validation data")
+    low_cpu_mem_usage: bool = flag(False, "Accepted", "weights always load a piece at a time")
+    remove_unused_columns: bool = flag(False, "Accepted", "other columns never reach the model")
+    local_rank: int = flag(-1, "Accepted", "set by the deepspeed launcher", low=-1)
+
+    @property
+    def arithmetic(self) -> str:
+        return "float16" if self.fp16 else "bfloat16" if self.bf16 or self.low_memory else "float32"
+
+
+_ONLY_IN = {
+    "nproc_per_node": (TP, PP, DEEPSPEED),
+    "tensor_parallel_size": (TP, TPU),
+    "deepspeed": (DEEPSPEED,),
+    "lora_rank": (SINGLE, DEEPSPEED),
+    "low_memory": (SINGLE,),
+    "fp16": (SINGLE, TP, PP, DEEPSPEED),
+    "torch_compile": (SINGLE, TP, PP, DEEPSPEED),
+}
+
+
+def make_options(script: str, given: dict[str, Any]) -> Options:
+    """Options from typed flags. A flag that cannot be honoured is refused, never ignored."""
+    opts = Options(script=script, given=frozenset(given), **given)
+    if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
+        raise UsageError(
+            "a model and data are needed",
+            f"python {script} --model_name_or_path EleutherAI/pythia-70m "
+            "--train_file examples/lighthouse.jsonl --output_dir runs/first",
+        )
+    for name, scripts in _ONLY_IN.items():
+        if getattr(opts, name) and script not in scripts:
+            raise UsageError(f"{script} cannot honour --{name}", f"drop it, or use {' or '.join(scripts)}")
+    _refuse_contradictions(opts)
+    if opts.eval_steps and "eval_strategy" not in given:
+        opts = replace(opts, eval_strategy="steps")
+    return _with_low_memory(opts) if opts.low_memory else opts
+
+
+def _refuse_contradictions(opts: Options) -> None:
+    for first, second in (
+        ("fp16", "bf16"),
+        ("train_file", "dataset_name"),
+        ("text_column", "prompt_column"),
+        ("validation_file", "validation_split_percentage"),
+        ("low_memory", "lora_rank"),
+        ("low_memory", "fp16"),
+    ):
+        if getattr(opts, first) and getattr(opts, second):
+            raise UsageError(f"--{first} and --{second} exclude each other", "drop one of them")
+    for first, second in (
+        ("prompt_column", "response_column"),
+        ("response_column", "prompt_column"),
+        ("dataset_config_name", "dataset_name"),
+    ):
+        if getattr(opts, first) and not getattr(opts, second):
+            raise UsageError(f"--{first} needs --{second}", f"add --{second}")
+    if not opts.do_train:
+        raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")
+    if opts.max_steps == 0:
+        raise UsageError(
+            "--max_steps 0 would train nothing", "use diagnose.py to look at a run without training"
+        )
+    adam_flags = sorted(name for name in opts.given if name.startswith("adam_"))
+    if adam_flags and (opts.optim == "adafactor" or opts.low_memory):
+        raise UsageError(f"Adafactor has no --{adam_flags[0]}", "drop the flag, or use --optim adamw_torch")
+    for name in opts.ignore_check:
+        if name not in CHECK_IDS:
+            raise UsageError(f"--ignore_check {name}: no such check", f"one of {', '.join(CHECK_IDS)}")
+    try:
+        codecs.lookup(opts.encoding or "utf-8")
+    except LookupError:
+        raise UsageError(f"--encoding {opts.encoding} is unknown", "try utf-8, cp949 or cp1251") from None
+
+
+def _with_low_memory(opts: Options) -> Options:
+    reason = "--low_memory applies each gradient and frees it during the backward pass"
+    if "max_grad_norm" in opts.given and opts.max_grad_norm:
+        raise UsageError(
+            f"{reason}, before the global norm that --max_grad_norm needs is known",
+            "drop --max_grad_norm: Adafactor clips each update by itself",
+        )
+    if opts.gradient_accumulation_steps > 1:
+        raise UsageError(
+            f"{reason}, so there is nothing for --gradient_accumulation_steps to add to",
+            "raise --per_device_train_batch_size instead",
+        )
+    needed: dict[str, Any] = {"optim": "adafactor", "gradient_checkpointing": True}
+    for name, value in needed.items():
+        if name in opts.given and getattr(opts, name) != value:
+            raise UsageError(f"--low_memory needs --{name} {value}", f"drop --{name}")
+    return replace(opts, max_grad_norm=0.0, torch_dtype=opts.torch_dtype or "bfloat16", **needed)

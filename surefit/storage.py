@@ -1,0 +1,90 @@
+"""Writing files so that a crash leaves the old state or the new, and noticing when one is damaged."""
+
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+class Damaged(Exception):
+    """A sealed folder is no longer as it was written."""
+
+
+def hash_file(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def hash_value(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if the file is absent or holds none."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def seal(folder: Path, manifest: str, content: dict[str, Any]) -> None:
+    """Flush every file of `folder` to disk, and write `content` as its manifest with their hashes."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:
+        sync(path)
+    content = content | {"files": {path.relative_to(folder).as_posix(): hash_file(path) for path in files}}
+    content = json.loads(json.dumps(content))  # hash it as it will be read back
+    write_json(folder / manifest, content | {"hash": hash_value(content)})
+
+
+def verify(folder: Path, manifest: str) -> dict[str, Any]:
+    """The manifest of a sealed folder, once every file has matched its hash."""
+    content = read_json(folder / manifest)
+    if content.pop("hash", None) != hash_value(content):
+        raise Damaged(f"{manifest} is missing or damaged")
+    for name, expected in content["files"].items():
+        if not (folder / name).is_file() or hash_file(folder / name) != expected:
+            raise Damaged(f"{name} is missing or damaged")
+    return content
+
+
+def commit(partial: Path, final: Path) -> None:
+    remove(final)
+    partial.rename(final)
+    sync(final.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder is renamed first, so that half of it never stands under its name."""
+    if path.is_dir() and not path.is_symlink():
+        doomed = path.with_name(f".{path.name.lstrip('.')}.removed")
+        if doomed != path:
+            shutil.rmtree(doomed, ignore_errors=True)
+            path.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
