@@ -1,0 +1,176 @@
+"""From cached documents to sequences and micro-batches, as a function of data, seed and step alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from surefit.data.cache import Cache
+from surefit.data.schema import IGNORED
+from surefit.errors import bad_data
+
+Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # document numbers, and their starts and ends in the cache
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Documents end to end, with no padding. `labels[i]` is what position i - 1 must predict."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    position_ids: np.ndarray
+    lengths: list[int]
+    step_targets: int  # of the whole step, over all micro-batches and ranks: the divisor of the loss
+
+    @staticmethod
+    def of(documents: list[tuple[np.ndarray, np.ndarray]], step_targets: int = 0) -> "MicroBatch":
+        def joined(arrays: list[np.ndarray]) -> np.ndarray:
+            return np.concatenate([np.zeros(0, np.int64), *arrays])
+
+        lengths = [len(ids) for ids, _ in documents]
+        positions = joined([np.arange(length) for length in lengths])
+        labels = np.where(positions == 0, IGNORED, joined([labels for _, labels in documents]))
+        targets = step_targets or max(1, int((labels != IGNORED).sum()))
+        return MicroBatch(joined([ids for ids, _ in documents]), labels, positions, lengths, targets)
+
+    @staticmethod
+    def of_prompt(ids: list[int]) -> "MicroBatch":
+        """A prompt and a blank, whose only predictor is the prompt's last token."""
+        return MicroBatch.of([(np.array([*ids, 0]), np.array([IGNORED] * len(ids) + [0]))])
+
+    def documents(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        ends = np.cumsum(self.lengths)
+        return [
+            (self.input_ids[e - n : e], self.labels[e - n : e])
+            for e, n in zip(ends, self.lengths, strict=True)
+        ]
+
+    def with_filler(self, lengths: list[int]) -> "MicroBatch":
+        """Append documents that teach nothing, for engines that need a fixed shape or something to run on."""
+        filler = [(np.zeros(length, np.int64), np.full(length, IGNORED)) for length in lengths if length]
+        return replace(MicroBatch.of(self.documents() + filler), step_targets=self.step_targets)
+
+
+class Split:
+    """Training or validation data. A sequence is a run of pieces, and a piece is (part of) one document."""
+
+    def __init__(self, cache: Cache, spans: Spans, block_size: int, packing: bool) -> None:
+        self.cache, self.block_size = cache, block_size
+        self.rows, starts, ends = spans
+        self.document_lengths = ends - starts
+        self.cut = self.unlearned = self.rows[:0]  # documents that lose some of their targets, or all
+        if cache.kind == "examples":
+            lengths = np.minimum(self.document_lengths, block_size)
+            targets = _count_targets(cache, starts, lengths)
+            self.cut = self.rows[(targets > 0) & (targets < _count_targets(cache, starts, ends - starts))]
+            self.unlearned = self.rows[targets == 0]
+            self.starts, self.lengths, self.targets = (
+                values[targets > 0] for values in (starts, lengths, targets)
+            )
+            self.bounds = _pack(self.lengths, block_size) if packing else np.arange(len(self.lengths) + 1)
+        else:
+            self.starts, self.lengths, self.bounds = _blocks(starts, self.document_lengths, block_size)
+            self.targets = _count_targets(cache, self.starts, self.lengths)
+        self.sequence_lengths = np.diff(np.append(0, np.cumsum(self.lengths))[self.bounds])
+        self.sequence_targets = np.diff(np.append(0, np.cumsum(self.targets))[self.bounds])
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def longest_batch(self, size: int) -> int:
+        """The most tokens that `size` sequences can hold."""
+        return int(np.sort(self.sequence_lengths)[-size:].sum())
+
+    def step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
+        """The sequences of a step, counted from 1. The last step of an epoch may be short."""
+        epoch, index = divmod(step - 1, -(-len(self) // batch_size))
+        return _order(len(self), seed, epoch)[index * batch_size : (index + 1) * batch_size]
+
+    def batch(self, sequences: np.ndarray, step_targets: int = 0) -> MicroBatch:
+        pieces = [piece for s in sequences for piece in range(self.bounds[s], self.bounds[s + 1])]
+        spans = [slice(self.starts[piece], self.starts[piece] + self.lengths[piece]) for piece in pieces]
+        return MicroBatch.of(
+            [(self.cache.ids[span], self.cache.labels[span]) for span in spans], step_targets
+        )
+
+    def micro_batches(
+        self, sequences: np.ndarray, size: int, rank: int = 0, ranks: int = 1
+    ) -> Iterator[MicroBatch]:
+        """One rank's share of `sequences`. All ranks get equally many micro-batches, so some may be empty."""
+        targets = max(1, int(self.sequence_targets[sequences].sum()))
+        for start in range(0, len(sequences), size * ranks):
+            yield self.batch(sequences[start + rank * size :][:size], targets)
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)  # NumPy never changes this generator
+
+
+def _blocks(starts: np.ndarray, lengths: np.ndarray, block_size: int) -> tuple[np.ndarray, ...]:
+    """Lay the documents end to end, and cut wherever a document or a block ends."""
+    offsets = np.append(0, np.cumsum(lengths))
+    block_starts = np.append(np.arange(0, offsets[-1], block_size), offsets[-1])
+    cuts = np.union1d(offsets, block_starts)
+    owners = np.searchsorted(offsets, cuts[:-1], side="right") - 1
+    return starts[owners] + cuts[:-1] - offsets[owners], np.diff(cuts), np.searchsorted(cuts, block_starts)
+
+
+def _pack(lengths: np.ndarray, block_size: int) -> np.ndarray:
+    offsets = np.append(0, np.cumsum(lengths))
+    bounds = [0]
+    while bounds[-1] < len(lengths):
+        bounds.append(int(np.searchsorted(offsets, offsets[bounds[-1]] + block_size, side="right")) - 1)
+    return np.array(bounds)
+
+
+def _count_targets(cache: Cache, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Targets in each piece, whose first token is never one. The labels are read a chunk at a time."""
+    if cache.kind == "text":
+        return lengths - 1
+    counts, chunk = np.zeros(len(starts), np.int64), 1 << 21
+    for at in range(0, len(cache.labels), chunk):
+        labels = np.fromfile(cache.folder / "labels.bin", "<i4", chunk, offset=4 * at)
+        before = np.append(0, np.cumsum(labels != IGNORED))
+        near = slice(np.searchsorted(starts + lengths, at), np.searchsorted(starts, at + chunk))
+        first, last = (
+            np.clip(edge - at, 0, len(labels)) for edge in (starts[near] + 1, starts[near] + lengths[near])
+        )
+        counts[near] += before[last] - before[first]
+    return counts
+
+
+def all_documents(cache: Cache) -> Spans:
+    ends = np.array(cache.documents["end"])
+    return np.arange(len(ends)), np.append(0, ends[:-1]), ends
+
+
+def first_documents(spans: Spans, limit: int | None) -> Spans:
+    return spans[0][:limit], spans[1][:limit], spans[2][:limit]
+
+
+def hold_out(cache: Cache, percentage: float) -> tuple[Spans, Spans]:
+    """Set aside the tail of each text file, and a share of the rows.
+
+    Rows are chosen by their hash: sorted files give a fair sample, and equal rows stay on one side.
+    """
+    numbers, starts, ends = all_documents(cache)
+    is_file = cache.documents["line"] == 0
+    borders = np.where(is_file, ends - np.ceil((ends - starts) * percentage / 100).astype(np.int64), ends)
+    rows = numbers[~is_file]
+    held = rows[np.argsort(cache.documents["hash"][rows], kind="stable")][
+        : max(1, round(len(rows) * percentage / 100))
+    ]
+    borders[held] = starts[held]
+    train, validation = borders > starts, borders < ends
+    if not train.any():
+        raise bad_data(
+            f"--validation_split_percentage {percentage:g} leaves nothing of {cache.files[0]} to train on",
+            "add data, or drop the flag",
+        )
+    return (numbers[train], starts[train], borders[train]), (
+        numbers[validation],
+        borders[validation],
+        ends[validation],
+    )

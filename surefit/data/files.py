@@ -1,0 +1,117 @@
+"""From a path, folder, glob, list or Hub name to the files that hold the data."""
+
+import glob
+import os
+from pathlib import Path
+
+from surefit.data.encoding import open_text
+from surefit.errors import bad_data, first_line
+from surefit.options import Options
+from surefit.storage import read_json
+
+SUFFIXES = (
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".arrow",
+    ".xlsx",
+    ".txt",
+    ".text",
+    ".md",
+)
+VALIDATION_SPLITS = ("validation", "valid", "dev")
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_foreign_cache(path: Path) -> bool:
+    """Token caches that other tools leave beside the data. They are pickles, and are never opened."""
+    return "cached_lm_" in path.name or path.name.startswith("_cache_")
+
+
+def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
+    """The training files and the validation files."""
+    name = opts.train_file or opts.dataset_name or ""
+    folder = Path(name).expanduser()
+    if (folder / "dataset_dict.json").is_file():
+        names = read_json(folder / "dataset_dict.json").get("splits", [])
+        splits = {split: find_files(str(folder / split)) for split in names}
+    elif opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name):
+        splits = {"train": find_files(name)}
+    else:
+        splits = _hub_splits(name, opts.dataset_config_name)
+    if "train" not in splits:
+        raise bad_data(
+            f"{name} has no train split, only {', '.join(splits)}", "pass one split as --train_file"
+        )
+    if opts.validation_file:
+        return splits["train"], find_files(opts.validation_file)
+    own = next((splits[split] for split in VALIDATION_SPLITS if split in splits), [])
+    return splits["train"], [] if opts.validation_split_percentage else own
+
+
+def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
+    """The files behind one name, in a fixed order. `lists` are the .list files that led here."""
+    path = Path(name).expanduser()
+    if os.path.isdir(path):
+        files = _in_folder(path)
+    elif os.path.isfile(path):
+        files = _in_list(path, lists) if suffix(path) == ".list" else [path]
+    elif os.path.exists(path):
+        raise bad_data(f"{name} is a pipe or a device, which cannot be read twice", "save the data as a file")
+    else:
+        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
+        files = [match for match in matches if match.is_file() and not is_foreign_cache(match)]
+        if not files:
+            listed = f" (named in {lists[-1]})" if lists else ""
+            fix = (
+                "paths in a .list are relative to the list" if lists else f"check the path, from {Path.cwd()}"
+            )
+            raise bad_data(f"{name}{listed}: no such file or folder", fix)
+    if not files:
+        raise bad_data(
+            f"{name} holds no data files", f"data files end in {', '.join(SUFFIXES)}, or that and .gz"
+        )
+    return files
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        raise bad_data(f"{folder} holds several splits", f"name one, such as {folder / 'validation'}")
+    if saved := read_json(folder / "state.json").get("_data_files"):  # written by `save_to_disk`
+        return [folder / entry["filename"] for entry in saved]
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and suffix(path) in SUFFIXES
+        and not (is_foreign_cache(path) or path.name.lower().startswith("readme."))
+        and not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
+    ]
+
+
+def _in_list(path: Path, lists: tuple[Path, ...]) -> list[Path]:
+    if path.resolve() in [outer.resolve() for outer in lists]:
+        raise bad_data(f"{path} lists itself", "remove that line")
+    with open_text(path, None, []) as file:
+        names = [line.strip() for line in file if line.strip() and not line.startswith("#")]
+    paths = [path.parent / Path(os.fsdecode(name.encode())).expanduser() for name in names]
+    return [found for listed in paths for found in find_files(str(listed), (*lists, path))]
+
+
+def _hub_splits(name: str, config: str | None) -> dict[str, list[Path]]:
+    import datasets  # slow to import, and local files do not need it
+
+    try:
+        loaded = datasets.load_dataset(name, config)
+    except Exception as error:  # the Hub, its cache and the builders each raise their own kinds
+        raise bad_data(
+            f"cannot load the dataset {name}: {first_line(error)}",
+            "check the name and the network, or download the data and pass --train_file",
+        ) from None
+    return {split: [Path(file["filename"]) for file in data.cache_files] for split, data in loaded.items()}

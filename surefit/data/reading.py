@@ -1,0 +1,110 @@
+"""From a file of any format to its examples, as a stream."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+from xml.etree.ElementTree import ParseError
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from surefit.data.encoding import open_bytes, open_text
+from surefit.data.files import is_foreign_cache, suffix
+from surefit.data.json_rows import looks_like_json, read_json_rows
+from surefit.data.schema import Columns, Example, to_example
+from surefit.data.tables import read_csv, read_xlsx
+from surefit.errors import Finding, bad_data, first_line
+
+PIECE = 1 << 14  # characters of a text file that are tokenized at once
+Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+def read_examples(
+    path: Path, columns: Columns, encoding: str | None, notes: list[Finding]
+) -> Iterator[Example]:
+    found = False
+    try:
+        for example in _read(path, columns, encoding, notes):
+            found = True
+            yield example
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError, pa.ArrowException) as error:
+        raise bad_data(
+            f"{path} cannot be read: {first_line(error)}", "copy or export the file again"
+        ) from None
+    if not found:
+        raise bad_data(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out")
+
+
+def _read(path: Path, columns: Columns, encoding: str | None, notes: list[Finding]) -> Iterator[Example]:
+    def is_header(cells: list[str]) -> bool:
+        return columns.match(cells) is not None
+
+    if is_foreign_cache(path) or suffix(path) in (".pkl", ".pickle", ".pt", ".xls"):
+        raise bad_data(f"{path} is in a format that is never opened", "export it as JSON Lines, CSV or .xlsx")
+    with open_bytes(path) as raw:
+        magic = raw.read(64)
+        raw.seek(0)
+        if magic.startswith(b"version https://git-lfs"):
+            raise bad_data(
+                f"{path} is a Git LFS pointer, not the data", "run `git lfs pull` in its repository"
+            )
+        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix(path) == ".parquet":
+            yield from _examples(path, _arrow_rows(raw, magic), columns)
+            return
+        if magic.startswith(b"PK\x03\x04"):
+            if "xl/workbook.xml" not in zipfile.ZipFile(raw).namelist():
+                raise bad_data(f"{path} is a zip archive, not a data file", "unpack it, or export it as text")
+            yield from _examples(path, read_xlsx(path, raw, is_header, notes), columns)
+            return
+    with open_text(path, encoding, notes) as file:
+        head = file.read(4096)
+        file.seek(0)
+        if suffix(path) in (".json", ".jsonl", ".ndjson") or looks_like_json(head):
+            yield from _examples(path, read_json_rows(path, file), columns)
+        elif suffix(path) in (".csv", ".tsv") or columns != Columns() or _has_tab_header(head, columns):
+            yield from _examples(path, read_csv(path, file, is_header, notes), columns)
+        else:
+            yield from _text_pieces(path, file)
+
+
+def _has_tab_header(head: str, columns: Columns) -> bool:
+    """Excel saves "Unicode Text" as a tab-separated table named .txt."""
+    cells = head.partition("\n")[0].split("\t")
+    return len(cells) > 1 and columns.match(cells) is not None
+
+
+def _examples(path: Path, rows: Rows, columns: Columns) -> Iterator[Example]:
+    schema = None
+    for line, row in rows:
+        schema = schema or columns.match(row)
+        if schema is None:
+            raise columns.unknown(path, list(row))
+        yield to_example(path, line, row, schema, columns)
+
+
+def _arrow_rows(file: IO[bytes], magic: bytes) -> Rows:
+    if magic.startswith(b"ARROW1"):
+        reader = pa.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    elif magic.startswith(b"\xff"):
+        batches = pa.ipc.open_stream(file)
+    else:
+        batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _text_pieces(path: Path, file: IO[str]) -> Iterator[Example]:
+    """One document in pieces, cut where a word ends, since no token spans such a place."""
+    text, context, line = file.read(PIECE), "", 1
+    while more := file.read(PIECE):
+        if len(more) == PIECE:
+            cut = re.match(r"(?s).*[^\W_](?= \S)", text) or re.match(r"(?s).*[^\W_](?=\W)", text)
+            piece = cut[0] if cut else text
+            yield Example(path, line, piece, whole_file=True, context=context, last=False)
+            text, context, line = text[len(piece) :], piece[-32:], line + piece.count("\n")
+        text += more
+    if context or text.strip():
+        yield Example(path, line, text, whole_file=True, context=context)

@@ -1,0 +1,76 @@
+"""What the checks need to know about the text, noted while it streams past the tokenizer."""
+
+import heapq
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from surefit.data.schema import Example
+from surefit.data.templates import Template
+
+SAMPLES, SAMPLE_LENGTH = 300, 600
+# Bytes 80 to BF, as Latin-1 or Windows-1252 and as Windows-1251 show them.
+_WESTERN = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
+_CYRILLIC = "[" + bytes(range(0x80, 0xC0)).decode("cp1251", "ignore") + "]"
+_FLAWS = {
+    "entities": re.compile(
+        r"&(?:#\d{2,6}|#x[0-9a-fA-F]{2,5}|amp|lt|gt|quot|nbsp|apos|[lr]aquo|[mn]dash|hellip);"
+    ),
+    "replaced": re.compile("\ufffd"),
+    "decomposed": re.compile("[\u1100-\u1112][\u1161-\u1175]"),
+    "double-encoded": re.compile(
+        f"(?:[ÐÑ]{_WESTERN}){{2}}|(?:[ê-í]{_WESTERN}{{2}}){{2}}|Ã[\xa0-\xbf]|â€{_WESTERN}|(?:[РС]{_CYRILLIC}){{3}}"
+    ),
+}
+_END_MARKER = re.compile(r"(</s>|<eos>|<end_of_turn>|<\|[a-z_]*(?:end|eot|eos)[a-z_]*\|>)\s*$")
+
+
+class Survey:
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.own_markers = set(template.tokenizer.get_added_vocab())
+        self.unknown_id = template.tokenizer.unk_token_id
+        self.flaws: dict[str, dict[str, Any]] = {}
+        self.samples: list[tuple[int, int, int, str]] = []
+        self.characters: Counter[str] = Counter()  # of texts in which the unknown token came up
+        self.counts = np.zeros(len(template.tokenizer), np.int64)
+        self.largest = {"id": -1, "file": 0, "line": 0}
+
+    def note(self, flaw: str, file: int, line: int, example: str = "", count: int = 1) -> None:
+        entry = self.flaws.setdefault(flaw, {"count": 0, "file": file, "line": line, "example": example})
+        entry["count"] += count
+
+    def read(self, file: int, example: Example, ids: np.ndarray, labels: np.ndarray) -> None:
+        if (largest := int(max(ids.max(initial=-1), labels.max(initial=-1)))) > self.largest["id"]:
+            self.largest = {"id": largest, "file": file, "line": example.line}
+        np.add.at(self.counts, ids[ids < len(self.counts)], 1)
+        has_unknown = self.unknown_id not in (None, self.template.eos_id) and (ids == self.unknown_id).any()
+        for text in example.texts:
+            self._find_flaws(file, example, text)
+            if has_unknown and len(self.characters) < 5000:
+                self.characters.update(text)
+            # The texts with the highest hashes are a fair sample of all, and the same one every time.
+            sample = (xxhash.xxh3_64_intdigest(text.encode()), file, example.line, text[:SAMPLE_LENGTH])
+            (heapq.heappush if len(self.samples) < SAMPLES else heapq.heappushpop)(self.samples, sample)
+        if example.messages and not example.texts[-1].strip():
+            self.note("empty-answer", file, example.line)
+        marker = _END_MARKER.search(example.texts[-1][-64:]) if example.texts and example.last else None
+        if marker and marker[1] not in self.own_markers:
+            self.note("foreign-marker", file, example.line, marker[1])
+
+    def _find_flaws(self, file: int, example: Example, text: str) -> None:
+        for flaw, pattern in _FLAWS.items():
+            if (flaw == "entities" or not text.isascii()) and (first := pattern.search(text)):
+                line = example.line + (text.count("\n", 0, first.start()) if example.whole_file else 0)
+                self.note(flaw, file, line, first[0], len(pattern.findall(text)))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "flaws": self.flaws,
+            "samples": [sample[1:] for sample in sorted(self.samples) if sample[3].strip()],
+            "characters": "".join(character for character, _ in self.characters.most_common()),
+            "largest": self.largest,
+        }

@@ -1,0 +1,141 @@
+"""CSV, TSV and .xlsx as spreadsheets save them. Cells stay text."""
+
+import csv
+import datetime
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from surefit.data.json_rows import MAX_ROW, too_long
+from surefit.errors import Finding, bad_data
+
+Cells = tuple[int, list[str]]  # a row's line and its cells
+IsHeader = Callable[[list[str]], bool]
+HEADER_WITHIN = 20  # rows; what stands above the header is a title
+
+
+def read_csv(
+    path: Path, file: IO[str], is_header: IsHeader, notes: list[Finding]
+) -> Iterator[tuple[int, dict]]:
+    csv.field_size_limit(MAX_ROW)
+    head = file.read(1 << 16).split("\n")[:HEADER_WITHIN]
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', head[0], re.IGNORECASE)
+    delimiter = (
+        declared[1] if declared else _delimiter(head, is_header, "\t" if ".tsv" in path.name.lower() else ",")
+    )
+    # Programs write TSV with no quoting at all, and there a quotation mark is just a letter.
+    quoted = delimiter != "\t" or _quotes_are_sound(file, delimiter)
+    file.seek(0)
+    rows = _split(path, file, delimiter, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+    return _named(path, islice(rows, bool(declared), None), is_header, notes)
+
+
+def _delimiter(head: list[str], is_header: IsHeader, usual: str) -> str:
+    """The one that makes a header of the most columns, or failing that, the most cells."""
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        rows = [next(csv.reader([line], delimiter=delimiter), []) for line in head]
+        header = next((row for row in rows if is_header(row)), [])
+        return len(header), 0 if header else len(next((row for row in rows if row), []))
+
+    return max((usual, ",", ";", "\t", "|"), key=merit)
+
+
+def _quotes_are_sound(file: IO[str], delimiter: str) -> bool:
+    file.seek(0)
+    try:
+        for _ in csv.reader(file, delimiter=delimiter, strict=True):
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
+def _split(path: Path, file: IO[str], delimiter: str, quoting: Any) -> Iterator[Cells]:
+    lines = iter(lambda: file.readline(MAX_ROW + 2), "")
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{path}, line {line}") from None
+        fix = 'close the quotes, and write a quotation mark inside a quoted cell as ""'
+        raise bad_data(f"{path}, line {line}: broken CSV: {error}", fix) from None
+
+
+def read_xlsx(
+    path: Path, file: IO[bytes], is_header: IsHeader, notes: list[Finding]
+) -> Iterator[tuple[int, dict]]:
+    import openpyxl
+
+    def rows(sheet: Any) -> Iterator[Cells]:
+        sheet.reset_dimensions()  # some writers declare fewer rows than they wrote
+        return ((line, [_shown(cell) for cell in row]) for line, row in enumerate(sheet.iter_rows(), 1))
+
+    sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    tables = [s for s in sheets if any(is_header(cells) for _, cells in islice(rows(s), HEADER_WITHIN))]
+    tables = tables or sheets[:1]
+    if unread := [sheet.title for sheet in sheets if sheet not in tables and next(rows(sheet), None)]:
+        notes.append(
+            Finding("bad-data", "note", f"{path}: sheets without the columns are left out: {unread}")
+        )
+    for sheet in tables:
+        yield from _named(path, rows(sheet), is_header, notes, blank="")
+
+
+def _shown(cell: Any) -> str:
+    """A cell as the spreadsheet shows it. Excel stores a typed 1.50 or 007 as a number and a format."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value.date() if value.time() == datetime.time() else value)
+    if isinstance(value, int | float):
+        if not (shape := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format)):
+            return f"{value:.15g}" if isinstance(value, float) else str(value)
+        decimals = len(shape[3] or "")
+        width = len(shape[2]) + (decimals and decimals + 1)
+        return f"{value * (100 if shape[4] else 1):0{width}{',' if shape[1] else ''}.{decimals}f}{shape[4]}"
+    return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
+
+
+def _named(
+    path: Path, rows: Iterable[Cells], is_header: IsHeader, notes: list[Finding], blank: str | None = None
+) -> Iterator[tuple[int, dict]]:
+    """Find the header and name the cells below it. `blank` stands for the cells that a short row lacks."""
+    filled = ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+    head = list(islice(filled, HEADER_WITHIN))
+    if not head:
+        return
+    headers = [index for index, (_, cells) in enumerate(head) if is_header(cells)]
+    widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head]
+    # With no header that we know, the widest row gives the columns that the error will list.
+    at = max(headers or range(len(head)), key=lambda index: widths[index] > 1)
+    header_line, header = head[at]
+    if at and headers:
+        message = f"{path}: the header is on line {header_line}; what stands above it is left out"
+        notes.append(Finding("bad-data", "note", message))
+    if twice := [name for name in header if name.strip() and header.count(name) > 1 and headers]:
+        raise bad_data(f"{path}, line {header_line}: two columns are named {twice[0]!r}", "rename one")
+    if not headers:
+        yield header_line, dict.fromkeys(header, "")
+    repeats = 0
+    for line, cells in chain(head[at + 1 :], filled):
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise bad_data(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}",
+                "put quotes around cells that contain the separator",
+            )
+        if [cell.lstrip("\ufeff") for cell in cells] == header and len(header) > 1:
+            repeats += 1
+        else:
+            yield line, dict(zip(header, chain(cells, [blank] * len(header)), strict=False))
+    if repeats:
+        notes.append(Finding("bad-data", "note", f"{path}: {repeats} repeats of the header are left out"))
