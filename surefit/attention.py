@@ -1,0 +1,99 @@
+"""Causal attention within each document of a flat batch, with no mask and no padding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from surefit import console
+from surefit.errors import first_line
+from surefit.families import head_size, key_value_heads
+
+LOOP, VARLEN = "surefit_loop", "surefit_varlen"
+DESCRIPTIONS = {LOOP: "attention per document", VARLEN: "variable-length attention"}
+
+
+@dataclass(frozen=True)
+class Documents:
+    lengths: list[int]  # on the host, so that reading them never waits for the device
+    offsets: torch.Tensor  # int32, on the device: 0 and the end of each document
+
+
+def offsets_of(lengths: list[int]) -> torch.Tensor:
+    return torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
+
+
+# Both take [1, heads, tokens, size] and give [1, tokens, heads, size]. They stay out of compiled graphs,
+# which then depend on the number of tokens alone and not on how it divides into documents.
+@torch.compiler.disable
+def per_document(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    if query.is_cuda and key.shape[1] != query.shape[1]:  # only the flash kernel takes grouped heads
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    settings = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling"), "is_causal": True}
+    outputs = [
+        F.scaled_dot_product_attention(q, k, v, enable_gqa=k.shape[1] != q.shape[1], **settings).transpose(
+            1, 2
+        )
+        for q, k, v in zip(
+            *(x.split(kwargs["documents"].lengths, 2) for x in (query, key, value)), strict=True
+        )
+    ]
+    return torch.cat(outputs, 1), None
+
+
+@torch.compiler.disable
+def variable_length(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    if kwargs.get("dropout"):  # the kernel has none
+        return per_document(module, query, key, value, mask, **kwargs)
+    offsets, longest = kwargs["documents"].offsets, max(kwargs["documents"].lengths)
+    # Under autocast, the rotary embedding leaves queries and keys in float32.
+    q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    settings = {
+        "scale": kwargs.get("scaling"),
+        "window_size": (-1, 0),
+        "enable_gqa": k.shape[1] != q.shape[1],
+    }
+    output: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, **settings)
+    return output.unsqueeze(0), None
+
+
+AttentionInterface.register(LOOP, per_document)
+AttentionInterface.register(VARLEN, variable_length)
+
+
+def choose_kernel(model: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> str:
+    if device.type != "cuda" or dtype == torch.float32:
+        return LOOP
+    return checked_kernel(model.config, device, dtype, lengths)
+
+
+def checked_kernel(config: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> str:
+    """The GPU kernel, if its output and gradients match the loop's on these documents and this model's heads."""
+    documents = Documents(lengths, offsets_of(lengths).to(device))
+    generator = torch.Generator().manual_seed(0)
+    heads = (config.num_attention_heads, key_value_heads(config), key_value_heads(config))
+    inputs = [torch.randn(1, count, sum(lengths), head_size(config), generator=generator) for count in heads]
+    inputs = [x.to(device, dtype).requires_grad_() for x in inputs]
+
+    def results(kernel: Any) -> torch.Tensor:
+        output, _ = kernel(None, *inputs, None, documents=documents)
+        gradients = torch.autograd.grad(output, inputs, output.detach())
+        return torch.cat([x.flatten() for x in (output.detach(), *gradients)]).float()
+
+    expected = results(per_document)
+    try:
+        error = float((results(variable_length) - expected).norm() / expected.norm())
+        if error < 0.02:  # bfloat16 rounding gives under 0.01; a leak between documents gives over 0.1
+            return VARLEN
+        problem = f"differs from the plain kernel by {error:.1%}"
+    except (RuntimeError, ValueError) as failure:
+        problem = f"does not run here ({first_line(failure)})"
+    console.warn(f"variable-length attention {problem}; attending per document instead")
+    return LOOP

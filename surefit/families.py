@@ -1,0 +1,94 @@
+"""The four architectures that every script supports, and the named shapes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where the parts are, below the base model. Projections are named from within a block."""
+
+    blocks: str
+    final_norm: str
+    widening: tuple[str, ...]  # projections into heads or into the MLP
+    narrowing: tuple[str, ...]  # and back out
+
+
+FAMILIES = {
+    "gpt_neox": Family(
+        "layers",
+        "final_layer_norm",
+        ("attention.query_key_value", "mlp.dense_h_to_4h"),
+        ("attention.dense", "mlp.dense_4h_to_h"),
+    ),
+    "gpt2": Family("h", "ln_f", ("attn.c_attn", "mlp.c_fc"), ("attn.c_proj", "mlp.c_proj")),
+    "gptj": Family(
+        "h",
+        "ln_f",
+        ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in"),
+        ("attn.out_proj", "mlp.fc_out"),
+    ),
+    "llama": Family(
+        "layers",
+        "norm",
+        ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"),
+        ("self_attn.o_proj", "mlp.down_proj"),
+    ),
+}
+_LIKE_LLAMA = ("mistral", "qwen2", "qwen3")  # as far as the fast path is concerned
+
+
+def _shape(model_type: str, hidden: int, layers: int, heads: int) -> dict[str, Any]:
+    sizes = {"n_embd": hidden, "n_layer": layers, "n_head": heads, "n_positions": 1024, "vocab_size": 51200}
+    return {"model_type": model_type, **sizes}
+
+
+SHAPES = {
+    "kogpt-j-base": _shape("gptj", 768, 12, 12),
+    "kogpt-j-base-24L": _shape("gptj", 768, 24, 12),
+    "kogpt-j-350m": _shape("gptj", 1024, 20, 16),
+    "ajoublue-gpt2-base": _shape("gpt2", 768, 12, 12),
+    "ajoublue-gpt2-base-24L": _shape("gpt2", 768, 24, 12),
+    "ajoublue-gpt2-medium": _shape("gpt2", 1024, 24, 16),
+}
+
+
+def why_plain(config: Any) -> str | None:
+    """Why the fast path might be wrong for this model, or None if it is right."""
+    if not type(config).__module__.startswith("transformers."):
+        return "it brings its own code"
+    if getattr(config, "final_logit_softcapping", None):
+        return "its logits are soft-capped"
+    if getattr(config, "sliding_window", None):
+        return "its attention has a sliding window"
+    if config.model_type not in (*FAMILIES, *_LIKE_LLAMA):
+        return f"the fast path is not proven for {config.model_type}"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary scaling depends on the longest document in the batch"
+    if getattr(config, "add_cross_attention", False):
+        return "it has cross-attention"
+    return None
+
+
+def family_of(config: Any) -> Family | None:
+    return None if why_plain(config) else FAMILIES.get(config.model_type)
+
+
+def name_on_disk(config: Any, name: str) -> str:
+    return name.replace("lm_head.", "embed_out.") if config.model_type == "gpt_neox" else name
+
+
+def key_value_heads(config: Any) -> int:
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def mlp_size(config: Any) -> int:
+    return (
+        getattr(config, "intermediate_size", None)
+        or getattr(config, "n_inner", None)
+        or 4 * config.hidden_size
+    )

@@ -1,0 +1,94 @@
+"""From a micro-batch to its loss, on the fast path or the plain one."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefit.attention import Documents, offsets_of
+from surefit.data.batches import MicroBatch
+from surefit.data.schema import IGNORED
+from surefit.families import why_plain
+from surefit.loss import head_loss
+
+
+@dataclass(frozen=True)
+class Batch:
+    micro: MicroBatch
+    input_ids: torch.Tensor  # [1, tokens]
+    position_ids: torch.Tensor
+    predictors: torch.Tensor  # the positions that are followed by a target
+    targets: torch.Tensor
+    documents: Documents
+    step_targets: int
+
+
+def _on_host(micro: MicroBatch, device: torch.device) -> tuple[MicroBatch, list[torch.Tensor]]:
+    # A rank with no data still takes part in every collective, so it runs on two tokens that teach nothing.
+    micro = micro if len(micro.input_ids) > 1 else micro.with_filler([2])
+    learned = np.flatnonzero(micro.labels != IGNORED)  # found here: on the device it would force a wait
+    arrays = (micro.input_ids[None], micro.position_ids[None], learned - 1, micro.labels[learned])
+    tensors = [*map(torch.from_numpy, arrays), offsets_of(micro.lengths)]
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # a new thread starts out on GPU 0
+            tensors = [tensor.pin_memory() for tensor in tensors]
+    return micro, tensors
+
+
+def _moved(micro: MicroBatch, tensors: list[torch.Tensor], device: torch.device) -> Batch:
+    ids, positions, predictors, targets, offsets = (x.to(device, non_blocking=x.is_pinned()) for x in tensors)
+    return Batch(
+        micro, ids, positions, predictors, targets, Documents(micro.lengths, offsets), micro.step_targets
+    )
+
+
+def to_device(micro: MicroBatch, device: torch.device) -> Batch:
+    return _moved(*_on_host(micro, device), device)
+
+
+def prefetch(micro_batches: Iterable[MicroBatch], device: torch.device) -> Iterator[Batch]:
+    """Read and pin the next micro-batch in the background while this one is computed."""
+    prepared = (_on_host(micro, device) for micro in micro_batches)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(lambda: next(prepared, None))
+        while ready := coming.result():
+            coming = pool.submit(lambda: next(prepared, None))
+            yield _moved(*ready, device)
+
+
+def hidden_states(model: Any, batch: Batch, inputs_embeds: torch.Tensor | None = None) -> torch.Tensor:
+    inputs = {"input_ids": batch.input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
+    return model.base_model(
+        **inputs, position_ids=batch.position_ids, documents=batch.documents, use_cache=False
+    )[0]
+
+
+def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
+    if why_plain(model.config):
+        return _plain_loss(model, batch)
+    hidden = hidden_states(model, batch)[0, batch.predictors]
+    return head_loss(hidden, model.get_output_embeddings(), batch.targets)
+
+
+def _plain_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """Each document alone through the model's own forward, with whatever it does to its logits and loss."""
+    losses = []
+    for ids, (_, labels) in zip(
+        batch.input_ids.split(batch.micro.lengths, 1), batch.micro.documents(), strict=True
+    ):
+        if targets := int((labels != IGNORED).sum()):
+            on_device = torch.from_numpy(labels)[None].to(ids.device, non_blocking=ids.is_cuda)
+            losses.append(model(input_ids=ids, labels=on_device, use_cache=False).loss.float() * targets)
+        else:  # the mean of no targets is not a number
+            losses.append(model(input_ids=ids, use_cache=False).logits[0, 0, 0].float() * 0)
+    return torch.stack(losses).sum()
+
+
+def next_logits(model: Any, batch: Batch) -> torch.Tensor:
+    """For `MicroBatch.of_prompt`: the logits of the token after the prompt."""
+    if why_plain(model.config):
+        return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]
+    return model.get_output_embeddings()(hidden_states(model, batch)[0, batch.predictors])[0]

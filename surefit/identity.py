@@ -1,0 +1,52 @@
+"""What makes two runs the same run."""
+
+import os
+from typing import Any
+
+from surefit import storage
+from surefit.job import Job
+from surefit.options import TPU
+
+_SETTINGS = (
+    "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
+    "adam_beta2", "adam_epsilon", "max_grad_norm", "dropout", "fp16", "bf16", "low_memory", "torch_dtype",
+)  # fmt: skip
+
+
+def identity(job: Job) -> dict[str, dict[str, Any]]:
+    """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
+    opts, parts = job.opts, job.train.cache.manifest["parts"]
+    model = opts.model_name_or_path or opts.config_name or ""
+    model = os.path.realpath(model) if os.path.exists(model) else model
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in job.skeleton.named_parameters()]
+    columns = [opts.text_column, opts.prompt_column, opts.response_column]
+    fixed = {
+        "data": parts["data"],
+        "tokenizer": parts["tokenizer"],
+        "template": parts["template"] if job.train.cache.kind == "examples" else None,
+        "architecture": storage.hash_value(shapes),
+        "global batch": job.global_batch,
+        "checkpoint kind": "JAX" if opts.script == TPU else "torch",
+        "columns": [name for name in columns if name],
+        "--block_size": job.block_size,
+        "frozen model": model if opts.lora_rank else None,  # a LoRA checkpoint does not hold it
+    }
+    for name in ("seed", "packing", "train_on_prompt", "max_train_samples", "validation_split_percentage"):
+        fixed[f"--{name}"] = getattr(opts, name)
+    fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": opts.lora_rank}
+    settings = {"model": model, "DeepSpeed scheduler": job.zero.scheduler if job.zero else None}
+    return {"fixed": fixed, "settings": settings | {f"--{name}": getattr(opts, name) for name in _SETTINGS}}
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Entries that an older release did not record are not compared."""
+    hashed = ("data", "tokenizer", "template", "architecture")
+    return [
+        f"the {name} changed" if name in hashed else f"{name} was {then[name]} and is now {value}"
+        for name, value in now.items()
+        if name in then and then[name] != value
+    ]
+
+
+def vocabulary_hash(job: Job) -> str:
+    return storage.hash_value(job.tokenizer.get_vocab())

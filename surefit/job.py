@@ -1,0 +1,172 @@
+"""Everything about a run that is known before weights load. Trainers and diagnose.py build it alike."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surefit import pretrained, schedule, storage, weights, zero_config
+from surefit.data.batches import MicroBatch, Split, all_documents, first_documents, hold_out
+from surefit.data.cache import Cache, open_cache
+from surefit.data.files import find_data
+from surefit.data.templates import Template
+from surefit.errors import Finding, Skip, UsageError, UserError
+from surefit.options import DEEPSPEED, PP, TP, Options
+from surefit.ranks import ALONE, Ranks
+
+
+class Job:
+    def __init__(self, opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> None:
+        self.ranks, self.devices = ranks, devices or ranks.size
+        self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
+        self.zero = zero_config.read(opts, self.devices) if opts.script == DEEPSPEED else None
+        self.opts = opts = self.zero.opts if self.zero else opts
+        self.output_dir = Path(opts.output_dir).expanduser()
+        self.notes: list[Finding] = []  # from reading the data
+        self.caches: list[Cache] = []
+        self.validation: Split | None = None
+        self._train: Split | None = None
+
+        model = opts.model_name_or_path or opts.config_name or ""
+        self.config = pretrained.load_config(opts.config_name or model, opts.trust_remote_code)
+        self.tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or model, opts.trust_remote_code)
+        if not (self.tokenizer.eos_token or "").strip():
+            raise UserError(
+                f"the tokenizer's end-of-text token is {self.tokenizer.eos_token!r}, so the model could never stop",
+                "set eos_token in its tokenizer_config.json, or pass another --tokenizer_name",
+                "special-tokens",
+            )
+        self.template = Template(self.tokenizer, opts.template)
+        self.sizes = self.config.get_text_config()
+        self.positions = pretrained.trained_positions(self.config)
+        self.block_size = opts.block_size or min(1024, self.positions or 1024)
+
+        self.model_parallel = opts.tensor_parallel_size or (self.devices if opts.script in (TP, PP) else 1)
+        self.data_parallel = max(1, self.devices // self.model_parallel)
+        self.global_batch = (
+            opts.per_device_train_batch_size * opts.gradient_accumulation_steps * self.data_parallel
+        )
+
+    def load_data(self) -> None:
+        opts = self.opts
+        train_files, validation_files = find_data(opts)
+        if not (validation_files or opts.validation_split_percentage):
+            asked = {
+                "do_eval": opts.do_eval,
+                "eval_steps": opts.eval_steps,
+                "eval_strategy": opts.eval_strategy != "no",
+            }
+            if flag := next((name for name, value in asked.items() if value), None):
+                raise UsageError(
+                    f"--{flag} needs validation data",
+                    "add --validation_file or --validation_split_percentage",
+                )
+        if opts.overwrite_cache:  # once, not once per rank
+            self.ranks.on_first(lambda: self._open_splits(train_files, validation_files, opts))
+        if self._train is None:
+            self._open_splits(train_files, validation_files, replace(opts, overwrite_cache=False))
+
+    def _open_splits(self, train_files: list[Path], validation_files: list[Path], opts: Options) -> None:
+        def opened(files: list[Path], limit: int | None) -> Cache:
+            self.caches.append(open_cache(files, self.template, opts, limit))
+            self.notes += self.caches[-1].notes
+            return self.caches[-1]
+
+        def split(cache: Cache, spans: Any, limit: int | None) -> Split:
+            return Split(cache, first_documents(spans, limit), self.block_size, opts.packing)
+
+        share = opts.validation_split_percentage
+        cache = opened(train_files, None if share else opts.max_train_samples)
+        spans, held = hold_out(cache, share) if share else (all_documents(cache), None)
+        if held:
+            self.validation = split(cache, held, opts.max_eval_samples)
+        elif validation_files:
+            other = opened(validation_files, opts.max_eval_samples)
+            self.validation = split(other, all_documents(other), None)
+        self._train = split(cache, spans, opts.max_train_samples)
+
+    @property
+    def train(self) -> Split:
+        if self._train is None:
+            raise Skip("the data could not be read")
+        return self._train
+
+    @property
+    def splits(self) -> list[Split]:
+        return [self.train] if self.validation is None else [self.train, self.validation]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.train) // self.global_batch)
+
+    @property
+    def steps(self) -> int:
+        opts = self.opts
+        return (
+            opts.max_steps if opts.max_steps > 0 else math.ceil(opts.num_train_epochs * self.steps_per_epoch)
+        )
+
+    def learning_rate(self, step: int) -> float:
+        if self.zero and self.zero.scheduler:
+            return self.zero.learning_rate(step, self.steps)
+        return schedule.learning_rate(self.opts, step, self.steps)
+
+    def sequences(self, step: int) -> np.ndarray:
+        return self.train.step(step, self.global_batch, self.opts.seed) if len(self.train) else np.arange(0)
+
+    def micro_batches(self, step: int, data_rank: int = 0) -> Iterator[MicroBatch]:
+        size = self.opts.per_device_train_batch_size
+        return self.train.micro_batches(self.sequences(step), size, data_rank, self.data_parallel)
+
+    def eval_batches(self, data_rank: int | None = None) -> Iterator[MicroBatch]:
+        """One data rank's share of the validation data, or all of it."""
+        assert self.validation is not None
+        size = self.opts.per_device_eval_batch_size
+        share = () if data_rank is None else (data_rank, self.data_parallel)
+        return self.validation.micro_batches(np.arange(len(self.validation)), size, *share)
+
+    def step_seed(self, step: int, stream: int = 0) -> int:
+        """Dropout is seeded anew at each step, so a resumed run needs no saved random state."""
+        return int(storage.hash_value([self.opts.seed, step, stream])[:8], 16)
+
+    @cached_property
+    def serving(self) -> Template:
+        """The template saved with the model. Running text teaches none, so none is added unasked."""
+        taught = self.train.cache.kind == "examples" or self.opts.template or self.tokenizer.chat_template
+        return self.template if taught else Template(self.tokenizer, "raw")
+
+    def training_config(self) -> Any:
+        config = copy.deepcopy(self.config)
+        sizes = config.get_text_config()
+        sizes.use_cache = False
+        if self.opts.dropout is not None:
+            for name, value in sizes.to_dict().items():
+                if name.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate")) and type(value) in (
+                    int,
+                    float,
+                ):
+                    setattr(sizes, name, self.opts.dropout)
+        return config
+
+    def empty_model(self) -> Any:
+        """The model with shapes and no storage."""
+        return weights.empty_model(self.training_config(), self.opts.trust_remote_code)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """One empty model, to look at and never to change."""
+        return self.empty_model()
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @property
+    def export_dtype(self) -> str:
+        own = str(self.config.dtype or "float32").removeprefix("torch.")
+        return own if self.opts.torch_dtype == "auto" else self.opts.torch_dtype or "float32"

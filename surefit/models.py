@@ -1,0 +1,148 @@
+"""Build the torch model for a job, whole or a part at a time."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM
+from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from surefit import attention, console, lora, matmul, pretrained
+from surefit.errors import UserError
+from surefit.families import family_of, why_plain
+from surefit.job import Job
+from surefit.weights import Source, starting_weights
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def autocast(job: Job, device: torch.device) -> AbstractContextManager:
+    dtype = torch.float16 if job.opts.fp16 else torch.bfloat16
+    # Cached 16-bit weights would outlive a checkpointed block. Only the plain path uses a weight twice.
+    return torch.autocast(device.type, dtype, job.opts.fp16 or job.opts.bf16, bool(why_plain(job.config)))
+
+
+def weight_dtype(job: Job) -> torch.dtype:
+    opts = job.opts
+    return getattr(
+        torch, "bfloat16" if opts.low_memory else job.export_dtype if opts.lora_rank else "float32"
+    )
+
+
+def initial_weights(job: Job) -> Source:
+    return starting_weights(job.skeleton, job.opts.model_name_or_path, job.opts.seed)
+
+
+def load_whole(job: Job, device: torch.device) -> Any:
+    if not family_of(job.config):
+        return load_with_transformers(job, weight_dtype(job), device_map={"": device}).to(device)
+    model = job.empty_model().to(weight_dtype(job))
+    materialize(model, device, initial_weights(job))
+    return model
+
+
+def load_model(job: Job, device: torch.device) -> Any:
+    """The whole model on one device, ready to train."""
+    model = load_whole(job, device)
+    if job.opts.lora_rank:
+        lora.add_adapter(model, job.opts)
+    return configure(model, job, device)
+
+
+def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> Any:
+    """Any architecture. Only transformers knows how its files map to its modules."""
+    opts, name = job.opts, job.opts.model_name_or_path
+    settings = {"dtype": dtype, "trust_remote_code": opts.trust_remote_code}
+    if getattr(job.sizes, "attn_logit_softcapping", None):
+        settings["attn_implementation"] = "eager"  # the fused kernels leave the cap out
+    torch.manual_seed(opts.seed)
+    if not name:
+        return AutoModelForCausalLM.from_config(job.training_config(), **settings)
+    strict = "missing-weights" not in opts.ignore_check
+    return _from_pretrained(name, strict, config=job.training_config(), **settings, **placement)
+
+
+def load_for_generation(name: str, dtype: str | None, trust_remote_code: bool) -> Any:
+    device, config = best_device(), pretrained.load_config(name, trust_remote_code)
+    settings = {"dtype": dtype or ("float32" if device.type == "cpu" else "auto"), "device_map": {"": device}}
+    return _from_pretrained(name, True, config=config, trust_remote_code=trust_remote_code, **settings).eval()
+
+
+def _from_pretrained(name: str, strict: bool, **settings: Any) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **settings
+        )
+    except (OSError, ValueError, SafetensorError):
+        with pretrained.loading(
+            "weights", name, "name a finished output folder, or download the model again"
+        ):
+            raise
+    missing = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+    if missing and strict:
+        raise missing_weights(name, missing)
+    return model
+
+
+def missing_weights(name: str, missing: list[str]) -> UserError:
+    return UserError(
+        f"{len(missing)} weights are absent from {name} or have another shape there, and would start random: "
+        + ", ".join(missing[:3]),
+        "use the config that came with the weights, or export them again with save_pretrained",
+        "missing-weights",
+    )
+
+
+def copy_whole(parameter: torch.Tensor, whole: torch.Tensor) -> None:
+    parameter.copy_(whole)
+
+
+@torch.no_grad()
+def materialize(model: Any, device: torch.device, source: Source, fill: Callable = copy_whole) -> None:
+    """Give storage and values to the parameters that an empty model still has. Tied ones stay tied."""
+    for name, parameter in list(model.named_parameters()):
+        real = torch.nn.Parameter(torch.empty_like(parameter, device=device))
+        vars(real).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, real)
+        fill(parameter, source(name))
+    if hasattr(model.base_model, "rotary_emb"):  # its tables are computed, not stored
+        model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
+
+
+def choose_path(model: Any, job: Job, device: torch.device) -> str:
+    """Set the model up for the fast path where that is right for it, and say which path it takes."""
+    opts = job.opts
+    if reason := why_plain(job.config):
+        return f"plain path, one document at a time through the model's own loss, because {reason}"
+    first_batch = job.train.batch(job.sequences(1)[: opts.per_device_train_batch_size])
+    kernel = attention.choose_kernel(model, device, getattr(torch, opts.arithmetic), first_batch.lengths)
+    model.set_attn_implementation(kernel)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation | FastGELUActivation):  # one kernel in place of eight
+            model.set_submodule(name, torch.nn.GELU("tanh"))
+    if device.type == "cpu" and opts.arithmetic == "float32" and not opts.torch_compile:
+        matmul.speed_up(model)
+    return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"
+
+
+def configure(model: Any, job: Job, device: torch.device) -> Any:
+    """Apply the memory and speed flags to a model that has its weights."""
+    opts = job.opts
+    path = choose_path(model, job, device)
+    if job.ranks.first:
+        console.say(f"{job.config.model_type} on {device.type} in {opts.arithmetic}, {path}")
+    if opts.gradient_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only re-entrant checkpointing needs that hook
+    if opts.torch_compile:
+        # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
+        for block in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]:
+            block.compile(dynamic=True)
+    return model.train()

@@ -1,0 +1,261 @@
+"""A run in progress: what is due at each step, and how it is logged, saved, stopped and finished."""
+
+import math
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+from surefit import console, folder, storage
+from surefit.errors import UserError
+from surefit.export import WriteFailed, on_disk
+from surefit.identity import identity, vocabulary_hash
+from surefit.job import Job
+from surefit.monitor import Monitor
+
+SAMPLE_TOKENS = 48
+
+
+class Savable(Protocol):
+    def save(self, folder: Path) -> dict[str, Any]: ...
+    def load(self, folder: Path, manifest: dict[str, Any]) -> None: ...
+    def export(self, folder: Path) -> None: ...
+
+
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    for name in ("surefit", "torch", "transformers", "tokenizers", "datasets", "peft", "deepspeed", "jax"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+class Run:
+    """Entering takes the output folder and loads the newest whole checkpoint into `state`.
+
+    Every rank makes the same calls; only rank 0 prints and logs.
+    """
+
+    def __init__(self, job: Job, state: Savable) -> None:
+        self.job, self.state, self.ranks, self.folder = job, state, job.ranks, job.output_dir
+        self.monitor: Monitor | None = None
+        self.step = 0  # the last one finished
+        self.stop_signal = 0  # the one that all ranks have agreed to stop on
+        self._received = 0
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "Run":
+        with self._cleanup as cleanup:
+            resume = self.ranks.on_first(self._take_folder)
+            if resume:
+                manifest = storage.read_json(Path(resume, folder.MANIFEST))
+                self.state.load(Path(resume), manifest)
+                self.step = manifest["step"]
+                self.say(f"resuming from {resume}, after step {self.step}")
+            if self.ranks.first:
+                self.monitor = Monitor(self.job, self.step, self.record)
+            logged = self.monitor.rows if self.monitor else []
+            self._evaluated = self.ranks.on_first(
+                lambda: [row["step"] for row in logged if "eval_loss" in row]
+            )
+            for number in (signal.SIGINT, signal.SIGTERM):
+                cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, *_: Any) -> None:
+        with self._cleanup:
+            if self.monitor:
+                self.monitor.close(exit_code=int(kind is not None))
+
+    def _take_folder(self) -> str | None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._cleanup.enter_context(folder.lock(self.folder))
+            folder.check_claim(self.job)  # again: another run may have come and gone since the preflight
+            inherited, checkpoint = folder.prepare(self.job)
+            self.record = inherited | {
+                "format": folder.FORMAT,
+                "finished": None,
+                "wandb_id": inherited["wandb_id"]
+                or (checkpoint and checkpoint.manifest["wandb_id"])
+                or uuid.uuid4().hex[:12],
+                "identity": identity(self.job),
+                "vocabulary": vocabulary_hash(self.job),
+                "options": {name: value for name, value in asdict(self.job.opts).items() if name != "given"},
+                "versions": versions(),
+            }
+            self._update_record()
+        except OSError as error:
+            message = f"cannot write to {self.folder}: {error.strerror}"
+            raise UserError(
+                message, "free some space, or choose another --output_dir", "output-dir"
+            ) from None
+        return str(checkpoint.path) if checkpoint else None
+
+    def _update_record(self, **changes: Any) -> None:
+        self.record |= changes
+        storage.write_json(self.folder / folder.RUN, self.record)
+
+    def _on_signal(self, number: int, _frame: Any) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received = number
+        if self.ranks.first:
+            with suppress(RuntimeError, OSError):  # the signal may have interrupted a print
+                print("\nstopping after this step; Ctrl-C again stops without saving", file=sys.stderr)
+
+    def say(self, text: str) -> None:
+        if self.ranks.first:
+            console.say(text)
+
+    def steps(self) -> Iterator[int]:
+        """The steps that are left. After a signal, the process ends once the current one is saved."""
+        for step in range(self.step + 1, self.job.steps + 1):
+            self._started = time.perf_counter()
+            yield step
+            if self.stop_signal:
+                self.say(f"stopped after step {step}; the same command goes on")
+                self.ranks.gather(None)  # a launcher ends all ranks when the first one exits
+                sys.exit(128 + self.stop_signal)
+
+    def _is_time(self, strategy: str, interval: int) -> bool:
+        every = {"steps": interval, "epoch": self.job.steps_per_epoch}.get(strategy)
+        return every is not None and (self.step % every == 0 or self.step == self.job.steps)
+
+    @property
+    def _is_eval_time(self) -> bool:
+        opts = self.job.opts
+        is_edge = self.step in (0, self.job.steps)
+        return is_edge or self._is_time(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
+
+    @property
+    def should_evaluate(self) -> bool:
+        """When stopping, the checkpoint comes first: the resumed run makes up the evaluation."""
+        is_new = self.step not in self._evaluated and not self.stop_signal
+        return self.job.validation is not None and self._is_eval_time and is_new
+
+    @property
+    def should_save(self) -> bool:
+        return bool(self.stop_signal) or self._is_time(self.job.opts.save_strategy, self.job.opts.save_steps)
+
+    @property
+    def should_sample(self) -> bool:
+        return (
+            bool(self.job.opts.sample_prompt)
+            and (self._is_eval_time or self.should_save)
+            and not self.stop_signal
+        )
+
+    def log_step(
+        self, step: int, loss: float, grad_norm: float, rate: float, loss_scale: float = 1.0
+    ) -> None:
+        """Record a step, or end the run if it has diverged, before anything of that step is saved."""
+        job, opts = self.job, self.job.opts
+        seconds = time.perf_counter() - self._started
+        kept = "nothing of this step was saved, and earlier checkpoints are kept"
+        if not math.isfinite(loss) or not (opts.fp16 or math.isfinite(grad_norm)):
+            fix = "lower --learning_rate" + (", or use --bf16 in place of --fp16" if opts.fp16 else "")
+            raise UserError(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); {kept}", fix)
+        if loss_scale <= 1 and not math.isfinite(grad_norm):
+            message = f"the loss scale collapsed to {loss_scale:g} at step {step}; {kept}"
+            raise UserError(
+                message, "use --bf16 in place of --fp16, or lower --learning_rate", "fp16-overflow"
+            )
+        self.step = step
+        self.stop_signal = max(self.ranks.gather(self._received))
+        if not self.monitor:
+            return
+        left = self.monitor.advance(step, seconds)
+        if self._is_time(opts.logging_strategy, opts.logging_steps) or (
+            step == 1 and opts.logging_first_step
+        ):
+            tokens = int(job.train.sequence_lengths[job.sequences(step)].sum())
+            row = {
+                "step": step,
+                "loss": loss,
+                "grad_norm": grad_norm,
+                "learning_rate": rate,
+                "tokens": tokens,
+            }
+            row |= {"tokens_per_second": tokens / seconds} | ({"loss_scale": loss_scale} if opts.fp16 else {})
+            norm = f"grad norm {grad_norm:.3g}" if math.isfinite(grad_norm) else "overflow, step skipped"
+            line = f"step {step}/{job.steps}  loss {loss:.4f}  {norm}  rate {rate:.2e}  {tokens / seconds:,.0f} tokens/s"
+            self.monitor.log(row, line if console.out.is_terminal else f"{line}  {left}")
+
+    def log_evaluation(self, summed_loss: float) -> None:
+        assert self.job.validation is not None
+        loss = summed_loss / max(1, int(self.job.validation.targets.sum()))
+        perplexity = math.exp(loss) if loss < 700 else math.inf
+        if self.monitor:
+            line = f"step {self.step}  eval loss {loss:.4f}  perplexity {perplexity:,.2f}"
+            self.monitor.log({"step": self.step, "eval_loss": loss, "perplexity": perplexity}, line)
+
+    def log_samples(self, next_token: Callable[[list[int]], int]) -> None:
+        """Greedy answers to the sample prompts, through the forward pass that trains, in any layout."""
+        template = self.job.serving
+        window = self.job.block_size - 1
+        for prompt in self.job.opts.sample_prompt:
+            ids = template.prompt_ids(prompt)
+            answer: list[int] = []
+            while len(answer) < SAMPLE_TOKENS and not set(answer[-1:]) & set(template.stop_ids):
+                answer.append(next_token((ids + answer)[-window:]))
+            self.say(f"step {self.step}  sample: {prompt} → {template.decode(answer)}")
+
+    def _write(self, name: str, write: Callable[[Path], Any], commit: Callable[[Path, Any], None]) -> None:
+        """Fill a hidden folder on all ranks, then let rank 0 give it its place."""
+        partial = self.folder.absolute() / f".{name}.partial"
+        try:
+            on_disk(self.ranks, partial.mkdir)
+            result = write(partial)
+            on_disk(self.ranks, lambda: commit(partial, result))
+        finally:
+            if self.ranks.first:
+                storage.remove(partial)
+
+    def save(self) -> None:
+        name = f"checkpoint-{self.step}"
+
+        def commit(partial: Path, extra: dict[str, Any]) -> None:
+            shared = {key: self.record[key] for key in ("format", "identity", "vocabulary", "wandb_id")}
+            storage.seal(partial, folder.MANIFEST, shared | extra | {"step": self.step})
+            storage.commit(partial, self.folder / name)
+            folder.prune(self.folder, self.step, self.job.opts.save_total_limit)
+
+        try:
+            self._write(name, self.state.save, commit)
+        except WriteFailed as failure:
+            if self.monitor:
+                console.warn(f"{name} could not be written ({failure.message}); earlier checkpoints are kept")
+            return
+        if self.monitor:
+            console.say(f"saved {self.folder / name}")
+            self.monitor.plot()
+
+    def finish(self) -> None:
+        """Export the model. Only when all of it is in place does run.json call the run finished."""
+
+        def commit(partial: Path, _: None) -> None:
+            names = sorted(path.name for path in partial.iterdir())
+            for path in partial.rglob("*"):
+                storage.sync(path)
+            stale = self.record["exported"]
+            self._update_record(exported=sorted({*stale, *names}))
+            # Without its config, a folder that holds parts of two exports cannot be taken for a model.
+            for name in sorted(stale, key=lambda name: name != "config.json"):
+                storage.remove(self.folder / Path(name).name)
+            for name in sorted(names, key=lambda name: name == "config.json"):
+                storage.commit(partial / name, self.folder / name)
+            self._update_record(exported=names, finished=self.job.steps)
+
+        try:
+            self._write("export", self.state.export, commit)
+        except WriteFailed as failure:
+            raise WriteFailed(f"the model could not be written to {self.folder}: {failure.message}") from None
+        self.say(f"done: the model is in {self.folder}")

@@ -1,0 +1,221 @@
+"""Run the real scripts in real processes, and read what they leave behind.
+
+Importing torch and transformers takes longer than training a tiny model, so most tests fork their
+processes from a server that has done it once. `command` starts from nothing, as a user would.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from surefit.flags import read_flags
+from surefit.job import Job
+from surefit.options import Options, make_options
+
+ROOT = Path(__file__).parent.parent
+TIME_LIMIT = 300
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [
+        "pytest",
+        "surefit.preflight",
+        "surefit.run",
+        "surefit.pipeline",
+        "surefit.tensor_parallel",
+        "surefit.zero",
+        "peft",
+    ]
+    + [
+        "matplotlib.figure",
+        "matplotlib.backends.backend_agg",
+        "transformers.models.gpt_neox.modeling_gpt_neox",
+    ]
+)
+# Five clipped steps with decay, at a rate that moves the weights enough to show a fault.
+FIVE_STEPS = "--max_steps 5 --learning_rate 1e-3 --weight_decay 0.1 --max_grad_norm 0.5 --dropout 0"
+
+
+def words(*arguments):
+    """Strings are split at spaces; paths and the items of lists stay whole."""
+    split = (
+        each.split() if isinstance(each, str) else each if isinstance(each, list) else [each]
+        for each in arguments
+    )
+    return [str(word) for part in split for word in part]
+
+
+def basics(model, data, output="out"):
+    return words(
+        "--model_name_or_path", Path(model), "--train_file", Path(data), "--output_dir", Path(output)
+    )
+
+
+def batch(size, accumulation=1):
+    return f"--per_device_train_batch_size {size} --gradient_accumulation_steps {accumulation}"
+
+
+@dataclass
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self):
+        return self.stdout + self.stderr
+
+    def expect(self, code, *parts):
+        assert self.code == code, self.text
+        assert "Traceback" not in self.text, self.text
+        for part in parts:
+            assert part in self.text, self.text
+        return self
+
+
+def _child(script, argv, env, folder, logs, prelude):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(f"{logs}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    # As a launcher's pipe would, this one stays open while the rank lives.
+    os.dup2(os.open(f"{logs}/stdin", os.O_RDONLY) if os.path.exists(f"{logs}/stdin") else os.pipe()[0], 0)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.argv = [script, *argv]
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if prelude:
+        prelude()
+    runpy.run_path(script, run_name="__main__")
+
+
+class Started:
+    """A script, running. `prelude` is called first in each process, to plant a fault or watch something."""
+
+    def __init__(self, script, *arguments, ranks=None, prelude=None, stdin=None, env=None):
+        self._temporary = tempfile.TemporaryDirectory()
+        self.logs = Path(self._temporary.name)
+        if stdin is not None:
+            (self.logs / "stdin").write_text(stdin, encoding="utf-8")
+        ranks = ranks or int(script in ("train_tp.py", "train_pp.py", "train_deepspeed.py"))
+        together = {
+            "SUREFIT_MEETING": str(self.logs),
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+        }
+        envs = [together | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] or [{}]
+        self.processes = [
+            _FORKS.Process(
+                target=_child,
+                args=(
+                    str(ROOT / script),
+                    words(*arguments),
+                    os.environ | own | (env or {}),
+                    os.getcwd(),
+                    self.logs,
+                    prelude,
+                ),
+            )
+            for own in envs
+        ]
+        for process in self.processes:
+            process.start()
+
+    def signal(self, number):
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    def wait(self):
+        deadline = time.monotonic() + TIME_LIMIT
+        while any(process.is_alive() for process in self.processes) and time.monotonic() < deadline:
+            if any(process.exitcode for process in self.processes):
+                deadline = min(deadline, time.monotonic() + 5)
+            time.sleep(0.02)
+        codes = [process.exitcode for process in self.processes]
+        self.signal(signal.SIGKILL)
+        out, err, error = (
+            path.read_text("utf-8") if path.exists() else ""
+            for path in map(self.logs.joinpath, ("stdout", "stderr", "error"))
+        )
+        assert None not in codes or any(codes), f"time limit\n{out}{err}"
+        return Result(next(filter(None, codes), 0), out, err + error)
+
+
+def run(script, *arguments, **settings):
+    return Started(script, *arguments, **settings).wait()
+
+
+def train(*arguments, script="train_single.py", **settings):
+    return run(script, *arguments, **settings).expect(0)
+
+
+def command(*arguments, env=None, **settings):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path} | (env or {})
+    done = subprocess.run(
+        words(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=TIME_LIMIT, **settings
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIME_LIMIT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def options(*arguments, script="train_single.py"):
+    return make_options(script, read_flags(Options, words(*arguments), script, ""))
+
+
+def make_job(*arguments, script="train_single.py", devices=1):
+    job = Job(options(*arguments, script=script), devices=devices)
+    job.load_data()
+    return job
+
+
+def metrics(folder="out", key="loss"):
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return {row["step"]: row[key] for row in rows if key in row}
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def assert_same_weights(actual, expected, tolerance=1e-4, adafactor=False):
+    expected_weights = expected.state_dict()
+    for name, tensor in actual.state_dict().items():
+        difference = (tensor - expected_weights[name]).abs()
+        # A key bias has no true gradient, and Adafactor scales its rounding noise up to full steps.
+        # That noise also enters the clipping of the bias it is fused with, so the logits vouch for both.
+        if not (adafactor and name.endswith(("query_key_value.bias", "c_attn.bias"))):
+            assert difference.max() <= tolerance, name
+    if adafactor:
+        ids = torch.arange(1, 60)[None]
+        torch.testing.assert_close(actual.eval()(ids).logits, expected.eval()(ids).logits, atol=1e-4, rtol=0)
+
+
+def assert_same_run(actual, expected, loss=1e-5, adafactor=False):
+    assert metrics(actual) == pytest.approx(metrics(expected), abs=loss, rel=0)
+    assert metrics(actual, "eval_loss") == pytest.approx(metrics(expected, "eval_loss"), abs=loss, rel=0)
+    assert metrics(actual, "grad_norm") == pytest.approx(metrics(expected, "grad_norm"), rel=1e-4)
+    assert metrics(actual, "tokens") == metrics(expected, "tokens")
+    assert_same_weights(load(actual), load(expected), adafactor=adafactor)
