@@ -1,0 +1,93 @@
+"""The checks. To add one, write a function that yields findings and list it here under its id."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from surefit.checks import data, hardware, layout, model, probe, settings, tokenizer
+from surefit.errors import Finding, Skip, UserError
+from surefit.job import Job
+
+Check = Callable[[Any], Iterable[Finding]]
+
+BEFORE_LOADING: dict[str, Check] = {  # each takes the Job
+    "stale-cache": data.stale_cache,
+    "bad-data": data.bad_data,
+    "encoding": data.encoding,
+    "truncation": data.truncation,
+    "duplicates": data.duplicates,
+    "eval-leakage": data.eval_leakage,
+    "vocab-mismatch": tokenizer.vocab_mismatch,
+    "special-tokens": tokenizer.special_tokens,
+    "round-trip": tokenizer.round_trip,
+    "unknown-tokens": tokenizer.unknown_tokens,
+    "tokenizer-mismatch": model.other_vocabulary,
+    "missing-weights": model.missing_weights,
+    "untrained-tokens": model.untrained_tokens,
+    "context-length": settings.context_length,
+    "schedule": settings.schedule,
+    "fp16-grad-scaler": settings.fp16_grad_scaler,
+    "output-dir": settings.output_dir,
+    "parallel-layout": layout.parallel_layout,
+    "deepspeed-config": layout.deepspeed_config,
+    "precision-unsupported": hardware.precision_unsupported,
+    "device": hardware.device,
+    "memory": hardware.memory,
+    "host-memory": hardware.host_memory,
+    "disk-space": hardware.disk_space,
+}
+AFTER_LOADING: dict[str, Check] = {  # each takes a Probe of the loaded model
+    "fp16-overflow": probe.fp16_overflow,
+    "tokenizer-mismatch": probe.tokenizer_mismatch,
+}
+BINDING = ("output-dir",)  # ignoring it would destroy another run
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+    def add(self, other: "Report") -> None:
+        order = ("error", "warning", "note")
+        findings = dict.fromkeys(self.findings + other.findings)
+        self.findings = sorted(findings, key=lambda finding: order.index(finding.severity))
+        self.skipped += [skip for skip in other.skipped if skip not in self.skipped]
+
+
+def skipped(names: Iterable[str], reason: str) -> Report:
+    return Report(skipped=[{"id": name, "reason": reason} for name in names])
+
+
+def probes_for(job: Job) -> list[str]:
+    return [name for name in AFTER_LOADING if job.opts.fp16 or name != "fp16-overflow"]
+
+
+def before_loading(job: Job) -> Report:
+    return _run(BEFORE_LOADING, job, job)
+
+
+def after_loading(loaded: probe.Probe) -> Report:
+    return _run(AFTER_LOADING, loaded, loaded.job)
+
+
+def _run(checks: dict[str, Check], subject: Any, job: Job) -> Report:
+    report = Report()
+    for name, check in checks.items():
+        findings: list[Finding] = []
+        try:
+            findings.extend(check(subject))
+        except Skip as reason:
+            report.add(skipped([name], str(reason)))
+        except UserError as error:
+            findings.append(error.finding())
+        report.add(Report([_as_asked(finding, job) for finding in findings]))
+    return report
+
+
+def _as_asked(finding: Finding, job: Job) -> Finding:
+    if finding.id in job.opts.ignore_check and finding.id not in BINDING and finding.severity == "error":
+        return replace(
+            finding, severity="warning", message=f"{finding.message} (an error, ignored on request)"
+        )
+    return finding

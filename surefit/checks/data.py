@@ -1,0 +1,115 @@
+"""Checks of the data and its cache."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from surefit.data.files import is_foreign_cache
+from surefit.errors import Finding, Severity
+from surefit.job import Job
+
+_TEXT_FLAWS = {
+    "entities": ("HTML entities", "the model will learn to write them: decode the text with html.unescape"),
+    "replaced": (
+        "U+FFFD replacement characters",
+        "letters were lost earlier: export the data again as UTF-8",
+    ),
+    "decomposed": ("decomposed Hangul syllables", 'compose them with unicodedata.normalize("NFC", text)'),
+    "double-encoded": ("double-encoded sequences", "UTF-8 was read as another encoding: export it again"),
+}
+
+
+def _noted(job: Job, check: str) -> list[Finding]:
+    return [note for note in job.notes if note.id == check]
+
+
+def flaws(job: Job, name: str) -> Iterator[tuple[int, str, str]]:
+    """How often the survey met a flaw in each body of data, where first, and what it saw."""
+    for cache in {id(split.cache): split.cache for split in job.splits}.values():
+        if flaw := cache.survey["flaws"].get(name):
+            yield flaw["count"], cache.where(flaw["file"], flaw["line"]), flaw["example"]
+
+
+def stale_cache(job: Job) -> Iterator[Finding]:
+    yield from _noted(job, "stale-cache")
+    folders = {path.parent for split in job.splits for path in split.cache.files}
+    if foreign := sorted(
+        path for folder in folders for path in folder.glob("*cache*") if is_foreign_cache(path)
+    ):
+        yield Finding(
+            "stale-cache",
+            "warning",
+            f"{foreign[0]} is another tool's token cache; surefit never opens it, but that tool would reuse it",
+            "delete it whenever the data or the tokenizer changes",
+        )
+
+
+def bad_data(job: Job) -> Iterator[Finding]:
+    yield from _noted(job, "bad-data")
+    for count, where, _ in flaws(job, "empty-row"):
+        yield Finding("bad-data", "note", f"{count:,} empty rows are left out (first: {where})")
+    for count, where, _ in flaws(job, "empty-answer"):
+        message = f"{count:,} rows have an empty answer, and teach the model to say nothing (first: {where})"
+        yield Finding("bad-data", "warning", message, "fill or remove them")
+
+
+def encoding(job: Job) -> Iterator[Finding]:
+    yield from _noted(job, "encoding")
+    for name, (what, fix) in _TEXT_FLAWS.items():
+        for count, where, example in flaws(job, name):
+            yield Finding("encoding", "warning", f"{count:,} {what}, such as {example!r} ({where})", fix)
+
+
+def truncation(job: Job) -> Iterator[Finding]:
+    for split, name in zip(job.splits, ("training", "validation"), strict=False):
+        longest = int(split.document_lengths.max())
+        fix = f"--block_size {longest} fits every row"
+        if job.positions and longest > job.positions:
+            fix = f"the longest row has {longest} tokens and the model {job.positions} positions: shorten the rows"
+        limit, rows = f"--block_size {job.block_size}", f"of {len(split.rows):,} {name} rows"
+        if not split.targets.sum():
+            fix = fix if longest > job.block_size else "no token is labelled: check the labels and the text"
+            yield Finding(
+                "truncation", "error", f"at {limit}, no target token is left in the {name} data", fix
+            )
+            continue
+        for documents, harm in (
+            (split.unlearned, f"have a prompt that fills {limit}, and are left out"),
+            (split.cut, f"are longer than {limit}, and lose the end of their answer and its stop token"),
+        ):
+            if len(documents):
+                message = f"{len(documents):,} {rows} {harm} (first: {split.cache.where_is(documents[0])})"
+                yield Finding("truncation", "warning", message, fix)
+
+
+def duplicates(job: Job) -> Iterator[Finding]:
+    train = job.train
+    _, first = np.unique(train.cache.documents["hash"][train.rows], return_index=True)
+    repeats = np.delete(train.rows, first)
+    if len(repeats):
+        share = len(repeats) / len(train.rows)
+        severity: Severity = "warning" if share >= 0.01 else "note"
+        yield Finding(
+            "duplicates",
+            severity,
+            f"{len(repeats):,} of {len(train.rows):,} documents ({share:.1%}) repeat an earlier one "
+            f"(first: {train.cache.where_is(repeats[0])})",
+            "remove the repeats, unless they are meant to weigh more",
+        )
+
+
+def eval_leakage(job: Job) -> Iterator[Finding]:
+    train, held = job.train, job.validation
+    if held is None:
+        return
+    # The head of a text file is no copy of its tail.
+    rows = np.setdiff1d(held.rows, train.rows) if held.cache is train.cache else held.rows
+    leaked = rows[np.isin(held.cache.documents["hash"][rows], train.cache.documents["hash"][train.rows])]
+    if len(leaked):
+        yield Finding(
+            "eval-leakage",
+            "warning",
+            f"{len(leaked):,} of {len(held.rows):,} validation documents ({len(leaked) / len(held.rows):.1%}) "
+            f"are training documents too (first: {held.cache.where_is(leaked[0])})",
+            "remove them from one side, or the evaluation will flatter the model",
+        )

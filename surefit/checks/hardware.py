@@ -1,0 +1,147 @@
+"""Checks of the machine against the run."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from surefit import folder, machine, planner, remedies
+from surefit.console import gib
+from surefit.errors import Finding, Severity, Skip
+from surefit.job import Job
+from surefit.options import TPU
+
+
+def _own_gpus(job: Job) -> list[machine.Gpu]:
+    return [] if job.opts.script == TPU or job.gpu_memory else machine.gpus()[: job.devices]
+
+
+def precision_unsupported(job: Job) -> Iterator[Finding]:
+    opts, gpus = job.opts, _own_gpus(job)
+    if opts.arithmetic == "bfloat16" and (old := [gpu for gpu in gpus if not gpu.bf16]):
+        message = f"GPU {old[0].index} ({old[0].name}) has no bfloat16, which --{'bf16' if opts.bf16 else 'low_memory'} needs"
+        yield Finding(
+            "precision-unsupported", "error", message, "use --fp16, with --lora_rank if memory is short"
+        )
+    if job.zero and not job.gpu_memory and opts.arithmetic != "float32":
+        from deepspeed.accelerator import get_accelerator
+
+        accelerator, flag = get_accelerator(), "fp16" if opts.fp16 else "bf16"
+        if not getattr(accelerator, f"is_{flag}_supported")():
+            message = f"DeepSpeed cannot run --{flag} on this {accelerator.device_name()}"
+            yield Finding(
+                "precision-unsupported",
+                "error",
+                message,
+                f"use --{'bf16' if opts.fp16 else 'fp16'}, or neither",
+            )
+
+
+def gpu_findings(gpus: list[machine.Gpu]) -> Iterator[Finding]:
+    if gpus and not torch.cuda.is_available():
+        cause = "is a CPU build" if torch.version.cuda is None else "cannot use its driver"
+        message = f"this machine has a {gpus[0].name}, but torch {torch.__version__} {cause}"
+        fix = "install a CUDA build of torch that suits the driver; to use the CPU, set CUDA_VISIBLE_DEVICES="
+        yield Finding("device", "error", message, fix)
+    ours = {os.getpid()} | {p.pid for p in psutil.Process(os.getppid()).children() if "RANK" in os.environ}
+    for gpu in gpus:
+        others = {pid: size for pid, size in gpu.holders.items() if pid not in ours}
+        # In a container the holders may be hidden. Our own CUDA context takes well under a tenth.
+        if (held := sum(others.values()) if gpu.holders else gpu.used) > 0.1 * gpu.total:
+            who = ", ".join(map(machine.process_name, others)) or "a process that is hidden from here"
+            message = f"{who} holds {gib(held)} of the {gib(gpu.total)} of GPU {gpu.index}"
+            yield Finding(
+                "device", "warning", message, "end it, or pick other cards with CUDA_VISIBLE_DEVICES"
+            )
+
+
+def tpu_findings() -> list[Finding]:
+    """Warnings: a run that needs the TPU is refused earlier, before JAX starts."""
+    return [Finding("device", "warning", held, machine.ONE_PROCESS_PER_TPU) for held in machine.tpu_holders()]
+
+
+def device(job: Job) -> Iterator[Finding]:
+    if job.opts.script != TPU:
+        yield from gpu_findings(_own_gpus(job))
+        return
+    from surefit.tpu.devices import fell_back_to_cpu
+
+    yield from tpu_findings()
+    if not job.gpu_memory and fell_back_to_cpu():
+        fix = 'on a TPU VM, pip install "jax[tpu]"; to train on the CPU, set JAX_PLATFORMS=cpu'
+        yield Finding("device", "error", "JAX found no TPU and fell back to the CPU", fix)
+
+
+def capacity(job: Job) -> planner.Capacity:
+    """Of one device. On the CPU, the ranks share the host's memory."""
+    if job.gpu_memory:
+        return planner.Capacity(job.gpu_memory * 2**30, "each device", accelerator=True)
+    if job.opts.script == TPU:
+        from surefit.tpu.devices import device_memory
+
+        if size := device_memory():
+            return planner.Capacity(size, "each device", accelerator=True)
+    elif gpus := _own_gpus(job):
+        smallest = min(gpus, key=lambda gpu: gpu.total)
+        return planner.Capacity(smallest.total, f"GPU {smallest.index} ({smallest.name})", accelerator=True)
+    share = "host memory" if job.devices == 1 else f"each of {job.devices} ranks' share of host memory"
+    return planner.Capacity(machine.host_memory() / _local_ranks(job), share, accelerator=False)
+
+
+def _local_ranks(job: Job) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or job.devices)
+
+
+def memory(job: Job) -> Iterator[Finding]:
+    room = capacity(job)
+    peak = planner.estimate(job, room.accelerator).peak
+    if peak > room.size - room.reserve:
+        severity: Severity = "error" if peak > room.size else "warning"
+        verdict = "does not fit" if peak > room.size else f"leaves less than {gib(room.reserve)} of"
+        message = f"an estimated peak of {gib(peak)} {verdict} the {gib(room.size)} of {room.name}"
+        yield Finding(
+            "memory", severity, message, remedies.cheapest(job, room, all(gpu.bf16 for gpu in _own_gpus(job)))
+        )
+
+
+def host_memory(job: Job) -> Iterator[Finding]:
+    needed, available = planner.host_bytes(job) * _local_ranks(job), machine.host_memory()
+    if needed > 0.85 * available:
+        # With --gpu_memory the plan is for another machine, whose host memory is not known.
+        severity: Severity = "error" if needed > available and not job.gpu_memory else "warning"
+        message = f"this run keeps an estimated {gib(needed)} on the host, which has {gib(available)}"
+        fix = (
+            "use a config without offload, more machines, or --lora_rank 16; in a container, raise its limit"
+        )
+        yield Finding("host-memory", severity, message, fix)
+
+
+def disk_space(job: Job) -> Iterator[Finding]:
+    opts = job.opts
+    trained = planner.trainable_parameters(job)
+    checkpoint = trained * ((2 if opts.low_memory else 4) + (8 if opts.optim == "adamw_torch" else 0))
+    export = job.parameters * (4 if job.export_dtype == "float32" else 2)
+    every = {"steps": opts.save_steps, "epoch": max(1, job.steps_per_epoch)}.get(opts.save_strategy)
+    saves = -(-job.steps // every) if every else 0
+    kept = min(saves, opts.save_total_limit or saves)
+    # An old checkpoint goes only when the new one is whole.
+    needed = kept * checkpoint + max(export, checkpoint * (saves > kept))
+    try:
+        free = shutil.disk_usage(machine.existing_parent(job.output_dir)).free
+    except OSError as error:
+        raise Skip(f"the disk cannot be measured: {error.strerror}") from None
+    free += sum(
+        file.stat().st_size
+        for path in folder.checkpoints(job.output_dir).values()
+        for file in path.rglob("*")
+    )
+    if needed > free:
+        yield Finding(
+            "disk-space",
+            "warning" if job.gpu_memory else "error",
+            f"{kept} checkpoints of {gib(checkpoint)}, room to write one more, and the model need {gib(needed)}; "
+            f"{gib(free)} are free in {job.output_dir}",
+            "--save_total_limit 1, --save_strategy no, or an --output_dir on a larger disk",
+        )

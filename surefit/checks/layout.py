@@ -1,0 +1,98 @@
+"""Checks of how the model is spread over devices."""
+
+import os
+from collections.abc import Iterator
+
+from surefit import machine
+from surefit.distributed import too_many_ranks
+from surefit.errors import Finding, first_line
+from surefit.families import FAMILIES, family_of, key_value_heads, mlp_size, why_plain
+from surefit.job import Job
+from surefit.options import DEEPSPEED, PP, TP, TPU
+
+
+def _error(message: str, fix: str) -> Finding:
+    return Finding("parallel-layout", "error", message, fix)
+
+
+def parallel_layout(job: Job) -> Iterator[Finding]:
+    opts, config, gpus = job.opts, job.config, len(machine.gpus())
+    is_planned = job.gpu_memory is not None or "RANK" in os.environ  # live ranks have found their GPUs
+    if opts.script in (TP, PP, DEEPSPEED) and 0 < gpus < job.devices and not is_planned:
+        yield too_many_ranks(job.devices, gpus).finding()
+    if opts.script not in (TP, PP, TPU):
+        return
+    if not family_of(config):
+        reason = f" ({why_plain(config)})" if config.model_type in FAMILIES else ""
+        message = f"{opts.script} supports {', '.join(FAMILIES)}, and not this {config.model_type}{reason}"
+        yield _error(message, "use train_deepspeed.py or train_single.py, which take any causal LM")
+    elif opts.script == PP:
+        if job.devices > (layers := config.num_hidden_layers):
+            sizes = ", ".join(map(str, range(1, layers + 1)))
+            yield _error(
+                f"{job.devices} stages are more than the model's {layers} layers",
+                f"--nproc_per_node can be {sizes}",
+            )
+        elif opts.gradient_accumulation_steps < job.devices:
+            message = (
+                f"{opts.gradient_accumulation_steps} micro-batches keep {job.devices} stages mostly idle"
+            )
+            fix = f"--gradient_accumulation_steps {4 * job.devices} or more, with a smaller batch"
+            yield Finding("parallel-layout", "note", message, fix)
+    else:
+        yield from _tensor_parallel_size(job)
+    if opts.script == TPU and family_of(config):
+        from surefit.tpu.features import unsupported
+
+        for feature in unsupported(config):
+            yield _error(f"the JAX decoder does not implement {feature}", "use one of the torch scripts")
+
+
+def _tensor_parallel_size(job: Job) -> Iterator[Finding]:
+    config, size = job.config, job.model_parallel
+    divided = {
+        "attention heads": config.num_attention_heads,
+        "key/value heads": key_value_heads(config),
+        "MLP units": mlp_size(config),
+    }
+    working = [
+        n for n in range(1, config.num_attention_heads + 1) if not any(v % n for v in divided.values())
+    ]
+    if uneven := [
+        f"{count} {name}" for name, count in (divided | {"devices": job.devices}).items() if count % size
+    ]:
+        here = [n for n in working if job.devices % n == 0]
+        yield _error(
+            f"a tensor-parallel size of {size} does not divide the {' or the '.join(uneven)}",
+            f"--tensor_parallel_size can be {', '.join(map(str, here))} on {job.devices} devices; "
+            f"this model allows {', '.join(map(str, working))}",
+        )
+
+
+def deepspeed_config(job: Job) -> Iterator[Finding]:
+    if not job.zero:
+        return
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    from pydantic import ValidationError
+
+    yield from job.zero.findings
+    blocks = {
+        "zero_optimization": DeepSpeedZeroConfig,
+        "fp16": DeepSpeedFP16Config,
+        "bf16": DeepSpeedBF16Config,
+    }
+    for name, schema in blocks.items():
+        try:
+            schema(**job.zero.json.get(name, {}))
+            continue
+        except ValidationError as error:
+            problems = [
+                f"{'.'.join(map(str, (name, *each['loc'])))}: {each['msg']}" for each in error.errors()
+            ]
+        except (AssertionError, ValueError) as error:
+            problems = [f"{name}: {first_line(error)}"]
+        message = f"{job.zero.name}: DeepSpeed refuses {'; '.join(problems)}"
+        yield Finding(
+            "deepspeed-config", "error", message, "correct the spelling or the value, or remove the key"
+        )

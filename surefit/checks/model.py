@@ -1,0 +1,137 @@
+"""Checks that read the weight files without loading the model."""
+
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from surefit import machine, models, pretrained
+from surefit.errors import Finding, Skip, UserError
+from surefit.families import family_of
+from surefit.job import Job
+from surefit.weights import TensorFiles, pretrained_files
+
+UNTRAINED = "the weights show no sign of training, so any tokenizer fits them equally"
+
+
+def can_probe(job: Job) -> bool:
+    """Whether diagnose.py can run the model on the CPU, in seconds and in half the host's memory."""
+    return job.parameters <= min(1.5e9, machine.host_memory() / 8)
+
+
+@lru_cache(maxsize=1)
+def _files(job: Job) -> TensorFiles:
+    name = job.opts.model_name_or_path
+    if not name:
+        raise Skip("the weights start random")
+    download = can_probe(job) or os.path.isdir(name)
+    if files := pretrained_files(name, download):
+        return files
+    if not download:
+        raise Skip("the weights are large and not downloaded yet; the trainer checks them as it loads")
+    message = f"{name} holds no weights, or lacks one of its shards"
+    raise UserError(message, "download it again; for random weights, use --config_name", "missing-weights")
+
+
+def missing_weights(job: Job) -> Iterator[Finding]:
+    files, model = _files(job), job.skeleton
+    if not family_of(job.config):  # transformers maps its names, and reports gaps when it loads
+        if not can_probe(job):
+            raise Skip("the trainer checks this architecture's weights as it loads them")
+        return
+    missing = [
+        name
+        for name, parameter in model.named_parameters()
+        if files.shapes.get(files.key_for(model, name) or "") != parameter.shape
+    ]
+    if missing:
+        yield models.missing_weights(job.opts.model_name_or_path or "", missing).finding()
+
+
+def is_fresh(job: Job) -> bool:
+    """Norms and biases start out constant, and the first update ends that."""
+    try:
+        files = _files(job)
+    except (Skip, UserError):
+        return not job.opts.model_name_or_path
+    vectors = [name for name, shape in files.shapes.items() if len(shape) == 1 and "inv_freq" not in name]
+    return bool(vectors) and all(len(files[name].unique()) == 1 for name in vectors)
+
+
+def vocabulary_conflict(job: Job) -> Finding | None:
+    """Compare `--tokenizer_name` with the tokenizer that came with the model. Added tokens are no conflict."""
+    opts = job.opts
+    if not opts.model_name_or_path or opts.tokenizer_name in (None, opts.model_name_or_path):
+        return None
+    try:
+        own = pretrained.load_tokenizer(opts.model_name_or_path, opts.trust_remote_code)
+    except UserError:
+        return None
+    given = {i: token for token, i in job.tokenizer.get_vocab().items()}
+    reserved = set(own.added_tokens_decoder)
+    moved = sorted(
+        (i, token)
+        for token, i in own.get_vocab().items()
+        if given.get(i, token) != token and i not in reserved
+    )
+    if not moved:
+        return None
+    first, token = moved[0]
+    return Finding(
+        "tokenizer-mismatch",
+        "error",
+        f"{len(moved):,} ids mean another token in {opts.tokenizer_name} than in the model's own tokenizer: "
+        f"id {first} is {given[first]!r}, not {token!r}",
+        "drop --tokenizer_name",
+    )
+
+
+def other_vocabulary(job: Job) -> Iterator[Finding]:
+    """For a large model, refuse before the long load. A small one is judged once it runs."""
+    if not can_probe(job) and not is_fresh(job) and (conflict := vocabulary_conflict(job)):
+        yield conflict
+
+
+def untrained_tokens(job: Job) -> Iterator[Finding]:
+    files, model, counts = _files(job), job.skeleton, job.train.cache.counts
+    added = job.tokenizer.added_tokens_decoder
+    used = [
+        i
+        for i in added
+        if i < min(len(counts), job.sizes.vocab_size) and counts[i] and added[i].content.strip()
+    ]
+    table = model.get_input_embeddings().weight
+    key = files.key_for(
+        model, next(name for name, parameter in model.named_parameters() if parameter is table)
+    )
+    if not key or files.shapes[key] != table.shape:
+        raise Skip("the embedding table is not in the weight files")
+    if is_fresh(job):
+        raise Skip("the weights show no sign of training")
+    rows = files[key]
+    unused = [i for i in [*added, *range(len(job.tokenizer), len(rows))] if i < len(rows)][:1024]
+    typical = rows[np.linspace(0, len(rows) - 1, 1024).astype(int)].float()
+    scale = (typical - typical.mean(0)).norm(dim=1).median()
+
+    def is_untrained(i: int) -> bool:
+        # Never seen as input, a row decays towards zero. Tied to the head, it gets the same push as every
+        # other unseen token, and they bunch together. Resizing fills new rows with the mean.
+        others = torch.cat([rows[[j for j in unused if j != i]].float(), typical.mean(0, keepdim=True)])
+        return bool(min(rows[i].float().norm(), (others - rows[i].float()).norm(dim=1).min()) < 0.1 * scale)
+
+    if names := [added[i].content for i in used if is_untrained(i)]:
+        frozen = bool(job.opts.lora_rank)
+        yield Finding(
+            "untrained-tokens",
+            "error" if frozen else "warning",
+            f"the data uses {', '.join(names[:5])}, whose embedding rows the model never trained; "
+            + (
+                "--lora_rank freezes them, so it never will"
+                if frozen
+                else "it must learn them from this data"
+            ),
+            "use --template alpaca, or start from the instruction-tuned model"
+            + ", or drop --lora_rank" * frozen,
+        )

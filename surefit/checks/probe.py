@@ -1,0 +1,141 @@
+"""Checks that run the loaded model forward, on a few hundred tokens."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefit import folder, storage
+from surefit.checks.model import UNTRAINED, is_fresh, vocabulary_conflict
+from surefit.data.batches import MicroBatch
+from surefit.errors import Finding, Skip
+from surefit.identity import vocabulary_hash
+from surefit.job import Job
+
+WINDOWS, WINDOW = 6, 48  # short, because in a long window a model learns even foreign ids from their repeats
+FIRST_BATCH_TOKENS = 2048
+# Ordinary text, to tell a wrong tokenizer from data that is merely new to the model.
+_ORDINARY = (
+    "It was late in the evening when they came back to the house, and nobody had thought to close the door.",
+    "오늘은 날씨가 좋아서 친구와 함께 공원에 갔습니다. 우리는 점심을 먹고 오랫동안 이야기를 했습니다.",
+    "Было уже поздно, когда они вернулись домой, и никто не подумал о том, чтобы закрыть дверь.",
+)
+
+
+@dataclass(frozen=True)
+class Probe:
+    job: Job
+    summed_loss: Callable[[MicroBatch], float]
+    model: Any = None  # if it is a torch module, an overflow can be traced to its layer
+
+    def mean_loss(self, windows: list[np.ndarray]) -> float:
+        """In batches no larger than training's, which is what the device is known to hold."""
+        size = max(1, self.job.block_size // WINDOW)
+        batches = [
+            MicroBatch.of([(w, w) for w in windows[at : at + size]]) for at in range(0, len(windows), size)
+        ]
+        return sum(map(self.summed_loss, batches)) / max(1, sum(len(window) - 1 for window in windows))
+
+
+def first_sequences(job: Job) -> tuple[MicroBatch, int]:
+    """As many sequences of step 1 as are quick to run, and their number."""
+    sequences = job.sequences(1)
+    count = max(1, int((job.train.sequence_lengths[sequences].cumsum() <= FIRST_BATCH_TOKENS).sum()))
+    return job.train.batch(sequences[:count]), count
+
+
+def why_not_runnable(job: Job) -> str | None:
+    if not job.train.targets.sum():
+        return "the data has no target"
+    if job.train.cache.survey["largest"]["id"] >= job.sizes.vocab_size:
+        return "the data holds ids that the model has no rows for"
+    return None
+
+
+def fp16_overflow(probe: Probe) -> Iterator[Finding]:
+    job = probe.job
+    if not job.opts.fp16:
+        return
+    overflowed: list[str] = []
+
+    def watch(name: str) -> Callable:
+        def hook(_module: Any, _inputs: Any, output: Any) -> None:
+            if type(output) is torch.Tensor and not output.isfinite().all():
+                overflowed.append(name)
+
+        return hook
+
+    modules = probe.model.named_modules() if probe.model and not job.opts.torch_compile else []
+    hooks = [
+        module.register_forward_hook(watch(name)) for name, module in modules if hasattr(module, "weight")
+    ]
+    loss = probe.summed_loss(job.train.batch(job.sequences(1)[: job.opts.per_device_train_batch_size]))
+    for hook in hooks:
+        hook.remove()
+    if not math.isfinite(loss):
+        where = f"the output of {overflowed[0]} passes" if overflowed else "activations pass"
+        message = f"on the first batch, {where} 65,504, the largest float16, and the loss is {loss}"
+        yield Finding("fp16-overflow", "error", message, "use --bf16 in place of --fp16, or neither")
+
+
+def _windows(job: Job) -> list[np.ndarray]:
+    """Stretches from all over the training data."""
+    train, random = job.train, np.random.RandomState(0)
+    windows: list[np.ndarray] = []
+    for piece in random.randint(len(train.lengths), size=8 * WINDOWS):
+        length = min(WINDOW, train.lengths[piece])
+        start = train.starts[piece] + random.randint(train.lengths[piece] - length + 1)
+        if length > 1 and sum(map(len, windows)) < WINDOWS * WINDOW:
+            windows.append(np.array(train.cache.ids[start : start + length]))
+    return windows
+
+
+def _trained_here_with_this_tokenizer(job: Job) -> bool:
+    model = Path(job.opts.model_name_or_path or "")
+    recorded = [storage.read_json(model / name).get("vocabulary") for name in (folder.RUN, folder.MANIFEST)]
+    return vocabulary_hash(job) in recorded
+
+
+def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
+    job = probe.job
+    if is_fresh(job):
+        raise Skip(UNTRAINED)
+    chance = math.log(job.sizes.vocab_size)
+    windows = _windows(job)
+    loss, conflict = probe.mean_loss(windows), vocabulary_conflict(job)
+    if not math.isfinite(loss):
+        raise Skip("the model's loss is not finite")
+    if loss < 0.6 * chance and not conflict:
+        return
+
+    random = np.random.RandomState(0)
+    noise = probe.mean_loss([random.randint(job.sizes.vocab_size, size=len(window)) for window in windows])
+    if noise < chance + 0.5:  # a trained model is confident, and so does far worse than chance on noise
+        raise Skip(UNTRAINED)
+    if conflict:
+        yield conflict
+        return
+    # With the right ids, a model predicts text far better than the same tokens out of order.
+    shuffled = probe.mean_loss([random.permutation(window) for window in windows])
+    if loss < min(0.8 * chance, 0.75 * shuffled):
+        return
+    measured = f"the model's loss on this data is {loss:.1f} ({shuffled:.1f} with its tokens shuffled; guessing gives {chance:.1f})"
+    if job.train.cache.kind == "ids":
+        fix = "these ids come from another tokenizer: tokenize the text again, or give the text itself"
+        yield Finding("tokenizer-mismatch", "error", measured, fix)
+        return
+    ordinary = [np.array(ids[: min(WINDOW, job.block_size)]) for ids in job.template.encode(list(_ORDINARY))]
+    if _trained_here_with_this_tokenizer(job) or any(
+        probe.mean_loss([ids]) < 0.5 * chance for ids in ordinary
+    ):
+        message = f"{measured}; the tokenizer is the model's own, so the data itself is new to it"
+        yield Finding(
+            "tokenizer-mismatch", "note", message, "read the first batch, and check that it is what you meant"
+        )
+    else:
+        fix = "use the tokenizer that the model was trained with (--tokenizer_name)"
+        yield Finding("tokenizer-mismatch", "error", f"{measured}: the tokenizer is not this model's", fix)

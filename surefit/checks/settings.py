@@ -1,0 +1,92 @@
+"""Checks of the flags against the model and the run."""
+
+from collections.abc import Iterator
+
+import torch
+
+from surefit import console, folder, pretrained
+from surefit.errors import Finding
+from surefit.job import Job
+from surefit.schedule import warmup_steps
+
+
+def context_length(job: Job) -> Iterator[Finding]:
+    if not job.positions or job.block_size <= job.positions:
+        return
+    computed = pretrained.position_limit(job.config) is None
+    outcome = "it runs, but was never trained that far" if computed else "it has nothing for later ones"
+    yield Finding(
+        "context-length",
+        "warning" if computed else "error",
+        f"--block_size {job.block_size} is beyond the model's {job.positions} positions: {outcome}",
+        f"--block_size {job.positions}",
+    )
+
+
+def schedule(job: Job) -> Iterator[Finding]:
+    opts, rate = job.opts, job.opts.learning_rate
+    if rate >= 1 or rate == 0:
+        meant = f"{rate:.0e}".replace("e+0", "e-") if rate >= 10 else "5e-5"
+        harm = "would destroy the weights in one step" if rate else "would change nothing"
+        yield Finding(
+            "schedule", "error", f"--learning_rate {rate:g} {harm}", f"did you mean --learning_rate {meant}?"
+        )
+    elif not 1e-8 <= rate <= 1e-2:
+        yield Finding(
+            "schedule", "warning", f"--learning_rate {rate:g} is unusual", "most runs use 1e-5 to 1e-3"
+        )
+    warmup = warmup_steps(opts, job.steps)
+    if warmup and opts.lr_scheduler_type == "constant":
+        message = "--lr_scheduler_type constant has no warm-up, but one was asked for"
+        yield Finding("schedule", "error", message, "--lr_scheduler_type constant_with_warmup")
+    elif warmup and warmup >= job.steps:
+        message = (
+            f"the warm-up takes {warmup:,} steps and the run {job.steps:,}, so the full rate is never reached"
+        )
+        yield Finding("schedule", "warning", message, f"--warmup_steps {job.steps // 10}")
+
+
+def edited_scaler() -> Iterator[Finding]:
+    weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float16))
+    scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+    with torch.enable_grad():
+        scaler.scale(weight.sum()).backward()
+    try:
+        scaler.unscale_(torch.optim.SGD([weight]))
+    except ValueError:
+        return
+    message = (
+        "this torch was edited to unscale float16 gradients, which lets other scripts lose small updates"
+    )
+    yield Finding(
+        "fp16-grad-scaler", "warning", message, "surefit needs no edit: pip install --force-reinstall torch"
+    )
+
+
+def fp16_grad_scaler(job: Job) -> Iterator[Finding]:
+    opts = job.opts
+    if not opts.fp16:
+        return
+    if job.export_dtype != "float32" and not (opts.lora_rank or job.zero):
+        yield Finding(
+            "fp16-grad-scaler",
+            "note",
+            f'--fp16 on 16-bit weights ends other scripts with "Attempting to unscale FP16 gradients". Here the '
+            f"weights train in float32, which costs {console.gib(4 * job.parameters)} more with their gradients, "
+            f"and are exported as {job.export_dtype}",
+        )
+    yield from edited_scaler()
+
+
+def output_dir(job: Job) -> Iterator[Finding]:
+    if (job.output_dir / folder.LOCK).exists():
+        folder.lock(job.output_dir).close()
+    folder.check_claim(job)
+    if folder.is_finished(job):
+        yield Finding(
+            "output-dir", "note", f"{job.output_dir} holds this run, finished: there is nothing to train"
+        )
+    elif (saved := folder.checkpoints(job.output_dir)) and not job.opts.overwrite_output_dir:
+        yield Finding(
+            "output-dir", "note", f"{job.output_dir} holds this run, with checkpoints to step {max(saved)}"
+        )

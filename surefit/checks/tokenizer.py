@@ -1,0 +1,108 @@
+"""Checks of the tokenizer against the config and the data."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from surefit import pretrained
+from surefit.checks.data import flaws
+from surefit.errors import Finding, Severity, Skip
+from surefit.job import Job
+
+
+def vocab_mismatch(job: Job) -> Iterator[Finding]:
+    rows = job.sizes.vocab_size
+    if beyond := sorted((i, token) for token, i in job.tokenizer.get_vocab().items() if i >= rows):
+        yield Finding(
+            "vocab-mismatch",
+            "error",
+            f"the model has {rows:,} embedding rows, and the tokenizer has {len(beyond):,} tokens beyond them, "
+            f"such as {beyond[0][1]!r} (id {beyond[0][0]})",
+            "use the model's own tokenizer (no pad token is needed), or resize the embeddings and save the model",
+        )
+        return
+    for split in job.splits:
+        largest = split.cache.survey["largest"]
+        if largest["id"] >= rows:
+            where = split.cache.where(largest["file"], largest["line"])
+            message = f"{where} holds the id {largest['id']}, and the model has only {rows:,} embedding rows"
+            yield Finding(
+                "vocab-mismatch", "error", message, "tokenize the data again with this model's tokenizer"
+            )
+
+
+def special_tokens(job: Job) -> Iterator[Finding]:
+    name, template = job.opts.model_name_or_path, job.template
+    declared = {"config.json": job.sizes, "generation_config.json": pretrained.load_generation_config(name)}
+    for file, config in declared.items() if name else ():
+        ids = pretrained.as_list(getattr(config, "eos_token_id", None))
+        if ids and not set(ids) & set(template.stop_ids):
+            yield Finding(
+                "special-tokens",
+                "warning",
+                f"{file} ends text with id {ids[0]}, the tokenizer with {template.eos!r} (id {template.eos_id})",
+                "check that this is the model's tokenizer; the export will stop at the tokenizer's token",
+            )
+    for count, where, marker in flaws(job, "foreign-marker"):
+        yield Finding(
+            "special-tokens",
+            "warning",
+            f"{count:,} rows end in {marker!r}, which is plain text to this tokenizer (first: {where})",
+            f"remove it from the rows: {template.eos!r} is added for you",
+        )
+
+
+def _samples(job: Job) -> list[tuple[int, int, str]]:
+    if job.train.cache.kind == "ids":
+        raise Skip("the data holds ids, and no text to compare them with")
+    return job.train.cache.survey["samples"]
+
+
+def _declared_forms(normalizer: Any, text: str) -> set[str]:
+    forms = {text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFKC"))}
+    if normalizer:  # SentencePiece's normaliser writes spaces as ▁, and its decoder turns them back
+        forms.add(normalizer.normalize_str(text).replace("▁", " "))
+    return {form.strip(" ") for form in forms}
+
+
+def round_trip(job: Job) -> Iterator[Finding]:
+    samples, template = _samples(job), job.template
+    normalizer = template.backend.normalizer if template.backend else None
+    unknown = job.tokenizer.unk_token_id
+    lost = []
+    for (file, line, text), ids in zip(samples, template.encode([text for *_, text in samples]), strict=True):
+        back = template.decode(ids)
+        if unknown not in ids and back.strip(" ") not in _declared_forms(normalizer, text):
+            at = max(0, len(os.path.commonprefix([text, back])) - 10)
+            lost.append(
+                f"{text[at : at + 30]!r} comes back as {back[at : at + 30]!r} ({job.train.cache.where(file, line)})"
+            )
+    if lost:
+        severity: Severity = "error" if len(lost) > len(samples) / 2 else "warning"
+        message = f"{len(lost)} of {len(samples)} sampled texts do not survive tokenizing: {lost[0]}"
+        yield Finding(
+            "round-trip", severity, message, "use a model whose tokenizer keeps this text, or clean it"
+        )
+
+
+def unknown_tokens(job: Job) -> Iterator[Finding]:
+    cache, unknown = job.train.cache, job.tokenizer.unk_token_id
+    characters = list(cache.survey["characters"])
+    encoded = job.template.encode(characters)
+    missing = [character for character, ids in zip(characters, encoded, strict=True) if unknown in ids]
+    # Byte-level tokenizers name an unknown token that they never need, and that may serve as a marker.
+    if unknown in (None, job.template.eos_id) or (cache.kind != "ids" and not characters):
+        return
+    share = cache.counts[unknown] / len(cache.ids)
+    is_marker = (
+        job.template.backend and "ByteLevel" in str(job.template.backend.pre_tokenizer) and not missing
+    )
+    if share >= 0.001 and not is_marker:
+        yield Finding(
+            "unknown-tokens",
+            "error" if share >= 0.05 else "warning",
+            f"{share:.1%} of the tokens are {job.tokenizer.unk_token!r}"
+            + (f"; the vocabulary lacks {' '.join(missing[:20])}" if missing else ""),
+            "use a model whose vocabulary covers this script, or a byte-level one",
+        )

@@ -1,0 +1,57 @@
+"""The checks as the trainers run them: the same ones as diagnose.py, and a refusal on any error."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from surefit import checks, console, display, folder
+from surefit.checks.probe import Probe
+from surefit.data.batches import MicroBatch
+from surefit.errors import Finding, UserError
+from surefit.job import Job
+from surefit.options import Options
+from surefit.ranks import ALONE, Ranks
+
+
+def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> Job:
+    """Read the data and run the checks that need no weights. Exits with 0 if the run is already finished."""
+    job = Job(opts, ranks, devices)
+    job.load_data()
+    # The rank that found a cache out of date is the one that knows what changed.
+    notes = ranks.gather([list(vars(note).values()) for note in job.notes])
+    job.notes = list(dict.fromkeys(Finding(*note) for own in notes for note in own))
+
+    def examine() -> bool:
+        if folder.is_finished(job):
+            folder.check_claim(job)
+            console.say(f"this run is finished: the model is in {job.output_dir}")
+            return True
+        findings = checks.before_loading(job).findings
+        if job.zero:
+            console.say(job.zero.describe())
+        console.say(display.summary(job))
+        display.show_first_batch(job)
+        _judge(job, findings)
+        return False
+
+    if ranks.on_first(examine):
+        sys.exit(0)
+    return job
+
+
+def check_loaded_model(job: Job, summed_loss: Callable[[MicroBatch], float], model: Any = None) -> None:
+    """Judge the model's first losses before the first update. Every rank calls it, as the loss may need all."""
+    findings = checks.after_loading(Probe(job, summed_loss, model)).findings
+    job.ranks.on_first(lambda: _judge(job, findings))
+
+
+def _judge(job: Job, findings: list[Finding]) -> None:
+    errors = [finding for finding in findings if finding.severity == "error"]
+    console.show_findings(finding for finding in findings if finding not in errors)
+    if errors:
+        listed = "\n".join(console.describe(error).plain for error in errors)
+        flags = " ".join(f"--ignore_check {name}" for name in dict.fromkeys(error.id for error in errors))
+        can_override = not any(error.id in checks.BINDING for error in errors)
+        raise UserError(
+            f"the run was refused\n{listed}" + (f"\nTo train all the same, add {flags}" * can_override)
+        )
