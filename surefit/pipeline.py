@@ -1,0 +1,100 @@
+"""One rank's stage of a pipeline: the model's own forward, with the other stages' parts passed through."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.pipelining import PipelineStage
+
+from surefit import models, optim
+from surefit.data.batches import MicroBatch
+from surefit.distributed import total
+from surefit.families import FAMILIES
+from surefit.forward import Batch, hidden_states, to_device
+from surefit.job import Job
+from surefit.loss import head_loss
+
+
+class PassThrough(torch.nn.Module):
+    def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return hidden_states
+
+
+class NoPositions(torch.nn.Module):
+    def forward(self, position_ids: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), device=position_ids.device)
+
+
+def keep_only(model: Any, layers: range) -> None:
+    """Cut an empty model down to one stage. What is left keeps its name, so checkpoints need no renaming."""
+    base, family = model.base_model, FAMILIES[model.config.model_type]
+    blocks = getattr(base, family.blocks)
+    for index in set(range(len(blocks))) - set(layers):
+        blocks[index] = PassThrough()
+    if layers.start > 0:
+        model.set_input_embeddings(PassThrough())
+        others = {"wpe": NoPositions(), "drop": PassThrough(), "emb_dropout": PassThrough()}
+        for name in others.keys() & dict(base.named_children()):
+            setattr(base, name, others[name])
+    if layers.stop < len(blocks):
+        setattr(base, family.final_norm, PassThrough())
+        model.set_output_embeddings(PassThrough())
+
+
+class Stage(torch.nn.Module):
+    """The engine fixes the shape of what stages send. So the buffers are padded, and the work is not."""
+
+    def __init__(self, job: Job, model: Any, device: torch.device) -> None:
+        super().__init__()
+        self.job, self.model, self.device = job, model, device
+        self.index, self.count = job.ranks.rank, job.ranks.size
+        self.is_first, self.is_last = self.index == 0, self.index == self.count - 1
+        self.capacity = job.train.longest_batch(job.opts.per_device_train_batch_size) + 2  # and filler
+        self.batches: list[Batch] = []  # of the current step; the engine passes their numbers
+
+        # A tied embedding exists on the first stage and on the last.
+        is_tied = bool(job.skeleton.all_tied_weights_keys) and self.count > 1
+        self.ends = dist.new_group([0, self.count - 1]) if is_tied else None
+        end = model.get_input_embeddings() if self.is_first else model.get_output_embeddings()
+        self.tied = [end.weight] if is_tied and (self.is_first or self.is_last) else []
+
+    def for_engine(self) -> PipelineStage:
+        """With the shapes given, the engine need not find them by a trial run."""
+        hidden = torch.empty(1, self.capacity, self.job.sizes.hidden_size, device="meta", requires_grad=True)
+        inputs = torch.empty(1, dtype=torch.long, device="meta") if self.is_first else hidden
+        return PipelineStage(self, self.index, self.count, self.device, input_args=inputs, output_args=hidden)
+
+    def _hidden_states(self, batch: Batch, received: torch.Tensor | None) -> torch.Tensor:
+        with models.autocast(self.job, self.device):
+            return hidden_states(self.model, batch, None if self.is_first else received)
+
+    def forward(self, received: torch.Tensor, number: torch.Tensor) -> torch.Tensor:
+        batch = self.batches[int(number)]
+        tokens = batch.input_ids.shape[1]
+        hidden = self._hidden_states(batch, None if self.is_first else received[:, :tokens])
+        return hidden if self.is_last else F.pad(hidden, (0, 0, 0, self.capacity - tokens))
+
+    def summed_loss(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        with models.autocast(self.job, self.device):
+            return head_loss(hidden[0, batch.predictors], self.model.get_output_embeddings(), batch.targets)
+
+    def relay(self, micro: MicroBatch) -> tuple[torch.Tensor, Batch]:
+        """A forward pass of any length through all stages, for evaluation. The last stage has the result."""
+        batch = to_device(micro, self.device)
+        received = torch.empty(*batch.input_ids.shape, self.job.sizes.hidden_size, device=self.device)
+        if not self.is_first:
+            dist.recv(received, self.index - 1)
+        hidden = self._hidden_states(batch, received)
+        if not self.is_last:
+            dist.send(hidden.contiguous(), self.index + 1)
+        return hidden, batch
+
+    def sum_tied_gradient(self) -> None:
+        for weight in self.tied:
+            dist.all_reduce(weight.grad, group=self.ends)
+
+    def gradient_norm(self) -> torch.Tensor:
+        """Of the whole model, with the tied embedding counted once."""
+        repeated = self.tied[0] if self.tied and self.is_last else None
+        return total(optim.squared_norm(p for p in self.parameters() if p is not repeated)).sqrt()

@@ -1,0 +1,125 @@
+"""Split a model's matrices among the ranks of a mesh, as DTensors."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.pytorch_utils import Conv1D
+
+from surefit import optim
+from surefit.distributed import total
+from surefit.families import FAMILIES
+from surefit.job import Job
+from surefit.shards import shard_of
+from surefit.state import WEIGHT, State
+
+
+class VocabularyShard(torch.nn.Module):
+    """An embedding of which each rank holds some rows. DTensor's own would misplace `padding_idx`."""
+
+    def __init__(self, weight: torch.nn.Parameter, padding_idx: int | None) -> None:
+        super().__init__()
+        self.weight, self.padding_idx = weight, padding_idx
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows, _, start, _ = shard_of(self.weight)
+        here = (ids >= start) & (ids < start + len(rows))
+        pad = self.padding_idx - start if self.padding_idx in range(start, start + len(rows)) else None
+        found = F.embedding((ids - start) * here, rows, pad) * here.unsqueeze(-1)
+        return DTensor.from_local(found, self.weight.device_mesh, [Partial()]).full_tensor()  # type: ignore[attr-defined]
+
+
+def shard(model: Any, mesh: DeviceMesh) -> None:
+    """Shard an empty model. Each rank gets some heads, a slice of each MLP and some of the vocabulary."""
+    family = FAMILIES[model.config.model_type]
+    plan: dict[str, Any] = dict.fromkeys(family.widening, ColwiseParallel())
+    plan |= dict.fromkeys(family.narrowing, RowwiseParallel())
+    for block in getattr(model.base_model, family.blocks):
+        converted = [name for name in plan if isinstance(block.get_submodule(name), Conv1D)]
+        for name in converted:
+            block.set_submodule(name, torch.nn.Linear(*block.get_submodule(name).weight.shape, device="meta"))
+        parallelize_module(block, mesh, plan, src_data_rank=None)
+        if converted:  # GPT-2: `_reorder` maps between its layout on disk and this one
+            block.attn.split_size //= mesh.size()
+            for name in converted:
+                block.get_submodule(name).weight.transposed = True
+            block.attn.c_attn.weight.fused = block.attn.c_attn.bias.fused = True
+
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = embedding.weight is head.weight
+    # Only samples call the head and gather its logits; the loss works on the shards of its weight.
+    parallelize_module(head, mesh, ColwiseParallel(output_layouts=Replicate()), src_data_rank=None)
+    weight = head.weight if tied else torch.nn.Parameter(torch.empty_like(head.weight))
+    model.set_input_embeddings(VocabularyShard(weight, embedding.padding_idx))
+
+
+def _reorder(parameter: Any, tensor: torch.Tensor, to_disk: bool, by_output: bool = True) -> torch.Tensor:
+    """GPT-2 stores [in, out] with outputs q | k | v. Each rank needs [out, in], and its own q, k and v."""
+    transposed = tensor.ndim == 2 and getattr(parameter, "transposed", False)
+    if transposed and not to_disk:
+        tensor = tensor.T
+    if by_output and tensor.ndim and getattr(parameter, "fused", False):
+        ranks = parameter.device_mesh.size()
+        tensor = (
+            tensor.unflatten(0, (ranks, 3, -1) if to_disk else (3, ranks, -1)).transpose(0, 1).flatten(0, 2)
+        )
+    return tensor.T if transposed and to_disk else tensor
+
+
+def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
+    """Copy this rank's slice of a weight that is in Hugging Face's layout."""
+    own = shard_of(parameter)
+    own.local.copy_(own.part_of(_reorder(parameter, whole, to_disk=False)))
+
+
+def sum_gradients(model: Any, mesh: DeviceMesh) -> None:
+    """Over data-parallel replicas. A sum, not a mean: each loss was divided by the whole step's targets."""
+    if mesh.size() > 1:
+        gradients = [shard_of(parameter.grad).local for parameter in model.parameters()]
+        for work in [
+            dist.all_reduce(gradient, group=mesh.get_group(), async_op=True) for gradient in gradients
+        ]:
+            work.wait()
+
+
+def gradient_norm(model: Any, mesh: DeviceMesh) -> torch.Tensor:
+    """Shards add up over the ranks; what every rank holds whole counts once."""
+    counted = [p for p in model.parameters() if shard_of(p).dim is not None or mesh.get_local_rank() == 0]
+    return total(optim.squared_norm(counted), mesh.get_group()).sqrt()
+
+
+class ShardedState(State):
+    """Every rank helps to make one tensor whole at a time, and rank 0 writes it."""
+
+    def __init__(self, job: Job, model: Any, optimizer: Any, scaler: Any) -> None:
+        super().__init__(job, model, optimizer, scaler)
+        self.writes = job.ranks.first
+
+    @staticmethod
+    def _in_memory(parameter: Any, kind: str) -> str:
+        """The rows of a transposed weight are the file's columns, and Adafactor's factors swap with them."""
+        swapped = {"exp_avg_sq_row": "exp_avg_sq_col", "exp_avg_sq_col": "exp_avg_sq_row"}
+        return swapped.get(kind, kind) if getattr(parameter, "transposed", False) else kind
+
+    def get(self, parameter: Any, kind: str) -> torch.Tensor:
+        kind = self._in_memory(parameter, kind)
+        tensor = super().get(parameter, kind)
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return _reorder(parameter, whole, to_disk=True, by_output=kind != "exp_avg_sq_col")
+
+    def set(self, parameter: Any, kind: str, whole: torch.Tensor) -> None:
+        kind = self._in_memory(parameter, kind)
+        if kind == WEIGHT:
+            fill(parameter, whole)
+        elif kind == "step" or self.job.opts.optim == "adafactor":  # these are whole on every rank
+            super().set(
+                parameter, kind, _reorder(parameter, whole, False, by_output=kind != "exp_avg_sq_col")
+            )
+        else:
+            moment = self.optimizer.state[parameter][kind] = torch.empty_like(parameter)
+            vars(moment).update(vars(parameter))
+            fill(moment, whole)

@@ -1,0 +1,279 @@
+"""Read a DeepSpeed config, and settle it with the command line so that each value has one source."""
+
+import copy
+import difflib
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from surefit.errors import Finding, Severity, UserError, first_line
+from surefit.options import Options
+from surefit.schedule import warmup_steps
+
+DEFAULT = {"zero_optimization": {"stage": 3}}  # ds_configs/zero3.json, for a script with no such folder
+# Keys that say what a flag says. Where two set one flag, the later wins, as it does in DeepSpeed.
+_FLAGS = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "optimizer.params.max_grad_norm": "max_grad_norm",
+    "gradient_clipping": "max_grad_norm",
+    "fp16.enabled": "fp16",
+    "bf16.enabled": "bf16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.betas.0": "adam_beta1",
+    "optimizer.params.betas.1": "adam_beta2",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+_SCHEDULERS = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_OURS = ("train_batch_size", "optimizer", "scheduler", "activation_checkpointing")  # the script does these
+_PASSED_ON = (
+    "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping", "fp16", "bf16",
+    "zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "steps_per_print",
+    "wall_clock_breakdown", "memory_breakdown", "dump_state", "communication_data_type", "prescale_gradients",
+    "gradient_predivide_factor", "disable_allgather", "data_types", "comms_logger", "flops_profiler", "timers",
+    "tensorboard", "csv_monitor", "aio", "log_level",
+)  # fmt: skip
+_INNER_KEYS = {
+    "optimizer": ("type", "params", "legacy_fusion"),
+    "optimizer.params": ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "torch_adam", "adam_w_mode", "bias_correction"),
+    "scheduler": ("type", "params"),
+}  # fmt: skip
+
+
+@dataclass
+class ZeroConfig:
+    name: str
+    json: dict[str, Any]  # with every "auto" removed
+    opts: Options  # with the JSON's fixed values taken in
+    honoured: dict[str, Any] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    def get(self, path: str) -> Any:
+        return dict(_entries(self.json)).get(path)
+
+    @property
+    def stage(self) -> int:
+        stage = self.get("zero_optimization.stage")
+        return stage if isinstance(stage, int) else 0
+
+    def offloads(self, what: str) -> bool:
+        old_key = {"optimizer": "cpu_offload", "param": "cpu_offload_param"}[what]
+        asked = self.get(f"zero_optimization.offload_{what}.device") == "cpu" or self.get(
+            f"zero_optimization.{old_key}"
+        )
+        return bool(asked) and self.stage >= (3 if what == "param" else 1)
+
+    @property
+    def scheduler(self) -> dict[str, Any] | None:
+        return self.json.get("scheduler") if self.get("scheduler.type") in _SCHEDULERS else None
+
+    def describe(self) -> str:
+        offloaded = " and ".join(what for what in ("optimizer", "param") if self.offloads(what))
+        taken = " ".join(f"--{name} {value}" for name, value in self.honoured.items())
+        line = f"DeepSpeed ZeRO-{self.stage}" + f", {offloaded} offload" * bool(offloaded) + f" ({self.name})"
+        return line + f"; the config sets {taken}" * bool(taken)
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """By DeepSpeed's own scheduler, whose warm-up is logarithmic unless the config says otherwise."""
+        import torch
+        from deepspeed.runtime import lr_schedules
+
+        kind, warmup = self.get("scheduler.type"), warmup_steps(self.opts, steps)
+        skipped = 0 if warmup else 2  # DeepSpeed always warms up for two steps; start after them
+        settings = {**self.json["scheduler"].get("params", {}), "warmup_num_steps": warmup + skipped}
+        if kind != "WarmupLR":
+            settings["total_num_steps"] = settings.get("total_num_steps", steps) + skipped
+        if kind != "WarmupCosineLR":
+            settings["warmup_max_lr"] = self.opts.learning_rate
+        optimizer = torch.optim.SGD([torch.zeros(1)], self.opts.learning_rate)
+        scheduler = getattr(lr_schedules, kind)(
+            optimizer, last_batch_iteration=step - 1 + skipped, **settings
+        )
+        return scheduler.get_lr()[0]
+
+    def for_engine(self, hidden: int, ranks: int) -> dict[str, Any]:
+        opts = self.opts
+        config = copy.deepcopy({key: value for key, value in self.json.items() if key in _PASSED_ON})
+        # Sized to the model, as transformers fills "auto"; DeepSpeed's defaults take gigabytes.
+        buckets = {"reduce_bucket_size": hidden**2}
+        if self.stage == 3:
+            buckets["stage3_prefetch_bucket_size"] = int(0.9 * hidden**2)
+            buckets["stage3_param_persistence_threshold"] = 10 * hidden
+        return config | {
+            "train_batch_size": opts.per_device_train_batch_size * opts.gradient_accumulation_steps * ranks,
+            "train_micro_batch_size_per_gpu": opts.per_device_train_batch_size,
+            "gradient_accumulation_steps": opts.gradient_accumulation_steps,
+            "managed_gradient_accumulation": False,  # the script ends each step, which may be short
+            "gradient_clipping": opts.max_grad_norm,
+            "fp16": config.get("fp16", {}) | {"enabled": opts.fp16},
+            "bf16": config.get("bf16", {}) | {"enabled": opts.bf16},
+            "zero_optimization": buckets | config.get("zero_optimization", {}),
+            "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        }
+
+    def report(self, severity: Severity, message: str, fix: str) -> None:
+        self.findings.append(Finding("deepspeed-config", severity, f"{self.name}: {message}", fix))
+
+
+def _entries(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything in a JSON value, by dotted path."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, inner in items:
+        yield f"{path}{key}", inner
+        yield from _entries(inner, f"{path}{key}.")
+
+
+def _tidied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            {"bfloat16": "bf16"}.get(key, key): _tidied(inner)
+            for key, inner in value.items()
+            if inner != "auto"
+        }
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # sizes are written 1e9
+
+
+def read(opts: Options, ranks: int) -> ZeroConfig:
+    config = ZeroConfig(opts.deepspeed or "the default config", _tidied(_load(opts.deepspeed)), opts)
+    _check_keys(config)
+    conflicts = [*_take_flags(config), *_take_batch_size(config, ranks), *_take_scheduler(config)]
+    if config.opts.fp16 and config.opts.bf16:
+        conflicts.append("fp16 and bf16 are both on")
+    if conflicts:
+        config.report("error", "; ".join(conflicts), 'make them agree, or write "auto" in the config')
+    _check_features(config)
+    return config
+
+
+def _load(path: str | None) -> dict[str, Any]:
+    import hjson  # DeepSpeed's own reader, which allows comments
+
+    try:
+        loaded = hjson.loads(Path(path).read_text("utf-8-sig"), object_pairs_hook=dict) if path else DEFAULT
+        blocks = ("fp16", "bf16", "zero_optimization", *_INNER_KEYS)
+        wrong = [key for key, value in _entries(loaded) if key in blocks and not isinstance(value, dict)]
+        if wrong or not isinstance(loaded, dict):
+            raise ValueError(f"{wrong[0] if wrong else 'it'} must be an object")
+    except (OSError, ValueError) as error:
+        fix = "mend it, start from a file in ds_configs/, or drop --deepspeed for ZeRO-3"
+        raise UserError(f"cannot read {path}: {first_line(error)}", fix, "deepspeed-config") from None
+    return loaded
+
+
+def _check_keys(config: ZeroConfig) -> None:
+    known = {"": (*_PASSED_ON, *_OURS), **_INNER_KEYS}
+    for path, value in _entries(config.json):
+        block, _, key = path.rpartition(".")
+        if isinstance(value, str) and re.fullmatch(
+            r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", value, re.IGNORECASE
+        ):
+            config.report("error", f'{path} is the text "{value}"', f"write {value.lower()} without quotes")
+        elif block in known and key not in known[block]:
+            if near := difflib.get_close_matches(key, known[block], 1, 0.8):
+                config.report("error", f"{path} is no DeepSpeed key", f"did you mean {near[0]}?")
+            else:
+                config.report("warning", f"{path} is not supported here, and has no effect", "remove it")
+
+
+def _take(config: ZeroConfig, name: str, value: Any) -> None:
+    config.honoured[name] = value
+    config.opts = replace(config.opts, **{name: value})
+
+
+def _take_flags(config: ZeroConfig) -> Iterator[str]:
+    for path, name in _FLAGS.items():
+        value, current = config.get(path), getattr(config.opts, name)
+        if value is None or value == "auto":
+            continue
+        fits = type(value) is type(current) or (type(value), type(current)) == (int, float)
+        if not fits or value < (name in ("per_device_train_batch_size", "gradient_accumulation_steps")):
+            yield f"{path} cannot be {value!r}"
+        elif name == "warmup_steps" and "warmup_ratio" in config.opts.given:
+            yield f"{path} is {value} but --warmup_ratio is {config.opts.warmup_ratio}"
+        elif name not in config.opts.given:
+            _take(config, name, type(current)(value))
+        elif not math.isclose(value, current):
+            yield f"{path} is {value} but --{name} is {current}"
+
+
+def _take_batch_size(config: ZeroConfig, ranks: int) -> Iterator[str]:
+    """A fixed global batch settles whichever of its factors nothing else has."""
+    total = config.get("train_batch_size")
+    if not isinstance(total, int):
+        return
+    micro, accumulation = "per_device_train_batch_size", "gradient_accumulation_steps"
+    settled = config.opts.given | set(config.honoured)
+    for free, other in ((micro, accumulation), (accumulation, micro)):
+        share, rest = divmod(total, ranks * getattr(config.opts, other))
+        if free not in settled and share > 0 and not rest:
+            _take(config, free, share)
+            break
+    factors = getattr(config.opts, micro), getattr(config.opts, accumulation), ranks
+    if math.prod(factors) != total:
+        product = f"--{micro} {factors[0]} × --{accumulation} {factors[1]} × {ranks} ranks"
+        yield f"train_batch_size is {total} but {product} is {math.prod(factors)}"
+
+
+def _take_scheduler(config: ZeroConfig) -> Iterator[str]:
+    if "scheduler" not in config.json:
+        return
+    opts, kind, length = (
+        config.opts,
+        config.get("scheduler.type"),
+        config.get("scheduler.params.total_num_steps"),
+    )
+    if kind not in _SCHEDULERS:
+        yield f"scheduler.type {kind} is not one of {', '.join(_SCHEDULERS)}"
+        return
+    if "lr_scheduler_type" not in opts.given:
+        _take(config, "lr_scheduler_type", _SCHEDULERS[kind])
+    elif not _SCHEDULERS[kind].startswith(opts.lr_scheduler_type):
+        yield f"scheduler.type is {kind} but --lr_scheduler_type is {opts.lr_scheduler_type}"
+    if length and opts.max_steps > 0 and length != opts.max_steps:
+        yield f"scheduler.params.total_num_steps is {length} but --max_steps is {opts.max_steps}"
+    try:
+        config.learning_rate(1, 10**9)
+    except (TypeError, ValueError) as error:
+        yield f"scheduler.params: {first_line(error)}"
+
+
+def _check_features(config: ZeroConfig) -> None:
+    if config.opts.optim == "adafactor":
+        message = "Adafactor needs each weight's rows and columns, and ZeRO flattens weights into shards"
+        config.report(
+            "error", message, "use --optim adamw_torch, or train_tp.py or train_pp.py for Adafactor"
+        )
+    kind = config.get("optimizer.type") or "AdamW"
+    coupled = config.get("optimizer.params.adam_w_mode") is False and config.opts.weight_decay
+    if (
+        "adam" not in str(kind).lower()
+        or "one" in kind.lower()
+        or coupled
+        or config.get("optimizer.params.bias_correction") is False
+    ):
+        config.report(
+            "error",
+            f"this {kind} optimizer is not AdamW, which checkpoints need",
+            "remove the optimizer block",
+        )
+    if config.get("fp16.min_loss_scale") == 0:
+        severity: Severity = "error" if config.opts.fp16 else "warning"
+        config.report(severity, "fp16.min_loss_scale 0 lets the loss scale fall to nothing", "set it to 1")
+    if any(value == "nvme" for _, value in _entries(config.json)):
+        config.report("error", "state on NVMe cannot be read into checkpoints", 'offload to "cpu"')
+    if config.get("zero_force_ds_cpu_optimizer"):
+        config.report(
+            "warning",
+            "offload uses torch's AdamW here, which needs no compiler",
+            "remove zero_force_ds_cpu_optimizer",
+        )
+    if config.json.get("activation_checkpointing") and not config.opts.gradient_checkpointing:
+        config.report(
+            "warning", "activation_checkpointing does not reach this model", "pass --gradient_checkpointing"
+        )
