@@ -1,0 +1,71 @@
+"""Causal attention within documents: the splash kernel where it can run, plain XLA elsewhere."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from surefit import console
+from surefit.families import head_size
+from surefit.job import Job
+
+# Both kernels take scaled queries, keys and values as [rows, heads, length, size], the document number
+# of each position as [rows, length], and a dropout function.
+Attention = Callable[[Array, Array, Array, Array, Callable[[Array], Array]], Array]
+
+
+def choose(job: Job, mesh: Mesh, length: int) -> Attention:
+    config = job.training_config()
+    dropout = getattr(config, "attn_pdrop", 0) or getattr(config, "attention_dropout", 0)
+    reason = why_not_splash(jax.devices()[0].device_kind, length, head_size(config), dropout)
+    if job.ranks.first:
+        layout = f"{job.data_parallel} data × {job.model_parallel} model mesh, rows of {length}"
+        kernel = f"XLA attention ({reason})" if reason else "splash attention"
+        console.say(
+            f"{config.model_type} on {jax.default_backend()} in {job.opts.arithmetic}, {layout}, {kernel}"
+        )
+    return xla_attention if reason else splash_attention(mesh)
+
+
+def why_not_splash(device_kind: str, length: int, head_size: int, dropout: float) -> str | None:
+    generation = re.match(r"TPU ?v?(\d+)", device_kind)
+    if not generation or int(generation[1]) < 4:
+        return f"splash attention needs TPU v4 or later, and this is {device_kind}"
+    if length % 128 or head_size % 64:
+        return "splash attention needs a length that 128 divides, and a head size that 64 does"
+    return "splash attention has no dropout; --dropout 0 enables it" if dropout else None
+
+
+def xla_attention(q: Array, k: Array, v: Array, documents: Array, drop: Callable[[Array], Array]) -> Array:
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+    visible = jnp.tril(documents[:, :, None] == documents[:, None, :])[:, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("bhqk,bhkd->bhqd", drop(weights).astype(v.dtype), v)
+
+
+def splash_attention(mesh: Mesh, interpret: bool = False) -> Attention:
+    """Each device runs the kernel on its own rows and heads. `interpret` runs it on the CPU, slowly."""
+    heads = P("data", "model")
+
+    @partial(
+        jax.shard_map, mesh=mesh, in_specs=(heads, heads, heads, P("data")), out_specs=heads, check_vma=False
+    )
+    def on_device(q: Array, k: Array, v: Array, documents: Array) -> Array:
+        length = q.shape[2]
+        mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
+        sizes = splash.BlockSizes(*[next(size for size in (512, 256, 128) if length % size == 0)] * 8)  # type: ignore[arg-type]
+        kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
+        return jax.vmap(kernel)(q, k, v, splash.SegmentIds(documents, documents))
+
+    def attend(q: Array, k: Array, v: Array, documents: Array, drop: Callable[[Array], Array]) -> Array:
+        # Samples use rows of --block_size, which may be of a length that the kernel cannot take.
+        return xla_attention(q, k, v, documents, drop) if q.shape[2] % 128 else on_device(q, k, v, documents)
+
+    return attend

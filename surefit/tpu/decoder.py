@@ -1,0 +1,213 @@
+"""One decoder for GPT-2, GPT-J, GPT-NeoX and Llama, whose weights have Hugging Face's names and layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from surefit.data.schema import IGNORED
+from surefit.families import FAMILIES, head_size, key_value_heads
+from surefit.tpu.attention import Attention, xla_attention
+from surefit.tpu.features import activation_of
+
+LOSS_CHUNK = 128  # positions of each row whose logits exist at once
+_EXACT = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that sets the four families apart."""
+
+    family: str
+    prefix: str
+    embedding: str
+    norms: tuple[str, str]  # before attention, and before the MLP
+    parallel: bool  # whether attention and MLP both read the block's input
+    layers: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    rotary_size: int
+    rotary_base: float
+    epsilon: float
+    activation: str
+    padding_id: int | None  # its embedding row gets no gradient from being looked up
+    embedding_dropout: float
+    attention_dropout: float
+    residual_dropout: float
+
+    @staticmethod
+    def of(config: Any) -> "Design":
+        family, size = config.model_type, head_size(config)
+        rope = getattr(config, "rope_parameters", None) or {}
+        rotary = int(size * rope.get("partial_rotary_factor", 1.0))
+        norms = ("input_layernorm", "post_attention_layernorm")
+        own: dict[str, Any]
+        if family == "llama":
+            own = {"prefix": "model", "embedding": "embed_tokens", "norms": norms, "parallel": False}
+            own |= {"rotary_size": size, "epsilon": config.rms_norm_eps}
+            dropouts = (0.0, config.attention_dropout, 0.0)
+        elif family == "gpt_neox":
+            own = {"prefix": "gpt_neox", "embedding": "embed_in", "norms": norms}
+            own |= {
+                "parallel": config.use_parallel_residual,
+                "rotary_size": rotary,
+                "epsilon": config.layer_norm_eps,
+            }
+            dropouts = (config.hidden_dropout, config.attention_dropout, config.hidden_dropout)
+        else:
+            is_j = family == "gptj"
+            own = {"prefix": "transformer", "embedding": "wte", "norms": ("ln_1", "ln_1" if is_j else "ln_2")}
+            own |= {"parallel": is_j, "rotary_size": is_j and (config.rotary_dim or size)}
+            own |= {"epsilon": config.layer_norm_epsilon}
+            dropouts = (config.embd_pdrop, config.attn_pdrop, config.resid_pdrop)
+        return Design(
+            family=family,
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            key_value_heads=key_value_heads(config),
+            head_size=size,
+            rotary_base=rope.get("rope_theta", 10000.0),
+            activation=activation_of(config),
+            padding_id=config.pad_token_id if family == "llama" else None,
+            embedding_dropout=dropouts[0],
+            attention_dropout=dropouts[1],
+            residual_dropout=dropouts[2],
+            **own,
+        )
+
+
+def _dropout(rate: float, key: Array | None, salt: int) -> Callable[[Array], Array]:
+    if key is None or not rate:
+        return lambda x: x
+    return lambda x: x * jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, x.shape) / (1 - rate)
+
+
+class Decoder(nnx.Module):
+    """Weights, norms and the residual stream are float32; `dtype` is that of the matrix products."""
+
+    def __init__(
+        self,
+        config: Any,
+        weights: dict[str, Array],
+        dtype: str = "float32",
+        attention: Attention = xla_attention,
+        rematerialize: bool = False,
+    ) -> None:
+        self.design, self.dtype, self.attention, self.rematerialize = (
+            Design.of(config),
+            dtype,
+            attention,
+            rematerialize,
+        )
+        self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
+
+    def __call__(self, ids: Array, positions: Array, key: Array | None = None) -> Array:
+        """Hidden states for rows of documents. A document starts wherever its position is 0. `key` enables dropout."""
+        design, family = self.design, FAMILIES[self.design.family]
+        x = self._get(f"{design.prefix}.{design.embedding}.weight")[ids]
+        if design.padding_id is not None:
+            x = jnp.where((ids == design.padding_id)[..., None], jax.lax.stop_gradient(x), x)
+        if design.family == "gpt2":
+            x += self._get("transformer.wpe.weight")[positions]
+        x = _dropout(design.embedding_dropout, key, design.layers)(x)
+        for layer in range(design.layers):
+            block = partial(self._block, f"{design.prefix}.{family.blocks}.{layer}.")
+            layer_key = None if key is None else jax.random.fold_in(key, layer)
+            x = (jax.checkpoint(block) if self.rematerialize else block)(x, positions, layer_key)
+        return self._norm(f"{design.prefix}.{family.final_norm}", x)
+
+    def logits(self, hidden: Array) -> Array:
+        name = (
+            "lm_head" if "lm_head.weight" in self.weights else f"{self.design.prefix}.{self.design.embedding}"
+        )
+        weight = self._get(f"{name}.weight").astype(self.dtype)
+        logits = jnp.einsum(
+            "...i,oi->...o", hidden.astype(self.dtype), weight, preferred_element_type=jnp.float32
+        )
+        return logits + self._get("lm_head.bias", 0.0)
+
+    def summed_loss(self, ids: Array, positions: Array, labels: Array, key: Array | None = None) -> Array:
+        """A chunk of positions at a time, recomputed in the backward pass, so that all logits never exist."""
+
+        def chunks(x: Array, filler: int) -> Array:
+            padding = [(0, 0), (0, -x.shape[1] % LOSS_CHUNK)] + [(0, 0)] * (x.ndim - 2)
+            x = jnp.pad(x, padding, constant_values=filler)
+            return x.reshape(x.shape[0], -1, LOSS_CHUNK, *x.shape[2:]).swapaxes(0, 1)
+
+        @jax.checkpoint
+        def chunk_loss(chunk: tuple[Array, Array]) -> Array:
+            logits, targets = self.logits(chunk[0]), chunk[1]
+            # A masked sum, unlike a gather, leaves the vocabulary sharded.
+            picked = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)
+            return jnp.where(targets != IGNORED, jax.nn.logsumexp(logits, -1) - picked, 0).sum()
+
+        hidden = self(ids, positions, key)
+        return jax.lax.map(chunk_loss, (chunks(hidden[:, :-1], 0), chunks(labels[:, 1:], IGNORED))).sum()
+
+    def _get(self, name: str, absent: Any = None) -> Any:
+        return self.weights[name][...] if name in self.weights else absent
+
+    def _linear(self, name: str, x: Array) -> Array:
+        weight = self._get(f"{name}.weight").astype(self.dtype)
+        y = x.astype(self.dtype) @ (weight if self.design.family == "gpt2" else weight.T)
+        return y + jnp.asarray(self._get(f"{name}.bias", 0.0), self.dtype)
+
+    def _norm(self, name: str, x: Array) -> Array:
+        if self.design.family != "llama":  # whose RMS norm does not centre
+            x = x - x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.design.epsilon)
+        return x * self._get(f"{name}.weight") + self._get(f"{name}.bias", 0.0)
+
+    def _block(self, block: str, x: Array, positions: Array, key: Array | None) -> Array:
+        design = self.design
+        drop = _dropout(design.attention_dropout, key, 0)
+        attended = self._attend(block, self._norm(block + design.norms[0], x), positions, drop)
+        after = x + _dropout(design.residual_dropout, key, 1)(attended)
+        fed = self._mlp(block, self._norm(block + design.norms[1], x if design.parallel else after))
+        return after + _dropout(design.residual_dropout, key, 2)(fed)
+
+    def _attend(self, block: str, x: Array, positions: Array, drop: Callable[[Array], Array]) -> Array:
+        design, family = self.design, FAMILIES[self.design.family]
+        parts = [self._linear(block + name, x) for name in family.widening if not name.startswith("mlp")]
+        if design.family == "gpt2":  # all queries, all keys, all values
+            parts = jnp.split(parts[0], 3, -1)
+        elif design.family == "gpt_neox":  # query, key and value of each head in turn
+            parts = jnp.split(parts[0].reshape(*x.shape[:2], design.heads, -1), 3, -1)
+        q, k, v = (part.reshape(*x.shape[:2], -1, design.head_size).swapaxes(1, 2) for part in parts)
+        q, k = self._rotate(q, positions) * design.head_size**-0.5, self._rotate(k, positions)
+        mixed = self.attention(q.astype(v.dtype), k.astype(v.dtype), v, jnp.cumsum(positions == 0, 1), drop)
+        return self._linear(block + family.narrowing[0], mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
+
+    def _rotate(self, x: Array, positions: Array) -> Array:
+        """Only dot products of queries with keys matter, so both may come back in another order."""
+        size = self.design.rotary_size
+        if not size:
+            return x
+        angles = positions[:, None, :, None] * (
+            1 / self.design.rotary_base ** (jnp.arange(0, size, 2) / size)
+        )
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        # GPT-J pairs neighbours; the others pair the two halves.
+        a, b = (
+            (x[..., 0:size:2], x[..., 1:size:2])
+            if self.design.family == "gptj"
+            else jnp.split(x[..., :size], 2, -1)
+        )
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., size:]], -1)
+
+    def _mlp(self, block: str, x: Array) -> Array:
+        family = FAMILIES[self.design.family]
+        inner, *gated = (self._linear(block + name, x) for name in family.widening if name.startswith("mlp"))
+        inner = _EXACT.get(self.design.activation, jax.nn.gelu)(inner)  # type: ignore[operator]
+        return self._linear(block + family.narrowing[1], inner * gated[0] if gated else inner)

@@ -1,0 +1,69 @@
+"""Start JAX, on one host or several, and ask it what it runs on."""
+
+import json
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from surefit import machine
+from surefit.data.cache import cache_root
+from surefit.errors import UserError, first_line
+from surefit.options import Options
+from surefit.ranks import Ranks
+
+
+def wants_tpu() -> bool:
+    return "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
+
+
+def fell_back_to_cpu() -> bool:
+    return wants_tpu() and jax.default_backend() == "cpu"
+
+
+def _refuse_held_tpu() -> None:
+    """JAX would hang or abort on a TPU that is taken."""
+    if wants_tpu() and (held := machine.tpu_holders()):
+        raise UserError(held[0], machine.ONE_PROCESS_PER_TPU, "device")
+
+
+def device_count() -> int:
+    _refuse_held_tpu()
+    try:
+        return jax.device_count()
+    except RuntimeError as error:
+        fix = 'on a TPU VM, pip install "jax[tpu]"; to train on the CPU, set JAX_PLATFORMS=cpu'
+        raise UserError(f"JAX cannot start: {first_line(error)}", fix, "device") from None
+
+
+def device_memory() -> int | None:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def join(opts: Options) -> Ranks:
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root(opts) / "jax"))
+    if not opts.bf16:  # by default, a TPU multiplies float32 in bfloat16
+        jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    _refuse_held_tpu()
+    if "JAX_NUM_PROCESSES" in os.environ:  # with JAX_PROCESS_ID, and JAX_COORDINATOR_ADDRESS, which JAX reads
+        count, index = int(os.environ["JAX_NUM_PROCESSES"]), int(os.environ["JAX_PROCESS_ID"])
+        jax.distributed.initialize(num_processes=count, process_id=index)
+    elif wants_tpu() and find_spec("libtpu") and any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
+        jax.distributed.initialize()  # a TPU VM knows its peers
+    device_count()
+    return Ranks(jax.process_index(), jax.process_count(), _gather) if jax.process_count() > 1 else Ranks()
+
+
+def _gather(value: Any) -> list[Any]:
+    text = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = text.ljust(1 << longest.bit_length())  # few distinct lengths, so few compilations
+    return [
+        json.loads(row.tobytes())
+        for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    ]

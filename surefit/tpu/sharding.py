@@ -1,0 +1,122 @@
+"""Place weights, optimizer state and batches on the data × model mesh. Each host supplies its own part."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from itertools import chain, islice, repeat
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from surefit import models
+from surefit.data.batches import MicroBatch
+from surefit.data.schema import IGNORED
+from surefit.families import FAMILIES
+from surefit.job import Job
+
+Shape = tuple[int, int, int]  # of one data rank's share: micro-batches, rows, length
+
+
+class Rows(NamedTuple):
+    """Each [micro-batches, rows, length]."""
+
+    ids: Array
+    positions: Array
+    labels: Array
+
+
+def make_mesh(job: Job) -> Mesh:
+    return Mesh(np.array(jax.devices()).reshape(job.data_parallel, job.model_parallel), ("data", "model"))
+
+
+def _spec(family: str, name: str, shape: tuple[int, ...], mesh: Mesh) -> P:
+    """Heads, MLP units and the vocabulary go along "model", and a matrix's other side along "data"."""
+    if len(shape) == 1:
+        return P()
+    layer = name.removesuffix(".weight")
+    narrows, widens = layer.endswith(FAMILIES[family].narrowing), layer.endswith(FAMILIES[family].widening)
+    inner = int(widens if family == "gpt2" else narrows)  # GPT-2 stores [in, out]
+    axes: list[list[str]] = [[], []]
+    for axis, preferred in (("model", inner), ("data", 1 - inner)):
+        for dim in (preferred, 1 - preferred):  # an odd vocabulary divides among no one
+            if shape[dim] % np.prod([mesh.shape[each] for each in (*axes[dim], axis)]) == 0:
+                axes[dim].append(axis)
+                break
+    return P(*(tuple(names) or None for names in axes))
+
+
+def load_weights(job: Job, mesh: Mesh) -> dict[str, Array]:
+    """One tensor at a time, from the safetensors files or from the seed, straight to its shards."""
+    source, weights = models.initial_weights(job), {}
+    for name, parameter in job.skeleton.named_parameters():
+        whole, shape = source(name).float().numpy(), tuple(parameter.shape)
+        sharding = NamedSharding(mesh, _spec(job.config.model_type, name, shape, mesh))
+        weights[name] = jax.make_array_from_callback(
+            shape, sharding, lambda index, whole=whole: whole[index].copy()
+        )  # type: ignore[misc]
+    return weights
+
+
+def like_weights(shapes: Any, weights: dict[str, Array], mesh: Mesh) -> Any:
+    """Shardings for a tree of state: a weight's own for what has its name and shape, else replicated."""
+
+    def choose(path: tuple, leaf: Any) -> Any:
+        weight = weights.get(getattr(path[-1], "key", ""))
+        return (
+            weight.sharding if weight is not None and weight.shape == leaf.shape else NamedSharding(mesh, P())
+        )
+
+    return jax.tree.map_with_path(choose, shapes)
+
+
+def row_length(job: Job) -> int:
+    """The longest sequence, rounded up to what the TPU's tiles like."""
+    return min(job.block_size, -(-max(split.longest_batch(1) for split in job.splits) // 128) * 128)
+
+
+def _rows(micro_batches: Iterable[MicroBatch], length: int) -> Iterator[np.ndarray]:
+    """Fill rows of ids, positions and labels with documents, in order. A sequence never needs two."""
+    row, at = _padding(length), 0
+    for ids, labels in (document for micro in micro_batches for document in micro.documents()):
+        if at + len(ids) > length:
+            yield row
+            row, at = _padding(length), 0
+        row[:, at : at + len(ids)] = ids, np.arange(len(ids)), labels
+        at += len(ids)
+    yield row
+
+
+def _padding(length: int) -> np.ndarray:
+    """Documents of one token, with no target."""
+    return np.array([[0], [0], [IGNORED]], np.int32).repeat(length, 1)
+
+
+def _place(mesh: Mesh, shape: Shape, rows_of: Callable[[int], Iterable[np.ndarray]]) -> Rows:
+    @cache
+    def of_rank(rank: int) -> np.ndarray:
+        rows = islice(chain(rows_of(rank), repeat(_padding(shape[2]))), shape[0] * shape[1])
+        return np.stack(list(rows), 1).reshape(3, *shape)
+
+    def array(part: int) -> Array:
+        def own(index: Any) -> np.ndarray:
+            return of_rank((index[1].start or 0) // shape[1])[part]
+
+        whole = (shape[0], shape[1] * mesh.shape["data"], shape[2])
+        return jax.make_array_from_callback(whole, NamedSharding(mesh, P(None, "data")), own)
+
+    return Rows(*map(array, range(3)))
+
+
+def feed(mesh: Mesh, shape: Shape, micro_batches: Callable[[int], Iterable[MicroBatch]]) -> Rows:
+    """A training step. Only this host's data ranks are asked for their micro-batches."""
+    return _place(mesh, shape, lambda rank: _rows(micro_batches(rank), shape[2]))
+
+
+def spread(mesh: Mesh, shape: Shape, micro_batches: Iterable[MicroBatch]) -> Iterator[Rows]:
+    """Any amount of evaluation data, in batches of one shape."""
+    rows, ranks = _rows(micro_batches, shape[2]), mesh.shape["data"]
+    while group := list(islice(rows, shape[1] * ranks)):
+        yield _place(mesh, shape, lambda rank: group[rank::ranks])  # noqa: B023

@@ -1,0 +1,76 @@
+"""A JAX run's weights and optimizer: the update rule, orbax checkpoints, and the Hugging Face export."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import torch
+from jax import Array
+from jax.experimental import multihost_utils
+
+from surefit import export
+from surefit.errors import first_line
+from surefit.job import Job
+from surefit.options import Options
+
+
+def make_optimizer(opts: Options) -> optax.GradientTransformation:
+    """The direction of the update, as in the torch scripts. The loop multiplies it by the rate."""
+    if opts.optim == "adafactor":
+        scaling = optax.chain(
+            optax.scale_by_factored_rms(min_dim_size_to_factor=0), optax.clip_by_block_rms(1.0)
+        )
+    else:
+        scaling = optax.scale_by_adam(opts.adam_beta1, opts.adam_beta2, opts.adam_epsilon)
+    decay = optax.add_decayed_weights(
+        opts.weight_decay, lambda weights: jax.tree.map(lambda w: w.ndim > 1, weights)
+    )
+    return optax.chain(scaling, decay)
+
+
+@jax.jit
+def _finite(weights: dict[str, Array]) -> dict[str, Array]:
+    return jax.tree.map(lambda weight: jnp.isfinite(weight).all(), weights)
+
+
+@dataclass
+class TrainState:
+    job: Job
+    weights: dict[str, Array]
+    moments: Any
+
+    def _tree(self) -> dict[str, Any]:
+        return {"weights": self.weights, "optimizer": self.moments}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        if broken := [name for name, finite in _finite(self.weights).items() if not finite]:
+            raise export.not_finite(broken[0], "float32")
+        failure = None
+        try:
+            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+                checkpointer.save(folder / "arrays", self._tree())
+        except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
+            failure = first_line(error)
+        if failure := next(filter(None, self.job.ranks.gather(failure)), None):
+            raise export.WriteFailed(failure)
+        return {}
+
+    def load(self, folder: Path, manifest: dict[str, Any]) -> None:
+        """Onto this run's mesh, whatever mesh wrote it."""
+        layout = jax.tree.map(ocp.utils.to_shape_dtype_struct, self._tree())
+        self.weights, self.moments = {}, None  # make room first
+        with ocp.StandardCheckpointer() as checkpointer:
+            tree = checkpointer.restore(folder.absolute() / "arrays", layout)
+        self.weights, self.moments = tree["weights"], tree["optimizer"]
+
+    def export(self, folder: Path) -> None:
+        whole = (
+            (name, torch.from_numpy(np.array(multihost_utils.process_allgather(weight, tiled=True))))
+            for name, weight in self.weights.items()
+        )
+        export.write_model(folder, self.job, whole, self.job.ranks.first)

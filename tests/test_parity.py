@@ -1,0 +1,146 @@
+"""Every layout against a live train_single.py run, with real processes and real collectives."""
+
+import pytest
+from running import FIVE_STEPS, ROOT, assert_same_run, basics, batch, metrics, train
+
+pytestmark = pytest.mark.slow
+
+
+def samples(result):
+    return [line for line in result.stdout.splitlines() if "sample:" in line]
+
+
+def compare(model, data, script, ranks, layout, *shared, adafactor=False, loss=1e-5):
+    flags = (
+        FIVE_STEPS,
+        "--validation_file",
+        data,
+        "--per_device_eval_batch_size 3",
+        *shared,
+        "--optim adafactor" * adafactor,
+    )
+    single = train(basics(model, data, "single"), batch(4), *flags)
+    other = train(basics(model, data), *flags, layout, script=script, ranks=ranks)
+    assert_same_run("out", "single", loss, adafactor)
+    assert samples(other) == samples(single)
+    assert other.stdout.count("step 5/5") == 1, "one rank logs"
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout", "adafactor"),
+    [
+        ("gpt_neox", 2, batch(2, 2), False),
+        ("gpt2", 2, batch(4), True),
+        ("gptj", 2, batch(4) + " --gradient_checkpointing", True),
+        ("llama", 4, batch(4), True),
+        ("gpt2", 4, batch(4), False),
+        ("llama", 4, batch(1, 2) + " --tensor_parallel_size 2", False),
+        ("gpt_neox", 4, batch(2) + " --tensor_parallel_size 2", True),
+        ("gptj", 2, batch(4), False),
+    ],
+)
+def test_tensor_parallel(zoo, pairs, family, ranks, layout, adafactor):
+    compare(
+        zoo[family],
+        pairs,
+        "train_tp.py",
+        ranks,
+        layout,
+        "--sample_prompt the" * (ranks == 2),
+        adafactor=adafactor,
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout", "adafactor"),
+    [
+        ("gpt_neox", 2, batch(1, 4), True),
+        ("gpt2", 2, batch(2, 2) + " --gradient_checkpointing", False),
+        ("gptj", 3, batch(1, 4), False),
+        ("llama", 3, batch(2, 2), True),  # fewer micro-batches than stages
+        ("llama", 2, batch(4), False),
+        ("gpt2", 3, batch(1, 4), True),
+        ("gpt_neox", 1, batch(2, 2), False),
+    ],
+)
+def test_pipeline_parallel(zoo, pairs, family, ranks, layout, adafactor):
+    compare(zoo[family], pairs, "train_pp.py", ranks, layout, "--sample_prompt the", adafactor=adafactor)
+
+
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "ds_configs").iterdir()))
+def test_every_shipped_zero_config(zoo, pairs, config):
+    layout = [*batch(1, 2).split(), "--deepspeed", ROOT / "ds_configs" / config]
+    compare(zoo["llama"], pairs, "train_deepspeed.py", 2, layout)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "gptj", "gemma2", "mixtral"])
+def test_zero3_with_a_rank_that_has_no_data_in_the_last_step(zoo, pairs, kind):
+    layout = batch(2) + " --gradient_checkpointing" * (kind == "gpt2")
+    compare(
+        zoo[kind],
+        pairs,
+        "train_deepspeed.py",
+        2,
+        layout,
+        "--max_train_samples 17",
+        "--sample_prompt the" * (kind == "gptj"),
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_lora_under_zero3(zoo, pairs, family):
+    compare(zoo[family], pairs, "train_deepspeed.py", 2, batch(2), "--lora_rank 4")
+
+
+@pytest.mark.parametrize("script", ["train_tp.py", "train_pp.py", "train_deepspeed.py", "train_tpu.py"])
+def test_random_weights_are_the_same_in_every_layout(zoo, pairs, script):
+    flags = ("--config_name", zoo["gpt2"], "--train_file", pairs, FIVE_STEPS)
+    train(*flags, "--output_dir single", batch(8))
+    size = {"train_deepspeed.py": 4, "train_tpu.py": 1}.get(script, 8)
+    train(
+        *flags, "--output_dir out", batch(size), script=script, ranks=None if script == "train_tpu.py" else 2
+    )
+    assert_same_run("out", "single")
+
+
+@pytest.mark.parametrize(
+    ("script", "layout"),
+    [
+        ("train_tp.py", "--bf16"),
+        ("train_tp.py", "--fp16"),
+        ("train_pp.py", "--bf16"),
+        ("train_pp.py", "--fp16"),
+        *[
+            ("train_deepspeed.py", ["--bf16", "--deepspeed", ROOT / f"ds_configs/zero{stage}.json"])
+            for stage in (0, 2, 3)
+        ],
+    ],
+    ids=lambda value: str(value)[-14:],
+)
+def test_sixteen_bit_arithmetic_stays_close(zoo, pairs, script, layout):
+    train(basics(zoo["llama"], pairs, "single"), FIVE_STEPS, batch(4))
+    size = 1 if script == "train_deepspeed.py" else 2
+    train(basics(zoo["llama"], pairs), FIVE_STEPS, batch(size, 2), layout, script=script, ranks=2)
+    assert metrics() != metrics("single")
+    # bfloat16 holds a loss near 6 to 0.03; the five steps lower it by more than that.
+    assert metrics() == pytest.approx(metrics("single"), abs=5e-3)
+    assert metrics(key="grad_norm") == pytest.approx(metrics("single", "grad_norm"), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "layout", "adafactor"),
+    [
+        ("gpt_neox", 1, batch(4, 2), False),
+        ("gptj", 8, batch(1), True),
+        ("llama", 8, batch(2, 2) + " --tensor_parallel_size 4 --gradient_checkpointing", False),
+        ("gpt2", 8, batch(4) + " --tensor_parallel_size 4", False),
+    ],
+)
+def test_jax_meshes(zoo, pairs, family, devices, layout, adafactor):
+    flags = (FIVE_STEPS, "--sample_prompt the --validation_file", pairs, "--optim adafactor" * adafactor)
+    single = train(basics(zoo[family], pairs, "single"), *flags, batch(8))
+    env = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_LOG_COMPILES": "1"}
+    jax = train(basics(zoo[family], pairs), *flags, layout, script="train_tpu.py", env=env)
+    assert_same_run("out", "single", 1e-4, adafactor)
+    assert samples(jax) == samples(single)
+    assert jax.stderr.count("Compiling jit(update)") == 1
