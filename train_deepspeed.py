@@ -56,11 +56,13 @@ def train(opts: Options) -> None:
     # Evaluation and samples
     @torch.no_grad()
     def eval_loss(micro: MicroBatch) -> float:
-        return engine.eval()(forward.to_device(micro, device)).item()
+        engine.eval()
+        return engine(forward.to_device(micro, device)).item()
 
     @torch.no_grad()
     def next_token(ids: list[int]) -> int:
-        logits = engine.eval()(forward.to_device(MicroBatch.of_prompt(ids), device), predict=True)
+        engine.eval()
+        logits = engine(forward.to_device(MicroBatch.of_prompt(ids), device), predict=True)
         return ranks.gather(int(logits.argmax()))[0]  # all ranks must stop at the same token
 
     def evaluate(run: Run) -> None:

@@ -13,6 +13,7 @@ from surefit import cli
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
     command_line = cli.start("train_pp.py", __doc__)
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -40,7 +41,7 @@ def train(opts: Options) -> None:
 
     # Optimizer
     optimizer = optim.make_optimizer(model, opts)
-    scaler = torch.amp.GradScaler(device.type, enabled=opts.fp16)
+    scaler = optim.LossScale(enabled=opts.fp16)
 
     # The schedule hands each stage the number of a micro-batch. 1F1B needs at least one per stage.
     numbers = torch.arange(max(opts.gradient_accumulation_steps, ranks.size))
@@ -51,7 +52,7 @@ def train(opts: Options) -> None:
         # Divided by the targets of the whole step, so that micro-batches do not change the loss.
         loss = stage.summed_loss(hidden, batch) / batch.step_targets
         step_loss.add_(loss.detach())
-        return scaler.scale(loss)
+        return loss * scaler.scale
 
     schedule = Schedule1F1B(stage.for_engine(), len(numbers), micro_loss, scale_grads=False)
 
@@ -67,13 +68,14 @@ def train(opts: Options) -> None:
         schedule.step(*[numbers] * stage.is_first, number=numbers, target=numbers, return_outputs=False)
 
         stage.sum_tied_gradient()
-        # Only the last stage has a loss to scale, but every stage's scaler must know the scale.
-        grad_norm = stage.gradient_norm() / scaler.scale(torch.ones_like(step_loss))
-        optim.clip_by_norm(model, grad_norm, opts.max_grad_norm)
-        scaler.step(optimizer)  # skipped, on all ranks, if float16 gradients overflowed on any
-        scaler.update()
+        grad_norm = stage.gradient_norm() / scaler.scale
+        overflowed = not math.isfinite(grad_norm)  # all ranks have the same norm, so all skip together
+        if not overflowed:
+            optim.unscale_and_clip(model, grad_norm, opts.max_grad_norm, scaler.scale)
+            optimizer.step()
+        scaler.update(overflowed)
         optimizer.zero_grad()
-        return distributed.total(step_loss).item(), grad_norm.item()
+        return distributed.total(step_loss).item(), grad_norm
 
     # Evaluation and samples. The last stage has the result, and shares it.
     @torch.no_grad()
@@ -100,7 +102,7 @@ def train(opts: Options) -> None:
         evaluate(run)
         for step in run.steps():
             loss, grad_norm = train_step(step)
-            run.log_step(step, loss, grad_norm, job.learning_rate(step), scaler.get_scale())
+            run.log_step(step, loss, grad_norm, job.learning_rate(step), scaler.scale)
             evaluate(run)
             if run.should_save:
                 run.save()

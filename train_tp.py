@@ -12,6 +12,8 @@ from surefit import cli
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
     command_line = cli.start("train_tp.py", __doc__)
 
+import math
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -40,7 +42,7 @@ def train(opts: Options) -> None:
 
     # Optimizer
     optimizer = optim.make_optimizer(model, opts)
-    scaler = torch.amp.GradScaler(device.type, enabled=opts.fp16)
+    scaler = optim.LossScale(enabled=opts.fp16)
 
     def train_step(step: int) -> tuple[float, float]:
         model.train()
@@ -52,16 +54,18 @@ def train(opts: Options) -> None:
             with models.autocast(job, device):
                 # Divided by the targets of the whole step, so that ranks and accumulation do not change the loss.
                 loss = forward.summed_loss(model, batch) / batch.step_targets
-            scaler.scale(loss).backward()
+            (loss * scaler.scale).backward()
             step_loss += loss.detach()
 
         tensor_parallel.sum_gradients(model, mesh["data"])
-        grad_norm = tensor_parallel.gradient_norm(model, mesh["model"]) / scaler.get_scale()
-        optim.clip_by_norm(model, grad_norm, opts.max_grad_norm)
-        scaler.step(optimizer)  # skipped, on all ranks, if float16 gradients overflowed on any
-        scaler.update()
+        grad_norm = tensor_parallel.gradient_norm(model, mesh["model"]) / scaler.scale
+        overflowed = not math.isfinite(grad_norm)  # all ranks have the same norm, so all skip together
+        if not overflowed:
+            optim.unscale_and_clip(model, grad_norm, opts.max_grad_norm, scaler.scale)
+            optimizer.step()
+        scaler.update(overflowed)
         optimizer.zero_grad()
-        return distributed.total(step_loss, replicas).item(), grad_norm.item()
+        return distributed.total(step_loss, replicas).item(), grad_norm
 
     # Evaluation and samples
     @torch.no_grad()
@@ -88,7 +92,7 @@ def train(opts: Options) -> None:
         evaluate(run)
         for step in run.steps():
             loss, grad_norm = train_step(step)
-            run.log_step(step, loss, grad_norm, job.learning_rate(step), scaler.get_scale())
+            run.log_step(step, loss, grad_norm, job.learning_rate(step), scaler.scale)
             evaluate(run)
             if run.should_save:
                 run.save()

@@ -17,6 +17,8 @@ from surefit.options import DEEPSPEED, PP, SINGLE, TP, TPU, Options, make_option
 
 def set_up() -> None:
     """Settings that the libraries read when they are imported."""
+    if sys.getfilesystemencoding() == "ascii":  # under such a locale, no Hangul path or argument would work
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     console.accept_any_text()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # the checks say what matters
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

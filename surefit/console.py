@@ -21,8 +21,7 @@ def accept_any_text() -> None:
     """Keep Hangul and Cyrillic from crashing a terminal whose locale cannot hold them."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and not stream.closed:
-            no_locale = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")
-            stream.reconfigure(encoding="utf-8" if no_locale else stream.encoding, errors="backslashreplace")
+            stream.reconfigure(errors="backslashreplace")
 
 
 def visible(text: str) -> str:

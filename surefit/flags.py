@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import difflib
 import math
-import os
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -50,12 +49,6 @@ def _bounded(kind: type, low: float, high: float) -> Callable[[str], Any]:
     return convert
 
 
-def _text(value: str) -> str:
-    """Python leaves UTF-8 arguments undecoded under a non-UTF-8 locale."""
-    undecoded = any("\udc80" <= character <= "\udcff" for character in value)
-    return os.fsencode(value).decode() if undecoded else value
-
-
 def _add(group: Any, field: dataclasses.Field, hint: Any) -> None:
     about = field.metadata
     kind = next(iter(typing.get_args(hint)), hint)
@@ -68,7 +61,7 @@ def _add(group: Any, field: dataclasses.Field, hint: Any) -> None:
         settings.update(choices=about["choices"])
     else:
         is_text = field.name.endswith(("prompt", "column", "run_name"))
-        settings.update(type=_text if is_text else str, metavar="TEXT" if is_text else "NAME")
+        settings.update(metavar="TEXT" if is_text else "NAME")
     if typing.get_origin(hint) is tuple:
         settings.update(action="append")
     default = "" if field.default in (None, ()) or field.default is False else f" (default: {field.default})"

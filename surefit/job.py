@@ -43,6 +43,8 @@ class Job:
             )
         self.template = Template(self.tokenizer, opts.template)
         self.sizes = self.config.get_text_config()
+        self.skeleton = self.empty_model()  # to look at, never to change
+        self.parameters = sum(parameter.numel() for parameter in self.skeleton.parameters())
         self.positions = pretrained.trained_positions(self.config)
         self.block_size = opts.block_size or min(1024, self.positions or 1024)
 
@@ -156,15 +158,6 @@ class Job:
     def empty_model(self) -> Any:
         """The model with shapes and no storage."""
         return weights.empty_model(self.training_config(), self.opts.trust_remote_code)
-
-    @cached_property
-    def skeleton(self) -> Any:
-        """One empty model, to look at and never to change."""
-        return self.empty_model()
-
-    @cached_property
-    def parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
     @property
     def export_dtype(self) -> str:

@@ -110,7 +110,8 @@ class Monitor:
     def close(self, exit_code: int) -> None:
         if console.out.is_terminal:
             self.bar.stop()
-        self.plot()
+        if exit_code:  # a finished run has its plot
+            self.plot()
         if self.wandb:
             with self._optional("wandb"):
                 self.wandb.finish(exit_code)

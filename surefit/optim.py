@@ -1,4 +1,4 @@
-"""The optimizers, and clipping for a model that is spread over ranks."""
+"""The optimizers, and clipping and loss scaling for a model that is spread over ranks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from surefit.options import Options
 from surefit.shards import Local, shard_of
+
+GROWTH_INTERVAL = 2000  # steps without overflow after which the loss scale doubles, as in GradScaler
 
 
 def parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:
@@ -42,14 +44,32 @@ def squared_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
     )
 
 
-def clip_by_norm(model: torch.nn.Module, norm: torch.Tensor, max_norm: float) -> None:
-    """Clip by a norm that all ranks share.
-
-    If it is not finite, every rank's gradients become NaN, so that all loss scalers skip the step together.
-    """
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else torch.ones_like(norm)
+def unscale_and_clip(model: torch.nn.Module, norm: float, max_norm: float, loss_scale: float) -> None:
+    """`norm` is that of the whole model's unscaled gradient, which no single rank could compute."""
+    factor = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
-    torch._foreach_mul_(gradients, torch.where(norm.isfinite(), factor, torch.nan))
+    torch._foreach_mul_(gradients, factor / loss_scale)
+
+
+class LossScale:
+    """GradScaler's schedule, for ranks that must skip a step together.
+
+    GradScaler itself judges overflow by one rank's gradients, and cannot mix DTensors with plain tensors.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled, self.scale, self.good_steps = enabled, 2.0**16 if enabled else 1.0, 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else (self.good_steps + 1) % GROWTH_INTERVAL
+        if self.enabled and not self.good_steps:
+            self.scale *= 0.5 if overflowed else 2.0
+
+    def state_dict(self) -> dict[str, float]:
+        return {"scale": self.scale, "_growth_tracker": self.good_steps} if self.enabled else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self.good_steps = state["scale"], state["_growth_tracker"]
 
 
 class Adafactor(torch.optim.Optimizer):

@@ -94,7 +94,7 @@ class Stage(torch.nn.Module):
         for weight in self.tied:
             dist.all_reduce(weight.grad, group=self.ends)
 
-    def gradient_norm(self) -> torch.Tensor:
+    def gradient_norm(self) -> float:
         """Of the whole model, with the tied embedding counted once."""
         repeated = self.tied[0] if self.tied and self.is_last else None
-        return total(optim.squared_norm(p for p in self.parameters() if p is not repeated)).sqrt()
+        return total(optim.squared_norm(p for p in self.parameters() if p is not repeated)).sqrt().item()

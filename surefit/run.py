@@ -254,6 +254,8 @@ class Run:
                 storage.commit(partial / name, self.folder / name)
             self._update_record(exported=names, finished=self.job.steps)
 
+        if self.monitor:
+            self.monitor.plot()
         try:
             self._write("export", self.state.export, commit)
         except WriteFailed as failure:

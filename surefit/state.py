@@ -14,6 +14,7 @@ from surefit import export, lora
 from surefit.errors import UserError
 from surefit.families import name_on_disk
 from surefit.job import Job
+from surefit.optim import GROWTH_INTERVAL
 from surefit.weights import TensorFiles
 
 WEIGHT = "weight"
@@ -54,7 +55,7 @@ class State:
     def set_loss_scale(self, saved: dict[str, float]) -> None:
         known = {
             "scale": saved["scale"],
-            "_growth_tracker": saved["good_steps"] % self.scaler.get_growth_interval(),
+            "_growth_tracker": saved["good_steps"] % GROWTH_INTERVAL,
         }
         self.scaler.load_state_dict(self.scaler.state_dict() | known)
 

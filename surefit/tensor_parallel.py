@@ -86,10 +86,10 @@ def sum_gradients(model: Any, mesh: DeviceMesh) -> None:
             work.wait()
 
 
-def gradient_norm(model: Any, mesh: DeviceMesh) -> torch.Tensor:
+def gradient_norm(model: Any, mesh: DeviceMesh) -> float:
     """Shards add up over the ranks; what every rank holds whole counts once."""
     counted = [p for p in model.parameters() if shard_of(p).dim is not None or mesh.get_local_rank() == 0]
-    return total(optim.squared_norm(counted), mesh.get_group()).sqrt()
+    return total(optim.squared_norm(counted), mesh.get_group()).sqrt().item()
 
 
 class ShardedState(State):

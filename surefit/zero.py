@@ -1,5 +1,6 @@
 """A model under DeepSpeed's engine: loading it partitioned, and reaching its state."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ def connect(job: Job, device: torch.device) -> dict[str, Any]:
     assert job.zero
     # On CPU it would first compile a shared-memory op for over a minute, and training never calls it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's to mend
     deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
     return job.zero.for_engine(job.sizes.hidden_size, job.devices)
 
@@ -86,7 +88,7 @@ def clip_and_step(engine: Any) -> float:
         engine.step()
         return float(engine.get_global_grad_norm()) if engine.was_step_applied() else torch.inf
     # ZeRO-0 in float32 reports no norm, so the gradients are reduced early to measure it.
-    engine.allreduce_gradients()
+    engine.buffered_allreduce_fallback()
     norm = torch.nn.utils.get_total_norm([p.grad for p in engine.parameters() if p.grad is not None])
     engine.enable_backward_allreduce = False
     engine.step()

@@ -12,6 +12,8 @@ import pytest  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 
+pytest.register_assert_rewrite("running")
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -25,7 +25,7 @@ from surefit.job import Job
 from surefit.options import Options, make_options
 
 ROOT = Path(__file__).parent.parent
-TIME_LIMIT = 300
+TIME_LIMIT = int(os.environ.get("SUREFIT_TEST_SECONDS", 300))
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
@@ -131,6 +131,9 @@ class Started:
         ]
         for process in self.processes:
             process.start()
+
+    def output(self):
+        return path.read_text("utf-8", "replace") if (path := self.logs / "stdout").exists() else ""
 
     def signal(self, number):
         for process in self.processes:
