@@ -12,7 +12,7 @@ class Sizes(NamedTuple):
     weight: int
     arithmetic: int
     residual: int
-    casts_weights: bool  # whether autocast makes a 16-bit copy of each weight that it uses
+    weight_copy: int  # autocast makes a 16-bit copy of each weight that it uses
 
 
 def sizes_of(job: Job) -> Sizes:
@@ -25,7 +25,7 @@ def sizes_of(job: Job) -> Sizes:
     casts = sixteen and (
         weight == 4 or (bool(opts.lora_rank) and not job.zero and job.export_dtype != opts.arithmetic)
     )
-    return Sizes(weight, 2 if sixteen else weight, weight, casts)
+    return Sizes(weight, 2 if sixteen else weight, weight, 2 * casts)
 
 
 def _is_like_llama(job: Job) -> bool:

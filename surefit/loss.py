@@ -12,6 +12,7 @@ from surefit.matmul import product
 from surefit.shards import shard_of
 
 CHUNK = 512  # tokens
+TILE = 4096  # rows of the head's gradient that are formed at once
 
 
 def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor) -> torch.Tensor:
@@ -45,8 +46,11 @@ class _HeadLoss(torch.autograd.Function):
             d_logits = logits.to(dtype)
             if d_hidden is not None:
                 d_hidden[rows] = product(d_logits, weight.T)
-            if d_weight is not None:  # as a mean, which cannot overflow float16 where a sum could
-                d_weight.add_(product(d_logits.T, chunk.T / CHUNK), alpha=CHUNK)
+            if d_weight is not None:
+                mean = chunk.T / CHUNK  # a mean cannot overflow float16 where a sum could
+                for total, d_tile in zip(d_weight.split(TILE), d_logits.split(TILE, 1), strict=True):
+                    total.add_(product(d_tile.T, mean), alpha=CHUNK)
+                del d_tile
             del logits, d_logits
         if group and d_hidden is not None:
             dist.all_reduce(d_hidden, group=group)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from surefit.options import Options
 from surefit.shards import Local, shard_of
 
+ROUNDED_AT_ONCE = 1 << 22
 GROWTH_INTERVAL = 2000  # steps without overflow after which the loss scale doubles, as in GradScaler
 
 
@@ -149,6 +150,6 @@ def _part(values: torch.Tensor, shard: Local, length: int) -> torch.Tensor:
 
 def round_stochastically(values: torch.Tensor) -> torch.Tensor:
     """Round float32 in place to a neighbouring bfloat16, right on average, so that small updates add up."""
-    for bits in values.view(-1).view(torch.int32).split(1 << 22):
+    for bits in values.view(-1).view(torch.int32).split(ROUNDED_AT_ONCE):
         bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-(1 << 16))
     return values

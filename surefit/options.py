@@ -148,6 +148,9 @@ _ONLY_IN = {
 
 def make_options(script: str, given: dict[str, Any]) -> Options:
     """Options from typed flags. A flag that cannot be honoured is refused, never ignored."""
+    # The two name the same thing, so the later one wins, as it does for a repeated flag.
+    earlier = [name for name in given if name in ("train_file", "dataset_name")][:-1]
+    given = {name: value for name, value in given.items() if name not in earlier}
     opts = Options(script=script, given=frozenset(given), **given)
     if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
         raise UsageError(
@@ -167,7 +170,6 @@ def make_options(script: str, given: dict[str, Any]) -> Options:
 def _refuse_contradictions(opts: Options) -> None:
     for first, second in (
         ("fp16", "bf16"),
-        ("train_file", "dataset_name"),
         ("text_column", "prompt_column"),
         ("validation_file", "validation_split_percentage"),
         ("low_memory", "lora_rank"),

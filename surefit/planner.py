@@ -4,13 +4,14 @@ A step is followed through the moments at which memory can peak, and the largest
 The counts are of live tensors; the allocator's slack and the CUDA context come on top (`reserve`).
 """
 
+import re
 from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from surefit import activations, loss
+from surefit import activations, loss, optim
 from surefit.errors import Skip
 from surefit.families import family_of, why_plain
 from surefit.job import Job
@@ -57,7 +58,7 @@ def host_bytes(job: Job) -> float:
     if not job.zero:
         return 0
     size = activations.sizes_of(job).weight
-    optimizer = (16 + size) * trainable_parameters(job) * job.zero.offloads("optimizer")
+    optimizer = (16 + 2 * size) * trainable_parameters(job) * job.zero.offloads("optimizer")
     return (optimizer + size * job.parameters * job.zero.offloads("param")) / job.devices
 
 
@@ -68,118 +69,165 @@ def estimate(job: Job, accelerator: bool) -> Estimate:
         hasattr(job.sizes, name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")
     ):
         raise Skip(f"the planner knows transformers only, and not {job.config.model_type}")
-    layers = [range(job.sizes.num_hidden_layers)]
+    stages = [range(job.sizes.num_hidden_layers)]
     if job.opts.script == PP:
-        if not family_of(job.config) or job.devices > len(layers[0]):
+        if not family_of(job.config) or job.devices > len(stages[0]):
             raise Skip("the layout is not possible")
-        layers = stage_layers(job, job.devices)
-    moments = [
-        m for index, own in enumerate(layers) for m in _moments(job, accelerator, own, len(layers) - index)
-    ]
+        stages = stage_layers(job, job.devices)
+    moments = []
+    for index, layers in enumerate(stages):
+        in_flight = min(len(stages) - index, job.opts.gradient_accumulation_steps)  # under 1F1B
+        moments += _moments(job, _share(job, layers), in_flight, accelerator)
     return max(moments, key=lambda moment: moment.peak)
 
 
-def _moments(job: Job, accelerator: bool, layers: range, stages_left: int) -> list[Estimate]:
-    opts, shape, size = job.opts, job.sizes, activations.sizes_of(job)
-    split = job.model_parallel if opts.script in (TP, TPU) else 1
-    is_first, is_last = layers.start == 0, layers.stop == shape.num_hidden_layers
+@dataclass(frozen=True)
+class Share:
+    """One device's part of the model, in parameters."""
 
-    # Parameters on this device.
+    layers: int
+    split: int  # the ranks among which each matrix is divided
+    block: float
+    embedding: float  # 0 on a stage without it; likewise the head
+    head: float
+    tied: bool  # whether those two are one tensor here
+    held: float
+    trained: float
+    largest: float  # of the trained tensors
+
+
+def _share(job: Job, layers: range) -> Share:
+    shape, model = job.sizes, job.skeleton
+    split = job.model_parallel if job.opts.script in (TP, TPU) else 1
     table = shape.vocab_size * shape.hidden_size / split
-    is_tied = bool(job.skeleton.all_tied_weights_keys)
-    positions = sum(p.numel() for name, p in job.skeleton.named_parameters() if ".wpe." in name)
-    block = ((job.parameters - positions) / split - table * (2 - is_tied)) / shape.num_hidden_layers
-    held = (
-        block * len(layers)
-        + table * (is_first + is_last - (is_tied and is_first and is_last))
-        + positions * is_first
+    embedding, head = table * (layers.start == 0), table * (layers.stop == shape.num_hidden_layers)
+    tied = bool(model.all_tied_weights_keys and embedding and head)
+    in_blocks = [p.numel() / split for name, p in model.named_parameters() if re.search(r"\.\d+\.", name)]
+    positions = sum(p.numel() for name, p in model.named_parameters() if ".wpe." in name and embedding)
+    block = sum(in_blocks) / shape.num_hidden_layers
+    held = block * len(layers) + embedding + head * (not tied) + positions
+    trained, largest = (
+        (trainable_parameters(job), 0) if job.opts.lora_rank else (held, max(embedding, head, *in_blocks))
     )
-    trained = trainable_parameters(job) if opts.lora_rank else held
-    largest = max(
-        table * (is_first or is_last),
-        max(p.numel() for p in job.skeleton.parameters() if p.shape[0] != shape.vocab_size) / split,
-    )
-    largest = 0 if opts.lora_rank else largest
+    return Share(len(layers), split, block, embedding, head, tied, held, trained, largest)
 
-    # The longest micro-batch.
+
+def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[Estimate]:
+    opts, size = job.opts, activations.sizes_of(job)
     batch = opts.per_device_train_batch_size
     tokens = batch * job.block_size if opts.script == TPU else job.train.longest_batch(batch)
-    targets = tokens if opts.script == TPU else int(np.sort(job.train.sequence_targets)[-batch:].sum())
-    in_flight = min(stages_left, opts.gradient_accumulation_steps)
-    stream = tokens * shape.hidden_size * size.residual
-    one_layer = (
-        activations.per_layer(job, tokens, split, accelerator) + block * size.arithmetic * size.casts_weights
+    stream = tokens * job.sizes.hidden_size * size.residual
+    layer = activations.per_layer(job, tokens, share.split, accelerator) + share.block * size.weight_copy
+    per_layer = stream if opts.gradient_checkpointing else layer
+    # The pipeline engine has a buffer for each micro-batch that can arrive, from either side.
+    buffers = (
+        (opts.script == PP)
+        * opts.gradient_accumulation_steps
+        * stream
+        * ((not share.embedding) + (not share.head))
     )
-    kept = len(layers) * (stream if opts.gradient_checkpointing else one_layer) * in_flight
-    kept += is_last * activations.per_norm(job, tokens) + is_last * stream
-    if opts.script == PP:  # the engine has a buffer for each micro-batch that comes in, either way
-        buffers = opts.gradient_accumulation_steps * stream * ((not is_first) + (not is_last))
-    else:
-        buffers = 0
-    working = activations.in_backward(job, tokens, split) + opts.gradient_checkpointing * one_layer
+    kept = (
+        buffers + share.layers * per_layer * in_flight + bool(share.head) * activations.per_norm(job, tokens)
+    )
+    others = buffers + share.layers * per_layer * (
+        in_flight - 1
+    )  # while one micro-batch ends its backward pass
+    working = activations.in_backward(job, tokens, share.split)
 
-    head_gradient = table * 4 * (is_last and not opts.lora_rank)
-    if why_plain(job.config):  # the model's own loss keeps every logit, and its gradient
-        at_loss = tokens * shape.vocab_size * 4 + 2 * job.train.lengths.max() * shape.vocab_size * 4
-    else:
-        logits = min(targets, loss.CHUNK) * shape.vocab_size / split * (4 if size.arithmetic == 4 else 6)
-        at_loss = (
-            head_gradient + logits + table * size.arithmetic * (size.casts_weights + (not opts.lora_rank))
-        )
-        at_loss += 2 * targets * shape.hidden_size * 4
-
-    base, in_step = _state(job, held, trained, largest, accelerator)
-    # Gradients exist during the forward pass only if an earlier micro-batch left them, or ZeRO reserves them.
-    persistent = (
+    state, in_update = _zero_state(job, share, accelerator) if job.zero else _state(job, share)
+    # Gradients exist during the forward pass only if an earlier micro-batch left them, or the engine reserves them.
+    reserved = (
         opts.gradient_accumulation_steps > 1 or opts.script == TPU or bool(job.zero and job.zero.stage == 3)
     )
-    early = base if persistent else replace(base, gradients=0)
-    # The embedding's gradient comes last, and stands beside the one that it is added to.
-    arriving = is_first * (not opts.lora_rank) * table * size.weight * (
-        is_tied and is_last
-    ) * 2 or is_first * persistent * table * size.weight * (not opts.lora_rank)
-    arriving -= (
-        table * size.weight * (is_tied and is_last and is_first and not persistent and not opts.lora_rank)
+    start = state if reserved else replace(state, gradients=0)
+    number = 0 if opts.lora_rank else size.weight  # bytes per element of a table's gradient
+    # A tied head's gradient waits for the embedding's, which comes last, and the two are added into a third.
+    waiting = share.head * number * share.tied
+    at_end = (share.embedding * number + 2 * waiting) - (
+        not reserved and not opts.low_memory
+    ) * share.embedding * number
+    head_kept = waiting or share.head * number * (not reserved and not opts.low_memory)
+    before_embedding = (
+        state.gradients - (not reserved and not opts.low_memory) * share.embedding * number + waiting
     )
     return [
-        replace(early, activations=kept + buffers, loss=is_last * at_loss),
+        replace(start, activations=kept + stream, loss=_at_loss(job, share, tokens)),
+        replace(start, activations=kept + working + layer * opts.gradient_checkpointing, loss=head_kept),
+        replace(state, gradients=before_embedding, activations=others + working + layer),
+        replace(state, gradients=state.gradients + at_end, activations=others + stream),
         replace(
-            early, activations=kept + buffers + working, loss=head_gradient * (is_tied or not persistent)
+            state,
+            optimizer=state.optimizer + in_update,
+            activations=kept if opts.low_memory and not share.tied else buffers,
         ),
-        replace(base, gradients=base.gradients + arriving, activations=buffers + stream),
-        replace(base, activations=buffers + working + one_layer * (not opts.gradient_checkpointing)),
-        replace(base, optimizer=base.optimizer + in_step, activations=buffers),
     ]
 
 
-def _state(
-    job: Job, held: float, trained: float, largest: float, accelerator: bool
-) -> tuple[Estimate, float]:
+def _at_loss(job: Job, share: Share, tokens: int) -> float:
+    opts, size, vocabulary = job.opts, activations.sizes_of(job), job.sizes.vocab_size / share.split
+    batch = opts.per_device_train_batch_size
+    if not share.head:
+        return 0
+    if opts.script == TPU:  # a chunk of each row: logits, probabilities and their gradient
+        return 3 * 4 * batch * min(128, job.block_size) * vocabulary
+    if why_plain(job.config):  # the model's own loss keeps every token's probabilities
+        return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
+    targets = int(np.sort(job.train.sequence_targets)[-batch:].sum())
+    logits = min(targets, loss.CHUNK) * vocabulary * (4 if size.arithmetic == 4 else 6)
+    gradient = (
+        0
+        if opts.lora_rank
+        else 4 * share.head + size.arithmetic * min(vocabulary, loss.TILE) * job.sizes.hidden_size
+    )
+    return (
+        logits
+        + gradient
+        + share.head * size.weight_copy
+        + targets * job.sizes.hidden_size * (4 + size.residual)
+    )
+
+
+def _state(job: Job, share: Share) -> tuple[Estimate, float]:
     """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
     opts, size = job.opts, activations.sizes_of(job)
     is_adam = opts.optim == "adamw_torch"
-    if opts.script == TPU:  # sharded over the data axis too
-        share = held / job.data_parallel
-        return Estimate(4 * share + size.arithmetic * held * 0, 8 * share, 8 * share * is_adam), 0
-    if not job.zero:
-        weights = held * size.weight + 4 * trained * bool(opts.lora_rank)
-        gradients = 2 * largest if opts.low_memory else 4 * trained
-        return Estimate(weights, gradients, 8 * trained * is_adam), 4 * largest * (not is_adam)
+    if opts.script == TPU:  # sharded along the data axis too; the gradients' running sum stands beside them
+        own = share.held / job.data_parallel
+        return Estimate(4 * own + size.arithmetic * share.largest, 8 * own, 8 * own * is_adam), 0
+    weights = share.held * size.weight + 4 * share.trained * bool(opts.lora_rank)
+    gradients = 2 * share.largest * (not share.tied) if opts.low_memory else 4 * share.trained
+    rounding = opts.low_memory * (
+        4 * min(share.largest, optim.ROUNDED_AT_ONCE) + 2 * share.largest * share.tied
+    )
+    return Estimate(weights, gradients, 8 * share.trained * is_adam), 4 * share.largest * (
+        not is_adam
+    ) + rounding
 
-    zero, ranks, low = job.zero, job.devices, size.weight
-    config = zero.for_engine(job.sizes.hidden_size, ranks)["zero_optimization"]
-    bucket = config["reduce_bucket_size"] * low * bool(zero.stage)
-    held += trained * bool(opts.lora_rank)
-    if zero.stage == 0:
-        return Estimate(low * held, low * trained, (8 + 4 * (low < 4)) * trained), max(
-            4 * trained * (low < 4), low * min(trained, 5e8)
-        )
-    on_device = not (accelerator and zero.offloads("optimizer"))
-    optimizer = on_device * (12 + 4 * zero.offloads("optimizer")) * trained / ranks
-    in_step = on_device * 4 * trained / ranks
-    weights, gradients = low * held, low * trained + bucket
-    if zero.stage >= 2:
-        gradients = on_device * low * trained / ranks + bucket + low * largest
+
+def _zero_state(job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
+    """On the CPU, what is offloaded stays in the same memory."""
+    assert job.zero
+    zero, number, trained = job.zero, activations.sizes_of(job).weight, share.trained
+    weights = number * (share.held + trained * bool(job.opts.lora_rank))
+    if zero.stage == 0:  # the update needs float32 gradients, or before it, a flat copy to reduce
+        is_mixed = number < 4
+        in_update = max(4 * trained * is_mixed, number * min(trained, 5e8) * (job.devices > 1))
+        return Estimate(weights, number * trained, (8 + 4 * is_mixed) * trained), in_update
+    config = zero.for_engine(job.sizes.hidden_size, job.devices)["zero_optimization"]
+    bucket = number * config["reduce_bucket_size"]
+    offloaded = zero.offloads("optimizer")
+    own = 0 if accelerator and offloaded else trained / job.devices
+    optimizer, in_update = (12 + 4 * offloaded) * own, 4 * own * (not offloaded)
+    gradients = number * (trained if zero.stage == 1 else own) + bucket
+    if offloaded and zero.stage < 3:  # staging buffers on the way to the host, and back
+        optimizer += number * (2 * own + share.largest * (1 if accelerator else 2))
     if zero.stage == 3:
-        weights = low * held / ranks * (not (accelerator and zero.offloads("param"))) + low * largest * 2
-    return Estimate(weights, gradients, optimizer), in_step
+        optimizer -= 4 * own * (number == 4 and not offloaded)  # float32 weights need no second copy
+        # The last layers stay gathered from the forward pass into the backward pass.
+        reused = min(
+            config.get("stage3_max_live_parameters", 1e9), config.get("stage3_max_reuse_distance", 1e9) / 2
+        )
+        gathered = min(weights, number * (reused + share.head))
+        weights = gathered + (0 if accelerator and zero.offloads("param") else weights / job.devices)
+        in_update -= gathered
+    return Estimate(weights, gradients, optimizer), in_update

@@ -6,6 +6,7 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.nn.functional as F
 from deepspeed import utils as ds
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
@@ -150,10 +151,13 @@ class ZeroState(State):
         elif kind == "step":
             for flat in self._optimized():
                 self.optimizer.state[flat]["step"].copy_(whole)
-        elif kind == WEIGHT:
-            ds.safe_set_full_fp32_param(parameter, whole.float())
         else:
-            ds.safe_set_full_optimizer_state(parameter, whole, kind)
+            # ZeRO-3 cuts equal parts, and fails on a tensor that does not divide among the ranks.
+            padded = F.pad(whole.float().flatten(), (0, self.job.devices))
+            if kind == WEIGHT:
+                ds.safe_set_full_fp32_param(parameter, padded)
+            else:
+                ds.safe_set_full_optimizer_state(parameter, padded, kind)
 
     @property
     def _loss_scaler(self) -> Any:

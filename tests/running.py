@@ -4,6 +4,7 @@ Importing torch and transformers takes longer than training a tiny model, so mos
 processes from a server that has done it once. `command` starts from nothing, as a user would.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -85,6 +86,7 @@ class Result:
 
 
 def _child(script, argv, env, folder, logs, prelude):
+    gc.freeze()  # DeepSpeed collects garbage often, which would copy all that the fork shares
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)

@@ -62,7 +62,9 @@ def card(monkeypatch):
             "nvmlDeviceGetTemperature": 61,
             "nvmlDeviceGetCudaComputeCapability": capability,
             "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=24 << 30, used=sum((holders or {}).values())),
-            "nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=p, usedGpuMemory=m) for p, m in (holders or {}).items()],
+            "nvmlDeviceGetComputeRunningProcesses": [
+                SimpleNamespace(pid=p, usedGpuMemory=m) for p, m in (holders or {}).items()
+            ],
         }
         for name, answer in answers.items():
             monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
@@ -93,14 +95,22 @@ def test_vocab_mismatch(zoo, pairs):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     tokenizer.save_pretrained("padded")
-    assert found("vocab-mismatch", zoo["gpt2"], pairs, "--tokenizer_name padded").startswith("error: the model has 401")
+    assert found("vocab-mismatch", zoo["gpt2"], pairs, "--tokenizer_name padded").startswith(
+        "error: the model has 401"
+    )
     beyond = tiny.write_rows(Path("beyond.jsonl"), [{"input_ids": [1, 2]}, {"input_ids": [1, 401]}])
-    assert found("vocab-mismatch", zoo["gpt2"], beyond).startswith("error: beyond.jsonl, line 2 holds the id 401")
-    assert not found("vocab-mismatch", zoo["gpt2"], tiny.write_rows(Path("in.jsonl"), [{"input_ids": [1, 400]}]))
+    assert found("vocab-mismatch", zoo["gpt2"], beyond).startswith(
+        "error: beyond.jsonl, line 2 holds the id 401"
+    )
+    assert not found(
+        "vocab-mismatch", zoo["gpt2"], tiny.write_rows(Path("in.jsonl"), [{"input_ids": [1, 400]}])
+    )
 
 
 def test_tokenizer_mismatch_at_the_same_vocabulary_size(zoo, pairs):
-    assert found("tokenizer-mismatch", zoo["trained"], pairs, "--tokenizer_name", zoo["other_tokenizer"]).startswith("error")
+    assert found(
+        "tokenizer-mismatch", zoo["trained"], pairs, "--tokenizer_name", zoo["other_tokenizer"]
+    ).startswith("error")
     swapped = variant(zoo["trained"])
     shutil.copytree(zoo["other_tokenizer"], swapped, dirs_exist_ok=True)
     assert "error: the model's loss" in found("tokenizer-mismatch", swapped, pairs)
@@ -114,14 +124,19 @@ def test_tokenizer_mismatch_in_ids_from_elsewhere(zoo, form):
     for tokenizer, verdict in (("other_tokenizer", "error"), ("trained", "")):
         rows = [{"input_ids": ids} for ids in zoo.tokenizer(tokenizer)(tiny.sentences(50))["input_ids"]]
         dataset, path = datasets.Dataset.from_list(rows), Path(f"{tokenizer}.{form}")
-        {"jsonl": dataset.to_json, "parquet": dataset.to_parquet, "datasets": dataset.save_to_disk}[form](path)
+        {"jsonl": dataset.to_json, "parquet": dataset.to_parquet, "datasets": dataset.save_to_disk}[form](
+            path
+        )
         assert found("tokenizer-mismatch", zoo["trained"], path)[:5] == verdict
 
 
 def test_tokenizer_mismatch_is_skipped_for_random_weights(zoo, pairs):
     report = examine(zoo["gpt2"], pairs, "--tokenizer_name", zoo["other_tokenizer"])
     assert not report.findings
-    assert any(skip["id"] == "tokenizer-mismatch" and "no sign of training" in skip["reason"] for skip in report.skipped)
+    assert any(
+        skip["id"] == "tokenizer-mismatch" and "no sign of training" in skip["reason"]
+        for skip in report.skipped
+    )
 
 
 def test_a_model_too_large_to_run_is_judged_by_its_vocabulary(zoo, pairs, monkeypatch):
@@ -142,8 +157,12 @@ def test_stale_cache(zoo):
 def test_round_trip(zoo):
     sentences = tiny.sentences(20)
     tiny.piece_tokenizer(sentences, spaces=False).save_pretrained("spaceless")
-    assert found("round-trip", zoo["gpt2"], texts(*sentences), "--tokenizer_name spaceless").startswith("error")
-    assert found("round-trip", zoo["gpt2"], texts("lamp", "boat", "the lamp"), "--tokenizer_name spaceless").startswith("warning")
+    assert found("round-trip", zoo["gpt2"], texts(*sentences), "--tokenizer_name spaceless").startswith(
+        "error"
+    )
+    assert found(
+        "round-trip", zoo["gpt2"], texts("lamp", "boat", "the lamp"), "--tokenizer_name spaceless"
+    ).startswith("warning")
     tiny.piece_tokenizer(sentences, normalizer=normalizers.Lowercase()).save_pretrained("lower")
     assert not found("round-trip", zoo["gpt2"], texts("The Lamp"), "--tokenizer_name lower")
 
@@ -160,7 +179,9 @@ def test_unknown_tokens(zoo):
 def test_special_tokens(zoo, pairs):
     tiny.byte_tokenizer(eos_token=None).save_pretrained("endless")
     assert found("special-tokens", zoo["gpt2"], pairs, "--tokenizer_name endless").startswith("error")
-    assert found("special-tokens", variant(zoo["gpt2"], eos_token_id=7), pairs).startswith("warning: config.json")
+    assert found("special-tokens", variant(zoo["gpt2"], eos_token_id=7), pairs).startswith(
+        "warning: config.json"
+    )
     assert "warning: 1 rows end in '</s>'" in found("special-tokens", zoo["gpt2"], texts("the lamp</s>"))
     assert not found("special-tokens", zoo["gpt2"], texts("the lamp" + tiny.EOS))
 
@@ -188,10 +209,14 @@ def test_missing_weights(zoo, pairs, kind):
 
 
 def test_fp16_grad_scaler(zoo, pairs, monkeypatch):
-    assert "note: --fp16 on 16-bit" in found("fp16-grad-scaler", zoo["gpt2"], pairs, "--fp16 --torch_dtype float16")
+    assert "note: --fp16 on 16-bit" in found(
+        "fp16-grad-scaler", zoo["gpt2"], pairs, "--fp16 --torch_dtype float16"
+    )
     assert not found("fp16-grad-scaler", zoo["gpt2"], pairs, "--fp16")
     original = torch.amp.GradScaler._unscale_grads_
-    monkeypatch.setattr(torch.amp.GradScaler, "_unscale_grads_", lambda *arguments: original(*arguments[:-1], True))
+    monkeypatch.setattr(
+        torch.amp.GradScaler, "_unscale_grads_", lambda *arguments: original(*arguments[:-1], True)
+    )
     assert "warning: this torch was edited" in found("fp16-grad-scaler", zoo["gpt2"], pairs, "--fp16")
 
 
@@ -217,16 +242,24 @@ def test_deepspeed_fp16_follows_the_device(zoo, pairs, monkeypatch, supported):
     from deepspeed.accelerator import get_accelerator
 
     monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: supported)
-    assert bool(found("precision-unsupported", zoo["gpt2"], pairs, "--fp16", script="train_deepspeed.py")) != supported
+    assert (
+        bool(found("precision-unsupported", zoo["gpt2"], pairs, "--fp16", script="train_deepspeed.py"))
+        != supported
+    )
 
 
 def test_bad_data(zoo):
     rows = [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": None}]
     report = examine(zoo["gpt2"], tiny.write_rows(Path("d.jsonl"), rows))
-    assert (report.findings[0].id, report.findings[0].message) == ("bad-data", "d.jsonl, line 2: 'completion' is missing or null, not text")
+    assert (report.findings[0].id, report.findings[0].message) == (
+        "bad-data",
+        "d.jsonl, line 2: 'completion' is missing or null, not text",
+    )
     assert "truncation" in [skip["id"] for skip in report.skipped]
     rows[1]["completion"] = ""
-    assert "warning: 1 rows have an empty answer" in found("bad-data", zoo["gpt2"], tiny.write_rows(Path("d.jsonl"), rows))
+    assert "warning: 1 rows have an empty answer" in found(
+        "bad-data", zoo["gpt2"], tiny.write_rows(Path("d.jsonl"), rows)
+    )
     assert "note: 1 empty rows" in found("bad-data", zoo["gpt2"], texts("a", ""))
     assert not found("bad-data", zoo["gpt2"], texts("a"))
 
@@ -253,7 +286,9 @@ def test_encoding(zoo, text, what):
 def test_truncation(zoo, pairs):
     verdict = found("truncation", zoo["gpt2"], pairs, "--block_size 64")
     assert verdict.startswith("warning") and "of 19 training rows" in verdict
-    assert not found("truncation", zoo["gpt2"], pairs, verdict.split("; ")[-1].removesuffix(" fits every row"))
+    assert not found(
+        "truncation", zoo["gpt2"], pairs, verdict.split("; ")[-1].removesuffix(" fits every row")
+    )
     assert found("truncation", zoo["gpt2"], pairs, "--block_size 8").startswith("error")
 
 
@@ -267,7 +302,9 @@ def test_duplicates_and_eval_leakage(zoo):
     assert "warning: 2 of 4 documents (50.0%)" in found("duplicates", zoo["gpt2"], texts("a", "b", "a", "a"))
     train = texts("a", "b")
     assert not found("duplicates", zoo["gpt2"], train)
-    assert "warning: 1 of 2" in found("eval-leakage", zoo["gpt2"], train, "--validation_file", texts("b", "c", name="v.jsonl"))
+    assert "warning: 1 of 2" in found(
+        "eval-leakage", zoo["gpt2"], train, "--validation_file", texts("b", "c", name="v.jsonl")
+    )
     assert not found("eval-leakage", zoo["gpt2"], train, "--validation_file", texts("c", name="v.jsonl"))
     Path("book.txt").write_text("the lamp " * 99)
     assert not found("eval-leakage", zoo["gpt2"], "book.txt", "--validation_split_percentage 10")
@@ -277,7 +314,9 @@ def test_schedule(zoo, pairs):
     verdict = found("schedule", zoo["gpt2"], pairs, "--learning_rate 2e5")
     assert verdict.startswith("error") and "2e-5" in verdict
     assert found("schedule", zoo["gpt2"], pairs, "--warmup_steps 100").startswith("warning")
-    assert found("schedule", zoo["gpt2"], pairs, "--warmup_steps 2 --lr_scheduler_type constant").startswith("error")
+    assert found("schedule", zoo["gpt2"], pairs, "--warmup_steps 2 --lr_scheduler_type constant").startswith(
+        "error"
+    )
     assert not found("schedule", zoo["gpt2"], pairs, "--warmup_steps 2 --learning_rate 2e-5")
 
 
@@ -290,7 +329,9 @@ def test_parallel_layout(zoo, pairs, card):
     assert "3 devices" in layout("gpt2", "train_tp.py", "--nproc_per_node 3 --tensor_parallel_size 2")
     assert "can be 1, 2, 3, 4" in layout("gpt2", "train_pp.py", "--nproc_per_node 5")
     assert "not this gemma2" in layout("gemma2", "train_pp.py", "--nproc_per_node 2")
-    assert not layout("llama", "train_tp.py", "--nproc_per_node 4") + layout("gpt2", "train_pp.py", "--nproc_per_node 3")
+    assert not layout("llama", "train_tp.py", "--nproc_per_node 4") + layout(
+        "gpt2", "train_pp.py", "--nproc_per_node 3"
+    )
     card(count=2)
     assert "4 ranks need 4 GPUs" in layout("llama", "train_tp.py", "--nproc_per_node 4")
 
@@ -322,8 +363,12 @@ def test_output_dir(zoo, pairs):
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")
     assert not found("output-dir", zoo["gpt2"], pairs)
-    assert "not a writable folder" in found("output-dir", zoo["gpt2"], pairs, "--output_dir out/notes.txt/run")
-    assert "would overwrite it" in found("output-dir", zoo["gpt2"], pairs, "--overwrite_output_dir --output_dir", zoo["gpt2"])
+    assert "not a writable folder" in found(
+        "output-dir", zoo["gpt2"], pairs, "--output_dir out/notes.txt/run"
+    )
+    assert "would overwrite it" in found(
+        "output-dir", zoo["gpt2"], pairs, "--overwrite_output_dir --output_dir", zoo["gpt2"]
+    )
     Path("out/model.safetensors").write_text("someone's")
     assert found("output-dir", zoo["gpt2"], pairs, "--ignore_check output-dir").startswith("error")
 

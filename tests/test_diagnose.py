@@ -21,44 +21,64 @@ def record_training_batches():
     def recording(model, batch):
         if model.training:
             with open("seen.jsonl", "a") as file:
-                print(json.dumps([[ids.tolist(), labels.tolist()] for ids, labels in batch.micro.documents()]), file=file)
+                print(
+                    json.dumps([[ids.tolist(), labels.tolist()] for ids, labels in batch.micro.documents()]),
+                    file=file,
+                )
         return original(model, batch)
 
     forward.summed_loss = recording
 
 
 def test_the_first_batch_is_the_trainer_s_id_for_id(zoo, pairs):
-    arguments = (basics(zoo["trained"], pairs), batch(2, 2), "--packing --block_size 200 --seed 5 --max_steps 1")
+    arguments = (
+        basics(zoo["trained"], pairs),
+        batch(2, 2),
+        "--packing --block_size 200 --seed 5 --max_steps 1",
+    )
     report = diagnosed("python train_single.py", *arguments)
     assert not Path("out").exists()
     cache = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.bin")}
     train(*arguments, prelude=record_training_batches)
     seen = [document for line in Path("seen.jsonl").read_text().splitlines() for document in json.loads(line)]
     assert [[entry["input_ids"], entry["labels"]] for entry in report["first_batch"]] == seen
-    assert {entry["target_text"] for entry in report["first_batch"]} <= {row["completion"] + tiny.EOS for row in tiny.pair_rows(19)}
+    assert {entry["target_text"] for entry in report["first_batch"]} <= {
+        row["completion"] + tiny.EOS for row in tiny.pair_rows(19)
+    }
     assert report["first_loss"] == pytest.approx(metrics()[1], abs=1e-5)
     assert report["data"]["documents"] == 19 and report["memory"]["fits"] is True
     assert cache == {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.bin")}
 
 
 def test_a_healthy_diagnosis_is_short_and_readable_without_colour(zoo, pairs):
-    shown = run("diagnose.py", basics(zoo["trained"], pairs)).expect(0, "ready to train", "p90", "loss on that batch").stdout
+    shown = (
+        run("diagnose.py", basics(zoo["trained"], pairs))
+        .expect(0, "ready to train", "p90", "loss on that batch")
+        .stdout
+    )
     assert f"### Response:↵⟦" in shown and f"{tiny.EOS}⟧" in shown and "\x1b" not in shown
     assert len(shown.splitlines()) <= 24
 
 
 def test_json_stays_json_when_nothing_can_be_read(zoo):
-    for arguments, check in ((basics(zoo["gpt2"], "absent.jsonl"), "bad-data"), (basics("/absent", "absent.jsonl"), "setup")):
+    for arguments, check in (
+        (basics(zoo["gpt2"], "absent.jsonl"), "bad-data"),
+        (basics("/absent", "absent.jsonl"), "setup"),
+    ):
         report = diagnosed(arguments, code=1)
         assert report["findings"][0]["id"] == check and report["skipped"] and report["first_batch"] == []
     assert "train_single.py" in diagnosed()["machine"]
 
 
 def test_markup_and_escapes_are_shown_not_obeyed(zoo):
-    data = tiny.write_rows(Path("d.jsonl"), [{"prompt": "[/bold] [red]a :smile:", "completion": "\x1b[2J\x9b1m\rb"}])
+    data = tiny.write_rows(
+        Path("d.jsonl"), [{"prompt": "[/bold] [red]a :smile:", "completion": "\x1b[2J\x9b1m\rb"}]
+    )
     for script in ("diagnose.py", "train_single.py"):
         result = run(script, basics(zoo["gpt2"], data), "--max_steps 1")
-        assert not {"\x1b", "\x9b"} & set(result.expect(0, "[/bold] [red]a :smile:", r"\x1b[2J\x9b1m\rb").text)
+        assert not {"\x1b", "\x9b"} & set(
+            result.expect(0, "[/bold] [red]a :smile:", r"\x1b[2J\x9b1m\rb").text
+        )
 
 
 def test_the_gibberish_story_with_our_own_cache(zoo):
@@ -69,23 +89,34 @@ def test_the_gibberish_story_with_our_own_cache(zoo):
     stat = novel.stat()
     novel.write_text(novel.read_text("utf-8").replace("dusk", "noon"), "utf-8")
     os.utime(novel, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    train(basics(zoo["trained"], novel), "--max_steps 1 --block_size 48").expect(0, "the data and the tokenizer changed")
+    train(basics(zoo["trained"], novel), "--max_steps 1 --block_size 48").expect(
+        0, "the data and the tokenizer changed"
+    )
     assert metrics()[1] < 2, "stale ids would give a loss above chance, which is 6"
-    text = "".join(entry["text"] for entry in diagnosed(basics(zoo["trained"], novel, "third"))["first_batch"])
+    text = "".join(
+        entry["text"] for entry in diagnosed(basics(zoo["trained"], novel, "third"))["first_batch"]
+    )
     assert "noon" in text and "dusk" not in text
 
 
 def test_the_gibberish_story_with_ids_from_elsewhere(zoo):
     rows = [{"input_ids": ids} for ids in zoo.tokenizer("other_tokenizer")(tiny.sentences(99))["input_ids"]]
     arguments = (basics(zoo["trained"], tiny.write_rows(Path("ids.jsonl"), rows)), "--max_steps 1")
-    run("train_single.py", *arguments).expect(1, "error [tokenizer-mismatch]", "--ignore_check tokenizer-mismatch")
+    run("train_single.py", *arguments).expect(
+        1, "error [tokenizer-mismatch]", "--ignore_check tokenizer-mismatch"
+    )
     assert not Path("out").exists()
     train(*arguments, "--ignore_check tokenizer-mismatch").expect(0, "ignored on request")
     load("out")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "ranks"), [("train_tp.py", 2), ("train_pp.py", 2), ("train_deepspeed.py", 2), ("train_tpu.py", None)])
+@pytest.mark.parametrize(
+    ("script", "ranks"),
+    [("train_tp.py", 2), ("train_pp.py", 2), ("train_deepspeed.py", 2), ("train_tpu.py", None)],
+)
 def test_every_trainer_judges_its_first_loss(zoo, pairs, script, ranks):
-    result = run(script, basics(zoo["trained"], pairs), "--tokenizer_name", zoo["other_tokenizer"], ranks=ranks)
+    result = run(
+        script, basics(zoo["trained"], pairs), "--tokenizer_name", zoo["other_tokenizer"], ranks=ranks
+    )
     assert result.expect(1).text.count("error [tokenizer-mismatch]") == 1 and not Path("out").exists()

@@ -48,7 +48,11 @@ def write(name, content):
 
 def read(path, encoding=None, notes=None, **columns):
     notes = [] if notes is None else notes
-    return [e.texts for file in find_files(str(path)) for e in read_examples(file, Columns(**columns), encoding, notes)]
+    return [
+        e.texts
+        for file in find_files(str(path))
+        for e in read_examples(file, Columns(**columns), encoding, notes)
+    ]
 
 
 VARIANTS = {
@@ -144,7 +148,10 @@ def test_folders_globs_and_lists():
 def test_schemas():
     turns = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
     assert read(tiny.write_rows(Path("s.jsonl"), [{"conversations": turns}])) == [["Q", "A"]]
-    rows = [{"instruction": "I", "input": "X", "output": "O"}, {"instruction": "I", "input": "", "output": "O"}]
+    rows = [
+        {"instruction": "I", "input": "X", "output": "O"},
+        {"instruction": "I", "input": "", "output": "O"},
+    ]
     assert read(tiny.write_rows(Path("a.jsonl"), rows)) == [["I\n\nX", "O"], ["I", "O"]]
     assert read(write("qa.csv", "label,A,Q\n0,a,q\n"), prompt="q", response="a") == [["q", "a"]]
 
@@ -223,7 +230,9 @@ def test_a_row_beyond_the_limit_is_refused(name, monkeypatch):
 @pytest.mark.parametrize("name", ["big.json", "big.csv", "big.txt"])
 def test_reading_does_not_hold_the_file(name):
     line = "word " * 2000
-    path = write(name, json.dumps([{"text": line}] * 2000) if "json" in name else "text\n" + (line + "\n") * 2000)
+    path = write(
+        name, json.dumps([{"text": line}] * 2000) if "json" in name else "text\n" + (line + "\n") * 2000
+    )
     tracemalloc.start()
     characters = sum(len(example.text) for example in read_examples(path, Columns(), None, []))
     peak = tracemalloc.get_traced_memory()[1]

@@ -18,7 +18,9 @@ from surefit import export, storage
 from surefit.run import Run
 
 # Into the second epoch, with dropout on.
-LONG = "--max_steps 8 --learning_rate 1e-3 --dropout 0.1 --weight_decay 0.1 --save_steps 2 --save_total_limit 2"
+LONG = (
+    "--max_steps 8 --learning_rate 1e-3 --dropout 0.1 --weight_decay 0.1 --save_steps 2 --save_total_limit 2"
+)
 LAYOUTS = {
     "train_single.py": (None, batch(2, 2)),
     "train_tp.py": (2, batch(2, 2)),
@@ -30,8 +32,12 @@ LAYOUTS = {
 
 def assert_identical(actual, expected):
     assert_same_weights(load(actual), load(expected), tolerance=0)
-    assert metrics(actual) == metrics(expected) and metrics(actual, "eval_loss") == metrics(expected, "eval_loss")
-    assert len(Path(actual, "metrics.jsonl").read_text().splitlines()) == len(metrics(expected)) + len(metrics(expected, "eval_loss"))
+    assert metrics(actual) == metrics(expected) and metrics(actual, "eval_loss") == metrics(
+        expected, "eval_loss"
+    )
+    assert len(Path(actual, "metrics.jsonl").read_text().splitlines()) == len(metrics(expected)) + len(
+        metrics(expected, "eval_loss")
+    )
     assert not list(Path(actual).glob(".*.*"))
 
 
@@ -48,7 +54,9 @@ def signal_in_step(step, number):
 
 
 def case(script, flags="", number=signal.SIGTERM, fast=False):
-    return pytest.param(script, flags, number, marks=() if fast else pytest.mark.slow, id=f"{script}{str(flags)[-14:]}")
+    return pytest.param(
+        script, flags, number, marks=() if fast else pytest.mark.slow, id=f"{script}{str(flags)[-14:]}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,9 +79,13 @@ def test_a_signal_saves_and_the_same_command_ends_bit_for_bit_the_same(zoo, pair
     ranks, layout = LAYOUTS[script]
     flags = (LONG, layout, flags, "--eval_steps 7 --validation_file", pairs)
     train(basics(zoo["gpt2"], pairs, "unbroken"), *flags, script=script, ranks=ranks)
-    stopped = run(script, basics(zoo["gpt2"], pairs), *flags, ranks=ranks, prelude=partial(signal_in_step, 7, number))
+    stopped = run(
+        script, basics(zoo["gpt2"], pairs), *flags, ranks=ranks, prelude=partial(signal_in_step, 7, number)
+    )
     stopped.expect(128 + number, "stopped after step 7")
-    train(basics(zoo["gpt2"], pairs), *flags, script=script, ranks=ranks).expect(0, "checkpoint-7, after step 7")
+    train(basics(zoo["gpt2"], pairs), *flags, script=script, ranks=ranks).expect(
+        0, "checkpoint-7, after step 7"
+    )
     assert_identical("out", "unbroken")
 
 
@@ -82,7 +94,9 @@ def die_at_disk_operation(count):
     calls = iter(range(count, -1, -1))
 
     def guarded(original):
-        return lambda *arguments: original(*arguments) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
+        return lambda *arguments: (
+            original(*arguments) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
+        )
 
     os.rename, os.replace, os.fsync = map(guarded, (os.rename, os.replace, os.fsync))
 
@@ -93,11 +107,20 @@ def test_kills_in_a_cache_build_a_save_and_the_export(zoo, pairs):
     generator, places = random.Random(0), set()
     # Each life gets a little further than the last, until one finishes.
     for count in range(3, 200, 2):
-        result = run("train_single.py", basics(zoo["gpt2"], pairs), LONG, batch(4), prelude=partial(die_at_disk_operation, count + generator.randrange(2)))
+        result = run(
+            "train_single.py",
+            basics(zoo["gpt2"], pairs),
+            LONG,
+            batch(4),
+            prelude=partial(die_at_disk_operation, count + generator.randrange(2)),
+        )
         if result.code == 0:
             break
         assert result.code == -signal.SIGKILL, result.text
-        places |= {path.name.strip(".")[:6] if path.parent.name == "out" else "cache" for path in Path().rglob("*.partial")}
+        places |= {
+            path.name.strip(".")[:6] if path.parent.name == "out" else "cache"
+            for path in Path().rglob("*.partial")
+        }
     assert places >= {"cache", "checkp", "export"}
     assert_identical("out", "unbroken")
 
@@ -119,16 +142,34 @@ def test_kills_at_seeded_moments(zoo, pairs, script):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "optim"), [("gpt2", "adamw_torch"), ("llama", "adamw_torch"), ("gpt2", "adafactor")])
+@pytest.mark.parametrize(
+    ("family", "optim"),
+    [("gpt2", "adamw_torch"), ("llama", "adamw_torch"), ("gptj", "adamw_torch"), ("gpt2", "adafactor")],
+)
 def test_a_run_moves_through_every_layout(zoo, pairs, family, optim):
-    flags = ("--learning_rate 1e-3 --weight_decay 0.1 --dropout 0 --lr_scheduler_type constant --optim", optim)
+    flags = (
+        "--learning_rate 1e-3 --weight_decay 0.1 --dropout 0 --lr_scheduler_type constant --optim",
+        optim,
+    )
     zero2 = [*batch(2).split(), "--deepspeed", ROOT / "ds_configs/zero2.json"]
-    legs = [("train_single.py", None, batch(4)), ("train_tp.py", 2, batch(4)), ("train_pp.py", 2, batch(1, 4))]
+    legs = [
+        ("train_single.py", None, batch(4)),
+        ("train_tp.py", 2, batch(4)),
+        ("train_pp.py", 2, batch(1, 4)),
+    ]
     legs += [("train_deepspeed.py", 2, batch(2)), ("train_deepspeed.py", 2, zero2)] * (optim == "adamw_torch")
     legs += [("train_single.py", None, batch(2, 2))]
     losses, resume = {}, ""
     for leg, (script, ranks, layout) in enumerate(legs, 1):
-        train(basics(zoo[family], pairs, f"leg{leg}"), *flags, layout, f"--max_steps {2 * leg}", resume, script=script, ranks=ranks)
+        train(
+            basics(zoo[family], pairs, f"leg{leg}"),
+            *flags,
+            layout,
+            f"--max_steps {2 * leg}",
+            resume,
+            script=script,
+            ranks=ranks,
+        )
         assert list(metrics(f"leg{leg}")) == [2 * leg - 1, 2 * leg]
         losses |= metrics(f"leg{leg}")
         resume = f"--resume_from_checkpoint leg{leg}/checkpoint-{2 * leg}"
@@ -169,7 +210,9 @@ def test_another_run_is_refused_by_name(zoo, finished):
     changes = ("--seed 1", batch(3), "--train_file", other, "--tokenizer_name", zoo["other_tokenizer"])
     named = ("--seed was 42 and is now 1", "global batch was 8", "the data changed", "the tokenizer changed")
     run("train_single.py", finished, *changes).expect(1, *named)
-    run("train_single.py", finished, *changes, "--output_dir new --resume_from_checkpoint out/checkpoint-6").expect(1, *named)
+    run(
+        "train_single.py", finished, *changes, "--output_dir new --resume_from_checkpoint out/checkpoint-6"
+    ).expect(1, *named)
     run("train_single.py", finished, "--learning_rate 1e-4").expect(1, "--learning_rate was 0.001")
     assert snapshot() == before and not Path("new").exists()
 
@@ -178,7 +221,10 @@ def test_overwriting_deletes_only_what_a_run_wrote(finished):
     for name in ("out/notes.txt", "out/checkpoint-best"):
         Path(name).write_text("mine")
     train(finished, "--overwrite_output_dir --max_steps 1 --seed 1")
-    assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-best"]
+    assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == [
+        "checkpoint-1",
+        "checkpoint-best",
+    ]
     assert Path("out/notes.txt").read_text() == "mine" and list(metrics()) == [1]
 
 
@@ -201,7 +247,9 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_later_one(finished, finis
 def test_a_newer_format_is_refused(finished):
     manifest = Path("out/checkpoint-8/state.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    run("train_single.py", finished, "--output_dir new --resume_from_checkpoint out/checkpoint-8").expect(1, "upgrade surefit")
+    run("train_single.py", finished, "--output_dir new --resume_from_checkpoint out/checkpoint-8").expect(
+        1, "upgrade surefit"
+    )
 
 
 def no_room_for_optimizer_state():

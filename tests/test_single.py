@@ -12,7 +12,20 @@ import pytest
 import tiny
 import torch
 import transformers
-from running import FIVE_STEPS, ROOT, basics, batch, command, load, make_job, metrics, options, run, train, words
+from running import (
+    FIVE_STEPS,
+    ROOT,
+    basics,
+    batch,
+    command,
+    load,
+    make_job,
+    metrics,
+    options,
+    run,
+    train,
+    words,
+)
 from safetensors.torch import load_file
 
 from surefit import forward, models, schedule
@@ -21,7 +34,11 @@ from surefit.options import SCRIPTS
 
 
 def test_flag_spellings():
-    opts = options("--model-name-or-path=m --train_file a-b --fp16 --packing false --seed 1 --seed=2", ["--sample_prompt", "a b"], "--sample_prompt c")
+    opts = options(
+        "--model-name-or-path=m --train_file a-b --fp16 --packing false --seed 1 --seed=2",
+        ["--sample_prompt", "a b"],
+        "--sample_prompt c",
+    )
     assert (opts.model_name_or_path, opts.train_file, opts.fp16, opts.packing) == ("m", "a-b", True, False)
     assert (opts.seed, opts.sample_prompt) == (2, ("a b", "c"))
 
@@ -49,7 +66,9 @@ def test_flags_that_cannot_be_honoured(flags, message):
 def test_help_and_usage_errors_come_before_the_slow_imports(script):
     for flag, code in (("--help", 0), ("--seed=1", 2)):
         result = command("python -X importtime", ROOT / script, flag).expect(code, "--model_name_or_path")
-        assert not {"torch", "transformers", "jax"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+        assert not {"torch", "transformers", "jax"} & {
+            line.split("|")[-1].strip() for line in result.stderr.splitlines()
+        }
 
 
 def forbid_loading():
@@ -68,7 +87,9 @@ def forbid_loading():
 )
 def test_mistakes_are_named_before_the_model_loads(zoo, pairs, flags, code, named):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": a}\n')
-    result = run("train_single.py", basics(zoo["gpt2"], pairs), flags, prelude=forbid_loading).expect(code, named)
+    result = run("train_single.py", basics(zoo["gpt2"], pairs), flags, prelude=forbid_loading).expect(
+        code, named
+    )
     assert len(result.text.splitlines()) <= 3 and not Path("out").exists()
 
 
@@ -76,7 +97,10 @@ def test_mistakes_are_named_before_the_model_loads(zoo, pairs, flags, code, name
 def test_schedules_equal_transformers(kind):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     expected = transformers.get_scheduler(kind, optimizer, 3, 11)
-    opts = options("--model_name_or_path m --train_file f --learning_rate 0.1 --warmup_ratio 0.2 --lr_scheduler_type", kind)
+    opts = options(
+        "--model_name_or_path m --train_file f --learning_rate 0.1 --warmup_ratio 0.2 --lr_scheduler_type",
+        kind,
+    )
     for step in range(1, 12):
         assert schedule.learning_rate(opts, step, 11) == pytest.approx(expected.get_last_lr()[0])
         optimizer.step()
@@ -85,9 +109,20 @@ def test_schedules_equal_transformers(kind):
 
 def test_what_a_run_leaves_behind(zoo, pairs):
     flags = "--num_train_epochs 2 --logging_steps 4 --logging_first_step --eval_strategy epoch --save_strategy epoch"
-    arguments = (basics(zoo["gpt_neox"], pairs), batch(2, 2), flags, "--validation_file", pairs, "--sample_prompt lamp")
+    arguments = (
+        basics(zoo["gpt_neox"], pairs),
+        batch(2, 2),
+        flags,
+        "--validation_file",
+        pairs,
+        "--sample_prompt lamp",
+    )
     shown = train(*arguments, "--gradient_checkpointing --learning_rate 1e-3").stdout
-    assert shown.index("first batch") < shown.index("step 1/10") and " left\n" in shown and "step 5  sample: lamp" in shown
+    assert (
+        shown.index("first batch") < shown.index("step 1/10")
+        and " left\n" in shown
+        and "step 5  sample: lamp" in shown
+    )
     assert list(metrics()) == [1, 4, 8, 10] and list(metrics(key="eval_loss")) == [0, 5, 10]
     assert metrics(key="learning_rate")[4] == pytest.approx(7e-4), "one schedule step per optimizer step"
     assert metrics(key="perplexity")[10] == pytest.approx(math.exp(metrics(key="eval_loss")[10]))
@@ -96,7 +131,14 @@ def test_what_a_run_leaves_behind(zoo, pairs):
     assert Path("out/loss.png").read_bytes().startswith(b"\x89PNG")
     record = json.loads(Path("out/run.json").read_text())
     assert record["versions"]["torch"] == torch.__version__ and record["identity"]["fixed"]["tokenizer"]
-    assert {path.suffix for path in Path("out").rglob("*.*")} <= {".json", ".jsonl", ".safetensors", ".png", ".jinja", ""}
+    assert {path.suffix for path in Path("out").rglob("*.*")} <= {
+        ".json",
+        ".jsonl",
+        ".safetensors",
+        ".png",
+        ".jinja",
+        "",
+    }
 
     assert "embed_out.weight" in load_file("out/model.safetensors")
     assert load("out").config.use_cache and load("out/checkpoint-10").config.use_cache
@@ -108,8 +150,12 @@ def test_what_a_run_leaves_behind(zoo, pairs):
 
 
 def test_an_inconsistent_generation_config_does_not_crash_the_save_and_gains_the_stop_token(pairs):
-    folder = tiny.save(Path("model"), tiny.make_model("llama"), tiny.byte_tokenizer(chat_template=tiny.CHATML))
-    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6, "use_cache": false}')
+    folder = tiny.save(
+        Path("model"), tiny.make_model("llama"), tiny.byte_tokenizer(chat_template=tiny.CHATML)
+    )
+    (folder / "generation_config.json").write_text(
+        '{"do_sample": false, "temperature": 0.6, "use_cache": false}'
+    )
     train(basics(folder, pairs), "--max_steps 1")
     trained = load("out")
     assert trained.generation_config.eos_token_id == [0, 3] and trained.generation_config.use_cache
@@ -132,7 +178,9 @@ def test_sixteen_bit_arithmetic_on_float32_weights(zoo, pairs, precision):
     train(basics(zoo["gptj"], pairs), FIVE_STEPS, precision, "--torch_dtype float16")
     assert metrics() != metrics("exact") and metrics() == pytest.approx(metrics("exact"), abs=5e-3)
     assert metrics(key="grad_norm") == pytest.approx(metrics("exact", "grad_norm"), rel=0.02)
-    assert {tensor.dtype for tensor in load_file("out/checkpoint-5/model.safetensors").values()} == {torch.float32}
+    assert {tensor.dtype for tensor in load_file("out/checkpoint-5/model.safetensors").values()} == {
+        torch.float32
+    }
     assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.float16}
 
 
@@ -154,9 +202,21 @@ def endless_overflow():
     after_two_steps(lambda loss: (loss.register_hook(lambda grad: grad * math.inf), loss)[1])
 
 
-@pytest.mark.parametrize(("fault", "flags", "message"), [(nan_loss, "--save_steps 1", "step 3 diverged"), (endless_overflow, "--save_steps 2 --fp16", "loss scale collapsed")])
+@pytest.mark.parametrize(
+    ("fault", "flags", "message"),
+    [
+        (nan_loss, "--save_steps 1", "step 3 diverged"),
+        (endless_overflow, "--save_steps 2 --fp16", "loss scale collapsed"),
+    ],
+)
 def test_a_diverged_run_stops_and_keeps_good_weights(zoo, pairs, fault, flags, message):
-    run("train_single.py", basics(zoo["gpt2"], pairs), "--max_steps 40 --save_total_limit 1", flags, prelude=fault).expect(1, message)
+    run(
+        "train_single.py",
+        basics(zoo["gpt2"], pairs),
+        "--max_steps 40 --save_total_limit 1",
+        flags,
+        prelude=fault,
+    ).expect(1, message)
     (kept,) = Path("out").glob("checkpoint-*")
     assert all(parameter.isfinite().all() for parameter in load(kept).parameters())
     assert not Path("out/model.safetensors").exists()
@@ -168,7 +228,12 @@ def exhaust_memory():
 
 def test_out_of_memory_ends_with_flags_that_help(zoo, pairs):
     result = run("train_single.py", basics(zoo["gpt2"], pairs), prelude=exhaust_memory)
-    result.expect(1, "out of memory", "--gradient_checkpointing", "--per_device_train_batch_size 1 --gradient_accumulation_steps 8")
+    result.expect(
+        1,
+        "out of memory",
+        "--gradient_checkpointing",
+        "--per_device_train_batch_size 1 --gradient_accumulation_steps 8",
+    )
 
 
 def wandb_history(file):
@@ -182,7 +247,9 @@ def wandb_history(file):
         at += (-at % 32768) * (-at % 32768 < 7)
         if kind in (1, 4):
             record, whole = Record.FromString(whole), b""
-            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+            yield {
+                item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item
+            }
 
 
 @pytest.mark.slow
@@ -190,13 +257,19 @@ def test_wandb_gets_the_metrics_and_a_resumed_run_keeps_its_id(zoo, pairs):
     for steps in (2, 4):
         train(basics(zoo["gpt2"], pairs), f"--max_steps {steps} --report_to wandb --run_name trial")
     files = list(Path("out/wandb").glob("offline-run-*/*.wandb"))
-    assert {file.name for file in files} == {f"run-{json.loads(Path('out/run.json').read_text())['wandb_id']}.wandb"}
-    assert {row["step"]: row["loss"] for file in files for row in wandb_history(file) if "loss" in row} == metrics()
+    assert {file.name for file in files} == {
+        f"run-{json.loads(Path('out/run.json').read_text())['wandb_id']}.wandb"
+    }
+    assert {
+        row["step"]: row["loss"] for file in files for row in wandb_history(file) if "loss" in row
+    } == metrics()
 
 
 @pytest.mark.slow
 def test_a_wandb_failure_does_not_stop_training(zoo, pairs):
-    train(basics(zoo["gpt2"], pairs), "--max_steps 2 --report_to wandb", env={"WANDB_PROJECT": "no/such:name"}).expect(0, "wandb failed")
+    train(
+        basics(zoo["gpt2"], pairs), "--max_steps 2 --report_to wandb", env={"WANDB_PROJECT": "no/such:name"}
+    ).expect(0, "wandb failed")
     assert len(metrics()) == 2
 
 
@@ -219,6 +292,10 @@ def test_a_copied_script_runs_on_hangul_under_a_locale_that_has_none(zoo):
     Path("my copy.py").write_bytes((ROOT / "train_single.py").read_bytes())
     Path("학습 자료.CSV").write_text("질문,답변\n등대,маяк\n", "utf-8")
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    flags = "--prompt_column 질문 --response_column 답변 --max_steps 1 --template koalpaca --sample_prompt 등대"
-    command("python", Path("my copy.py"), basics(zoo["gpt2"], "학습 자료.CSV", "결과"), flags, env=env).expect(0, "маяк")
+    flags = (
+        "--prompt_column 질문 --response_column 답변 --max_steps 1 --template koalpaca --sample_prompt 등대"
+    )
+    command(
+        "python", Path("my copy.py"), basics(zoo["gpt2"], "학습 자료.CSV", "결과"), flags, env=env
+    ).expect(0, "маяк")
     assert "질문" in transformers.AutoTokenizer.from_pretrained("결과").chat_template

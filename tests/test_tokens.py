@@ -37,7 +37,9 @@ def tokens(template, train_on_prompt=False, **content):
 
 def opened(path, tokenizer="bytes", *flags):
     opts = options("--model_name_or_path m --train_file f", *flags)
-    return caching.open_cache([Path(path)], Template(TOKENIZERS.get(tokenizer, tokenizer), opts.template), opts, None)
+    return caching.open_cache(
+        [Path(path)], Template(TOKENIZERS.get(tokenizer, tokenizer), opts.template), opts, None
+    )
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
@@ -103,14 +105,18 @@ def test_unusual_chat_templates(source, expected):
 
 def test_a_role_that_the_template_refuses_names_the_row():
     with pytest.raises(UserError, match="f, line 1.*role tool"):
-        tokens(Template(TOKENIZERS["bytes"], None), messages=[{"role": "tool", "content": "x"}, *turns("Q", "A")])
+        tokens(
+            Template(TOKENIZERS["bytes"], None), messages=[{"role": "tool", "content": "x"}, *turns("Q", "A")]
+        )
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
 def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(tokenizer, monkeypatch):
     monkeypatch.setattr(reading, "PIECE", 97)
     generator = random.Random(0)
-    text = "".join(sentence + generator.choice([" ", "\n", "\n\n  ", "   "]) for sentence in tiny.sentences(300))
+    text = "".join(
+        sentence + generator.choice([" ", "\n", "\n\n  ", "   "]) for sentence in tiny.sentences(300)
+    )
     Path("book.txt").write_text(text, "utf-8")
     own = TOKENIZERS[tokenizer]
     assert opened("book.txt", tokenizer).ids.tolist() == [*own.encode(text), own.eos_token_id]
@@ -162,7 +168,9 @@ def test_every_target_is_trained_once_per_epoch_in_any_layout(seed):
     generator = random.Random(seed)
     is_text, packing = seed % 3 == 0, seed % 3 == 1
     rows = tiny.pair_rows(generator.randint(1, 60), seed)
-    cache = opened(tiny.write_rows(Path("d.jsonl"), [{"text": r["completion"]} for r in rows] if is_text else rows))
+    cache = opened(
+        tiny.write_rows(Path("d.jsonl"), [{"text": r["completion"]} for r in rows] if is_text else rows)
+    )
     # With each token renamed to its place in the corpus, a batch shows exactly which ones it holds.
     learned = np.array(cache.labels) != -100
     cache.ids = np.arange(len(learned))
@@ -179,7 +187,10 @@ def test_every_target_is_trained_once_per_epoch_in_any_layout(seed):
         for epoch in (0, 1):
             seen = Counter()
             for step in range(epoch * per_epoch + 1, (epoch + 1) * per_epoch + 1):
-                shares = [list(split.micro_batches(split.step(step, whole, seed), size, r, ranks)) for r in range(ranks)]
+                shares = [
+                    list(split.micro_batches(split.step(step, whole, seed), size, r, ranks))
+                    for r in range(ranks)
+                ]
                 assert len(set(map(len, shares))) == 1 and len(shares[0]) <= accumulation
                 micros = [micro for share in shares for micro in share]
                 targets = [label for micro in micros for label in micro.labels if label != -100]

@@ -121,7 +121,9 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
         others = torch.cat([rows[[j for j in unused if j != i]].float(), typical.mean(0, keepdim=True)])
         return bool(min(rows[i].float().norm(), (others - rows[i].float()).norm(dim=1).min()) < 0.1 * scale)
 
-    if names := [added[i].content for i in used if i != getattr(job.sizes, "eos_token_id", None) and is_untrained(i)]:
+    if names := [
+        added[i].content for i in used if i != getattr(job.sizes, "eos_token_id", None) and is_untrained(i)
+    ]:
         frozen = bool(job.opts.lora_rank)
         yield Finding(
             "untrained-tokens",

@@ -1,0 +1,92 @@
+"""One run of one contender, for speed.py. The last line of its output is the result, as JSON."""
+
+import json
+import re
+import resource
+import runpy
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from speed import make_job
+
+from surefit.job import Job
+
+
+def run_surefit(job: Job, flags: list[str], one_at_a_time: bool) -> tuple[list[float], float]:
+    split = ["--per_device_train_batch_size=1", f"--gradient_accumulation_steps={job.global_batch}"]
+    sys.argv = ["train_single.py", *flags, *split * one_at_a_time]
+    runpy.run_module("train_single", run_name="__main__")
+    rows = [json.loads(line) for line in (job.output_dir / "metrics.jsonl").read_text().splitlines()]
+    return [row["loss"] for row in rows], sum(row["tokens"] / row["tokens_per_second"] for row in rows[1:])
+
+
+def run_peer(job: Job, library: str, mode: str) -> tuple[list[float], float]:
+    import datasets
+    import transformers
+
+    opts, tokenizer = job.opts, job.tokenizer
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    steps = [job.train.batch(job.sequences(step)).documents() for step in range(1, job.steps + 1)]
+    if len(set(map(len, steps))) > 1:
+        sys.exit("the steps hold different numbers of documents; use data with one document per sequence")
+    rows = [{"input_ids": ids.tolist(), "labels": labels.tolist()} for step in steps for ids, labels in step]
+    size = 1 if mode == "1xN" else len(steps[0]) // opts.gradient_accumulation_steps
+    settings: dict[str, Any] = {
+        name: getattr(opts, name) for name in ("output_dir", "max_steps", "learning_rate", "fp16", "bf16")
+    }
+    settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": len(steps[0]) // size}
+    settings |= {"train_sampling_strategy": "sequential", "logging_steps": 1, "save_strategy": "no"}
+    settings |= {"report_to": "none", "optim": "adamw_torch_fused", "disable_tqdm": True}
+    if mode != "padded" or opts.gradient_checkpointing:  # TRL turns it on by default
+        settings["gradient_checkpointing"] = opts.gradient_checkpointing
+    ends: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_: Any, **__: Any) -> None:  # logging waits for the device
+            ends.append(time.perf_counter())
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        opts.model_name_or_path, config=job.training_config(), dtype=torch.float32
+    )
+    shared = {"model": model, "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
+    if library == "trl":
+        import trl
+
+        config = trl.SFTConfig(**settings, padding_free=mode == "flat", max_length=None)
+        trainer = trl.SFTTrainer(args=config, processing_class=tokenizer, **shared)
+    else:
+        flat = mode == "flat"
+        collator = (
+            transformers.DataCollatorWithFlattening()
+            if flat
+            else transformers.DataCollatorForSeq2Seq(tokenizer)
+        )
+        trainer = transformers.Trainer(
+            args=transformers.TrainingArguments(**settings), data_collator=collator, **shared
+        )
+    trainer.train()
+    return [row["loss"] for row in trainer.state.log_history if "loss" in row], ends[job.steps - 1] - ends[0]
+
+
+def peak_memory() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "linux":  # getrusage would count the parent's memory too
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def main(contender: str, flags: list[str]) -> None:
+    library, mode = contender.split("/")
+    job = make_job(flags)
+    losses, seconds = (
+        run_surefit(job, flags, mode == "1xN") if library == "surefit" else run_peer(job, library, mode)
+    )
+    print(json.dumps({"losses": losses, "seconds": seconds, "peak": peak_memory()}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])

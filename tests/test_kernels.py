@@ -1,0 +1,117 @@
+"""The fast path's parts against their plain forms."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from running import FIVE_STEPS, assert_same_run, basics, make_job, metrics, train
+
+from surefit import attention, forward, loss, matmul, models
+from surefit.run import Run
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("tokens", [0, 1, 23])
+def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn):
+    monkeypatch.setattr(loss, "CHUNK", 8)
+    monkeypatch.setattr(loss, "TILE", 16)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+    head, hidden, targets = (
+        torch.nn.Linear(12, 51),
+        torch.randn(tokens, 12, requires_grad=True),
+        torch.randint(51, (tokens,)),
+    )
+    losses = loss.head_loss(hidden, head, targets), F.cross_entropy(head(hidden), targets, reduction="sum")
+    torch.testing.assert_close(
+        *((each, torch.autograd.grad(0.3 * each, [hidden, *head.parameters()])) for each in losses)
+    )
+
+
+def stand_in_kernel(q, k, v, offsets, _offsets, longest, _longest, *, scale, window_size, enable_gqa):
+    """varlen_attn has no CPU kernel. This one keeps its signature and its [tokens, heads, size] layout."""
+    assert window_size == (-1, 0) and offsets.dtype == torch.int32 and longest == offsets.diff().max()
+    document = torch.bucketize(torch.arange(len(q)), offsets, right=True)
+    mask = (document[:, None] == document).tril()
+    heads = (x.transpose(0, 1) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+
+
+def leaking_kernel(q, k, v, offsets, *_, **settings):
+    return stand_in_kernel(q, k, v, offsets[[0, -1]], None, len(q), None, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "chosen", "message"),
+    [
+        (stand_in_kernel, attention.VARLEN, ""),
+        (leaking_kernel, attention.LOOP, "differs"),
+        (attention.varlen_attn, attention.LOOP, "does not run here"),
+    ],
+)
+def test_the_gpu_kernel_is_checked_and_falls_back(monkeypatch, capsys, kernel, chosen, message):
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    assert (
+        attention.checked_kernel(tiny.make_model("llama").config, CPU, torch.bfloat16, [9, 1, 30]) == chosen
+    )
+    shown = capsys.readouterr().out
+    assert message in shown and bool(shown) == bool(message)
+
+
+def count_graphs():
+    original = Run.log_step
+
+    def log_step(*arguments):
+        with open("graphs", "a") as file:
+            print(torch._dynamo.utils.counters["stats"]["unique_graphs"], file=file)
+        original(*arguments)
+
+    Run.log_step = log_step
+
+
+@pytest.mark.slow
+def test_compiled_blocks_train_the_same_and_do_not_recompile_for_new_lengths(zoo, pairs):
+    flags = ("--config_name", zoo["gpt_neox"], "--train_file", pairs, FIVE_STEPS)
+    train(*flags, "--output_dir plain")
+    train(
+        *flags,
+        "--output_dir out --torch_compile",
+        prelude=count_graphs,
+        env={"TORCHINDUCTOR_COMPILE_THREADS": "1"},
+    )
+    assert_same_run("out", "plain")
+    graphs = Path("graphs").read_text().split()
+    assert len(set(metrics(key="tokens").values())) > 3 and len(set(graphs)) == 1 and int(graphs[0]) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("flags", ["--fp16", "--bf16 --torch_compile", "--low_memory --max_grad_norm 0"])
+def test_on_a_gpu_the_fast_path_follows_the_cpu(zoo, pairs, family, flags):
+    train(
+        basics(zoo[family], pairs, "cpu"),
+        FIVE_STEPS,
+        flags.replace("--torch_compile", ""),
+        env={"CUDA_VISIBLE_DEVICES": ""},
+    )
+    result = train(basics(zoo[family], pairs), FIVE_STEPS, flags).expect(0, "on cuda")
+    assert ("variable-length attention," in result.stdout) == (torch.cuda.get_device_capability() >= (8, 0))
+    assert metrics() == pytest.approx(metrics("cpu"), abs=2e-2)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_micro_batch_never_waits_for_the_device(zoo, pairs):
+    job, device = make_job(basics(zoo["llama"], pairs), "--bf16"), models.best_device()
+    model = models.load_model(job, device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in forward.prefetch(job.micro_batches(1), device):
+            with models.autocast(job, device):
+                summed = forward.summed_loss(model, batch)
+            summed.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert summed.isfinite()

@@ -1,0 +1,67 @@
+"""LoRA and --low_memory."""
+
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import torch
+from running import FIVE_STEPS, basics, load, metrics, train
+from safetensors.torch import load_file
+
+from surefit import optim
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+def test_lora_gives_a_merged_model_and_an_adapter_that_peft_loads(zoo, pairs, kind):
+    train(basics(zoo[kind], pairs), FIVE_STEPS, "--lora_rank 4 --gradient_checkpointing")
+    ids = torch.arange(2, 40)[None]
+    before, merged = load(zoo[kind])(ids).logits, load("out")(ids).logits
+    adapted = peft.PeftModel.from_pretrained(load(zoo[kind]), "out/adapter")(ids).logits
+    torch.testing.assert_close(merged, adapted, atol=1e-5, rtol=0)
+    assert (merged - before).abs().max() > 1e-3
+    assert torch.equal(
+        load("out").get_input_embeddings().weight, load(zoo[kind]).get_input_embeddings().weight
+    )
+    assert all(".lora_" in name for name in load_file("out/checkpoint-5/adapter.safetensors"))
+
+
+def test_stochastic_rounding_keeps_updates_that_rounding_to_nearest_loses():
+    torch.manual_seed(0)
+    for start in (1.0, -1.0):
+        kept = lost = torch.full((100_000,), start, dtype=torch.bfloat16)
+        for _ in range(100):
+            kept, lost = (
+                optim.round_stochastically(kept.float() + 1e-4).bfloat16(),
+                (lost.float() + 1e-4).bfloat16(),
+            )
+        assert kept.float().mean() == pytest.approx(start + 0.01, abs=2e-4) and (lost == start).all()
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "llama"])
+def test_updating_in_the_backward_pass_equals_updating_after_it(family):
+    ids, results = torch.arange(1, 30)[None], []
+    for in_backward in (True, False):
+        model = tiny.make_model(family)
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        optimizer = optim.Adafactor(optim.parameter_groups(model, 0.1), 1e-3, in_backward)
+        for _ in range(3):
+            model(ids, labels=ids).loss.backward()
+            assert all((parameter.grad is None) == in_backward for parameter in model.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_low_memory_follows_the_float32_run(zoo, pairs):
+    flags = (
+        "--max_steps 30 --learning_rate 3e-4 --validation_file",
+        tiny.write_rows(Path("v.jsonl"), tiny.pair_rows(9, 1)),
+    )
+    train(basics(zoo["trained"], pairs, "exact"), *flags, "--optim adafactor --max_grad_norm 0")
+    train(basics(zoo["trained"], pairs), *flags, "--low_memory")
+    exact, low = metrics("exact", "eval_loss"), metrics(key="eval_loss")
+    assert low[30] == pytest.approx(exact[30], rel=0.02) and exact[30] < 0.9 * exact[0]
+    assert metrics(key="grad_norm")[1] == pytest.approx(metrics("exact", "grad_norm")[1], rel=0.05)
+    assert load("out").dtype == torch.bfloat16

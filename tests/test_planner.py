@@ -1,0 +1,70 @@
+"""The planner's estimate against the live tensors of real runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+from running import ROOT, basics, batch, make_job, train
+
+from benchmarks import live_tensors
+from surefit import planner
+
+pytestmark = pytest.mark.slow
+# Activations dominate the first, and parameters the second.
+LONG, SHORT = "--block_size 256 " + batch(4), "--block_size 32 " + batch(1)
+
+
+def zero(name):
+    return f"--deepspeed {ROOT}/ds_configs/{name}.json"
+
+
+CASES = [
+    ("gpt_neox", "train_single.py", LONG),
+    ("gpt_neox", "train_single.py", SHORT),
+    ("gpt_neox", "train_single.py", f"{LONG} --bf16 --optim adafactor --gradient_accumulation_steps 2"),
+    ("gpt_neox", "train_single.py", f"{SHORT} --low_memory"),
+    ("gpt2", "train_single.py", f"{LONG} --dropout 0.1"),
+    ("gpt2", "train_single.py", f"{SHORT} --optim adafactor --gradient_accumulation_steps 2"),
+    ("gptj", "train_single.py", f"{LONG} --gradient_checkpointing"),
+    ("gptj", "train_single.py", f"{SHORT} --fp16"),
+    ("gptj", "train_single.py", f"{LONG} --lora_rank 8"),
+    ("llama", "train_single.py", LONG),
+    ("llama", "train_single.py", f"{LONG} --bf16"),
+    ("llama", "train_single.py", f"{LONG} --low_memory"),
+    ("llama", "train_single.py", f"{LONG} --lora_rank 8 --bf16 --torch_dtype bfloat16"),
+    ("gpt_neox", "train_tp.py", f"{LONG} --bf16"),
+    ("llama", "train_tp.py", f"{SHORT} --optim adafactor"),
+    ("llama", "train_pp.py", f"{LONG} --gradient_accumulation_steps 3"),
+    ("gpt_neox", "train_pp.py", f"{SHORT} --gradient_accumulation_steps 3 --gradient_checkpointing"),
+    ("gpt_neox", "train_deepspeed.py", f"{SHORT} {zero('zero0')} --bf16"),
+    ("gpt_neox", "train_deepspeed.py", f"{SHORT} {zero('zero1')}"),
+    ("gpt2", "train_deepspeed.py", f"{SHORT} {zero('zero2')} --bf16 --gradient_accumulation_steps 2"),
+    ("gpt2", "train_deepspeed.py", f"{SHORT} {zero('zero2_offload')}"),
+    ("gpt_neox", "train_deepspeed.py", f"{SHORT} {zero('zero3')}"),
+    ("llama", "train_deepspeed.py", f"{LONG} {zero('zero3')} --bf16"),
+    ("llama", "train_deepspeed.py", f"{SHORT} {zero('zero3')} --bf16 --gradient_accumulation_steps 2"),
+    ("gptj", "train_deepspeed.py", f"{SHORT} {zero('zero3_offload')} --bf16"),
+    ("gptj", "train_deepspeed.py", f"{SHORT} {zero('zero2')}"),
+    ("llama", "train_deepspeed.py", f"{SHORT} {zero('zero1')} --bf16 --gradient_accumulation_steps 2"),
+]
+
+
+@pytest.mark.parametrize(("family", "script", "flags"), CASES, ids=range(len(CASES)))
+def test_within_a_tenth_of_the_measured_peak(family, script, flags):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 6, "vocab_size": 3001}
+    sizes |= {
+        "llama": {"intermediate_size": 384, "head_dim": 16},
+        "gpt_neox": {"intermediate_size": 512},
+    }.get(family, {})
+    Path("book.txt").write_text(" ".join(tiny.sentences(600)), "utf-8")
+    arguments = (basics(tiny.save(Path("model"), tiny.make_model(family, **sizes)), "book.txt"), flags)
+    arguments += ("--max_steps 3 --save_strategy no",)
+    ranks = None if script == "train_single.py" else 2
+    shown = train(*arguments, script=script, ranks=ranks, prelude=live_tensors.watch).stdout
+    measured = max(map(int, re.findall(r"live tensors (\d+)", shown)))
+    estimate = planner.estimate(make_job(*arguments, script=script, devices=ranks or 1), accelerator=False)
+    print(
+        f"estimated / measured: {estimate.peak / measured:.3f} {family} {script} {flags} {measured} {estimate}"
+    )
+    assert estimate.peak == pytest.approx(measured, rel=0.1)

@@ -1,0 +1,55 @@
+"""The recipes as written, on tiny models; and whether each fits its card at full size."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from running import ROOT, basics, command, load, metrics
+
+from benchmarks import recipe_memory
+
+pytestmark = pytest.mark.slow
+RECIPES = sorted(path.stem for path in (ROOT / "recipes").iterdir())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_a_tiny_model(recipe):
+    family = "gpt2" if "rugpt3" in recipe else "gpt_neox"
+    model = tiny.save(Path("model"), tiny.make_model(family, max_position_embeddings=2048).half())
+    rows = [
+        {"instruction": r["prompt"], "output": r["completion"], "context": r["completion"]}
+        for r in tiny.pair_rows(9)
+    ]
+    flags = [*basics(model, tiny.write_rows(Path("rows.json"), rows)), "--max_steps", "2"]
+    if "tpu" in recipe:
+        flags = [
+            "--config_name",
+            model,
+            "--tokenizer_name",
+            model,
+            *flags[2:],
+            "--gradient_accumulation_steps",
+            "1",
+        ]
+    if "zero3" in recipe or "rugpt3" in recipe:  # DeepSpeed has no fp16 on most CPUs
+        flags += ["--fp16", "false", "--bf16"]
+    if "zero3" in recipe:  # the documented command: DeepSpeed's launcher starts one rank, which starts two
+        flags += ["--nproc_per_node=2"]
+    result = command(ROOT / f"recipes/{recipe}.sh", flags).expect(0, "done")
+    assert 2 in metrics()
+    if "zero3" in recipe:
+        assert "steps of 128 sequences" in result.stdout
+    if "a100" in recipe:
+        assert load("out").dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "devices", "gib"), recipe_memory.CASES, ids=[c[0] for c in recipe_memory.CASES]
+)
+def test_a_recipe_fits_its_card_with_room_to_spare(recipe, shape, devices, gib, tmp_path):
+    assert recipe_memory.estimate(recipe, shape, devices, tmp_path) <= gib - 1.5
+
+
+def test_every_recipe_has_an_estimate():
+    assert sorted({case[0] for case in recipe_memory.CASES}) == RECIPES
