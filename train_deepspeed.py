@@ -43,7 +43,7 @@ def train(opts: Options) -> None:
         optim.set_learning_rate(optimizer, job.learning_rate(step))
         step_loss = torch.zeros((), device=device)
         for batch in forward.prefetch(zero.in_step(job, job.micro_batches(step, ranks.rank)), device):
-            # Divided by the targets of the whole step, so that ranks and accumulation do not change the loss.
+            # Divided by the whole step's targets, so that how a step is split does not matter.
             loss = engine(batch) / batch.step_targets
             engine.backward(loss * ranks.size, scale_wrt_gas=False)  # the engine averages over ranks
             step_loss += loss.detach()

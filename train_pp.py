@@ -49,7 +49,7 @@ def train(opts: Options) -> None:
 
     def micro_loss(hidden: torch.Tensor, number: torch.Tensor) -> torch.Tensor:
         batch = stage.batches[int(number)]
-        # Divided by the targets of the whole step, so that micro-batches do not change the loss.
+        # Divided by the whole step's targets, so that how a step is split does not matter.
         loss = stage.summed_loss(hidden, batch) / batch.step_targets
         step_loss.add_(loss.detach())
         return loss * scaler.scale

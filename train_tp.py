@@ -52,7 +52,7 @@ def train(opts: Options) -> None:
         step_loss = torch.zeros((), device=device)
         for batch in forward.prefetch(job.micro_batches(step, data_rank), device):
             with models.autocast(job, device):
-                # Divided by the targets of the whole step, so that ranks and accumulation do not change the loss.
+                # Divided by the whole step's targets, so that how a step is split does not matter.
                 loss = forward.summed_loss(model, batch) / batch.step_targets
             (loss * scaler.scale).backward()
             step_loss += loss.detach()

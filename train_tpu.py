@@ -60,7 +60,7 @@ def train(opts: Options) -> None:
     @partial(jax.jit, donate_argnums=(0, 1), out_shardings=(weight_layout, moment_layout, None, None))
     def update(weights: Any, moments: Any, batches: Rows, targets: Array, rate: Array, seed: Array) -> tuple:
         def loss_of(weights: Any, batch: Rows, key: Array) -> Array:
-            # Divided by the targets of the whole step, so that devices and accumulation do not change the loss.
+            # Divided by the whole step's targets, so that how a step is split does not matter.
             return model(weights).summed_loss(*batch, key) / targets
 
         def accumulate(totals: Any, micro: tuple[Rows, Array]) -> tuple[Any, None]:

@@ -57,7 +57,7 @@ def matrix_product_rate(job: Job) -> float:
 
 
 def useful_work(job: Job) -> tuple[int, float]:
-    """Tokens and FLOPs of the timed steps, without padding or recomputation, and with the head on targets only."""
+    """Tokens and FLOPs of the timed steps: no padding, no recomputation, the head on targets only."""
     head = job.skeleton.get_output_embeddings().weight
     body = sum(
         p.numel()
@@ -124,8 +124,10 @@ def main() -> None:
         gap = max(abs(a - b) for run in runs[name] for a, b in zip(run["losses"], base_losses, strict=True))
         worst = max(worst, gap)
         print(
-            f"| {name} | {tokens / seconds:.0f} ({min(speeds):.0f}-{max(speeds):.0f}) | {base_seconds / seconds:.2f} "
-            f"| {peak / 2**30:.2f} | {peak / base_peak:.2f} | {flops / seconds / median(rates):.0%} | {gap:.0e} |"
+            f"| {name} | {tokens / seconds:.0f} ({min(speeds):.0f}-{max(speeds):.0f}) "
+            f"| {base_seconds / seconds:.2f} "
+            f"| {peak / 2**30:.2f} | {peak / base_peak:.2f} | "
+            f"{flops / seconds / median(rates):.0%} | {gap:.0e} |"
         )
     if worst > (2e-3 if job.opts.arithmetic == "float32" else 5e-2):
         sys.exit("the losses disagree, so the contenders did not do the same work")

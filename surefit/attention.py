@@ -75,7 +75,7 @@ def choose_kernel(model: Any, device: torch.device, dtype: torch.dtype, lengths:
 
 
 def checked_kernel(config: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> str:
-    """The GPU kernel, if its output and gradients match the loop's on these documents and this model's heads."""
+    """The GPU kernel, if its output and gradients match the loop's for these documents and heads."""
     documents = Documents(lengths, offsets_of(lengths).to(device))
     generator = torch.Generator().manual_seed(0)
     heads = (config.num_attention_heads, key_value_heads(config), key_value_heads(config))

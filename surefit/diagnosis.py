@@ -55,9 +55,7 @@ class Diagnosis:
             self._show_job(self.job)
         say()
         console.show_findings(self.report.findings)
-        for reason in dict.fromkeys(skip["reason"] for skip in self.report.skipped):
-            names = sorted(skip["id"] for skip in self.report.skipped if skip["reason"] == reason)
-            say(f"skipped [{', '.join(names)}]: {reason}", "dim")
+        self.report.show_skipped()
         errors, warnings = (
             sum(f.severity == kind for f in self.report.findings) for kind in ("error", "warning")
         )
@@ -78,7 +76,8 @@ class Diagnosis:
             loss, count = self.first_loss
             what = "that batch" if count == len(job.sequences(1)) else f"its first {count} sequences"
             say(
-                f"the model's loss on {what}: {loss:.2f} (guessing gives {math.log(job.sizes.vocab_size):.1f})"
+                f"the model's loss on {what}: {loss:.2f} (guessing "
+                f"gives {math.log(job.sizes.vocab_size):.1f})"
             )
         if self.estimate and self.capacity:
             peak, room = gib(self.estimate.peak), f"{gib(self.capacity.size)} of {self.capacity.name}"

@@ -25,7 +25,10 @@ def counts(job: Job) -> dict[str, int]:
 
 
 def summary(job: Job) -> str:
-    line = "{documents:,} documents in {sequences:,} sequences: {tokens:,} tokens, {target_tokens:,} of them targets"
+    line = (
+        "{documents:,} documents in {sequences:,} sequences: "
+        "{tokens:,} tokens, {target_tokens:,} of them targets"
+    )
     layout = (
         f"{job.template.name} template"
         if job.train.cache.kind == "examples"
@@ -42,7 +45,10 @@ def lengths(job: Job) -> str:
     p50, p90, p99 = np.percentile(values, [50, 90, 99], method="higher")
     heights, _ = np.histogram(values, 20)
     bars = "".join(" ▁▂▃▄▅▆▇█"[-(-8 * height // heights.max())] for height in heights)
-    return f"tokens per document: p50 {p50:,}, p90 {p90:,}, p99 {p99:,}; {values.min():,} {bars} {values.max():,}"
+    return (
+        f"tokens per document: p50 {p50:,}, p90 {p90:,}, p99 {p99:,}; "
+        f"{values.min():,} {bars} {values.max():,}"
+    )
 
 
 def _decode(job: Job, ids: np.ndarray) -> str:

@@ -92,25 +92,34 @@ def check_claim(job: Job) -> None:
             )
             raise _refusal(message, f"move them away, or {_ELSEWHERE}")
     elif not opts.overwrite_output_dir:
-        now, then = identity(job), record["identity"]
-        changed = differences(then["fixed"], now["fixed"])
-        if not (asked and asked.parent == folder.resolve()):
-            changed += differences(then["settings"], now["settings"])
-        saved = [step for step, path in checkpoints(folder).items() if (path / MANIFEST).exists()]
-        reached = max([record.get("finished") or 0, *saved])
-        if reached > job.steps and not asked:
-            changed.append(f"it reached step {reached}, and this one ends at {job.steps}")
-        if record.get("finished") not in (None, job.steps) and not (saved or asked):
-            changed.append(f"it ended at step {reached} and kept no checkpoint to go on from")
-        if changed:
-            raise _refusal(
-                f"{folder} holds another run: {'; '.join(changed)}",
-                f"restore those, {_ELSEWHERE}, or pass --overwrite_output_dir to delete that run",
-            )
+        _check_same_run(job, record, asked)
     if str(opts.resume_from_checkpoint).lower() == "true" and (
         opts.overwrite_output_dir or not checkpoints(folder)
     ):
         raise _refusal(f"--resume_from_checkpoint: {folder} has no checkpoint to keep", "drop the flag")
+
+
+def _check_same_run(job: Job, record: dict[str, Any], asked: Path | None) -> None:
+    folder, now, then = job.output_dir, identity(job), record["identity"]
+    saved = [step for step, path in checkpoints(folder).items() if (path / MANIFEST).exists()]
+    has_trained = (folder / METRICS).exists() and b'"loss"' in (folder / METRICS).read_bytes()
+    if not (saved or record["exported"] or has_trained):
+        return  # it failed before its first step, so there is nothing to lose
+    changed = differences(then["fixed"], now["fixed"])
+    reached = max([record["finished"] or 0, *saved])
+    if reached > job.steps and not asked:
+        changed.append(f"it reached step {reached}, and this one ends at {job.steps}")
+    if record["finished"] not in (None, job.steps) and not (saved or asked):
+        changed.append(f"it ended at step {reached} and kept no checkpoint to go on from")
+    fix = f"restore those, {_ELSEWHERE}, or pass --overwrite_output_dir to delete that run"
+    if saved and not changed:
+        fix += (
+            f"; to go on with the new settings, pass --resume_from_checkpoint {folder}/checkpoint-{saved[-1]}"
+        )
+    if not (asked and asked.parent == folder.resolve()):
+        changed += differences(then["settings"], now["settings"])
+    if changed:
+        raise _refusal(f"{folder} holds another run: {'; '.join(changed)}", fix)
 
 
 def _check_checkpoint(job: Job, path: Path, manifest: dict[str, Any]) -> None:

@@ -37,7 +37,8 @@ class Job:
         self.tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or model, opts.trust_remote_code)
         if not (self.tokenizer.eos_token or "").strip():
             raise UserError(
-                f"the tokenizer's end-of-text token is {self.tokenizer.eos_token!r}, so the model could never stop",
+                f"the tokenizer's end-of-text token is {self.tokenizer.eos_token!r}, "
+                "so the model could never stop",
                 "set eos_token in its tokenizer_config.json, or pass another --tokenizer_name",
                 "special-tokens",
             )

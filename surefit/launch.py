@@ -31,7 +31,8 @@ def ensure_ranks(opts: Options) -> None:
         if os.environ["WORLD_SIZE"] != "1":
             raise UserError(
                 f"--nproc_per_node is {opts.nproc_per_node}, but the launcher started {started} ranks here",
-                f"drop the flag, or give the launcher the same number (deepspeed --num_gpus {opts.nproc_per_node})",
+                "drop the flag, or give the launcher the same number "
+                f"(deepspeed --num_gpus {opts.nproc_per_node})",
                 "parallel-layout",
             )
     sys.exit(_run_ranks(opts.nproc_per_node or len(machine.gpus()) or 1))
@@ -40,6 +41,8 @@ def ensure_ranks(opts: Options) -> None:
 def report_error(message: str) -> None:
     """Print an error. Among self-started ranks only the first is kept: the others follow from it."""
     if MEETING not in os.environ:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(5)  # if the first rank has the same error, its launcher ends this one meanwhile
         print(message, file=sys.stderr, flush=True)
         return
     with suppress(FileExistsError), open(Path(os.environ[MEETING], "error"), "x", **_ANY_TEXT) as file:

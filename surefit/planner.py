@@ -135,7 +135,8 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     working = activations.in_backward(job, tokens, share.split)
 
     state, in_update = _zero_state(job, share, accelerator) if job.zero else _state(job, share)
-    # Gradients exist during the forward pass only if an earlier micro-batch left them, or the engine reserves them.
+    # Gradients exist during the forward pass only if an earlier micro-batch left them, or the engine
+    # reserves them.
     reserved = (
         opts.gradient_accumulation_steps > 1 or opts.script == TPU or bool(job.zero and job.zero.stage == 3)
     )

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from surefit import checks, console, display, folder
+from surefit import checks, console, display, folder, weights
+from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe
 from surefit.data.batches import MicroBatch
 from surefit.errors import Finding, UserError
@@ -26,12 +27,15 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
             folder.check_claim(job)
             console.say(f"this run is finished: the model is in {job.output_dir}")
             return True
-        findings = checks.before_loading(job).findings
+        report = checks.before_loading(job)
         if job.zero:
             console.say(job.zero.describe())
         console.say(display.summary(job))
         display.show_first_batch(job)
-        _judge(job, findings)
+        _judge(job, report)
+        if waiting := [skip["id"] for skip in report.skipped if skip["reason"] == NOT_DOWNLOADED]:
+            weights.require_files(opts.model_name_or_path or "")
+            _judge(job, checks.before_loading(job, waiting))
         return False
 
     if ranks.on_first(examine):
@@ -40,14 +44,15 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
 
 
 def check_loaded_model(job: Job, summed_loss: Callable[[MicroBatch], float], model: Any = None) -> None:
-    """Judge the model's first losses before the first update. Every rank calls it, as the loss may need all."""
-    findings = checks.after_loading(Probe(job, summed_loss, model)).findings
-    job.ranks.on_first(lambda: _judge(job, findings))
+    """Judge the model's losses before the first update. Every rank calls it: a loss may need them all."""
+    report = checks.after_loading(Probe(job, summed_loss, model))
+    job.ranks.on_first(lambda: _judge(job, report))
 
 
-def _judge(job: Job, findings: list[Finding]) -> None:
-    errors = [finding for finding in findings if finding.severity == "error"]
-    console.show_findings(finding for finding in findings if finding not in errors)
+def _judge(job: Job, report: checks.Report) -> None:
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    console.show_findings(finding for finding in report.findings if finding not in errors)
+    report.show_skipped()
     if errors:
         listed = "\n".join(console.describe(error).plain for error in errors)
         flags = " ".join(f"--ignore_check {name}" for name in dict.fromkeys(error.id for error in errors))

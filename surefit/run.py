@@ -186,7 +186,10 @@ class Run:
             }
             row |= {"tokens_per_second": tokens / seconds} | ({"loss_scale": loss_scale} if opts.fp16 else {})
             norm = f"grad norm {grad_norm:.3g}" if math.isfinite(grad_norm) else "overflow, step skipped"
-            line = f"step {step}/{job.steps}  loss {loss:.4f}  {norm}  rate {rate:.2e}  {tokens / seconds:,.0f} tokens/s"
+            line = (
+                f"step {step}/{job.steps}  loss {loss:.4f}  {norm}  rate "
+                f"{rate:.2e}  {tokens / seconds:,.0f} tokens/s"
+            )
             self.monitor.log(row, line if console.out.is_terminal else f"{line}  {left}")
 
     def log_evaluation(self, summed_loss: float) -> None:

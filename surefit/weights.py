@@ -28,7 +28,8 @@ def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
             )
     except ValueError as error:
         raise UserError(
-            f"no causal language model can be built from this {config.model_type} config: {first_line(error)}",
+            "no causal language model can be built from this "
+            f"{config.model_type} config: {first_line(error)}",
             "use a decoder such as GPT-2, GPT-J, GPT-NeoX or Llama",
         ) from None
 
@@ -90,6 +91,11 @@ def pretrained_files(name: str, download: bool = True) -> TensorFiles | None:
             return Path(hf_hub_download(name, file, local_files_only=not download))
         except EntryNotFoundError:
             return None
+        except OSError as error:
+            message = f"cannot download {file} of {name}: {first_line(error)}"
+            raise UserError(
+                message, "check the network, the disk and your access", "missing-weights"
+            ) from None
 
     for whole in ("model.safetensors", "pytorch_model.bin"):
         if path := find(whole):
@@ -102,16 +108,26 @@ def pretrained_files(name: str, download: bool = True) -> TensorFiles | None:
     return None
 
 
+def require_files(name: str) -> TensorFiles:
+    if files := pretrained_files(name):
+        return files
+    raise UserError(
+        f"no weights were found for {name}, or one of its shards is absent",
+        "check the folder or the network; for random weights, use --config_name",
+        "missing-weights",
+    )
+
+
 def starting_weights(model: Any, name: str | None, seed: int) -> Source:
     """For the four families: the pretrained weights, or random ones that are the same in every layout."""
-    files = pretrained_files(name) if name else None
+    files = require_files(name) if name else None
     shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
 
     def source(key: str) -> torch.Tensor:
         key = model.all_tied_weights_keys.get(key, key)
         if files and (on_disk := files.key_for(model, key)) and files.shapes[on_disk] == shapes[key]:
             return files[on_disk]
-        return _random(model.config, key, shapes[key], seed)  # `missing-weights` has told of any gap
+        return _random(model.config, key, shapes[key], seed)  # only if `missing-weights` was ignored
 
     return source
 

@@ -151,13 +151,19 @@ class ZeroState(State):
         elif kind == "step":
             for flat in self._optimized():
                 self.optimizer.state[flat]["step"].copy_(whole)
-        else:
-            # ZeRO-3 cuts equal parts, and fails on a tensor that does not divide among the ranks.
-            padded = F.pad(whole.float().flatten(), (0, self.job.devices))
+        elif self.engine.zero_optimization_stage() == 3:
+            # Its setter for whole tensors fails on a size that does not divide among the ranks.
+            size = parameter.ds_tensor.numel()
+            part = whole.flatten()[self.job.ranks.rank * size :][:size].float()
+            part = F.pad(part, (0, size - len(part)))
             if kind == WEIGHT:
-                ds.safe_set_full_fp32_param(parameter, padded)
+                ds.safe_set_local_fp32_param(parameter, part)
             else:
-                ds.safe_set_full_optimizer_state(parameter, padded, kind)
+                ds.safe_set_local_optimizer_state(parameter, part, kind)
+        elif kind == WEIGHT:
+            ds.safe_set_full_fp32_param(parameter, whole.float())
+        else:
+            ds.safe_set_full_optimizer_state(parameter, whole, kind)
 
     @property
     def _loss_scaler(self) -> Any:

@@ -36,14 +36,23 @@ _PASSED_ON = (
     "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping", "fp16", "bf16",
     "zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "steps_per_print",
     "wall_clock_breakdown", "memory_breakdown", "dump_state", "communication_data_type", "prescale_gradients",
-    "gradient_predivide_factor", "disable_allgather", "data_types", "comms_logger", "flops_profiler", "timers",
-    "tensorboard", "csv_monitor", "aio", "log_level",
+    "gradient_predivide_factor", "disable_allgather", "data_types", "comms_logger", "flops_profiler",
+    "timers", "tensorboard", "csv_monitor", "aio", "log_level",
 )  # fmt: skip
 _INNER_KEYS = {
     "optimizer": ("type", "params", "legacy_fusion"),
-    "optimizer.params": ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "torch_adam", "adam_w_mode", "bias_correction"),
+    "optimizer.params": (
+        "lr",
+        "betas",
+        "eps",
+        "weight_decay",
+        "max_grad_norm",
+        "torch_adam",
+        "adam_w_mode",
+        "bias_correction",
+    ),
     "scheduler": ("type", "params"),
-}  # fmt: skip
+}
 
 
 @dataclass

@@ -83,7 +83,7 @@ def test_every_id_has_a_check_and_a_section_in_the_manual():
 
 
 def test_healthy_oddities_raise_nothing(zoo):
-    """Pad and start equal to end-of-text, spare rows, unused reserved tokens, split letters, an extra column."""
+    """Pad and start equal to end-of-text, spare rows, unused tokens, split letters, an extra column."""
     tokenizer = tiny.byte_tokenizer(pad_token=tiny.EOS, bos_token=tiny.EOS, unk_token=tiny.EOS)
     roomy = tiny.save(Path("roomy"), tiny.make_model("gpt2", vocab_size=448), tokenizer)
     rows = [row | {"url": "x"} for row in tiny.pair_rows(9)] + [{"prompt": "뷁 Щ", "completion": "ёж 똠"}]

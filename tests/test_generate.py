@@ -23,7 +23,7 @@ ANSWERS = {
 
 @pytest.fixture(scope="module")
 def tuned(zoo, tmp_path_factory):
-    """A model that has learned ANSWERS by heart. Its tokenizer also makes token_type_ids, which it refuses."""
+    """A model that knows ANSWERS by heart. Its tokenizer makes token_type_ids, which it refuses."""
     folder = tmp_path_factory.mktemp("tuned")
     data = tiny.write_rows(folder / "rows.jsonl", [{"question": q, "answer": a} for q, a in ANSWERS.items()])
     tiny.byte_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"]).save_pretrained(

@@ -65,6 +65,7 @@ def test_within_a_tenth_of_the_measured_peak(family, script, flags):
     measured = max(map(int, re.findall(r"live tensors (\d+)", shown)))
     estimate = planner.estimate(make_job(*arguments, script=script, devices=ranks or 1), accelerator=False)
     print(
-        f"estimated / measured: {estimate.peak / measured:.3f} {family} {script} {flags} {measured} {estimate}"
+        f"estimated / measured: {estimate.peak / measured:.3f} "
+        f"{family} {script} {flags} {measured} {estimate}"
     )
     assert estimate.peak == pytest.approx(measured, rel=0.1)

@@ -31,6 +31,7 @@ from safetensors.torch import load_file
 from surefit import forward, models, schedule
 from surefit.errors import UsageError
 from surefit.options import SCRIPTS
+from surefit.run import Run
 
 
 def test_flag_spellings():
@@ -108,7 +109,10 @@ def test_schedules_equal_transformers(kind):
 
 
 def test_what_a_run_leaves_behind(zoo, pairs):
-    flags = "--num_train_epochs 2 --logging_steps 4 --logging_first_step --eval_strategy epoch --save_strategy epoch"
+    flags = (
+        "--num_train_epochs 2 --logging_steps 4 --logging_first_step "
+        "--eval_strategy epoch --save_strategy epoch"
+    )
     arguments = (
         basics(zoo["gpt_neox"], pairs),
         batch(2, 2),
@@ -234,6 +238,15 @@ def test_out_of_memory_ends_with_flags_that_help(zoo, pairs):
         "--gradient_checkpointing",
         "--per_device_train_batch_size 1 --gradient_accumulation_steps 8",
     )
+
+
+def fail_in_the_first_step():
+    Run.log_step = lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_a_run_that_never_finished_a_step_does_not_block_its_folder(zoo, pairs):
+    run("train_single.py", basics(zoo["gpt2"], pairs), prelude=fail_in_the_first_step).expect(1)
+    train(basics(zoo["gpt2"], pairs), batch(2), "--max_steps 1")
 
 
 def wandb_history(file):

@@ -12,9 +12,10 @@ from surefit.checks.layout import deepspeed_config
 from surefit.errors import UserError
 
 HUGGING_FACE = """{
-  "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16, "hysteresis": 2, "min_loss_scale": 1},
+  "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16, "min_loss_scale": 1},
   "bf16": {"enabled": "auto"},
-  "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
+  "optimizer": {"type": "AdamW",
+                "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
   "scheduler": {"type": "WarmupLR",
                 "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
   "zero_optimization": {
@@ -151,7 +152,8 @@ def pretend_fp16_hardware():
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_fp16_skips_overflows_resumes_its_scale_and_matches_float32(zoo, pairs, arguments, stage):
     config = {"zero_optimization": {"stage": stage}, "fp16": {"initial_scale_power": 24, "hysteresis": 1}}
-    whole = "--learning_rate 1e-3 --lr_scheduler_type constant --max_train_samples 4"  # every step sees the same rows
+    # Every step sees the same rows, so a skipped step only delays the run.
+    whole = "--learning_rate 1e-3 --lr_scheduler_type constant --max_train_samples 4"
     train(basics(zoo["gpt2"], pairs, "single"), whole, "--max_steps 12")
     for steps in (2, 12):
         flags = arguments(config, whole, batch(2), f"--fp16 --max_steps {steps}")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from surefit import console
 from surefit.checks import data, hardware, layout, model, probe, settings, tokenizer
 from surefit.errors import Finding, Skip, UserError
 from surefit.job import Job
@@ -54,6 +55,11 @@ class Report:
         self.findings = sorted(findings, key=lambda finding: order.index(finding.severity))
         self.skipped += [skip for skip in other.skipped if skip not in self.skipped]
 
+    def show_skipped(self) -> None:
+        for reason in dict.fromkeys(skip["reason"] for skip in self.skipped):
+            names = sorted(skip["id"] for skip in self.skipped if skip["reason"] == reason)
+            console.say(f"skipped [{', '.join(names)}]: {reason}", "dim")
+
 
 def skipped(names: Iterable[str], reason: str) -> Report:
     return Report(skipped=[{"id": name, "reason": reason} for name in names])
@@ -63,8 +69,8 @@ def probes_for(job: Job) -> list[str]:
     return [name for name in AFTER_LOADING if job.opts.fp16 or name != "fp16-overflow"]
 
 
-def before_loading(job: Job) -> Report:
-    return _run(BEFORE_LOADING, job, job)
+def before_loading(job: Job, only: Iterable[str] = BEFORE_LOADING) -> Report:
+    return _run({name: BEFORE_LOADING[name] for name in only}, job, job)
 
 
 def after_loading(loaded: probe.Probe) -> Report:

@@ -39,7 +39,8 @@ def stale_cache(job: Job) -> Iterator[Finding]:
         yield Finding(
             "stale-cache",
             "warning",
-            f"{foreign[0]} is another tool's token cache; surefit never opens it, but that tool would reuse it",
+            f"{foreign[0]} is another tool's token cache; "
+            "surefit never opens it, but that tool would reuse it",
             "delete it whenever the data or the tokenizer changes",
         )
 
@@ -65,7 +66,10 @@ def truncation(job: Job) -> Iterator[Finding]:
         longest = int(split.document_lengths.max())
         fix = f"--block_size {longest} fits every row"
         if job.positions and longest > job.positions:
-            fix = f"the longest row has {longest} tokens and the model {job.positions} positions: shorten the rows"
+            fix = (
+                f"the longest row has {longest} tokens and the model "
+                f"{job.positions} positions: shorten the rows"
+            )
         limit, rows = f"--block_size {job.block_size}", f"of {len(split.rows):,} {name} rows"
         if not split.targets.sum():
             fix = fix if longest > job.block_size else "no token is labelled: check the labels and the text"
@@ -109,7 +113,8 @@ def eval_leakage(job: Job) -> Iterator[Finding]:
         yield Finding(
             "eval-leakage",
             "warning",
-            f"{len(leaked):,} of {len(held.rows):,} validation documents ({len(leaked) / len(held.rows):.1%}) "
+            f"{len(leaked):,} of {len(held.rows):,} validation "
+            f"documents ({len(leaked) / len(held.rows):.1%}) "
             f"are training documents too (first: {held.cache.where_is(leaked[0])})",
             "remove them from one side, or the evaluation will flatter the model",
         )

@@ -21,7 +21,10 @@ def _own_gpus(job: Job) -> list[machine.Gpu]:
 def precision_unsupported(job: Job) -> Iterator[Finding]:
     opts, gpus = job.opts, _own_gpus(job)
     if opts.arithmetic == "bfloat16" and (old := [gpu for gpu in gpus if not gpu.bf16]):
-        message = f"GPU {old[0].index} ({old[0].name}) has no bfloat16, which --{'bf16' if opts.bf16 else 'low_memory'} needs"
+        message = (
+            f"GPU {old[0].index} ({old[0].name}) has no bfloat16, "
+            f"which --{'bf16' if opts.bf16 else 'low_memory'} needs"
+        )
         yield Finding(
             "precision-unsupported", "error", message, "use --fp16, with --lora_rank if memory is short"
         )
@@ -141,7 +144,8 @@ def disk_space(job: Job) -> Iterator[Finding]:
         yield Finding(
             "disk-space",
             "warning" if job.gpu_memory else "error",
-            f"{kept} checkpoints of {gib(checkpoint)}, room to write one more, and the model need {gib(needed)}; "
+            f"{kept} checkpoints of {gib(checkpoint)}, room to write one more, "
+            f"and the model need {gib(needed)}; "
             f"{gib(free)} are free in {job.output_dir}",
             "--save_total_limit 1, --save_strategy no, or an --output_dir on a larger disk",
         )

@@ -11,8 +11,9 @@ from surefit import machine, models, pretrained
 from surefit.errors import Finding, Skip, UserError
 from surefit.families import family_of
 from surefit.job import Job
-from surefit.weights import TensorFiles, pretrained_files
+from surefit.weights import TensorFiles, pretrained_files, require_files
 
+NOT_DOWNLOADED = "the weights are large, so they are downloaded and checked only when all else has passed"
 UNTRAINED = "the weights show no sign of training, so any tokenizer fits them equally"
 
 
@@ -26,13 +27,11 @@ def _files(job: Job) -> TensorFiles:
     name = job.opts.model_name_or_path
     if not name:
         raise Skip("the weights start random")
-    download = can_probe(job) or os.path.isdir(name)
-    if files := pretrained_files(name, download):
+    if can_probe(job) or os.path.isdir(name):
+        return require_files(name)
+    if files := pretrained_files(name, download=False):
         return files
-    if not download:
-        raise Skip("the weights are large and not downloaded yet; the trainer checks them as it loads")
-    message = f"{name} holds no weights, or lacks one of its shards"
-    raise UserError(message, "download it again; for random weights, use --config_name", "missing-weights")
+    raise Skip(NOT_DOWNLOADED)
 
 
 def missing_weights(job: Job) -> Iterator[Finding]:
@@ -61,7 +60,7 @@ def is_fresh(job: Job) -> bool:
 
 
 def vocabulary_conflict(job: Job) -> Finding | None:
-    """Compare `--tokenizer_name` with the tokenizer that came with the model. Added tokens are no conflict."""
+    """Compare `--tokenizer_name` with the model's own tokenizer. Added tokens are no conflict."""
     opts = job.opts
     if not opts.model_name_or_path or opts.tokenizer_name in (None, opts.model_name_or_path):
         return None

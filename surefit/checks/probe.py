@@ -123,7 +123,10 @@ def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
     shuffled = probe.mean_loss([random.permutation(window) for window in windows])
     if loss < min(0.8 * chance, 0.75 * shuffled):
         return
-    measured = f"the model's loss on this data is {loss:.1f} ({shuffled:.1f} with its tokens shuffled; guessing gives {chance:.1f})"
+    measured = (
+        f"the model's loss on this data is {loss:.1f} ({shuffled:.1f} with "
+        f"its tokens shuffled; guessing gives {chance:.1f})"
+    )
     if job.train.cache.kind == "ids":
         fix = "these ids come from another tokenizer: tokenize the text again, or give the text itself"
         yield Finding("tokenizer-mismatch", "error", measured, fix)

@@ -71,8 +71,10 @@ def fp16_grad_scaler(job: Job) -> Iterator[Finding]:
         yield Finding(
             "fp16-grad-scaler",
             "note",
-            f'--fp16 on 16-bit weights ends other scripts with "Attempting to unscale FP16 gradients". Here the '
-            f"weights train in float32, which costs {console.gib(4 * job.parameters)} more with their gradients, "
+            "--fp16 on 16-bit weights ends other scripts with "
+            '"Attempting to unscale FP16 gradients". Here the '
+            "weights train in float32, "
+            f"which costs {console.gib(4 * job.parameters)} more with their gradients, "
             f"and are exported as {job.export_dtype}",
         )
     yield from edited_scaler()

@@ -17,9 +17,11 @@ def vocab_mismatch(job: Job) -> Iterator[Finding]:
         yield Finding(
             "vocab-mismatch",
             "error",
-            f"the model has {rows:,} embedding rows, and the tokenizer has {len(beyond):,} tokens beyond them, "
+            f"the model has {rows:,} embedding rows, "
+            f"and the tokenizer has {len(beyond):,} tokens beyond them, "
             f"such as {beyond[0][1]!r} (id {beyond[0][0]})",
-            "use the model's own tokenizer (no pad token is needed), or resize the embeddings and save the model",
+            "use the model's own tokenizer (no pad token is needed), "
+            "or resize the embeddings and save the model",
         )
         return
     for split in job.splits:
@@ -41,7 +43,8 @@ def special_tokens(job: Job) -> Iterator[Finding]:
             yield Finding(
                 "special-tokens",
                 "warning",
-                f"{file} ends text with id {ids[0]}, the tokenizer with {template.eos!r} (id {template.eos_id})",
+                f"{file} ends text with id {ids[0]}, the tokenizer with "
+                f"{template.eos!r} (id {template.eos_id})",
                 "check that this is the model's tokenizer; the export will stop at the tokenizer's token",
             )
     for count, where, marker in flaws(job, "foreign-marker"):
@@ -76,7 +79,8 @@ def round_trip(job: Job) -> Iterator[Finding]:
         if unknown not in ids and back.strip(" ") not in _declared_forms(normalizer, text):
             at = max(0, len(os.path.commonprefix([text, back])) - 10)
             lost.append(
-                f"{text[at : at + 30]!r} comes back as {back[at : at + 30]!r} ({job.train.cache.where(file, line)})"
+                f"{text[at : at + 30]!r} comes back as {back[at : at + 30]!r} "
+                f"({job.train.cache.where(file, line)})"
             )
     if lost:
         severity: Severity = "error" if len(lost) > len(samples) / 2 else "warning"

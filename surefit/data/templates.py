@@ -37,7 +37,7 @@ def _jinja(name: str, starts: bool) -> str:
         f"{{% elif m.role == 'user' %}}{{{{ {ask} + m.content + {asked} }}}}"
         f"{{% elif m.role == 'assistant' %}}{{{{ {cue} + {lead} + m.content + eos_token }}}}"
         f"{{% if not loop.last %}}{{{{ {gap} }}}}{{% endif %}}"
-        "{% else %}{{ raise_exception('the role ' + m.role + ' is not system, user or assistant') }}{% endif %}"
+        "{% else %}{{ raise_exception('the role ' + m.role + ' is unknown to it') }}{% endif %}"
         f"{{% endfor %}}{{% if add_generation_prompt %}}{{{{ {cue} }}}}{{% endif %}}"
     )
 
@@ -176,7 +176,8 @@ class Template:
                     raise ValueError(f"it leaves out the turn of the role {turn['role']!r}")
                 continue
             prompt = self.render(messages[:index], cue=True)
-            # Some templates rewrite earlier turns, or cue with more than they keep. Then the answer is sought.
+            # Some templates rewrite earlier turns, or cue with more than they keep. Then the answer is
+            # sought.
             start = len(prompt) if text.startswith(prompt) else self._answer_start(messages, index)
             found = text.find(said, start)
             if found < 0 or start < at:

@@ -113,7 +113,7 @@ class Decoder(nnx.Module):
         self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
 
     def __call__(self, ids: Array, positions: Array, key: Array | None = None) -> Array:
-        """Hidden states for rows of documents. A document starts wherever its position is 0. `key` enables dropout."""
+        """Hidden states for rows of documents, each starting at position 0. `key` enables dropout."""
         design, family = self.design, FAMILIES[self.design.family]
         x = self._get(f"{design.prefix}.{design.embedding}.weight")[ids]
         if design.padding_id is not None:
