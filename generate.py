@@ -116,7 +116,8 @@ def show(prompt: str, speakers: list[Speaker], answers: tuple[Answer, ...]) -> N
 
 def chat(speakers: list[Speaker]) -> None:
     console.say("Type a message. /reset forgets the conversation; /exit or Ctrl-D ends it.", "dim")
-    speaker, history = speakers[-1], []
+    speaker = speakers[-1]
+    history: Messages = []
     streams = speaker.opts.num_beams == 1 and len(speakers) == 1  # a beam is not known until the end
     with suppress(EOFError):
         while (said := input("> " * sys.stdin.isatty()).strip()) not in ("/exit", "/quit"):

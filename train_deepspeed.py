@@ -45,7 +45,7 @@ def train(opts: Options) -> None:
         for batch in forward.prefetch(zero.in_step(job, job.micro_batches(step, ranks.rank)), device):
             # Divided by the whole step's targets, so that how a step is split does not matter.
             loss = engine(batch) / batch.step_targets
-            engine.backward(loss * ranks.size, scale_wrt_gas=False)  # the engine averages over ranks
+            zero.backward(engine, loss)
             step_loss += loss.detach()
 
         grad_norm = zero.clip_and_step(

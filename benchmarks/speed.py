@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
@@ -43,15 +44,15 @@ def make_job(flags: list[str]) -> Job:
     return job
 
 
-def matrix_product_rate(job: Job) -> float:
-    """The best FLOP/s of a large square product, through the fastest kernel that any contender uses."""
+def matrix_product_rate(job: Job, product: Callable) -> float:
+    """The best FLOP/s of a large square product."""
     device = models.best_device()
     size = 2048 if device.type == "cpu" else 8192
     x = torch.randn(size, size, device=device, dtype=getattr(torch, job.opts.arithmetic))
     seconds = []
-    for _ in range(10):
+    for _ in range(5):
         start = time.perf_counter()
-        matmul.product(x, x)[0, 0].item()
+        product(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
@@ -100,7 +101,7 @@ def main() -> None:
     rates = []
     for _ in range(args.repeats):
         for name in runs:
-            rates.append(matrix_product_rate(job))
+            rates.append(matrix_product_rate(job, matmul.product))
             runs[name].append(measure(name, flags))
 
     print(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from surefit.families import head_size, key_value_heads, mlp_size
+from surefit.families import attention_dropout, head_size, key_value_heads, mlp_size, why_plain
 from surefit.job import Job
 
 
@@ -58,10 +58,10 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
 
     # GPT-NeoX's values are a view that keeps the fused projection alive beside the rotated queries and keys.
     attention = 2 * queries + 2 * keys + (2 * queries if kind == "gpt_neox" else 0)
-    inner = attention + mlp * (3 if _is_like_llama(job) else 1)
+    inner = attention + mlp * (2 + bool(why_plain(job.config)) if _is_like_llama(job) else 1)
     masks = 2 * width * bool(getattr(config, "resid_pdrop", 0) or getattr(config, "hidden_dropout", 0))
     total = tokens * (inputs * kept_input + inner * number + masks * (1 if accelerator else number))
-    if not accelerator and (getattr(config, "attn_pdrop", 0) or getattr(config, "attention_dropout", 0)):
+    if not accelerator and attention_dropout(config):
         # The CPU's fused attention has no dropout, so the scores, their mask and their product are kept.
         total += 3 * 4 * config.num_attention_heads / split * tokens * int(job.train.lengths.max())
     return total + norm_inputs * per_norm(job, tokens)

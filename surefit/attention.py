@@ -55,7 +55,7 @@ def variable_length(
     offsets, longest = kwargs["documents"].offsets, max(kwargs["documents"].lengths)
     # Under autocast, the rotary embedding leaves queries and keys in float32.
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    settings = {
+    settings: dict[str, Any] = {
         "scale": kwargs.get("scaling"),
         "window_size": (-1, 0),
         "enable_gqa": k.shape[1] != q.shape[1],

@@ -89,7 +89,7 @@ def on_disk(ranks: Ranks, write: Any) -> None:
 
 
 def _name_shards(folder: Path, stem: str, files: list[tuple[str, list[str]]]) -> None:
-    places = {}
+    places: dict[str, str] = {}
     for number, (file, names) in enumerate(files, 1):
         final = (
             f"{stem}-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"

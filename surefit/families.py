@@ -92,3 +92,7 @@ def mlp_size(config: Any) -> int:
         or getattr(config, "n_inner", None)
         or 4 * config.hidden_size
     )
+
+
+def attention_dropout(config: Any) -> float:
+    return getattr(config, "attn_pdrop", None) or getattr(config, "attention_dropout", None) or 0.0

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import MethodType
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -116,6 +118,16 @@ def materialize(model: Any, device: torch.device, source: Source, fill: Callable
         model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
 
 
+def _gated_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
+    """Recomputing the gate's activation costs almost nothing, and saves an eighth of a block's memory."""
+
+    def gate(opened: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return mlp.act_fn(opened) * value
+
+    inner = checkpoint(gate, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False)
+    return mlp.down_proj(inner)
+
+
 def choose_path(model: Any, job: Job, device: torch.device) -> str:
     """Set the model up for the fast path where that is right for it, and say which path it takes."""
     opts = job.opts
@@ -127,6 +139,8 @@ def choose_path(model: Any, job: Job, device: torch.device) -> str:
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation | FastGELUActivation):  # one kernel in place of eight
             model.set_submodule(name, torch.nn.GELU("tanh"))
+        elif hasattr(module, "gate_proj") and not opts.torch_compile:
+            module.forward = MethodType(_gated_mlp, module)
     if device.type == "cpu" and opts.arithmetic == "float32" and not opts.torch_compile:
         matmul.speed_up(model)
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"

@@ -47,6 +47,7 @@ class Run:
         self.monitor: Monitor | None = None
         self.step = 0  # the last one finished
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
+        self.record: dict[str, Any] = {}  # run.json, on rank 0
         self._received = 0
         self._cleanup = ExitStack()
 

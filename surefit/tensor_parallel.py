@@ -23,7 +23,7 @@ class VocabularyShard(torch.nn.Module):
 
     def __init__(self, weight: torch.nn.Parameter, padding_idx: int | None) -> None:
         super().__init__()
-        self.weight, self.padding_idx = weight, padding_idx
+        self.weight, self.padding_idx = weight, -1 if padding_idx is None else padding_idx
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         rows, _, start, _ = shard_of(self.weight)
@@ -41,7 +41,8 @@ def shard(model: Any, mesh: DeviceMesh) -> None:
     for block in getattr(model.base_model, family.blocks):
         converted = [name for name in plan if isinstance(block.get_submodule(name), Conv1D)]
         for name in converted:
-            block.set_submodule(name, torch.nn.Linear(*block.get_submodule(name).weight.shape, device="meta"))
+            inputs, outputs = block.get_submodule(name).weight.shape
+            block.set_submodule(name, torch.nn.Linear(inputs, outputs, device="meta"))
         parallelize_module(block, mesh, plan, src_data_rank=None)
         if converted:  # GPT-2: `_reorder` maps between its layout on disk and this one
             block.attn.split_size //= mesh.size()

@@ -83,11 +83,23 @@ def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatc
     ]
 
 
+def _forgotten_scale(engine: Any) -> float:
+    """ZeRO-0 divides gradients by the fp16 loss scale, but never multiplies the loss by it."""
+    is_affected = engine.fp16_enabled() and not engine.zero_optimization()
+    return engine.optimizer.loss_scale_config.cur_scale if is_affected else 1.0
+
+
+def backward(engine: Any, loss: torch.Tensor) -> None:
+    """Gradients must add up over ranks and micro-batches, where the engine would average them."""
+    engine.backward(loss * (engine.dp_world_size * _forgotten_scale(engine)), scale_wrt_gas=False)
+
+
 def clip_and_step(engine: Any) -> float:
     """Update the weights, and return the gradient's norm before clipping."""
     if engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled():
+        scale = _forgotten_scale(engine)
         engine.step()
-        return float(engine.get_global_grad_norm()) if engine.was_step_applied() else torch.inf
+        return float(engine.get_global_grad_norm()) / scale if engine.was_step_applied() else torch.inf
     # ZeRO-0 in float32 reports no norm, so the gradients are reduced early to measure it.
     engine.buffered_allreduce_fallback()
     norm = torch.nn.utils.get_total_norm([p.grad for p in engine.parameters() if p.grad is not None])

@@ -166,10 +166,10 @@ def test_each_rank_loads_about_its_share(zoo, pairs, script, ranks):
 
 
 def test_stages_count_the_embedding_and_the_head(pairs):
-    tiny.save(Path("model"), tiny.make_model("gpt_neox", num_hidden_layers=7, vocab_size=801))
+    tiny.save(Path("model"), tiny.make_model("gpt_neox", num_hidden_layers=6, vocab_size=801))
     job = make_job(basics("model", pairs))
-    assert stage_layers(job, 3) == [range(2), range(2, 6), range(6, 7)]
-    assert stage_layers(job, 7) == [range(i, i + 1) for i in range(7)]
+    assert stage_layers(job, 3) == [range(2), range(2, 5), range(5, 6)]
+    assert stage_layers(job, 6) == [range(i, i + 1) for i in range(6)]
 
 
 def overflow_once_on(rank):

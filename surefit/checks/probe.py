@@ -86,6 +86,12 @@ def _windows(job: Job) -> list[np.ndarray]:
     """Stretches from all over the training data."""
     train, random = job.train, np.random.RandomState(0)
     windows: list[np.ndarray] = []
+    if train.cache.kind == "examples":  # without the template, which is new to any base model
+        for ids in job.template.encode([text for *_, text in train.cache.survey["samples"]]):
+            if len(ids) > 1 and sum(map(len, windows)) < WINDOWS * WINDOW:
+                windows.append(np.array(ids[: min(WINDOW, train.lengths.max())]))
+        if windows:
+            return windows
     for piece in random.randint(len(train.lengths), size=8 * WINDOWS):
         length = min(WINDOW, train.lengths[piece])
         start = train.starts[piece] + random.randint(train.lengths[piece] - length + 1)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from surefit import console
-from surefit.families import head_size
+from surefit.families import attention_dropout, head_size
 from surefit.job import Job
 
 # Both kernels take scaled queries, keys and values as [rows, heads, length, size], the document number
@@ -22,8 +22,9 @@ Attention = Callable[[Array, Array, Array, Array, Callable[[Array], Array]], Arr
 
 def choose(job: Job, mesh: Mesh, length: int) -> Attention:
     config = job.training_config()
-    dropout = getattr(config, "attn_pdrop", 0) or getattr(config, "attention_dropout", 0)
-    reason = why_not_splash(jax.devices()[0].device_kind, length, head_size(config), dropout)
+    reason = why_not_splash(
+        jax.devices()[0].device_kind, length, head_size(config), attention_dropout(config)
+    )
     if job.ranks.first:
         layout = f"{job.data_parallel} data × {job.model_parallel} model mesh, rows of {length}"
         kernel = f"XLA attention ({reason})" if reason else "splash attention"

@@ -44,7 +44,7 @@ def device_memory() -> int | None:
 
 
 def join(opts: Options) -> Ranks:
-    if not jax.config.jax_compilation_cache_dir:
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         jax.config.update("jax_compilation_cache_dir", str(cache_root(opts) / "jax"))
     if not opts.bf16:  # by default, a TPU multiplies float32 in bfloat16
         jax.config.update("jax_default_matmul_precision", "highest")

@@ -50,14 +50,14 @@ def _spec(family: str, name: str, shape: tuple[int, ...], mesh: Mesh) -> P:
 
 def load_weights(job: Job, mesh: Mesh) -> dict[str, Array]:
     """One tensor at a time, from the safetensors files or from the seed, straight to its shards."""
-    source, weights = models.initial_weights(job), {}
-    for name, parameter in job.skeleton.named_parameters():
-        whole, shape = source(name).float().numpy(), tuple(parameter.shape)
-        sharding = NamedSharding(mesh, _spec(job.config.model_type, name, shape, mesh))
-        weights[name] = jax.make_array_from_callback(
-            shape, sharding, lambda index, whole=whole: whole[index].copy()
-        )  # type: ignore[misc]
-    return weights
+    source = models.initial_weights(job)
+
+    def place(name: str) -> Array:
+        whole = source(name).float().numpy()
+        sharding = NamedSharding(mesh, _spec(job.config.model_type, name, whole.shape, mesh))
+        return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index].copy())
+
+    return {name: place(name) for name, _ in job.skeleton.named_parameters()}
 
 
 def like_weights(shapes: Any, weights: dict[str, Array], mesh: Mesh) -> Any:
