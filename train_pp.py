@@ -65,7 +65,8 @@ def train(opts: Options) -> None:
         micro_batches += [MicroBatch.of([])] * (len(numbers) - len(micro_batches))
         stage.batches = [forward.to_device(micro, device) for micro in micro_batches]
         # Forward and backward of all micro-batches, interleaved across the stages.
-        schedule.step(*[numbers] * stage.is_first, number=numbers, target=numbers, return_outputs=False)
+        inputs = [numbers] if stage.is_first else []  # the others receive theirs
+        schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
 
         stage.sum_tied_gradient()
         grad_norm = stage.gradient_norm() / scaler.scale

@@ -27,22 +27,20 @@ def outcome(folder: Path) -> tuple[list[str], list[tuple]]:
 
 
 def live(command: list[str], folder: Path, seconds: float | None) -> tuple[int, float]:
-    """The exit code, and how long it ran after taking the cache's lock, which is when imports are over."""
+    """The exit code, and the time from taking the cache's lock, after the imports, to the last record."""
     for lock in folder.glob("cache/*.lock"):
         lock.unlink()
     places = ["--output_dir", str(folder / "out"), "--data_cache_dir", str(folder / "cache")]
     with subprocess.Popen([sys.executable, *command, *places], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not any(folder.glob("cache/*.lock")):
             time.sleep(0.001)
-        start, record = time.monotonic(), folder / "out/run.json"
+        start = time.time()
         try:
             process.wait(3600 if seconds is None else seconds)
         except subprocess.TimeoutExpired:
             process.kill()
-    is_whole = seconds is None and record.exists()  # then leave out the time that Python takes to exit
-    return process.returncode, time.monotonic() - start - is_whole * (
-        time.time() - record.stat().st_mtime if is_whole else 0
-    )
+    record = folder / "out/run.json"
+    return process.returncode, record.stat().st_mtime - start if record.exists() else 0
 
 
 def main() -> None:

@@ -104,8 +104,10 @@ def main() -> None:
             rates.append(matrix_product_rate(job, matmul.product))
             runs[name].append(measure(name, flags))
 
+    rate, stock = median(rates) / 1e9, matrix_product_rate(job, torch.mm) / 1e9
     print(
-        f"{models.best_device()}, {job.opts.arithmetic}, matrix product {median(rates) / 1e9:.0f} GFLOP/s\n"
+        f"{models.best_device()}, {job.opts.arithmetic}; "
+        f"matrix product {rate:.0f} GFLOP/s, torch.mm {stock:.0f}\n"
     )
     print(
         "| | tokens/s (range) | ratio | peak GiB | ratio | share of matrix rate | loss differs by |\n"

@@ -50,17 +50,24 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
     mlp = mlp_size(config) / split * (getattr(config, "num_experts_per_tok", None) or 1)
 
     # A projection keeps its input. Projections share one copy, unless each casts the input for itself.
-    lora_casts = bool(job.opts.lora_rank) and size.weight == 2 and not job.zero
-    kept_input = 4 if lora_casts and job.opts.arithmetic == "float32" else number
     projections, normed = {"gpt_neox": (2, 2), "gpt2": (2, 2), "gptj": (4, 1)}.get(kind, (5, 2))
-    inputs = (projections if lora_casts or number != size.residual else normed) * width + queries + mlp
+    inputs = (
+        (
+            projections
+            if number != size.residual or (job.opts.lora_rank and number == 2 and not job.zero)
+            else normed
+        )
+        * width
+        + queries
+        + mlp
+    )
     norm_inputs = 1 if kind == "gptj" or getattr(config, "use_parallel_residual", False) else 2
 
     # GPT-NeoX's values are a view that keeps the fused projection alive beside the rotated queries and keys.
     attention = 2 * queries + 2 * keys + (2 * queries if kind == "gpt_neox" else 0)
     inner = attention + mlp * (2 + bool(why_plain(job.config)) if _is_like_llama(job) else 1)
     masks = 2 * width * bool(getattr(config, "resid_pdrop", 0) or getattr(config, "hidden_dropout", 0))
-    total = tokens * (inputs * kept_input + inner * number + masks * (1 if accelerator else number))
+    total = tokens * ((inputs + inner) * number + masks * (1 if accelerator else number))
     if not accelerator and attention_dropout(config):
         # The CPU's fused attention has no dropout, so the scores, their mask and their product are kept.
         total += 3 * 4 * config.num_attention_heads / split * tokens * int(job.train.lengths.max())

@@ -52,19 +52,12 @@ def require_libraries(script: str) -> None:
 
 
 def run(train: Callable[[Options], None], opts: Options) -> None:
-    with messages():
-        try:
-            train(opts)
-        except Exception as error:
-            if _out_of_memory(error):
-                raise UserError(
-                    f"out of memory: {first_line(error)}", _memory_advice(opts), "memory"
-                ) from None
-            raise
+    with messages(_memory_advice(opts)):
+        train(opts)
 
 
 @contextmanager
-def messages() -> Iterator[None]:
+def messages(memory_advice: str = "use a smaller model") -> Iterator[None]:
     """Turn a user's mistake into a message and an exit code. A bug keeps its traceback."""
     try:
         yield
@@ -72,12 +65,16 @@ def messages() -> Iterator[None]:
         _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except Exception:
+    except Exception as error:
+        if _out_of_memory(error):
+            _fail(str(UserError(f"out of memory: {first_line(error)}", memory_advice, "memory")), 1)
         _fail(traceback.format_exc(), 1)
 
 
 def _fail(message: str, code: int) -> NoReturn:
     launch.report_error(console.visible(message))
+    if "RANK" in os.environ:  # an orderly exit would wait for ranks that are waiting for this one
+        os._exit(code)
     sys.exit(code)
 
 

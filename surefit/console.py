@@ -1,16 +1,25 @@
 """Printing. Text from data or a model is shown as it is and never obeyed as markup or escapes."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 from rich.console import Console
 from rich.text import Text
 
 from surefit.errors import Finding
 
-out = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. But Ctrl-C ends `tee` too, and the run still has its checkpoint to save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+out = _Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
 
 # Control characters other than tab and line feed, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,7 +38,8 @@ def visible(text: str) -> str:
 
 
 def say(text: str = "", style: str = "", end: str = "\n") -> None:
-    out.print(Text(visible(text), style), end=end)
+    with suppress(OSError):  # the log may be a file on a disk that is full
+        out.print(Text(visible(text), style), end=end)
 
 
 def warn(text: str) -> None:

@@ -43,3 +43,11 @@ def first_line(error: BaseException) -> str:
 
 class Skip(Exception):
     """A check cannot run, for this reason. It is listed as skipped, and never counts as passed."""
+
+
+def collapsed_loss_scale(scale: float) -> UserError:
+    return UserError(
+        f"the loss scale collapsed: gradients still overflow at {scale:g}; earlier checkpoints are kept",
+        "use --bf16 in place of --fp16, or lower --learning_rate",
+        "fp16-overflow",
+    )

@@ -68,6 +68,14 @@ def _asked_checkpoint(job: Job) -> Path | None:
     return None if not name or name.lower() in ("true", "false") else Path(name).expanduser().resolve()
 
 
+def _is_rerun(job: Job, record: dict[str, Any]) -> bool:
+    """Whether the folder's run was started by this very request, and so is to go on from its own progress."""
+    asked = _asked_checkpoint(job)
+    if not record or (asked and record["resumed_from"] != str(asked)):
+        return False
+    return not differences(record["identity"]["settings"], identity(job)["settings"])
+
+
 def check_claim(job: Job) -> None:
     """Refuse a folder that this run may not write to, or a checkpoint it cannot use. Changes nothing."""
     opts, folder, asked = job.opts, job.output_dir, _asked_checkpoint(job)
@@ -81,10 +89,9 @@ def check_claim(job: Job) -> None:
         in_checkpoint = path.parent == folder.resolve() and path.name.startswith("checkpoint-")
         if path == folder.resolve() or (in_checkpoint and opts.overwrite_output_dir):
             raise _refusal(f"this run starts from {path}, and would overwrite it", _ELSEWHERE)
-    if asked:
-        _check_checkpoint(job, asked, storage.read_json(asked / MANIFEST))
-
     record = read_record(folder)
+    if asked and not (_is_rerun(job, record) and checkpoints(folder)):  # by then it may have been pruned
+        _check_checkpoint(job, asked, storage.read_json(asked / MANIFEST))
     if not record:
         if clashes := sorted(path.name for path in folder.glob("*") if _WOULD_CLASH.fullmatch(path.name)):
             message = (
@@ -141,12 +148,10 @@ def _check_checkpoint(job: Job, path: Path, manifest: dict[str, Any]) -> None:
 
 
 def is_finished(job: Job) -> bool:
-    record, asked = read_record(job.output_dir), _asked_checkpoint(job)
+    record = read_record(job.output_dir)
     if job.opts.overwrite_output_dir or record.get("finished") != job.steps:
         return False
-    whole = all((job.output_dir / name).exists() for name in record["exported"])
-    same = record["identity"]["settings"] == identity(job)["settings"]
-    return whole and same and (not asked or record["resumed_from"] == str(asked))
+    return _is_rerun(job, record) and all((job.output_dir / name).exists() for name in record["exported"])
 
 
 def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
@@ -167,22 +172,30 @@ def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
             storage.remove(folder / Path(name).name)
         record = {}
 
-    # A command that names a checkpoint is rerun too, and must then go on from its own progress.
-    is_new_request = asked and record.get("resumed_from") != str(asked)
-    checkpoint = None if is_new_request else _newest_whole(job)
-    if asked and not checkpoint:
-        try:
-            checkpoint = Checkpoint(asked, storage.verify(asked, MANIFEST))
-        except storage.Damaged as damage:
-            raise _refusal(f"cannot resume from {asked}: {damage}", "name an earlier checkpoint") from None
-        for step, path in checkpoints(folder).items():
-            if path.resolve() != asked and step >= checkpoint.manifest["step"]:
-                storage.commit(path, path.with_name(f"superseded-{path.name}"))
-                console.warn(f"{path} is not earlier than {asked}, and was renamed superseded-{path.name}")
-        for change in differences(checkpoint.manifest["identity"]["settings"], identity(job)["settings"]):
-            console.say(f"changed since that checkpoint: {change}")
+    checkpoint = _newest_whole(job) if _is_rerun(job, record) else None
+    if asked and (
+        not checkpoint or checkpoint.manifest["step"] < storage.read_json(asked / MANIFEST).get("step", 0)
+    ):
+        checkpoint = _go_back_to(job, asked)
     inherited = {"exported": record.get("exported", []), "wandb_id": record.get("wandb_id")}
     return inherited | {"resumed_from": str(asked) if asked else record.get("resumed_from")}, checkpoint
+
+
+def _go_back_to(job: Job, asked: Path) -> Checkpoint:
+    try:
+        manifest = storage.verify(asked, MANIFEST)
+    except storage.Damaged as damage:
+        raise _refusal(f"cannot resume from {asked}: {damage}", "name an earlier checkpoint") from None
+    for step, path in checkpoints(job.output_dir).items():
+        if path.resolve() != asked and step >= manifest["step"]:
+            aside = path
+            while aside.exists():
+                aside = aside.with_name(f"superseded-{aside.name}")
+            path.rename(aside)
+            console.warn(f"{path} is not earlier than {asked}, and was renamed {aside.name}")
+    for change in differences(manifest["identity"]["settings"], identity(job)["settings"]):
+        console.say(f"changed since that checkpoint: {change}")
+    return Checkpoint(asked, manifest)
 
 
 def _newest_whole(job: Job) -> Checkpoint | None:

@@ -1,6 +1,8 @@
 """What makes two runs the same run."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from surefit import storage
@@ -13,11 +15,22 @@ _SETTINGS = (
 )  # fmt: skip
 
 
+def _fingerprint(model: str | None) -> str | None:
+    """A Hub name, or samples from all over a folder's weights: a folder can be moved, or trained anew."""
+    if not model or not os.path.isdir(model):
+        return model
+    samples = []
+    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("pytorch_model*.bin")]):
+        with suppress(OSError), open(path, "rb") as file:  # `missing-weights` tells of an unreadable one
+            size = path.stat().st_size
+            samples += [os.pread(file.fileno(), 64, size * part // 256).hex() for part in range(256)]
+    return storage.hash_value(samples)
+
+
 def identity(job: Job) -> dict[str, dict[str, Any]]:
     """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
     opts, parts = job.opts, job.train.cache.manifest["parts"]
-    model = opts.model_name_or_path or opts.config_name or ""
-    model = os.path.realpath(model) if os.path.exists(model) else model
+    model = _fingerprint(opts.model_name_or_path)
     shapes = [(name, tuple(parameter.shape)) for name, parameter in job.skeleton.named_parameters()]
     columns = [opts.text_column, opts.prompt_column, opts.response_column]
     fixed = {
@@ -40,7 +53,7 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Entries that an older release did not record are not compared."""
-    hashed = ("data", "tokenizer", "template", "architecture")
+    hashed = ("data", "tokenizer", "template", "architecture", "model", "frozen model")
     return [
         f"the {name} changed" if name in hashed else f"{name} was {then[name]} and is now {value}"
         for name, value in now.items()

@@ -34,6 +34,11 @@ class Job:
 
         model = opts.model_name_or_path or opts.config_name or ""
         self.config = pretrained.load_config(opts.config_name or model, opts.trust_remote_code)
+        if opts.lora_rank and not self.zero and opts.arithmetic == "float32":
+            # Frozen 16-bit weights make the arithmetic 16-bit, and float16 then needs its loss scaling.
+            self.opts = opts = replace(
+                opts, fp16=self.export_dtype == "float16", bf16=self.export_dtype == "bfloat16"
+            )
         self.tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or model, opts.trust_remote_code)
         if not (self.tokenizer.eos_token or "").strip():
             raise UserError(

@@ -100,10 +100,8 @@ def _watch(ranks: list[subprocess.Popen], error: Path) -> int:
                 hint = "; the system does that when host memory runs out" if code == -signal.SIGKILL else ""
                 print(f"error: rank {index} was ended by {signal.Signals(-code).name}{hint}", file=sys.stderr)
                 return 1
-        failed = [code for code in codes if code and code < 128]
-        # A rank that has reported may hang on its way out, in a collective that the others never join.
-        if failed or (error.exists() and time.time() - error.stat().st_mtime > 3):
+        if failed := [code for code in codes if code and code < 128]:
             print(error.read_text(**_ANY_TEXT) if error.exists() else "error: a rank failed", file=sys.stderr)
-            return failed[0] if failed else 1
+            return failed[0]
         if None not in codes:
             return max(code or 0 for code in codes)

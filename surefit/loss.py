@@ -35,12 +35,17 @@ class _HeadLoss(torch.autograd.Function):
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        # The loss scale is not known yet, so small probabilities are lifted into float16's range by a
+        # constant.
+        ctx.lift = 64 if dtype == torch.float16 else 1
         loss = torch.zeros((), device=hidden.device)
         for start in range(0, len(hidden), CHUNK):
             rows = slice(start, start + CHUNK)
             chunk = hidden[rows].to(dtype)
             logits = product(chunk, weight, bias).float()
             loss += _to_gradient(logits, targets[rows], group)
+            if ctx.lift != 1:
+                logits *= ctx.lift
             if d_bias is not None:
                 d_bias += logits.sum(0)
             d_logits = logits.to(dtype)
@@ -59,7 +64,9 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple:  # type: ignore[override]
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None
+        return *(
+            None if gradient is None else gradient.mul_(scale / ctx.lift) for gradient in gradients
+        ), None
 
 
 def _to_gradient(logits: torch.Tensor, targets: torch.Tensor, group: Any) -> torch.Tensor:

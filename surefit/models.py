@@ -114,7 +114,12 @@ def materialize(model: Any, device: torch.device, source: Source, fill: Callable
         vars(real).update(vars(parameter))
         torch.utils.swap_tensors(parameter, real)
         fill(parameter, source(name))
-    if hasattr(model.base_model, "rotary_emb"):  # its tables are computed, not stored
+    rebuild_rotary(model, device)
+
+
+def rebuild_rotary(model: Any, device: torch.device) -> None:
+    """Its tables are computed, not stored, and must be float32."""
+    if hasattr(model.base_model, "rotary_emb"):
         model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
 
 

@@ -79,8 +79,7 @@ class Monitor:
             name: value if math.isfinite(value) else None for name, value in row.items()
         }  # JSON has no inf
         self.rows.append(row)
-        with suppress(OSError):  # the log may be a file on the same full disk
-            console.say(line)
+        console.say(line)
         if METRICS in self.failed:
             self._rewrite()
         else:

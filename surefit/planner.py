@@ -114,54 +114,42 @@ def _share(job: Job, layers: range) -> Share:
 
 def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[Estimate]:
     opts, size = job.opts, activations.sizes_of(job)
-    batch = opts.per_device_train_batch_size
+    batch, micro_batches = opts.per_device_train_batch_size, opts.gradient_accumulation_steps
     tokens = batch * job.block_size if opts.script == TPU else job.train.longest_batch(batch)
+
+    # Activations. With checkpointing, a layer keeps only its input, and one layer at a time is recomputed.
     stream = tokens * job.sizes.hidden_size * size.residual
     layer = activations.per_layer(job, tokens, share.split, accelerator) + share.block * size.weight_copy
-    per_layer = stream if opts.gradient_checkpointing else layer
-    # The pipeline engine has a buffer for each micro-batch that can arrive, from either side.
-    buffers = (
-        (opts.script == PP)
-        * opts.gradient_accumulation_steps
-        * stream
-        * ((not share.embedding) + (not share.head))
-    )
-    kept = (
-        buffers + share.layers * per_layer * in_flight + bool(share.head) * activations.per_norm(job, tokens)
-    )
-    others = buffers + share.layers * per_layer * (
-        in_flight - 1
-    )  # while one micro-batch ends its backward pass
+    per_layer, recomputed = (stream, layer) if opts.gradient_checkpointing else (layer, 0)
+    # The pipeline engine has a buffer for each micro-batch that can arrive from each neighbour.
+    neighbours = (not share.embedding) + (not share.head)
+    buffers = micro_batches * stream * neighbours
+    others = buffers + share.layers * per_layer * (in_flight - 1)
+    kept = others + share.layers * per_layer + (activations.per_norm(job, tokens) if share.head else 0)
     working = activations.in_backward(job, tokens, share.split)
 
+    # Gradients. They fill up during the backward pass, unless a micro-batch or the engine has left them
+    # there.
     state, in_update = _zero_state(job, share, accelerator) if job.zero else _state(job, share)
-    # Gradients exist during the forward pass only if an earlier micro-batch left them, or the engine
-    # reserves them.
-    reserved = (
-        opts.gradient_accumulation_steps > 1 or opts.script == TPU or bool(job.zero and job.zero.stage == 3)
-    )
-    start = state if reserved else replace(state, gradients=0)
-    number = 0 if opts.lora_rank else size.weight  # bytes per element of a table's gradient
+    is_reserved = micro_batches > 1 or opts.script == TPU or (job.zero and job.zero.stage == 3)
+    start = state if is_reserved else replace(state, gradients=0)
+    fills_up = not (is_reserved or opts.low_memory)
+    head, embedding = (0, 0) if opts.lora_rank else (share.head * size.weight, share.embedding * size.weight)
     # A tied head's gradient waits for the embedding's, which comes last, and the two are added into a third.
-    waiting = share.head * number * share.tied
-    at_end = (share.embedding * number + 2 * waiting) - (
-        not reserved and not opts.low_memory
-    ) * share.embedding * number
-    head_kept = waiting or share.head * number * (not reserved and not opts.low_memory)
-    before_embedding = (
-        state.gradients - (not reserved and not opts.low_memory) * share.embedding * number + waiting
+    waiting = head if share.tied else 0
+    before_embedding = state.gradients + waiting - (embedding if fills_up else 0)
+
+    at_the_loss = replace(start, activations=kept + stream, loss=_at_loss(job, share, tokens))
+    in_last_layer = replace(
+        start, activations=kept + working + recomputed, loss=head if fills_up else waiting
     )
-    return [
-        replace(start, activations=kept + stream, loss=_at_loss(job, share, tokens)),
-        replace(start, activations=kept + working + layer * opts.gradient_checkpointing, loss=head_kept),
-        replace(state, gradients=before_embedding, activations=others + working + layer),
-        replace(state, gradients=state.gradients + at_end, activations=others + stream),
-        replace(
-            state,
-            optimizer=state.optimizer + in_update,
-            activations=kept if opts.low_memory and not share.tied else buffers,
-        ),
-    ]
+    in_first_layer = replace(state, gradients=before_embedding, activations=others + working + layer)
+    in_embedding = replace(
+        state, gradients=before_embedding + embedding + waiting, activations=others + stream
+    )
+    still_kept = kept if opts.low_memory and not share.tied else buffers  # it updates the head at once
+    at_the_update = replace(state, optimizer=state.optimizer + in_update, activations=still_kept)
+    return [at_the_loss, in_last_layer, in_first_layer, in_embedding, at_the_update]
 
 
 def _at_loss(job: Job, share: Share, tokens: int) -> float:

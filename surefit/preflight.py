@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from surefit import checks, console, display, folder, weights
+from surefit import checks, console, display, folder, storage, weights
 from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe
 from surefit.data.batches import MicroBatch
-from surefit.errors import Finding, UserError
+from surefit.errors import Finding, UserError, bad_data
 from surefit.job import Job
 from surefit.options import Options
 from surefit.ranks import ALONE, Ranks
@@ -18,6 +18,10 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
     """Read the data and run the checks that need no weights. Exits with 0 if the run is already finished."""
     job = Job(opts, ranks, devices)
     job.load_data()
+    if len({*ranks.gather(storage.hash_value([cache.manifest["parts"] for cache in job.caches]))}) > 1:
+        raise bad_data(
+            "the machines of this run hold different data or tokenizers", "give them the same files"
+        )
     # The rank that found a cache out of date is the one that knows what changed.
     notes = ranks.gather([list(vars(note).values()) for note in job.notes])
     job.notes = list(dict.fromkeys(Finding(*note) for own in notes for note in own))

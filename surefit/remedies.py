@@ -35,7 +35,8 @@ def _choices(job: Job, accelerator: bool, has_bf16: bool) -> Iterator[list[Chang
     yield [(2, {"gradient_checkpointing": True})]
     if accelerator and opts.arithmetic == "float32":
         yield [(4, {"bf16" if has_bf16 else "fp16": True})]
-    sixteen = {"torch_dtype": "float16" if opts.fp16 or not has_bf16 else "bfloat16"}
+    half = "float16" if opts.fp16 or not has_bf16 else "bfloat16"
+    sixteen = {"torch_dtype": half, "fp16" if half == "float16" else "bf16": True}
     methods: list[Change] = [(32, {"lora_rank": 16} | sixteen)]
     if opts.script == DEEPSPEED:
         methods += [

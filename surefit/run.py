@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from surefit import console, folder, storage
-from surefit.errors import UserError
+from surefit.errors import UserError, collapsed_loss_scale
 from surefit.export import WriteFailed, on_disk
 from surefit.identity import identity, vocabulary_hash
 from surefit.job import Job
 from surefit.monitor import Monitor
 
 SAMPLE_TOKENS = 48
+MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
 
 
 class Savable(Protocol):
@@ -48,7 +49,7 @@ class Run:
         self.step = 0  # the last one finished
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
         self.record: dict[str, Any] = {}  # run.json, on rank 0
-        self._received = 0
+        self._received = self._saved = self._overflows = 0
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
@@ -122,9 +123,15 @@ class Run:
             self._started = time.perf_counter()
             yield step
             if self.stop_signal:
-                self.say(f"stopped after step {step}; the same command goes on")
-                self.ranks.gather(None)  # a launcher ends all ranks when the first one exits
-                sys.exit(128 + self.stop_signal)
+                self._stop()
+
+    def _stop(self) -> None:
+        if self._saved != self.step:
+            raise WriteFailed(f"stopped after step {self.step}, which could not be saved")
+        flag = " without --overwrite_output_dir" * self.job.opts.overwrite_output_dir
+        self.say(f"stopped after step {self.step}; the same command{flag} goes on")
+        self.ranks.gather(None)  # a launcher ends all ranks when the first one exits
+        sys.exit(128 + self.stop_signal)
 
     def _is_time(self, strategy: str, interval: int) -> bool:
         every = {"steps": interval, "epoch": self.job.steps_per_epoch}.get(strategy)
@@ -164,11 +171,9 @@ class Run:
         if not math.isfinite(loss) or not (opts.fp16 or math.isfinite(grad_norm)):
             fix = "lower --learning_rate" + (", or use --bf16 in place of --fp16" if opts.fp16 else "")
             raise UserError(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); {kept}", fix)
-        if loss_scale <= 1 and not math.isfinite(grad_norm):
-            message = f"the loss scale collapsed to {loss_scale:g} at step {step}; {kept}"
-            raise UserError(
-                message, "use --bf16 in place of --fp16, or lower --learning_rate", "fp16-overflow"
-            )
+        self._overflows = 0 if math.isfinite(grad_norm) else self._overflows + 1
+        if self._overflows and (loss_scale <= 1 or self._overflows >= MOST_OVERFLOWS):
+            raise collapsed_loss_scale(loss_scale)
         self.step = step
         self.stop_signal = max(self.ranks.gather(self._received))
         if not self.monitor:
@@ -238,6 +243,7 @@ class Run:
             if self.monitor:
                 console.warn(f"{name} could not be written ({failure.message}); earlier checkpoints are kept")
             return
+        self._saved = self.step
         if self.monitor:
             console.say(f"saved {self.folder / name}")
             self.monitor.plot()

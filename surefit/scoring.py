@@ -29,12 +29,6 @@ def choose_rows(examples: Iterable[Example], count: int | None, seed: int) -> li
     return [example for _, example in sorted(chosen, key=lambda entry: entry[0])]
 
 
-def prompt_and_reference(example: Example) -> tuple[list[dict[str, str]], str]:
-    """The last answer of a dialogue is its reference."""
-    last = max(index for index, turn in enumerate(example.messages) if turn["role"] == "assistant")
-    return example.messages[:last], example.messages[last]["content"]
-
-
 def rouge_l(output: str, reference: str) -> float:
     """F1 of the longest common subsequence of words. The usual tokenizer keeps only a-z and 0-9."""
     ours, theirs = (re.findall(r"\w+", text.casefold()) for text in (output, reference))

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,16 @@ def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
 
 
 class TensorFiles:
-    """The tensors in some files, by name. A file is mapped only while one of its tensors is in use."""
+    """The tensors in some files, by name. A safetensors file is mapped only while a tensor is in use."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._legacy = lru_cache(maxsize=1)(_legacy)  # the oldest kind of .bin can only be read whole
         for path in paths:
             try:
                 if path.suffix == ".bin":
-                    shapes = {name: tuple(tensor.shape) for name, tensor in _legacy(path).items()}
+                    shapes = {name: tuple(tensor.shape) for name, tensor in self._legacy(path).items()}
                 else:
                     with safe_open(path, "pt") as file:
                         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -57,7 +59,7 @@ class TensorFiles:
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if self.paths[name].suffix == ".bin":
-            return _legacy(self.paths[name])[name]
+            return self._legacy(self.paths[name])[name]
         with safe_open(self.paths[name], "pt") as file:
             return file.get_tensor(name)
 

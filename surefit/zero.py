@@ -14,6 +14,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from surefit import forward, lora, models
 from surefit.data.batches import MicroBatch
+from surefit.errors import collapsed_loss_scale
 from surefit.families import family_of, why_plain
 from surefit.job import Job
 from surefit.state import WEIGHT, State
@@ -60,6 +61,7 @@ def load_model(job: Job, config: dict[str, Any], device: torch.device) -> Any:
         source = models.initial_weights(job)
         for name, parameter in model.named_parameters():
             _fill(parameter, source(name))
+        models.rebuild_rotary(model, device)  # GPT-J's was just computed in 16 bits
     else:
         model = models.load_with_transformers(job, dtype)
     del partitioning
@@ -98,7 +100,12 @@ def clip_and_step(engine: Any) -> float:
     """Update the weights, and return the gradient's norm before clipping."""
     if engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled():
         scale = _forgotten_scale(engine)
-        engine.step()
+        try:
+            engine.step()
+        except Exception as error:  # DeepSpeed raises the base class
+            if "already at minimum" in str(error):
+                raise collapsed_loss_scale(engine.optimizer.cur_scale) from None
+            raise
         return float(engine.get_global_grad_norm()) / scale if engine.was_step_applied() else torch.inf
     # ZeRO-0 in float32 reports no norm, so the gradients are reduced early to measure it.
     engine.buffered_allreduce_fallback()

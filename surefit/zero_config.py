@@ -114,6 +114,8 @@ class ZeroConfig:
         if self.stage == 3:
             buckets["stage3_prefetch_bucket_size"] = int(0.9 * hidden**2)
             buckets["stage3_param_persistence_threshold"] = 10 * hidden
+        if self.stage < 2:  # these reduce gradients when the step ends, so there is nothing to overlap
+            config.setdefault("zero_optimization", {})["overlap_comm"] = False
         return config | {
             "train_batch_size": opts.per_device_train_batch_size * opts.gradient_accumulation_steps * ranks,
             "train_micro_batch_size_per_gpu": opts.per_device_train_batch_size,
@@ -258,24 +260,21 @@ def _check_features(config: ZeroConfig) -> None:
         config.report(
             "error", message, "use --optim adamw_torch, or train_tp.py or train_pp.py for Adafactor"
         )
-    kind = config.get("optimizer.type") or "AdamW"
-    coupled = config.get("optimizer.params.adam_w_mode") is False and config.opts.weight_decay
-    if (
-        "adam" not in str(kind).lower()
-        or "one" in kind.lower()
-        or coupled
-        or config.get("optimizer.params.bias_correction") is False
-    ):
-        config.report(
-            "error",
-            f"this {kind} optimizer is not AdamW, which checkpoints need",
-            "remove the optimizer block",
-        )
+    kind = str(config.get("optimizer.type") or "AdamW")
+    is_coupled = config.get("optimizer.params.adam_w_mode") is False and config.opts.weight_decay
+    is_uncorrected = config.get("optimizer.params.bias_correction") is False
+    if kind.lower() not in ("adam", "adamw", "fusedadam", "cpuadam") or is_coupled or is_uncorrected:
+        message = f"this {kind} optimizer is not AdamW, which checkpoints need"
+        config.report("error", message, "remove the optimizer block")
     if config.get("fp16.min_loss_scale") == 0:
         severity: Severity = "error" if config.opts.fp16 else "warning"
         config.report(severity, "fp16.min_loss_scale 0 lets the loss scale fall to nothing", "set it to 1")
     if any(value == "nvme" for _, value in _entries(config.json)):
         config.report("error", "state on NVMe cannot be read into checkpoints", 'offload to "cpu"')
+    if config.get("zero_optimization.offload_optimizer.ratio") not in (None, 1):
+        config.report(
+            "error", "a partial offload needs DeepSpeed's own optimizer", "remove offload_optimizer.ratio"
+        )
     if config.get("zero_force_ds_cpu_optimizer"):
         config.report(
             "warning",

@@ -310,6 +310,16 @@ def test_duplicates_and_eval_leakage(zoo):
     assert not found("eval-leakage", zoo["gpt2"], "book.txt", "--validation_split_percentage 10")
 
 
+def test_a_folder_s_test_split_and_unread_files_are_reported(zoo):
+    Path("repo").mkdir()
+    texts("a", name="repo/train.jsonl")
+    assert not examine(zoo["gpt2"], "repo").findings
+    texts("b", name="repo/test.jsonl")
+    Path("repo/more.jsonl.zst").touch()
+    assert "warning: repo/test.jsonl" in found("eval-leakage", zoo["gpt2"], "repo")
+    assert "more.jsonl.zst" in found("bad-data", zoo["gpt2"], "repo")
+
+
 def test_schedule(zoo, pairs):
     verdict = found("schedule", zoo["gpt2"], pairs, "--learning_rate 2e5")
     assert verdict.startswith("error") and "2e-5" in verdict

@@ -104,6 +104,21 @@ def test_torchrun_across_two_nodes(zoo, pairs):
     assert_same_run("out", "single")
 
 
+def test_the_documented_deepspeed_command_ends_up_with_its_ranks(zoo, pairs):
+    script = (ROOT / "train_deepspeed.py", "--nproc_per_node=2", basics(zoo["gpt2"], pairs), "--max_steps 1")
+    command("deepspeed", *script).expect(0, "ZeRO-3", "steps of 16 sequences", "done")
+
+
+def use_another_copy_on_rank_1():
+    sys.argv += ["--train_file", "stale.jsonl"] * int(os.environ["RANK"])
+
+
+def test_machines_with_different_data_are_refused(zoo, pairs):
+    tiny.write_rows(Path("stale.jsonl"), tiny.pair_rows(18))
+    result = run("train_pp.py", basics(zoo["gpt2"], pairs), ranks=2, prelude=use_another_copy_on_rank_1)
+    result.expect(1, "hold different data")
+
+
 def test_deepspeed_s_hostfile_launch(zoo, pairs):
     Path("hostfile").write_text("localhost slots=2\n")
     launcher = (

@@ -26,6 +26,13 @@ def test_lora_gives_a_merged_model_and_an_adapter_that_peft_loads(zoo, pairs, ki
     assert all(".lora_" in name for name in load_file("out/checkpoint-5/adapter.safetensors"))
 
 
+def test_lora_on_float16_weights_gets_loss_scaling(zoo, pairs):
+    train(basics(zoo["llama"], pairs), "--max_steps 1 --lora_rank 4 --torch_dtype float16").expect(
+        0, "in float16"
+    )
+    assert metrics(key="loss_scale")[1] > 1
+
+
 def test_stochastic_rounding_keeps_updates_that_rounding_to_nearest_loses():
     torch.manual_seed(0)
     for start in (1.0, -1.0):

@@ -148,6 +148,9 @@ def test_folders_globs_and_lists():
 def test_schemas():
     turns = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
     assert read(tiny.write_rows(Path("s.jsonl"), [{"conversations": turns}])) == [["Q", "A"]]
+    assert read(tiny.write_rows(Path("s.jsonl"), [{"system": "S", "conversations": turns}])) == [
+        ["S", "Q", "A"]
+    ]
     rows = [
         {"instruction": "I", "input": "X", "output": "O"},
         {"instruction": "I", "input": "", "output": "O"},
@@ -194,6 +197,11 @@ BROKEN = {
     "nested.jsonl": ('{"text": "a", "x": ' + "[" * 300 + "]" * 300 + "}", "nested deeper"),
     "schema.jsonl": ('{"Q": "q", "A": "a"}', "its columns are 'Q', 'A'"),
     "schema.csv": ("Q;A\nq;a\n", "its columns are 'Q', 'A'"),
+    "value.csv": (
+        "id,type,content\n1,text,Hello\n2,image,a.png\n",
+        "its columns are 'id', 'type', 'content'",
+    ),
+    "tools.jsonl": ('{"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}', "tool_calls"),
     "mute.jsonl": ('{"messages": [{"role": "user", "content": "q"}]}', "no assistant turn"),
     "ids.jsonl": ('{"input_ids": [1, 2], "labels": [1]}', "1 labels for 2 input_ids"),
     "empty.jsonl": ("", "is empty"),

@@ -34,7 +34,7 @@ def test_a_recipe_trains_a_tiny_model(recipe):
         ]
     if "zero3" in recipe or "rugpt3" in recipe:  # DeepSpeed has no fp16 on most CPUs
         flags += ["--fp16", "false", "--bf16"]
-    if "zero3" in recipe:  # the documented command: DeepSpeed's launcher starts one rank, which starts two
+    if "zero3" in recipe:
         flags += ["--nproc_per_node=2"]
     result = command(ROOT / f"recipes/{recipe}.sh", flags).expect(0, "done")
     assert 2 in metrics()

@@ -244,6 +244,45 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_later_one(finished, finis
     train(finished, "--resume_from_checkpoint out/checkpoint-6").expect(0, "finished")
 
 
+def test_retrying_a_checkpoint_with_other_settings_trains_again_and_keeps_every_attempt(finished):
+    weights = set()
+    for rate in ("1e-2", "1e-4"):
+        result = train(
+            finished, "--resume_from_checkpoint out/checkpoint-6 --save_total_limit 9 --learning_rate", rate
+        )
+        result.expect(0, "after step 6", "changed since that checkpoint: --learning_rate")
+        weights.add(storage.hash_file(Path("out/model.safetensors")))
+    assert len(weights) == 2 and len(list(Path("out").glob("*checkpoint-8"))) == 3
+
+
+def test_a_command_that_names_a_checkpoint_can_be_rerun_after_that_one_is_pruned(finished):
+    arguments = (finished, "--resume_from_checkpoint out/checkpoint-8 --max_steps 14")
+    run("train_single.py", *arguments, prelude=partial(signal_in_step, 12, signal.SIGTERM)).expect(143)
+    assert not Path("out/checkpoint-8").exists()
+    train(*arguments).expect(0, "after step 12")
+
+
+def test_a_base_model_may_move_but_not_change(zoo, finished):
+    shutil.copytree(zoo["gpt2"], "base")
+    train(finished, "--model_name_or_path base").expect(0, "finished")
+    shutil.copy("out/model.safetensors", "base")
+    run("train_single.py", finished, "--model_name_or_path base").expect(1, "the model changed")
+
+
+def stop_with_the_reader_of_the_output_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    signal_in_step(3, signal.SIGINT)
+
+
+def test_ctrl_c_saves_though_it_ends_tee_too(zoo, pairs):
+    run(
+        "train_single.py", basics(zoo["gpt2"], pairs), prelude=stop_with_the_reader_of_the_output_gone
+    ).expect(130)
+    storage.verify(Path("out/checkpoint-3"), "state.json")
+
+
 def test_a_newer_format_is_refused(finished):
     manifest = Path("out/checkpoint-8/state.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))

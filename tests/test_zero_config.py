@@ -151,7 +151,10 @@ def pretend_fp16_hardware():
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_fp16_skips_overflows_resumes_its_scale_and_matches_float32(zoo, pairs, arguments, stage):
-    config = {"zero_optimization": {"stage": stage}, "fp16": {"initial_scale_power": 24, "hysteresis": 1}}
+    config = {
+        "zero_optimization": {"stage": stage, "overlap_comm": True},
+        "fp16": {"initial_scale_power": 24, "hysteresis": 1},
+    }
     # Every step sees the same rows, so a skipped step only delays the run.
     whole = "--learning_rate 1e-3 --lr_scheduler_type constant --max_train_samples 4"
     train(basics(zoo["gpt2"], pairs, "single"), whole, "--max_steps 12")

@@ -41,7 +41,8 @@ AFTER_LOADING: dict[str, Check] = {  # each takes a Probe of the loaded model
     "fp16-overflow": probe.fp16_overflow,
     "tokenizer-mismatch": probe.tokenizer_mismatch,
 }
-BINDING = ("output-dir",)  # ignoring it would destroy another run
+# Ignoring these errors would destroy another run, or leave nothing that can run.
+BINDING = ("output-dir", "truncation", "parallel-layout")
 
 
 @dataclass

@@ -1,10 +1,11 @@
 """Checks of the data and its cache."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from surefit.data.files import is_foreign_cache
+from surefit.data.files import is_foreign_cache, passed_over
 from surefit.errors import Finding, Severity
 from surefit.job import Job
 
@@ -47,6 +48,9 @@ def stale_cache(job: Job) -> Iterator[Finding]:
 
 def bad_data(job: Job) -> Iterator[Finding]:
     yield from _noted(job, "bad-data")
+    if unread := passed_over(job.opts.train_file or job.opts.dataset_name or ""):
+        message = f"{len(unread):,} files of unknown kinds are left out, such as {unread[0]}"
+        yield Finding("bad-data", "warning", message, "unpack or rename them, or name them in a .list")
     for count, where, _ in flaws(job, "empty-row"):
         yield Finding("bad-data", "note", f"{count:,} empty rows are left out (first: {where})")
     for count, where, _ in flaws(job, "empty-answer"):
@@ -104,6 +108,14 @@ def duplicates(job: Job) -> Iterator[Finding]:
 
 def eval_leakage(job: Job) -> Iterator[Finding]:
     train, held = job.train, job.validation
+    named = [
+        path
+        for path in train.cache.files
+        if re.match(r"(test|valid|validation|dev)\b", path.name.replace("_", "-"))
+    ]
+    if 0 < len(named) < len(train.cache.files):
+        message = f"{named[0]} is among the training files, though its name says that it is held out"
+        yield Finding("eval-leakage", "warning", message, "name the training files alone in --train_file")
     if held is None:
         return
     # The head of a text file is no copy of its tail.

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -22,7 +21,6 @@ def can_probe(job: Job) -> bool:
     return job.parameters <= min(1.5e9, machine.host_memory() / 8)
 
 
-@lru_cache(maxsize=1)
 def _files(job: Job) -> TensorFiles:
     name = job.opts.model_name_or_path
     if not name:

@@ -85,14 +85,27 @@ def _in_folder(folder: Path) -> list[Path]:
         raise bad_data(f"{folder} holds several splits", f"name one, such as {folder / 'validation'}")
     if saved := read_json(folder / "state.json").get("_data_files"):  # written by `save_to_disk`
         return [folder / entry["filename"] for entry in saved]
+    return [path for path in _visible_files(folder) if suffix(path) in SUFFIXES]
+
+
+def _visible_files(folder: Path) -> list[Path]:
     return [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file()
-        and suffix(path) in SUFFIXES
         and not (is_foreign_cache(path) or path.name.lower().startswith("readme."))
         and not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
     ]
+
+
+def passed_over(name: str) -> list[Path]:
+    """The files of a data folder that are not read, for their extension."""
+    folder = Path(name).expanduser()
+    return (
+        [path for path in _visible_files(folder) if suffix(path) not in SUFFIXES]
+        if os.path.isdir(folder)
+        else []
+    )
 
 
 def _in_list(path: Path, lists: tuple[Path, ...]) -> list[Path]:

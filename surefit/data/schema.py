@@ -99,6 +99,8 @@ def to_example(
         )
     elif len(schema) == 1:
         example.messages = _messages(cell(schema[0]), example.where, schema[0])
+        if schema == ("conversations",) and cell("system") and example.messages[0]["role"] != "system":
+            example.messages.insert(0, {"role": "system", "content": text("system")})
     else:
         prompt = text(schema[0])
         if (
@@ -139,6 +141,10 @@ def _messages(turns: Any, where: str, name: str) -> list[dict[str, str]]:
         )
     messages = []
     for index, turn in enumerate(turns):
+        if turn.get("tool_calls"):
+            raise bad_data(
+                f"{where}: {name}[{index}] has tool_calls", "write the calls into the turn's content"
+            )
         role, content = ("from", "value") if turn.get("from") else ("role", "content")
         speaker = _string(turn.get(role), where, f"{name}[{index}].{role}").strip().lower()
         said = _string(turn.get(content), where, f"{name}[{index}].{content}")

@@ -55,7 +55,7 @@ class Survey:
             # The texts with the highest hashes are a fair sample of all, and the same one every time.
             sample = (xxhash.xxh3_64_intdigest(text.encode()), file, example.line, text[:SAMPLE_LENGTH])
             (heapq.heappush if len(self.samples) < SAMPLES else heapq.heappushpop)(self.samples, sample)
-        if example.messages and not example.texts[-1].strip():
+        if any(turn["role"] == "assistant" and not turn["content"].strip() for turn in example.messages):
             self.note("empty-answer", file, example.line)
         marker = _END_MARKER.search(example.texts[-1][-64:]) if example.texts and example.last else None
         if marker and marker[1] not in self.own_markers:

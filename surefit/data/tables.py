@@ -114,8 +114,14 @@ def _named(
     head = list(islice(filled, HEADER_WITHIN))
     if not head:
         return
-    headers = [index for index, (_, cells) in enumerate(head) if is_header(cells)]
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head]
+    headers = [
+        index
+        for index, (_, cells) in enumerate(head)
+        # One known name below an equally wide row is more likely a value, such as "text", than a header.
+        if is_header(cells)
+        and (max(widths[:index], default=0) < widths[index] or not any(is_header([c]) for c in cells))
+    ]
     # With no header that we know, the widest row gives the columns that the error will list.
     at = max(headers or range(len(head)), key=lambda index: widths[index] > 1)
     header_line, header = head[at]
