@@ -35,9 +35,8 @@ def _is_like_llama(job: Job) -> bool:
 
 def per_norm(job: Job, tokens: int) -> float:
     size = sizes_of(job)
-    # RMSNorm is written in Python: it keeps its input in float32, and the normalised values if its scale
-    # trains.
-    each = 4 + size.residual * (not job.opts.lora_rank) if _is_like_llama(job) else size.residual
+    # A norm keeps its input. On the plain path, RMSNorm's Python keeps the normalised values too.
+    each = size.residual + (4 if why_plain(job.config) else 0)
     return tokens * job.sizes.hidden_size * each
 
 

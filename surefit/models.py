@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -123,14 +123,14 @@ def rebuild_rotary(model: Any, device: torch.device) -> None:
         model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
 
 
+# Elementwise work is cheap to do again in the backward pass, and Llama's takes a quarter of its activations.
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
 def _gated_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
-    """Recomputing the gate's activation costs almost nothing, and saves an eighth of a block's memory."""
-
-    def gate(opened: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return mlp.act_fn(opened) * value
-
-    inner = checkpoint(gate, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False)
-    return mlp.down_proj(inner)
+    return mlp.down_proj(
+        _recomputed(lambda gate, up: mlp.act_fn(gate) * up, mlp.gate_proj(x), mlp.up_proj(x))
+    )
 
 
 def choose_path(model: Any, job: Job, device: torch.device) -> str:
@@ -145,7 +145,9 @@ def choose_path(model: Any, job: Job, device: torch.device) -> str:
         if isinstance(module, NewGELUActivation | FastGELUActivation):  # one kernel in place of eight
             model.set_submodule(name, torch.nn.GELU("tanh"))
         elif hasattr(module, "gate_proj") and not opts.torch_compile:
-            module.forward = MethodType(_gated_mlp, module)
+            module.forward = partial(_gated_mlp, module)
+        elif type(module).__name__.endswith("RMSNorm") and not opts.torch_compile:
+            module.forward = partial(_recomputed, module.forward)
     if device.type == "cpu" and opts.arithmetic == "float32" and not opts.torch_compile:
         matmul.speed_up(model)
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"

@@ -60,7 +60,6 @@ def _judge(job: Job, report: checks.Report) -> None:
     if errors:
         listed = "\n".join(console.describe(error).plain for error in errors)
         flags = " ".join(f"--ignore_check {name}" for name in dict.fromkeys(error.id for error in errors))
-        can_override = not any(error.id in checks.BINDING for error in errors)
-        raise UserError(
-            f"the run was refused\n{listed}" + (f"\nTo train all the same, add {flags}" * can_override)
-        )
+        is_binding = any(error.id in checks.BINDING for error in errors)
+        override = "" if is_binding else f"\nTo train all the same, add {flags}"
+        raise UserError(f"the run was refused\n{listed}{override}")

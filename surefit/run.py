@@ -128,7 +128,7 @@ class Run:
     def _stop(self) -> None:
         if self._saved != self.step:
             raise WriteFailed(f"stopped after step {self.step}, which could not be saved")
-        flag = " without --overwrite_output_dir" * self.job.opts.overwrite_output_dir
+        flag = " without --overwrite_output_dir" if self.job.opts.overwrite_output_dir else ""
         self.say(f"stopped after step {self.step}; the same command{flag} goes on")
         self.ranks.gather(None)  # a launcher ends all ranks when the first one exits
         sys.exit(128 + self.stop_signal)

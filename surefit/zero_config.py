@@ -83,10 +83,10 @@ class ZeroConfig:
         return self.json.get("scheduler") if self.get("scheduler.type") in _SCHEDULERS else None
 
     def describe(self) -> str:
-        offloaded = " and ".join(what for what in ("optimizer", "param") if self.offloads(what))
+        offloads = "".join(f", {what} offload" for what in ("optimizer", "param") if self.offloads(what))
+        line = f"DeepSpeed ZeRO-{self.stage}{offloads} ({self.name})"
         taken = " ".join(f"--{name} {value}" for name, value in self.honoured.items())
-        line = f"DeepSpeed ZeRO-{self.stage}" + f", {offloaded} offload" * bool(offloaded) + f" ({self.name})"
-        return line + f"; the config sets {taken}" * bool(taken)
+        return f"{line}; the config sets {taken}" if taken else line
 
     def learning_rate(self, step: int, steps: int) -> float:
         """By DeepSpeed's own scheduler, whose warm-up is logarithmic unless the config says otherwise."""

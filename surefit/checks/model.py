@@ -132,5 +132,5 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
                 else "it must learn them from this data"
             ),
             "use --template alpaca, or start from the instruction-tuned model"
-            + ", or drop --lora_rank" * frozen,
+            + (", or drop --lora_rank" if frozen else ""),
         )
