@@ -24,6 +24,7 @@ from surefit.state import State
 def train(opts: Options) -> None:
     # Preflight and data: tokenize or open the cache, show the first batch, refuse a doomed run.
     job = preflight(opts)
+    opts = job.opts  # with what the model implies, such as --fp16 for LoRA on float16 weights
 
     # Model. Weights are float32; --fp16 and --bf16 choose the arithmetic only.
     device = models.best_device()

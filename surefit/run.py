@@ -262,6 +262,7 @@ class Run:
                 storage.remove(self.folder / Path(name).name)
             for name in sorted(names, key=lambda name: name == "config.json"):
                 storage.commit(partial / name, self.folder / name)
+            partial.rmdir()
             self._update_record(exported=names, finished=self.job.steps)
 
         if self.monitor:

@@ -44,7 +44,7 @@ def outputs(path="o.jsonl"):
     return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
 
 
-@pytest.mark.parametrize("decoding", ["", "--num_beams 3 --early_stopping", "--top_p 0.5 --temperature 0.7"])
+@pytest.mark.parametrize("decoding", ["", "--num_beams 3", "--top_p 0.5 --temperature 0.7"])
 def test_a_batch_of_uneven_prompts_gets_the_trained_answers_and_stops(tuned, decoding):
     Path("prompts.txt").write_bytes("\r\n\r\n".join(ANSWERS).encode("utf-8-sig"))
     result = generate(tuned, "--prompt_file prompts.txt --output_file o.jsonl", decoding).expect(
@@ -56,7 +56,10 @@ def test_a_batch_of_uneven_prompts_gets_the_trained_answers_and_stops(tuned, dec
 
 @pytest.mark.parametrize(
     "settings",
-    [{"repetition_penalty": 2.8}, {"num_beams": 5, "no_repeat_ngram_size": 4, "repetition_penalty": 2.8}],
+    [
+        {"repetition_penalty": 2.8},
+        {"num_beams": 5, "no_repeat_ngram_size": 4, "early_stopping": True, "repetition_penalty": 2.8},
+    ],
 )
 def test_batched_decoding_equals_transformers_one_prompt_at_a_time(tuned, settings):
     Path("prompts.txt").write_text("\n".join(ANSWERS), "utf-8")

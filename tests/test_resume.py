@@ -270,10 +270,17 @@ def test_a_base_model_may_move_but_not_change(zoo, finished):
 
 
 def stop_with_the_reader_of_the_output_gone():
-    reader, writer = os.pipe()
-    os.close(reader)
-    os.dup2(writer, 1)
-    signal_in_step(3, signal.SIGINT)
+    original = Run.log_step
+
+    def log_step(self, step, *arguments):
+        if step == 3:
+            reader, writer = os.pipe()
+            os.close(reader)
+            os.dup2(writer, 1)
+            os.kill(os.getpid(), signal.SIGINT)
+        original(self, step, *arguments)
+
+    Run.log_step = log_step
 
 
 def test_ctrl_c_saves_though_it_ends_tee_too(zoo, pairs):
