@@ -11,7 +11,7 @@ import torch
 
 from surefit import checks, console, display, machine
 from surefit.checks import hardware, settings
-from surefit.console import gib, say
+from surefit.console import counted, gib, say
 from surefit.job import Job
 from surefit.planner import Capacity, Estimate
 from surefit.run import versions
@@ -60,9 +60,7 @@ class Diagnosis:
             sum(f.severity == kind for f in self.report.findings) for kind in ("error", "warning")
         )
         verdict = "" if self.machine else ": this run would be refused" if errors else ": ready to train"
-        say(
-            f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}{verdict}", "bold"
-        )
+        say(f"{counted(errors, 'error')}, {counted(warnings, 'warning')}{verdict}", "bold")
 
     def _show_job(self, job: Job) -> None:
         opts = job.opts
@@ -74,7 +72,9 @@ class Diagnosis:
         display.show_first_batch(job)
         if self.first_loss:
             loss, count = self.first_loss
-            what = "that batch" if count == len(job.sequences(1)) else f"its first {count} sequences"
+            what = (
+                "that batch" if count == len(job.sequences(1)) else f"its first {counted(count, 'sequence')}"
+            )
             say(
                 f"the model's loss on {what}: {loss:.2f} (guessing "
                 f"gives {math.log(job.sizes.vocab_size):.1f})"
@@ -82,7 +82,8 @@ class Diagnosis:
         if self.estimate and self.capacity:
             peak, room = gib(self.estimate.peak), f"{gib(self.capacity.size)} of {self.capacity.name}"
             say(f"estimated peak for {job.parameters / 1e6:,.1f}M parameters: {peak} of the {room}")
-            say("  " + ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items()))
+            parts = ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items())
+            say(f"  at that moment: {parts}")
 
 
 def of_machine() -> Diagnosis:

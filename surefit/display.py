@@ -7,6 +7,7 @@ import numpy as np
 from rich.text import Text
 
 from surefit import console
+from surefit.console import counted
 from surefit.data.schema import IGNORED
 from surefit.job import Job
 
@@ -25,23 +26,21 @@ def counts(job: Job) -> dict[str, int]:
 
 
 def summary(job: Job) -> str:
-    line = (
-        "{documents:,} documents in {sequences:,} sequences: "
-        "{tokens:,} tokens, {target_tokens:,} of them targets"
-    )
-    layout = (
-        f"{job.template.name} template"
-        if job.train.cache.kind == "examples"
-        else f"blocks of {job.block_size}"
-    )
-    held = "" if job.validation is None else f"; {len(job.validation):,} sequences held out"
+    count = counts(job)
+    is_examples = job.train.cache.kind == "examples"
+    layout = f"{job.template.name} template" if is_examples else f"blocks of {job.block_size}"
+    held = "" if job.validation is None else f"; {counted(len(job.validation), 'sequence')} held out"
     return (
-        f"{line.format(**counts(job))} ({layout})\n{job.steps:,} steps of {job.global_batch} sequences{held}"
+        f"{counted(count['documents'], 'document')} in {counted(count['sequences'], 'sequence')}: "
+        f"{count['tokens']:,} tokens, {count['target_tokens']:,} of them targets ({layout})\n"
+        f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'sequence')}{held}"
     )
 
 
 def lengths(job: Job) -> str:
     values = job.train.document_lengths
+    if values.min() == values.max():
+        return f"tokens per document: {values.max():,}"
     p50, p90, p99 = np.percentile(values, [50, 90, 99], method="higher")
     heights, _ = np.histogram(values, 20)
     bars = "".join(" ▁▂▃▄▅▆▇█"[-(-8 * height // heights.max())] for height in heights)
@@ -75,9 +74,8 @@ def first_batch(job: Job) -> list[dict[str, Any]]:
 def show_first_batch(job: Job) -> None:
     documents = job.train.batch(job.sequences(1)).documents()
     shown = documents[:SHOWN_DOCUMENTS]
-    console.say(
-        f"\nfirst batch, {len(shown)} of {len(documents)} documents; ⟦learned⟧, ↵ is a line break", "bold"
-    )
+    share = f"{len(shown)} of {counted(len(documents), 'document')}"
+    console.say(f"\nfirst batch, {share}; ⟦learned⟧, ↵ is a line break", "bold")
     for number, (ids, labels) in enumerate(shown, 1):
         line = Text(f"{number}. ")
         for text, learned in _runs(job, ids, labels != IGNORED):
