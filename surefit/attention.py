@@ -35,14 +35,13 @@ def per_document(
     if query.is_cuda and key.shape[1] != query.shape[1]:  # only the flash kernel takes grouped heads
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     settings = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling"), "is_causal": True}
-    outputs = [
-        F.scaled_dot_product_attention(q, k, v, enable_gqa=k.shape[1] != q.shape[1], **settings).transpose(
-            1, 2
-        )
-        for q, k, v in zip(
-            *(x.split(kwargs["documents"].lengths, 2) for x in (query, key, value)), strict=True
-        )
-    ]
+    outputs = []
+    for q, k, v in zip(*(x.split(kwargs["documents"].lengths, 2) for x in (query, key, value)), strict=True):
+        if v.dtype == torch.float32:
+            # Softmax ignores what all keys share, but it costs digits: pythia's scores reach 170,000 by it.
+            k = k - k[:, :, :1].detach()
+        output = F.scaled_dot_product_attention(q, k, v, enable_gqa=k.shape[1] != q.shape[1], **settings)
+        outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1), None
 
 

@@ -91,4 +91,8 @@ def next_logits(model: Any, batch: Batch) -> torch.Tensor:
     """For `MicroBatch.of_prompt`: the logits of the token after the prompt."""
     if why_plain(model.config):
         return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]
-    return model.get_output_embeddings()(hidden_states(model, batch)[0, batch.predictors])[0]
+    hidden, head = hidden_states(model, batch)[0, batch.predictors].float(), model.get_output_embeddings()
+    with torch.autocast(hidden.device.type, enabled=False):  # 16 bits may not tell large logits apart
+        if head.weight.dtype == torch.float32:
+            return head(hidden)[0]
+        return head.weight.float() @ hidden[0] + (0 if head.bias is None else head.bias)

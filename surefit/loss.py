@@ -34,9 +34,9 @@ class _HeadLoss(torch.autograd.Function):
             torch.zeros_like(x, dtype=torch.float32) if training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        # The loss scale is not known yet, so small probabilities are lifted into float16's range by a
-        # constant.
+        weight = weight if dtype == torch.float32 else _centred(weight, dtype, group)
+        bias = None if bias is None else bias.to(dtype)
+        # The loss scale is not known yet, so a constant lifts small probabilities into float16's range.
         ctx.lift = 64 if dtype == torch.float16 else 1
         loss = torch.zeros((), device=hidden.device)
         for start in range(0, len(hidden), CHUNK):
@@ -67,6 +67,14 @@ class _HeadLoss(torch.autograd.Function):
         return *(
             None if gradient is None else gradient.mul_(scale / ctx.lift) for gradient in gradients
         ), None
+
+
+def _centred(weight: torch.Tensor, dtype: torch.dtype, group: Any) -> torch.Tensor:
+    """Without the mean row, which softmax ignores. It puts pythia's logits where bfloat16 counts in 8s."""
+    mean = weight.mean(0)
+    if group:
+        dist.all_reduce(mean.div_(group.size()), group=group)
+    return torch.sub(weight, mean, out=torch.empty_like(weight, dtype=dtype))
 
 
 def _to_gradient(logits: torch.Tensor, targets: torch.Tensor, group: Any) -> torch.Tensor:

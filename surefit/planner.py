@@ -171,7 +171,7 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
     return (
         logits
         + gradient
-        + share.head * size.weight_copy
+        + share.head * 2 * (size.arithmetic == 2)  # its centred copy
         + targets * job.sizes.hidden_size * (4 + size.residual)
     )
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from running import FIVE_STEPS, assert_same_run, basics, make_job, metrics, train
 
 from surefit import attention, forward, loss, matmul, models
+from surefit.data.batches import MicroBatch
 from surefit.run import Run
 
 CPU = torch.device("cpu")
@@ -29,6 +30,31 @@ def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn):
     torch.testing.assert_close(
         *((each, torch.autograd.grad(0.3 * each, [hidden, *head.parameters()])) for each in losses)
     )
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_a_large_offset_that_logits_share_survives_bfloat16(zoo, pairs, weights):
+    job = make_job(basics(zoo["gpt_neox"], pairs), "--bf16")
+    model = models.load_model(job, CPU).eval().requires_grad_(False)
+    norm = model.base_model.final_layer_norm
+    norm.weight[0], norm.bias[0], model.lm_head.weight[:, 0] = 0, 32, 32  # adds 1,024, as in pythia-70m
+    model.lm_head.weight[7, 1], norm.bias[1] = 0.25, 8  # and makes one token the likeliest
+    batch = forward.to_device(next(job.micro_batches(1)), CPU)
+    exact = forward.summed_loss(model, batch).item()
+    with models.autocast(job, CPU):
+        assert forward.summed_loss(model.to(weights), batch).item() == pytest.approx(exact, rel=2e-3)
+        assert forward.next_logits(model, forward.to_device(MicroBatch.of_prompt([3, 4]), CPU)).argmax() == 7
+
+
+def test_a_large_offset_that_keys_share_costs_no_digits():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 40, 16)
+    q[..., 0], k[..., 0] = 1000, 600  # as in pythia-70m's last layers
+    documents = attention.Documents([40], attention.offsets_of([40]))
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    ours = attention.per_document(None, q, k, v, None, documents=documents)[0].transpose(1, 2)
+    stock = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert (ours - exact).abs().max() < 1e-5 < 1e-3 < (stock - exact).abs().max()
 
 
 def stand_in_kernel(q, k, v, offsets, _offsets, longest, _longest, *, scale, window_size, enable_gqa):
