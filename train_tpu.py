@@ -42,9 +42,8 @@ def train(opts: Options) -> None:
     length = sharding.row_length(job)
     weights = sharding.load_weights(job, mesh)
     kernel = attention.choose(job, mesh, length)
-    graph = nnx.graphdef(
-        Decoder(job.training_config(), weights, opts.arithmetic, kernel, opts.gradient_checkpointing)
-    )
+    settings = (opts.arithmetic, kernel, opts.gradient_checkpointing, mesh)
+    graph = nnx.graphdef(Decoder(job.training_config(), weights, *settings))
 
     def model(weights: dict[str, Array]) -> Decoder:
         return nnx.merge(graph, {"weights": weights})

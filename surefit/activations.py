@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from surefit.families import attention_dropout, head_size, key_value_heads, mlp_size, why_plain
 from surefit.job import Job
+from surefit.options import TPU
 
 
 class Sizes(NamedTuple):
@@ -64,10 +65,15 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
 
     # GPT-NeoX's values are a view that keeps the fused projection alive beside the rotated queries and keys.
     attention = 2 * queries + 2 * keys + (2 * queries if kind == "gpt_neox" else 0)
+    attention += keys * (kind == "gpt2" and number == 4)  # likewise GPT-2's, beside the shifted keys
     inner = attention + mlp * (2 + bool(why_plain(job.config)) if _is_like_llama(job) else 1)
     masks = 2 * width * bool(getattr(config, "resid_pdrop", 0) or getattr(config, "hidden_dropout", 0))
     total = tokens * ((inputs + inner) * number + masks * (1 if accelerator else number))
-    if not accelerator and attention_dropout(config):
+    if job.opts.script == TPU:
+        # XLA attention, the costlier kernel, keeps its scores in float32 and its weights, with their mask.
+        each = 4 + number + (1 + number) * bool(attention_dropout(config))
+        total += each * config.num_attention_heads / split * tokens * job.block_size
+    elif not accelerator and attention_dropout(config):
         # The CPU's fused attention has no dropout, so the scores, their mask and their product are kept.
         total += 3 * 4 * config.num_attention_heads / split * tokens * int(job.train.lengths.max())
     return total + norm_inputs * per_norm(job, tokens)
@@ -76,6 +82,7 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
 def in_backward(job: Job, tokens: int, split: int) -> float:
     """Gradients of activations that exist at once while one block runs backward."""
     size = sizes_of(job)
-    return tokens * (
-        2 * mlp_size(job.sizes) / split * size.arithmetic + job.sizes.hidden_size * size.residual
-    )
+    inner = 2 * mlp_size(job.sizes) * size.arithmetic
+    if job.opts.script == TPU:  # those of the attention weights and of the scores
+        inner += 2 * 4 * job.sizes.num_attention_heads * job.block_size
+    return tokens * (inner / split + job.sizes.hidden_size * size.residual)

@@ -93,6 +93,21 @@ def test_every_matrix_and_its_moments_are_split_eight_ways(zoo, pairs, family):
         ), name
 
 
+def test_a_device_works_on_its_own_rows_only(zoo, pairs):
+    def scratch_bytes(devices):
+        job = make_job(basics(zoo["gptj"], pairs), script="train_tpu.py", devices=devices)
+        mesh = Mesh(np.array(jax.devices()[:devices]).reshape(-1, 1), ("data", "model"))
+        rows = sharding.feed(mesh, (1, 4, 128), partial(job.micro_batches, 1))
+
+        def loss(weights, rows):
+            return Decoder(job.config, weights, mesh=mesh).summed_loss(*(array[0] for array in rows))
+
+        lowered = jax.jit(jax.grad(loss)).lower(sharding.load_weights(job, mesh), rows)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(8) < 1.2 * scratch_bytes(1)
+
+
 def test_splash_attention_equals_xla_attention_with_its_gradients():
     mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
     q, k, v = (

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from surefit.data.schema import IGNORED
 from surefit.families import FAMILIES, head_size, key_value_heads
@@ -103,19 +105,16 @@ class Decoder(nnx.Module):
         dtype: str = "float32",
         attention: Attention = xla_attention,
         rematerialize: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
-        self.design, self.dtype, self.attention, self.rematerialize = (
-            Design.of(config),
-            dtype,
-            attention,
-            rematerialize,
-        )
+        self.design, self.dtype, self.mesh = Design.of(config), dtype, mesh
+        self.attention, self.rematerialize = attention, rematerialize
         self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
 
     def __call__(self, ids: Array, positions: Array, key: Array | None = None) -> Array:
         """Hidden states for rows of documents, each starting at position 0. `key` enables dropout."""
         design, family = self.design, FAMILIES[self.design.family]
-        x = self._get(f"{design.prefix}.{design.embedding}.weight")[ids]
+        x = self._by_rows(self._get(f"{design.prefix}.{design.embedding}.weight")[ids])
         if design.padding_id is not None:
             x = jnp.where((ids == design.padding_id)[..., None], jax.lax.stop_gradient(x), x)
         if design.family == "gpt2":
@@ -147,7 +146,7 @@ class Decoder(nnx.Module):
 
         @jax.checkpoint
         def chunk_loss(chunk: tuple[Array, Array]) -> Array:
-            logits, targets = self.logits(chunk[0]), chunk[1]
+            logits, targets = self._by_rows(self.logits(self._by_rows(chunk[0])), "model"), chunk[1]
             # A masked sum, unlike a gather, leaves the vocabulary sharded.
             picked = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)
             return jnp.where(targets != IGNORED, jax.nn.logsumexp(logits, -1) - picked, 0).sum()
@@ -158,16 +157,22 @@ class Decoder(nnx.Module):
     def _get(self, name: str, absent: Any = None) -> Any:
         return self.weights[name][...] if name in self.weights else absent
 
+    def _by_rows(self, x: Array, last: str | None = None) -> Array:
+        """Keep each row on its data rank. Left alone, XLA follows the weights and gives each all rows."""
+        layout = P("data", None, last)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, layout)) if self.mesh else x
+
     def _linear(self, name: str, x: Array) -> Array:
         weight = self._get(f"{name}.weight").astype(self.dtype)
         y = x.astype(self.dtype) @ (weight if self.design.family == "gpt2" else weight.T)
+        y = self._by_rows(y, None if name.endswith(FAMILIES[self.design.family].narrowing) else "model")
         return y + jnp.asarray(self._get(f"{name}.bias", 0.0), self.dtype)
 
     def _norm(self, name: str, x: Array) -> Array:
         if self.design.family != "llama":  # whose RMS norm does not centre
             x = x - x.mean(-1, keepdims=True)
         x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.design.epsilon)
-        return x * self._get(f"{name}.weight") + self._get(f"{name}.bias", 0.0)
+        return self._by_rows(x * self._get(f"{name}.weight") + self._get(f"{name}.bias", 0.0))
 
     def _block(self, block: str, x: Array, positions: Array, key: Array | None) -> Array:
         design = self.design
@@ -186,6 +191,9 @@ class Decoder(nnx.Module):
             parts = jnp.split(parts[0].reshape(*x.shape[:2], design.heads, -1), 3, -1)
         q, k, v = (part.reshape(*x.shape[:2], -1, design.head_size).swapaxes(1, 2) for part in parts)
         q, k = self._rotate(q, positions) * design.head_size**-0.5, self._rotate(k, positions)
+        if v.dtype == jnp.float32:  # softmax ignores what a document's keys share, but it costs digits
+            first = (jnp.arange(positions.shape[1]) - positions)[:, None, :, None]
+            k -= jax.lax.stop_gradient(jnp.take_along_axis(k, first, 2))
         mixed = self.attention(q.astype(v.dtype), k.astype(v.dtype), v, jnp.cumsum(positions == 0, 1), drop)
         return self._linear(block + family.narrowing[0], mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
