@@ -1,7 +1,19 @@
 """The installed commands. Each runs its script exactly as `python SCRIPT` would."""
 
 import runpy
+import sys
 from functools import partial
+from pathlib import Path
+
+
+def installed_name(script: str) -> str:
+    return "surefit-" + script.removesuffix(".py").replace("_", "-")
+
+
+def how_to_run(script: str) -> str:
+    """For advice: whoever uses the installed commands may have no script to hand to python."""
+    is_installed = any(Path(word).name.startswith("surefit-") for word in sys.orig_argv[1:2])
+    return installed_name(script) if is_installed else f"python {script}"
 
 
 def _run(script: str) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from surefit import checks, console, display, machine
 from surefit.checks import hardware, settings
+from surefit.commands import how_to_run
 from surefit.console import counted, gib, say
 from surefit.job import Job
 from surefit.planner import Capacity, Estimate
@@ -118,7 +119,8 @@ def of_machine() -> Diagnosis:
         if find_spec("deepspeed")
         else "needs: pip install deepspeed",
         "train_tpu.py": on_tpu if has_jax else "needs: pip install -r requirements-tpu.txt",
-        "try next": "python diagnose.py --model_name_or_path EleutherAI/pythia-70m --train_file YOUR_DATA",
+        "try next": how_to_run("diagnose.py")
+        + " --model_name_or_path EleutherAI/pythia-70m --train_file DATA",
     }
     result = Diagnosis(machine=lines)
     result.report.add(

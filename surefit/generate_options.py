@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from surefit.commands import how_to_run
 from surefit.errors import UsageError
 from surefit.flags import flag, read_flags
 from surefit.options import DTYPES, TEMPLATES
@@ -67,7 +68,7 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
     opts = GenerateOptions(**given)
     if not opts.model_name_or_path:
         raise UsageError(
-            "a model is needed", 'python generate.py --model_name_or_path runs/first --prompt "Hello"'
+            "a model is needed", f"{how_to_run('generate.py')} --model_name_or_path runs/first --prompt Hello"
         )
     if len(inputs := [name for name in ("prompt", "prompt_file", "validation_file") if name in given]) > 1:
         raise UsageError(f"--{inputs[0]} and --{inputs[1]} exclude each other", "drop one of them")

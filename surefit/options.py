@@ -4,6 +4,7 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Any
 
+from surefit.commands import how_to_run
 from surefit.errors import UsageError
 from surefit.flags import flag
 
@@ -155,7 +156,7 @@ def make_options(script: str, given: dict[str, Any]) -> Options:
     if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
         raise UsageError(
             "a model and data are needed",
-            f"python {script} --model_name_or_path EleutherAI/pythia-70m "
+            f"{how_to_run(script)} --model_name_or_path EleutherAI/pythia-70m "
             "--train_file examples/lighthouse.jsonl --output_dir runs/first",
         )
     for name, scripts in _ONLY_IN.items():

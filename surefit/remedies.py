@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from surefit import planner, zero_config
+from surefit.commands import how_to_run
 from surefit.console import gib
 from surefit.errors import UsageError
 from surefit.job import Job
@@ -71,7 +72,7 @@ def _changed(job: Job, flags: dict[str, Any]) -> Job | None:
 
 
 def command(opts: Options) -> str:
-    words = ["python", opts.script]
+    words = how_to_run(opts.script).split()
     for name in (field.name for field in fields(opts) if field.name in opts.given):
         value = getattr(opts, name)
         for each in value if isinstance(value, tuple) else [value]:

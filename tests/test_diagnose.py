@@ -6,14 +6,24 @@ from pathlib import Path
 
 import pytest
 import tiny
-from running import basics, batch, load, metrics, run, train
+from running import ROOT, basics, batch, load, metrics, run, train, words
 
+import diagnose
 from surefit import forward, weights
 from surefit.checks import model as model_checks
 
 
 def diagnosed(*arguments, code=0):
     return json.loads(run("diagnose.py", *arguments, "--json").expect(code).stdout)
+
+
+@pytest.mark.parametrize(
+    "launch", ["torchrun --nproc_per_node 3 mine.py", "surefit-train-pp --nproc_per_node 3"]
+)
+def test_a_copied_script_and_an_installed_command_are_recognised(launch):
+    Path("mine.py").write_bytes((ROOT / "train_pp.py").read_bytes())
+    opts, *_ = diagnose.read_command(words(launch, basics("model", "data.txt")))
+    assert (opts.script, opts.nproc_per_node) == ("train_pp.py", 3)
 
 
 def record_training_batches():

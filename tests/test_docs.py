@@ -43,3 +43,7 @@ def test_links_lead_somewhere(page):
 )
 def test_installed_commands(name):
     command(f"surefit-{name} --help").expect(0, f"{name.replace('-', '_')}.py")
+
+
+def test_an_installed_command_advises_itself():
+    command("surefit-train-tp").expect(2, "fix: surefit-train-tp --model_name_or_path")
