@@ -17,7 +17,7 @@ def commands(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
 def test_commands(page):
     tiny.save(Path("EleutherAI/pythia-70m"), tiny.make_model("gpt_neox", num_hidden_layers=3))
     for folder in ("examples", "ds_configs"):

@@ -106,7 +106,7 @@ def test_torchrun_across_two_nodes(zoo, pairs):
 
 def test_the_documented_deepspeed_command_ends_up_with_its_ranks(zoo, pairs):
     script = (ROOT / "train_deepspeed.py", "--nproc_per_node=2", basics(zoo["gpt2"], pairs), "--max_steps 1")
-    command("deepspeed", *script).expect(0, "ZeRO-3", "steps of 16 sequences", "done")
+    command("deepspeed", *script).expect(0, "ZeRO-3", "1 step of 16 sequences", "done")
 
 
 def use_another_copy_on_rank_1():
@@ -125,7 +125,7 @@ def test_deepspeed_s_hostfile_launch(zoo, pairs):
         f"deepspeed --hostfile hostfile --no_ssh_check --master_addr 127.0.0.1 --master_port {free_port()}"
     )
     arguments = (ROOT / "train_deepspeed.py", basics(zoo["gpt2"], pairs), "--max_steps 1")
-    command(launcher, *arguments).expect(0, "ZeRO-3", "steps of 16 sequences", "done")
+    command(launcher, *arguments).expect(0, "ZeRO-3", "1 step of 16 sequences", "done")
 
 
 def test_a_launcher_that_started_another_number_of_ranks_is_refused(zoo, pairs):
