@@ -94,7 +94,8 @@ def main() -> None:
         "--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="the first is the baseline"
     )
     args, flags = parser.parse_known_args()
-    flags = ["--max_steps=6", *flags, "--dropout=0", "--save_strategy=no"]
+    # At the default rate pythia-70m magnifies rounding errors, until even Trainer disagrees with itself.
+    flags = ["--max_steps=6", "--learning_rate=5e-6", *flags, "--dropout=0", "--save_strategy=no"]
     job = make_job(flags)
     tokens, flops = useful_work(job)
     runs: dict[str, list[dict]] = {name: [] for name in args.only}

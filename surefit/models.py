@@ -1,5 +1,7 @@
 """Build the torch model for a job, whole or a part at a time."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -153,12 +155,22 @@ def choose_path(model: Any, job: Job, device: torch.device) -> str:
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"
 
 
+def keep_freed_memory() -> None:
+    """glibc would hand large tensors back to the kernel, and fault them in again a page at a time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def configure(model: Any, job: Job, device: torch.device) -> Any:
     """Apply the memory and speed flags to a model that has its weights."""
     opts = job.opts
     path = choose_path(model, job, device)
     if job.ranks.first:
         console.say(f"{job.config.model_type} on {device.type} in {opts.arithmetic}, {path}")
+    if device.type == "cpu":
+        keep_freed_memory()
     if opts.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only re-entrant checkpointing needs that hook
