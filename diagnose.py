@@ -8,7 +8,6 @@ It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 
 import sys
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from surefit import cli
@@ -26,16 +25,17 @@ class Flags(Options):
 def script_of(word: str) -> str | None:
     """Which trainer this is: by its name, as an installed command, or as a user's copy of it."""
     path = Path(word)
-    named = (script for script in SCRIPTS if path.name in (script, installed_name(script)))
+    for script in SCRIPTS:
+        if path.name in (script, installed_name(script)):
+            return script
     source = path.read_bytes() if path.suffix == ".py" and path.is_file() else b""
-    copied = (script for script in SCRIPTS if f'cli.start("{script}"'.encode() in source)
-    return next(chain(named, copied), None)
+    return next((script for script in SCRIPTS if f'cli.start("{script}"'.encode() in source), None)
 
 
 def read_command(argv: list[str]) -> tuple[Options | None, bool, float | None]:
     """Take a training command as it is, launcher and all."""
-    at = next((index for index, word in enumerate(argv) if script_of(word)), None)
-    script = (at is not None and script_of(argv[at])) or SINGLE
+    found = ((index, script) for index, word in enumerate(argv) if (script := script_of(word)))
+    at, script = next(found, (None, SINGLE))
     if at is not None:
         before = [word.replace("--num_gpus", "--nproc_per_node") for word in argv[:at]]
         launchers = ("python", "torchrun", "deepspeed", "--standalone")

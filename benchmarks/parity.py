@@ -37,9 +37,8 @@ if __name__ == "__main__":
     args, shared = parser.parse_known_args()
     expected = losses("train_single.py", ["--per_device_train_batch_size=4", *shared])
     for name in args.only:
-        gaps = [
-            abs(a - b) for a, b in zip(losses(name, [*LAYOUTS[name].split(), *shared]), expected, strict=True)
-        ]
+        actual = losses(name, [*LAYOUTS[name].split(), *shared])
+        gaps = [abs(a - b) for a, b in zip(actual, expected, strict=True)]
         print(
             f"{name}: the loss differs by {gaps[0]:.0e} at step 1, and by at most {max(gaps):.0e}", flush=True
         )
