@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from surefit import attention, console, lora, matmul, pretrained
+from surefit import attention, compat, console, lora, matmul, pretrained
 from surefit.errors import UserError
 from surefit.families import family_of, why_plain
 from surefit.job import Job
@@ -123,6 +123,7 @@ def rebuild_rotary(model: Any, device: torch.device) -> None:
     """Its tables are computed, not stored, and must be float32."""
     if hasattr(model.base_model, "rotary_emb"):
         model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
+    compat.rebuild_position_tables(model, device)
 
 
 # Elementwise work is cheap to do again in the backward pass, and Llama's takes a quarter of its activations.
@@ -142,7 +143,7 @@ def choose_path(model: Any, job: Job, device: torch.device) -> str:
         return f"plain path, one document at a time through the model's own loss, because {reason}"
     first_batch = job.train.batch(job.sequences(1)[: opts.per_device_train_batch_size])
     kernel = attention.choose_kernel(model, device, getattr(torch, opts.arithmetic), first_batch.lengths)
-    model.set_attn_implementation(kernel)
+    compat.set_attention(model, kernel)
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation | FastGELUActivation):  # one kernel in place of eight
             model.set_submodule(name, torch.nn.GELU("tanh"))
@@ -172,8 +173,7 @@ def configure(model: Any, job: Job, device: torch.device) -> Any:
     if device.type == "cpu":
         keep_freed_memory()
     if opts.gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # only re-entrant checkpointing needs that hook
+        compat.enable_checkpointing(model)
     if opts.torch_compile:
         # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
         for block in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from surefit import compat
 from surefit.options import Options
 from surefit.shards import Local, shard_of
 
@@ -30,7 +31,8 @@ def make_optimizer(model: torch.nn.Module, opts: Options) -> Any:
     if opts.optim == "adafactor":
         return Adafactor(groups, 0.0, in_backward=opts.low_memory)
     betas = (opts.adam_beta1, opts.adam_beta2)
-    return torch.optim.AdamW(groups, 0.0, betas, opts.adam_epsilon, fused=True)
+    fused = not opts.fp16 or compat.fused_adamw_skips_overflows(next(model.parameters()).device)
+    return torch.optim.AdamW(groups, 0.0, betas, opts.adam_epsilon, fused=fused)
 
 
 def set_learning_rate(optimizer: Any, rate: float) -> None:

@@ -73,7 +73,7 @@ class Stage(torch.nn.Module):
         batch = self.batches[int(number)]
         tokens = batch.input_ids.shape[1]
         hidden = self._hidden_states(batch, None if self.is_first else received[:, :tokens])
-        return hidden if self.is_last else F.pad(hidden, (0, 0, 0, self.capacity - tokens))
+        return F.pad(hidden, (0, 0, 0, self.capacity - tokens))  # older engines check the last stage's too
 
     def summed_loss(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
         with models.autocast(self.job, self.device):

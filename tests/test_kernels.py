@@ -7,9 +7,11 @@ import tiny
 import torch
 import torch.nn.functional as F
 from running import FIVE_STEPS, assert_same_run, basics, make_job, metrics, train
+from torch._subclasses import FakeTensorMode
 
-from surefit import attention, forward, loss, matmul, models
+from surefit import attention, compat, forward, loss, matmul, models, optim
 from surefit.data.batches import MicroBatch
+from surefit.options import Options
 from surefit.run import Run
 
 CPU = torch.device("cpu")
@@ -66,14 +68,20 @@ def stand_in_kernel(q, k, v, offsets, _offsets, longest, _longest, *, scale, win
     return F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
 
 
+def kernel_without_grouped_heads(q, k, v, *offsets, scale, window_size):
+    return stand_in_kernel(q, k, v, *offsets, scale=scale, window_size=window_size, enable_gqa=False)
+
+
 def leaking_kernel(q, k, v, offsets, *_, **settings):
-    return stand_in_kernel(q, k, v, offsets[[0, -1]], None, len(q), None, **settings)
+    return kernel_without_grouped_heads(q, k, v, offsets[[0, -1]], None, len(q), None, **settings)
 
 
 @pytest.mark.parametrize(
     ("kernel", "chosen", "message"),
     [
         (stand_in_kernel, attention.VARLEN, ""),
+        (kernel_without_grouped_heads, attention.VARLEN, ""),
+        (lambda q, k, v: q, attention.LOOP, "does not run here"),
         (leaking_kernel, attention.LOOP, "differs"),
         (attention.varlen_attn, attention.LOOP, "does not run here"),
     ],
@@ -85,6 +93,26 @@ def test_the_gpu_kernel_is_checked_and_falls_back(monkeypatch, capsys, kernel, c
     )
     shown = capsys.readouterr().out
     assert message in shown and bool(shown) == bool(message)
+
+
+def test_the_gpu_kernel_accepts_our_arguments_in_this_torch():
+    with FakeTensorMode():
+        q, k, v = (torch.empty(1, heads, 9, 8, dtype=torch.bfloat16) for heads in (4, 2, 2))
+        documents = attention.Documents([4, 5], attention.offsets_of([4, 5]))
+        assert attention.variable_length(None, q, k, v, None, documents=documents)[0].shape == (1, 9, 4, 8)
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_fused_adamw_is_used_in_fp16_only_if_it_skips_an_overflowed_step(monkeypatch, obeys):
+    fused = torch._fused_adamw_
+    if not obeys:  # as on MPS before torch 2.13
+        monkeypatch.setattr(torch, "_fused_adamw_", lambda *x, found_inf, **rest: fused(*x, **rest))
+    monkeypatch.setattr(compat, "fused_adamw_skips_overflows", compat.fused_adamw_skips_overflows.__wrapped__)
+    model, scaler = torch.nn.Linear(2, 2), torch.amp.GradScaler("cpu")
+    optimizer = optim.make_optimizer(model, Options(fp16=True))
+    scaler.scale(model.weight.sum() * torch.inf).backward()
+    scaler.step(optimizer)
+    assert optimizer.defaults["fused"] == obeys and model.weight.isfinite().all()
 
 
 def count_graphs():

@@ -9,7 +9,7 @@ import torch
 from running import FIVE_STEPS, basics, load, metrics, train
 from safetensors.torch import load_file
 
-from surefit import optim
+from surefit import compat, optim
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", pytest.param("gemma2", marks=pytest.mark.slow)])
@@ -50,7 +50,7 @@ def test_updating_in_the_backward_pass_equals_updating_after_it(family):
     ids, results = torch.arange(1, 30)[None], []
     for in_backward in (True, False):
         model = tiny.make_model(family)
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        compat.enable_checkpointing(model)
         optimizer = optim.Adafactor(optim.parameter_groups(model, 0.1), 1e-3, in_backward)
         for _ in range(3):
             model(ids, labels=ids).loss.backward()

@@ -1,0 +1,74 @@
+"""What differs among the supported releases of torch and transformers, told by feature and not by version."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+
+@cache
+def takes_grouped_heads(varlen_attn: Callable) -> bool:
+    """Where it does not, keys and values must be repeated for each query head."""
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+@cache
+def fused_adamw_skips_overflows(device: torch.device) -> bool:
+    """GradScaler leaves the skipping to a fused optimizer, and older MPS kernels ignore its flag."""
+    weight = torch.ones(1, device=device)
+    weight.grad = torch.ones_like(weight)
+    optimizer: Any = torch.optim.AdamW([weight], fused=True)
+    optimizer.grad_scale, optimizer.found_inf = torch.ones((), device=device), torch.ones((), device=device)
+    optimizer.step()
+    return weight.item() == 1
+
+
+def enable_checkpointing(model: Any) -> None:
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only re-entrant checkpointing needs that hook
+
+
+# The older GPT-J has its own attention code, hands no arguments down to it, and keeps a table of positions
+# in each layer.
+
+
+def _older_gptj_attention(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "_get_embed_positions")]
+
+
+def rebuild_position_tables(model: Any, device: torch.device) -> None:
+    for layer in _older_gptj_attention(model):
+        create = inspect.getmodule(layer).create_sinusoidal_positions  # type: ignore[union-attr]
+        layer.embed_positions = create(layer.max_positions, layer.pos_embd_dim).to(device)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Have every layer call the attention function that is registered under `name`."""
+    layers = _older_gptj_attention(model)
+    if not layers:
+        model.set_attn_implementation(name)
+        return
+    model.base_model.forward = partial(_gptj_forward, model.base_model)
+    for layer in layers:
+        layer.num_attention_heads = -1  # as many as this rank holds
+        layer._attn = partial(_gptj_attend, layer, ALL_ATTENTION_FUNCTIONS[name])
+        layer._merge_heads = lambda output, *_: output.flatten(2)
+
+
+def _gptj_forward(base: Any, position_ids: torch.Tensor, documents: Any, **inputs: Any) -> tuple:
+    hidden = base.drop(
+        inputs["inputs_embeds"] if "inputs_embeds" in inputs else base.wte(inputs["input_ids"])
+    )
+    for block in base.h:
+        output = block(hidden, attention_mask=documents, position_ids=position_ids)  # in the mask's place
+        hidden = output[0] if isinstance(output, tuple) else output  # another stage's block passes it through
+    return (base.ln_f(hidden),)
+
+
+def _gptj_attend(layer: Any, attend: Callable, query: Any, key: Any, value: Any, documents: Any) -> tuple:
+    dropout = layer.attn_dropout.p if layer.training else 0.0
+    return attend(layer, query, key, value, None, documents=documents, dropout=dropout)
