@@ -1,10 +1,11 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO := --model_name_or_path $(DEMO_MODEL) --train_file examples/lighthouse.jsonl --output_dir runs/demo \
 	--num_train_epochs 4 --learning_rate 3e-4 --logging_steps 4 --save_strategy no --overwrite_output_dir
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-oldest test-oldest-transformers lint
 
 install: .venv/installed
 
@@ -25,6 +26,22 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2
+
+# The quick tests, with the oldest transformers laid over the pinned stack.
+test-oldest-transformers: .venv/installed-dev .venv/oldest-transformers
+	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(BIN)/python -m pytest -n 2 -m "not slow"
+
+.venv/oldest-transformers: requirements-oldest.txt | .venv/installed-dev
+	rm -rf $@
+	$(BIN)/pip install --target $@ $$(grep '^transformers==' $<)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -n 2
+
+.venv-oldest/installed: requirements-oldest.txt pyproject.toml
+	test -x .venv-oldest/bin/python || $(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -r requirements-oldest.txt -e .
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -49,6 +49,7 @@ if __name__ == "__main__":  # before the slow imports, so that --help and usage 
     cli.set_up()
     with cli.messages():
         command_line = read_command(sys.argv[1:])
+        cli.require_libraries("diagnose.py")
 
 import json
 from contextlib import redirect_stdout, suppress
@@ -79,6 +80,7 @@ def diagnose(opts: Options, gpu_memory: float | None) -> Diagnosis:
     result = Diagnosis()
     try:
         cli.require_libraries(opts.script)
+        cli.require_features(opts)
         job = Job(opts, devices=count_devices(opts, planning=gpu_memory is not None))
     except UserError as error:
         result.report.add(checks.Report([error.finding()]))

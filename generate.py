@@ -15,6 +15,7 @@ if __name__ == "__main__":  # before the slow imports, so that --help and usage 
     cli.set_up()
     with cli.messages():
         command_line = read_options(sys.argv[1:], __doc__)
+        cli.require_libraries("generate.py")
 
 import json
 from collections.abc import Iterator, Sequence

@@ -6,13 +6,18 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import NoReturn
 
-from surefit import console, launch
+from surefit import libraries
 from surefit.errors import UsageError, UserError, first_line
 from surefit.flags import read_flags
 from surefit.options import DEEPSPEED, PP, SINGLE, TP, TPU, Options, make_options
+
+try:
+    from surefit import console, launch
+except ModuleNotFoundError:  # a clone, on a Python that has too little even to show a message our way
+    _install = libraries.install_command(*libraries.lacking(*libraries.ESSENTIAL))
+    sys.exit(str(UserError("surefit needs libraries that this Python lacks", _install)))
 
 
 def set_up() -> None:
@@ -35,20 +40,23 @@ def start(script: str, about: str | None) -> Options:
     with messages():
         opts = make_options(script, read_flags(Options, sys.argv[1:], script, about or ""))
         require_libraries(script)
+        require_features(opts)
         if script in (TP, PP, DEEPSPEED):
             launch.ensure_ranks(opts)
     return opts
 
 
 def require_libraries(script: str) -> None:
-    extra, modules = {
-        DEEPSPEED: ("deepspeed", ["deepspeed"]),
-        TPU: ("tpu", ["jax", "flax", "optax", "orbax"]),
-    }.get(script, ("", []))
-    if missing := [name for name in modules if not find_spec(name)]:
-        raise UserError(
-            f"{script} needs {', '.join(missing)}", f'in the surefit clone, run pip install ".[{extra}]"'
-        )
+    engine = {DEEPSPEED: ("deepspeed",), TPU: libraries.JAX}.get(script, ())
+    libraries.require(script, *libraries.ESSENTIAL, *engine)
+
+
+def require_features(opts: Options) -> None:
+    """The libraries that flags ask for. Those of a file format are asked for when the file is opened."""
+    if opts.lora_rank:
+        libraries.require("--lora_rank", "peft")
+    if opts.report_to == "wandb":
+        libraries.require("--report_to wandb", "wandb")
 
 
 def run(train: Callable[[Options], None], opts: Options) -> None:

@@ -9,13 +9,12 @@ from typing import Any
 import psutil
 import torch
 
-from surefit import checks, console, display, machine
+from surefit import checks, console, display, libraries, machine
 from surefit.checks import hardware, settings
 from surefit.commands import how_to_run
 from surefit.console import counted, gib, say
 from surefit.job import Job
 from surefit.planner import Capacity, Estimate
-from surefit.run import versions
 
 
 @dataclass
@@ -87,9 +86,14 @@ class Diagnosis:
             say(f"  at that moment: {parts}")
 
 
+def _needs(*modules: str) -> str | None:
+    missing = libraries.lacking(*modules)
+    return f"needs: {libraries.install_command(*missing)}" if missing else None
+
+
 def of_machine() -> Diagnosis:
     gpus = machine.gpus()
-    lines = {"versions": ", ".join(f"{name} {version}" for name, version in versions().items())}
+    lines = {"versions": libraries.describe_versions()}
     for gpu in gpus:
         holders = "".join(
             f"; {machine.process_name(pid)} holds {gib(size)}" for pid, size in gpu.holders.items()
@@ -109,16 +113,14 @@ def of_machine() -> Diagnosis:
     on_cpu = "runs on the CPU, which suits small models and trials"
     several = f"runs on {cards} GPUs" if cards > 1 else "gains nothing on one GPU" if cards else on_cpu
     one = "runs on the GPU" if cards else "runs on Apple MPS" if torch.backends.mps.is_available() else on_cpu
-    has_jax = all(map(find_spec, ("jax", "flax", "optax", "orbax")))
     on_tpu = "runs on the TPU" if find_spec("libtpu") else "has no TPU driver; runs with JAX_PLATFORMS=cpu"
     lines |= {
         "train_single.py": one,
         "train_tp.py": several,
         "train_pp.py": several,
-        "train_deepspeed.py": (f"runs on {cards} GPU(s)" if cards else on_cpu)
-        if find_spec("deepspeed")
-        else "needs: pip install deepspeed",
-        "train_tpu.py": on_tpu if has_jax else "needs: pip install -r requirements-tpu.txt",
+        "train_deepspeed.py": _needs("deepspeed")
+        or (f"runs on {counted(cards, 'GPU')}" if cards else on_cpu),
+        "train_tpu.py": _needs(*libraries.JAX) or on_tpu,
         "try next": how_to_run("diagnose.py")
         + " --model_name_or_path EleutherAI/pythia-70m --train_file DATA",
     }

@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from surefit import __version__
 from surefit.errors import UsageError
 
 
@@ -84,6 +85,7 @@ def read_flags(options: type, argv: Sequence[str], program: str, about: str) -> 
         allow_abbrev=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"surefit {__version__}")
     hints = typing.get_type_hints(options)
     fields = [field for field in dataclasses.fields(options) if field.metadata]
     groups = {name: parser.add_argument_group(name) for name in {f.metadata["group"]: 0 for f in fields}}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from surefit import libraries
 from surefit.commands import how_to_run
 from surefit.errors import UsageError
 from surefit.flags import flag, read_flags
@@ -87,4 +88,6 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
     for name, (what, present) in needs.items():
         if given.get(name) and not present:
             raise UsageError(f"--{name} needs {what}", f"add that, or drop --{name}")
+    if opts.validation_file:
+        libraries.require("scoring", "sacrebleu")
     return replace(opts, do_sample=opts.do_sample or any(name in given for name in _SAMPLING))

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from surefit import attention, compat, console, lora, matmul, pretrained
+from surefit import attention, compat, console, libraries, lora, matmul, pretrained
 from surefit.errors import UserError
 from surefit.families import family_of, why_plain
 from surefit.job import Job
@@ -80,6 +80,7 @@ def load_for_generation(name: str, dtype: str | None, trust_remote_code: bool) -
 
 
 def _from_pretrained(name: str, strict: bool, **settings: Any) -> Any:
+    libraries.require(f"loading {name} straight onto its device", "accelerate")
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **settings

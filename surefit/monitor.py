@@ -9,8 +9,8 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from surefit import console, storage
-from surefit.errors import first_line
+from surefit import console, libraries, storage
+from surefit.errors import UserError, first_line
 from surefit.folder import METRICS, PLOT
 from surefit.job import Job
 
@@ -39,7 +39,8 @@ class Monitor:
             self.failed.discard(what)
         except Exception as error:
             if what not in self.failed:
-                console.warn(f"{what} failed, and training goes on: {first_line(error)}")
+                cause = f"{error.message}; {error.fix}" if isinstance(error, UserError) else first_line(error)
+                console.warn(f"{what} failed, and training goes on: {cause}")
             self.failed.add(what)
 
     def _read(self) -> Iterator[dict[str, Any]]:
@@ -91,6 +92,7 @@ class Monitor:
 
     def plot(self) -> None:
         with self._optional(PLOT):
+            libraries.require("it", "matplotlib")
             from matplotlib.figure import Figure
 
             figure = Figure(figsize=(7, 4), layout="tight")

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +16,7 @@ from surefit.errors import UserError, collapsed_loss_scale
 from surefit.export import WriteFailed, on_disk
 from surefit.identity import identity, vocabulary_hash
 from surefit.job import Job
+from surefit.libraries import versions
 from surefit.monitor import Monitor
 
 SAMPLE_TOKENS = 48
@@ -27,14 +27,6 @@ class Savable(Protocol):
     def save(self, folder: Path) -> dict[str, Any]: ...
     def load(self, folder: Path, manifest: dict[str, Any]) -> None: ...
     def export(self, folder: Path) -> None: ...
-
-
-def versions() -> dict[str, str]:
-    found = {"python": sys.version.split()[0]}
-    for name in ("surefit", "torch", "transformers", "tokenizers", "datasets", "peft", "deepspeed", "jax"):
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
 
 
 class Run:

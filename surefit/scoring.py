@@ -6,8 +6,6 @@ import unicodedata
 from collections.abc import Iterable
 from statistics import fmean
 
-from sacrebleu.metrics import BLEU, CHRF
-
 from surefit.data.schema import Example
 from surefit.errors import bad_data
 
@@ -44,6 +42,8 @@ def rouge_l(output: str, reference: str) -> float:
 
 def score(outputs: list[str], references: list[str], stopped: list[bool]) -> dict[str, float]:
     """All from 0 to 100."""
+    from sacrebleu.metrics import BLEU, CHRF  # optional: generating works without it
+
     outputs, references = (
         [unicodedata.normalize("NFC", t) for t in texts] for texts in (outputs, references)
     )

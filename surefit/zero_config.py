@@ -6,14 +6,14 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
+from surefit import shipped
 from surefit.errors import Finding, Severity, UserError, first_line
 from surefit.options import Options
 from surefit.schedule import warmup_steps
 
-DEFAULT = {"zero_optimization": {"stage": 3}}  # ds_configs/zero3.json, for a script with no such folder
+DEFAULT = {"zero_optimization": {"stage": 3}}  # as ds_configs/zero3.json
 # Keys that say what a flag says. Where two set one flag, the later wins, as it does in DeepSpeed.
 _FLAGS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -166,7 +166,8 @@ def _load(path: str | None) -> dict[str, Any]:
     import hjson  # DeepSpeed's own reader, which allows comments
 
     try:
-        loaded = hjson.loads(Path(path).read_text("utf-8-sig"), object_pairs_hook=dict) if path else DEFAULT
+        text = shipped.resolve(path).read_text("utf-8-sig") if path else ""
+        loaded = hjson.loads(text, object_pairs_hook=dict) if path else DEFAULT
         blocks = ("fp16", "bf16", "zero_optimization", *_INNER_KEYS)
         wrong = [key for key, value in _entries(loaded) if key in blocks and not isinstance(value, dict)]
         if wrong or not isinstance(loaded, dict):

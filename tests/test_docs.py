@@ -20,8 +20,6 @@ def commands(page):
 @pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
 def test_commands(page):
     tiny.save(Path("EleutherAI/pythia-70m"), tiny.make_model("gpt_neox", num_hidden_layers=3))
-    for folder in ("examples", "ds_configs"):
-        Path(folder).symlink_to(ROOT / folder)
     for line in commands(page):
         at = next(index for index, word in enumerate(line) if word.endswith(".py"))
         env = dict(word.split("=") for word in line[: at - 1])

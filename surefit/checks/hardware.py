@@ -73,8 +73,7 @@ def device(job: Job) -> Iterator[Finding]:
 
     yield from tpu_findings()
     if not job.gpu_memory and fell_back_to_cpu():
-        fix = 'on a TPU VM, pip install "jax[tpu]"; to train on the CPU, set JAX_PLATFORMS=cpu'
-        yield Finding("device", "error", "JAX found no TPU and fell back to the CPU", fix)
+        yield Finding("device", "error", "JAX found no TPU and fell back to the CPU", machine.NO_TPU)
 
 
 def capacity(job: Job) -> planner.Capacity:

@@ -58,9 +58,8 @@ def edited_scaler() -> Iterator[Finding]:
     message = (
         "this torch was edited to unscale float16 gradients, which lets other scripts lose small updates"
     )
-    yield Finding(
-        "fp16-grad-scaler", "warning", message, "surefit needs no edit: pip install --force-reinstall torch"
-    )
+    fix = f"surefit needs no edit: pip install --force-reinstall --no-deps torch=={torch.__version__}"
+    yield Finding("fp16-grad-scaler", "warning", message, fix)
 
 
 def fp16_grad_scaler(job: Job) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import glob
 import os
 from pathlib import Path
 
+from surefit import libraries, shipped
 from surefit.data.encoding import open_text
 from surefit.errors import bad_data, first_line
 from surefit.options import Options
@@ -57,7 +58,7 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
 
 def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
     """The files behind one name, in a fixed order. `lists` are the .list files that led here."""
-    path = Path(name).expanduser()
+    path = Path(name).expanduser() if lists else shipped.resolve(name)
     if os.path.isdir(path):
         files = _in_folder(path)
     elif os.path.isfile(path):
@@ -118,6 +119,7 @@ def _in_list(path: Path, lists: tuple[Path, ...]) -> list[Path]:
 
 
 def _hub_splits(name: str, config: str | None) -> dict[str, list[Path]]:
+    libraries.require(f"the Hub dataset {name}", "datasets")
     import datasets  # slow to import, and local files do not need it
 
     try:

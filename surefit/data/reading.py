@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
+from surefit import libraries
 from surefit.data.encoding import open_bytes, open_text
 from surefit.data.files import is_foreign_cache, suffix
 from surefit.data.json_rows import looks_like_json, read_json_rows
 from surefit.data.schema import Columns, Example, to_example
 from surefit.data.tables import read_csv, read_xlsx
-from surefit.errors import Finding, bad_data, first_line
+from surefit.errors import Finding, UserError, bad_data, first_line
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -30,12 +28,14 @@ def read_examples(
         for example in _read(path, columns, encoding, notes):
             found = True
             yield example
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError, pa.ArrowException) as error:
-        raise bad_data(
-            f"{path} cannot be read: {first_line(error)}", "copy or export the file again"
-        ) from None
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError) as error:
+        raise _unreadable(path, error) from None
     if not found:
         raise bad_data(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out")
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return bad_data(f"{path} cannot be read: {first_line(error)}", "copy or export the file again")
 
 
 def _read(path: Path, columns: Columns, encoding: str | None, notes: list[Finding]) -> Iterator[Example]:
@@ -52,7 +52,7 @@ def _read(path: Path, columns: Columns, encoding: str | None, notes: list[Findin
                 f"{path} is a Git LFS pointer, not the data", "run `git lfs pull` in its repository"
             )
         if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix(path) == ".parquet":
-            yield from _examples(path, _arrow_rows(raw, magic), columns)
+            yield from _examples(path, _arrow_rows(path, raw, magic), columns)
             return
         if magic.startswith(b"PK\x03\x04"):
             if "xl/workbook.xml" not in zipfile.ZipFile(raw).namelist():
@@ -85,15 +85,22 @@ def _examples(path: Path, rows: Rows, columns: Columns) -> Iterator[Example]:
         yield to_example(path, line, row, schema, columns)
 
 
-def _arrow_rows(file: IO[bytes], magic: bytes) -> Rows:
-    if magic.startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(file)
-        batches = map(reader.get_batch, range(reader.num_record_batches))
-    elif magic.startswith(b"\xff"):
-        batches = pa.ipc.open_stream(file)
-    else:
-        batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
-    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:
+    libraries.require(f"reading {path}", "pyarrow")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        if magic.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        elif magic.startswith(b"\xff"):
+            batches = pa.ipc.open_stream(file)
+        else:
+            batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except pa.ArrowException as error:
+        raise _unreadable(path, error) from None
 
 
 def _text_pieces(path: Path, file: IO[str]) -> Iterator[Example]:

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from surefit import libraries
 from surefit.data.json_rows import MAX_ROW, too_long
 from surefit.errors import Finding, bad_data
 
@@ -71,6 +72,7 @@ def _split(path: Path, file: IO[str], delimiter: str, quoting: Any) -> Iterator[
 def read_xlsx(
     path: Path, file: IO[bytes], is_header: IsHeader, notes: list[Finding]
 ) -> Iterator[tuple[int, dict]]:
+    libraries.require(f"reading {path}", "openpyxl")
     import openpyxl
 
     def rows(sheet: Any) -> Iterator[Cells]:

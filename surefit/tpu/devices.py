@@ -35,8 +35,7 @@ def device_count() -> int:
     try:
         return jax.device_count()
     except RuntimeError as error:
-        fix = 'on a TPU VM, pip install "jax[tpu]"; to train on the CPU, set JAX_PLATFORMS=cpu'
-        raise UserError(f"JAX cannot start: {first_line(error)}", fix, "device") from None
+        raise UserError(f"JAX cannot start: {first_line(error)}", machine.NO_TPU, "device") from None
 
 
 def device_memory() -> int | None:
