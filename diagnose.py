@@ -19,7 +19,9 @@ from surefit.options import SCRIPTS, SINGLE, Options, make_options
 @dataclass(frozen=True)
 class Flags(Options):
     json: bool = flag(False, "Diagnosis", "print one JSON object and nothing else")
-    gpu_memory: float | None = flag(None, "Diagnosis", "plan for cards of this many GiB", low=1e-6)
+    gpu_memory: float | None = flag(
+        None, "Diagnosis", "plan for cards of this many GiB", low=1e-6, high=10**6
+    )
 
 
 def script_of(word: str) -> str | None:

@@ -4,12 +4,15 @@ import argparse
 import dataclasses
 import difflib
 import math
+import re
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from surefit import __version__
 from surefit.errors import UsageError
+
+LARGEST = 10**18  # of any number: it fits 64 bits, and leaves room for "never" in --save_steps
 
 
 def flag(
@@ -19,12 +22,13 @@ def flag(
     *,
     choices: Sequence[str] | None = None,
     low: float = 0,
-    high: float = math.inf,
+    high: float = LARGEST,
     alias: str = "",
+    is_path: bool = False,
 ) -> Any:
     """A dataclass field that is also a flag. Numbers must lie between `low` and `high`."""
     metadata = {"group": group, "help": help, "choices": choices, "low": low, "high": high, "alias": alias}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"is_path": is_path})
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,13 +45,24 @@ def _boolean(text: str) -> bool:
 def _bounded(kind: type, low: float, high: float) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         value = kind(text)
-        if not (low <= value <= high and math.isfinite(value)):
-            limits = f"{low} or more" if high == math.inf else f"from {low} to {high}"
-            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        if not low <= value:
+            raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
+        if value > high or value == math.inf:
+            raise argparse.ArgumentTypeError(f"must be at most {high:,}, not {text}")
         return value
 
     convert.__name__ = kind.__name__  # argparse names the type in its message
     return convert
+
+
+def _local(text: str) -> str:
+    if re.match(r"\w[\w+.-]*://", text):
+        raise UsageError(
+            f"{text} is a URL, and surefit reads and writes only files and folders",
+            "use a local or mounted path (gcsfuse, mountpoint-s3, NFS), and copy to and from the bucket "
+            "with its own tool, such as `aws s3 sync` or `gcloud storage rsync`",
+        )
+    return text
 
 
 def _add(group: Any, field: dataclasses.Field, hint: Any) -> None:
@@ -60,6 +75,8 @@ def _add(group: Any, field: dataclasses.Field, hint: Any) -> None:
         settings.update(type=_bounded(kind, about["low"], about["high"]), metavar="N")
     elif about["choices"]:
         settings.update(choices=about["choices"])
+    elif about.get("is_path"):
+        settings.update(type=_local, metavar="PATH")
     else:
         is_text = field.name.endswith(("prompt", "column", "run_name"))
         settings.update(metavar="TEXT" if is_text else "NAME")

@@ -27,30 +27,36 @@ class GenerateOptions:
 
     prompt: tuple[str, ...] = flag((), "Input", "a prompt; repeatable. With no input at all, a chat starts")
     prompt_file: str | None = flag(
-        None, "Input", "a prompt per line, or a table with --prompt_column", alias="prompts_file"
+        None,
+        "Input",
+        "a prompt per line, or a table with --prompt_column",
+        alias="prompts_file",
+        is_path=True,
     )
-    validation_file: str | None = flag(None, "Input", "rows with references, to generate for and score")
+    validation_file: str | None = flag(
+        None, "Input", "rows with references, to generate for and score", is_path=True
+    )
     prompt_column: str | None = flag(None, "Input", "column of prompts")
     response_column: str | None = flag(None, "Input", "column of references")
     max_eval_samples: int | None = flag(None, "Input", "score this many rows, chosen by --seed", low=1)
     encoding: str | None = flag(None, "Input", "encoding of the file (default: detected)")
     output_file: str | None = flag(
-        None, "Input", "a new JSON Lines file for the outputs (scoring: scored.jsonl)"
+        None, "Input", "a new JSON Lines file for the outputs (scoring: scored.jsonl)", is_path=True
     )
     batch_size: int = flag(
         8, "Input", "prompts generated for at once", low=1, alias="per_device_eval_batch_size"
     )
     seed: int = flag(42, "Input", "for sampling, and for the choice of rows")
 
-    max_new_tokens: int = flag(256, "Decoding", "longest answer", low=1)
-    min_new_tokens: int | None = flag(None, "Decoding", "shortest answer")
+    max_new_tokens: int = flag(256, "Decoding", "longest answer", low=1, high=10**9)
+    min_new_tokens: int | None = flag(None, "Decoding", "shortest answer", high=10**9)
     do_sample: bool = flag(False, "Decoding", "sample; the next three flags imply it")
     temperature: float | None = flag(None, "Decoding", "below 1 is more cautious", low=1e-6)
     top_p: float | None = flag(None, "Decoding", "sample within this share of the probability", high=1)
     top_k: int | None = flag(None, "Decoding", "sample among this many tokens (default: all)")
-    num_beams: int = flag(1, "Decoding", "beams to search with", low=1)
+    num_beams: int = flag(1, "Decoding", "beams to search with", low=1, high=4096)
     early_stopping: bool = flag(False, "Decoding", "end the search once that many beams have finished")
-    length_penalty: float | None = flag(None, "Decoding", "above 0 favours longer beams", low=-100)
+    length_penalty: float | None = flag(None, "Decoding", "above 0 favours longer beams", low=-100, high=100)
     no_repeat_ngram_size: int | None = flag(None, "Decoding", "never repeat this many tokens in a row")
     repetition_penalty: float | None = flag(
         None, "Decoding", "above 1 discourages tokens already used", low=1e-6

@@ -41,8 +41,10 @@ class Options:
     dropout: float | None = flag(None, "Model", "every dropout rate (default: the model's own)", high=0.99)
     trust_remote_code: bool = flag(False, "Model", "run Python code that comes with the model")
 
-    train_file: str | None = flag(None, "Data", "a file, folder, glob, .list or `datasets` folder")
-    validation_file: str | None = flag(None, "Data", "held-out data, in the same forms")
+    train_file: str | None = flag(
+        None, "Data", "a file, folder, glob, .list or `datasets` folder", is_path=True
+    )
+    validation_file: str | None = flag(None, "Data", "held-out data, in the same forms", is_path=True)
     validation_split_percentage: float = flag(0, "Data", "share of the training data to hold out", high=99)
     dataset_name: str | None = flag(None, "Data", "a Hub dataset, in place of --train_file")
     dataset_config_name: str | None = flag(None, "Data", "its configuration")
@@ -54,20 +56,20 @@ class Options:
     )
     train_on_prompt: bool = flag(False, "Data", "learn the prompts as well as the responses")
     block_size: int | None = flag(
-        None, "Data", "tokens per sequence (default: 1024, or the model's limit)", low=2
+        None, "Data", "tokens per sequence (default: 1024, or the model's limit)", low=2, high=10**9
     )
     packing: bool = flag(False, "Data", "fill each sequence with whole examples")
     max_train_samples: int | None = flag(None, "Data", "use the first N training rows", low=1)
     max_eval_samples: int | None = flag(None, "Data", "use the first N validation rows", low=1)
     encoding: str | None = flag(None, "Data", "encoding of the files, such as cp949 (default: detected)")
-    data_cache_dir: str | None = flag(None, "Data", "token caches (default: ~/.cache/surefit)")
+    data_cache_dir: str | None = flag(None, "Data", "token caches (default: ~/.cache/surefit)", is_path=True)
     overwrite_cache: bool = flag(False, "Data", "tokenize again even if the cache is sound")
 
-    num_train_epochs: float = flag(3.0, "Steps", "passes over the data", low=1e-9)
+    num_train_epochs: float = flag(3.0, "Steps", "passes over the data", low=1e-9, high=10**9)
     max_steps: int = flag(-1, "Steps", "optimizer steps; overrides the epochs when positive", low=-1)
-    per_device_train_batch_size: int = flag(8, "Steps", "sequences in a micro-batch", low=1)
-    per_device_eval_batch_size: int = flag(8, "Steps", "sequences in an evaluation batch", low=1)
-    gradient_accumulation_steps: int = flag(1, "Steps", "micro-batches in a step", low=1)
+    per_device_train_batch_size: int = flag(8, "Steps", "sequences in a micro-batch", low=1, high=10**6)
+    per_device_eval_batch_size: int = flag(8, "Steps", "sequences in an evaluation batch", low=1, high=10**6)
+    gradient_accumulation_steps: int = flag(1, "Steps", "micro-batches in a step", low=1, high=10**6)
     seed: int = flag(42, "Steps", "decides batch order, dropout and random weights", high=2**32 - 1)
 
     optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=("adamw_torch", "adafactor"))
@@ -85,19 +87,23 @@ class Options:
     bf16: bool = flag(False, "Memory", "bfloat16 arithmetic on float32 weights")
     gradient_checkpointing: bool = flag(False, "Memory", "recompute activations instead of keeping them")
     torch_compile: bool = flag(False, "Memory", "compile the model's blocks")
-    lora_rank: int = flag(0, "Memory", "train a LoRA adapter of this rank on frozen weights")
+    lora_rank: int = flag(0, "Memory", "train a LoRA adapter of this rank on frozen weights", high=2**16)
     low_memory: bool = flag(
         False, "Memory", "bfloat16 weights, updated by Adafactor during the backward pass"
     )
 
-    output_dir: str = flag("trainer_output", "Output", "folder for the model, checkpoints and metrics")
+    output_dir: str = flag(
+        "trainer_output", "Output", "folder for the model, checkpoints and metrics", is_path=True
+    )
     overwrite_output_dir: bool = flag(
         False, "Output", "delete what an earlier run wrote there and start anew"
     )
     save_strategy: str = flag("steps", "Output", "when to write checkpoints", choices=STRATEGIES)
     save_steps: int = flag(500, "Output", "steps between checkpoints", low=1)
     save_total_limit: int | None = flag(None, "Output", "keep only the newest N checkpoints", low=1)
-    resume_from_checkpoint: str | None = flag(None, "Output", "a checkpoint to go on from, of any layout")
+    resume_from_checkpoint: str | None = flag(
+        None, "Output", "a checkpoint to go on from, of any layout", is_path=True
+    )
     eval_strategy: str = flag(
         "no",
         "Output",
@@ -119,11 +125,17 @@ class Options:
 
     ignore_check: tuple[str, ...] = flag((), "Checks", "train despite this check's error; repeatable")
 
-    nproc_per_node: int | None = flag(None, "Layout", "ranks to start (default: one per GPU)", low=1)
-    tensor_parallel_size: int | None = flag(
-        None, "Layout", "devices that share one model (default: all in train_tp.py, 1 on TPU)", low=1
+    nproc_per_node: int | None = flag(
+        None, "Layout", "ranks to start (default: one per GPU)", low=1, high=4096
     )
-    deepspeed: str | None = flag(None, "Layout", "DeepSpeed config file (default: ZeRO-3)")
+    tensor_parallel_size: int | None = flag(
+        None,
+        "Layout",
+        "devices that share one model (default: all in train_tp.py, 1 on TPU)",
+        low=1,
+        high=4096,
+    )
+    deepspeed: str | None = flag(None, "Layout", "DeepSpeed config file (default: ZeRO-3)", is_path=True)
 
     do_train: bool = flag(True, "Accepted", "training always happens")
     do_eval: bool = flag(False, "Accepted", "evaluation happens whenever there is validation data")

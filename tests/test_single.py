@@ -1,11 +1,13 @@
 """train_single.py as a user meets it: flags, outputs, and the mistakes that cannot be made."""
 
+import dataclasses
 import json
 import math
 import os
 import pty
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -28,9 +30,12 @@ from running import (
 )
 from safetensors.torch import load_file
 
+import diagnose
 from surefit import forward, models, schedule
 from surefit.errors import UsageError
-from surefit.options import SCRIPTS
+from surefit.flags import read_flags
+from surefit.generate_options import GenerateOptions
+from surefit.options import SCRIPTS, Options
 from surefit.run import Run
 
 
@@ -50,6 +55,9 @@ def test_flag_spellings():
         ("--learning_rat 1", "did you mean --learning_rate"),
         ("--fp16 --bf16", "exclude each other"),
         ("--block_size 0", "must be 2 or more"),
+        ("--output_dir s3://bucket/run", "is a URL.*\n.*mounted path"),
+        ("--data_cache_dir gs://bucket", "is a URL"),
+        ("--resume_from_checkpoint=https://example.com/checkpoint-5", "is a URL"),
         ("--learning_rate nan", "must be 0 or more"),
         ("--deepspeed x.json", "cannot honour --deepspeed"),
         ("--prompt_column Q", "needs --response_column"),
@@ -61,6 +69,34 @@ def test_flag_spellings():
 def test_flags_that_cannot_be_honoured(flags, message):
     with pytest.raises(UsageError, match=message):
         options("--model_name_or_path m --train_file f", flags)
+
+
+def number_flags(kind):
+    hints = typing.get_type_hints(kind)
+    is_number = lambda hint: bool({int, float} & {hint, *typing.get_args(hint)})  # noqa: E731
+    return [field for field in dataclasses.fields(kind) if field.metadata and is_number(hints[field.name])]
+
+
+@pytest.mark.parametrize("kind", [diagnose.Flags, GenerateOptions])
+def test_every_number_has_an_upper_limit(kind):
+    assert len(number_flags(kind)) > 10
+    for field in number_flags(kind):
+        with pytest.raises(UsageError, match=f"--{field.name}.*must be at most"):
+            read_flags(kind, [f"--{field.name}", "9" * 21], "", "")
+
+
+@pytest.mark.parametrize("field", number_flags(Options), ids=lambda field: field.name)
+def test_a_number_at_its_limit_is_diagnosed_without_a_crash(zoo, pairs, field):
+    script = "train_tp.py" if field.metadata["group"] == "Layout" else "train_single.py"
+    flags = (
+        basics(zoo["gpt2"], pairs),
+        "--validation_file",
+        pairs,
+        f"--{field.name} {field.metadata['high']}",
+    )
+    if field.name == "validation_split_percentage":
+        flags = (flags[0], flags[-1])
+    assert diagnose.diagnose(options(*flags, script=script), None).as_json()["data"]["documents"]
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, "generate.py", "diagnose.py"])
