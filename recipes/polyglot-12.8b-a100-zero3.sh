@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Polyglot-Ko 12.8B on four or eight A100 80 GB with ZeRO-3, one rank per card.
-# Not through DeepSpeed's launcher, which would not pass a SIGTERM on to the ranks.
 # Pass KoAlpaca v1.1, or your own instruction data, as --train_file.
 # Further flags override these.
 set -euo pipefail

@@ -33,6 +33,15 @@ def accept_any_text() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def leave_closed_terminal() -> None:
+    """Writing to a terminal that has hung up fails, and the run still has its checkpoint to save."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def visible(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from surefit import machine
+from surefit import machine, signals
 from surefit.errors import UserError
 from surefit.options import Options
 
@@ -23,6 +23,7 @@ def ensure_ranks(opts: Options) -> None:
     if MEETING in os.environ:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
         return
+    signals.stop_with_launcher()
     if "RANK" in os.environ:
         started = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 0)
         if not started or opts.nproc_per_node in (None, started):
@@ -88,8 +89,8 @@ def _watch(ranks: list[subprocess.Popen], error: Path) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    signal.signal(signal.SIGINT, forward)
-    signal.signal(signal.SIGTERM, forward)
+    for number in signals.stopping():
+        signal.signal(number, forward)
     while True:
         time.sleep(0.05)
         codes = [rank.poll() for rank in ranks]

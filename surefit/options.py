@@ -100,6 +100,9 @@ class Options:
     )
     save_strategy: str = flag("steps", "Output", "when to write checkpoints", choices=STRATEGIES)
     save_steps: int = flag(500, "Output", "steps between checkpoints", low=1)
+    save_minutes: float | None = flag(
+        None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
+    )
     save_total_limit: int | None = flag(None, "Output", "keep only the newest N checkpoints", low=1)
     resume_from_checkpoint: str | None = flag(
         None, "Output", "a checkpoint to go on from, of any layout", is_path=True

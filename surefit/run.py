@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
-from surefit import console, folder, storage
+from surefit import console, folder, signals, storage
 from surefit.errors import UserError, collapsed_loss_scale
 from surefit.export import WriteFailed, on_disk
 from surefit.identity import identity, vocabulary_hash
@@ -42,6 +42,8 @@ class Run:
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
         self.record: dict[str, Any] = {}  # run.json, on rank 0
         self._received = self._saved = self._overflows = 0
+        self._last_save_time = time.monotonic()
+        self._save_is_overdue = False  # by --save_minutes; agreed on, since ranks' clocks differ
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
@@ -58,7 +60,7 @@ class Run:
             self._evaluated = self.ranks.on_first(
                 lambda: [row["step"] for row in logged if "eval_loss" in row]
             )
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in signals.stopping():
                 cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
             self._cleanup = cleanup.pop_all()
         return self
@@ -100,8 +102,9 @@ class Run:
     def _on_signal(self, number: int, _frame: Any) -> None:
         if self._received and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._received = number
-        if self.ranks.first:
+        console.leave_closed_terminal()
+        is_repeat, self._received = bool(self._received), self._received or number
+        if self.ranks.first and not is_repeat:
             with suppress(RuntimeError, OSError):  # the signal may have interrupted a print
                 print("\nstopping after this step; Ctrl-C again stops without saving", file=sys.stderr)
 
@@ -143,7 +146,8 @@ class Run:
 
     @property
     def should_save(self) -> bool:
-        return bool(self.stop_signal) or self._is_time(self.job.opts.save_strategy, self.job.opts.save_steps)
+        is_time = self._is_time(self.job.opts.save_strategy, self.job.opts.save_steps)
+        return bool(self.stop_signal) or self._save_is_overdue or is_time
 
     @property
     def should_sample(self) -> bool:
@@ -167,7 +171,11 @@ class Run:
         if self._overflows and (loss_scale <= 1 or self._overflows >= MOST_OVERFLOWS):
             raise collapsed_loss_scale(loss_scale)
         self.step = step
-        self.stop_signal = max(self.ranks.gather(self._received))
+        received, waited = zip(
+            *self.ranks.gather([self._received, time.monotonic() - self._last_save_time]), strict=True
+        )
+        self.stop_signal = max(received)
+        self._save_is_overdue = waited[0] >= 60 * (opts.save_minutes or math.inf)
         if not self.monitor:
             return
         left = self.monitor.advance(step, seconds)
@@ -235,6 +243,8 @@ class Run:
             if self.monitor:
                 console.warn(f"{name} could not be written ({failure.message}); earlier checkpoints are kept")
             return
+        finally:
+            self._last_save_time = time.monotonic()
         self._saved = self.step
         if self.monitor:
             console.say(f"saved {self.folder / name}")

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -166,9 +167,18 @@ def train(*arguments, script="train_single.py", **settings):
     return run(script, *arguments, **settings).expect(0)
 
 
-def command(*arguments, env=None, **settings):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def with_our_python(env=None):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"PATH": path} | (env or {})
+    return os.environ | {"PATH": path} | (env or {})
+
+
+def command(*arguments, env=None, **settings):
+    env = with_our_python(env)
     done = subprocess.run(
         words(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=TIME_LIMIT, **settings
     )

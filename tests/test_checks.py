@@ -367,6 +367,8 @@ def test_disk_space(zoo, pairs, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 << 20))
     assert found("disk-space", zoo["gpt2"], pairs, "--save_steps 1").startswith("error: 9 checkpoints")
     assert not found("disk-space", zoo["gpt2"], pairs, "--save_steps 1 --save_total_limit 1")
+    assert "warning: a checkpoint of" in found("disk-space", zoo["gpt2"], pairs, "--save_minutes 30")
+    assert not found("disk-space", zoo["gpt2"], pairs, "--save_minutes 30 --save_total_limit 1")
 
 
 def test_output_dir(zoo, pairs):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from running import (
     basics,
     batch,
     command,
+    free_port,
     load,
     make_job,
     metrics,
@@ -37,11 +37,6 @@ from surefit.shards import shard_of
 from surefit.stages import stage_layers
 
 pytestmark = pytest.mark.slow
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def start(script, *arguments, log):

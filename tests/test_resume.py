@@ -63,8 +63,8 @@ def case(script, flags="", number=signal.SIGTERM, fast=False):
     ("script", "flags", "number"),
     [
         case("train_single.py", number=signal.SIGINT, fast=True),
-        case("train_single.py", "--fp16 --optim adafactor"),
-        case("train_single.py", "--lora_rank 4"),
+        case("train_single.py", "--fp16 --optim adafactor", signal.SIGHUP),
+        case("train_single.py", "--lora_rank 4", signal.SIGUSR1),
         case("train_single.py", "--low_memory --gradient_accumulation_steps 1"),
         case("train_tp.py", "--optim adafactor"),
         case("train_pp.py", "--fp16"),
@@ -87,6 +87,27 @@ def test_a_signal_saves_and_the_same_command_ends_bit_for_bit_the_same(zoo, pair
         0, "checkpoint-7, after step 7"
     )
     assert_identical("out", "unbroken")
+
+
+def take_minutes_in_steps(*slow):
+    """Only rank 0's clock jumps: the others must follow it."""
+    original, clock, skipped = Run.log_step, time.monotonic, []
+
+    def log_step(self, step, *arguments):
+        skipped.extend([600] * (step in slow and self.ranks.first))
+        original(self, step, *arguments)
+
+    Run.log_step, time.monotonic = log_step, lambda: clock() + sum(skipped)
+
+
+@pytest.mark.parametrize("script", ["train_single.py", pytest.param("train_tp.py", marks=pytest.mark.slow)])
+def test_save_minutes_counts_from_the_last_checkpoint_of_either_kind(zoo, pairs, script):
+    flags, slow = (
+        "--max_steps 9 --save_steps 5 --save_minutes 15",
+        partial(take_minutes_in_steps, 1, 3, 4, 6, 8),
+    )
+    train(basics(zoo["gpt2"], pairs), flags, script=script, ranks=LAYOUTS[script][0], prelude=slow)
+    assert sorted(path.name[-1] for path in Path("out").glob("checkpoint-*")) == list("3589")
 
 
 def die_at_disk_operation(count):

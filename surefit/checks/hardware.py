@@ -127,6 +127,8 @@ def disk_space(job: Job) -> Iterator[Finding]:
     export = job.parameters * (4 if job.export_dtype == "float32" else 2)
     every = {"steps": opts.save_steps, "epoch": max(1, job.steps_per_epoch)}.get(opts.save_strategy)
     saves = -(-job.steps // every) if every else 0
+    if opts.save_minutes:  # how many there will be is not known; without a limit, count on the first
+        saves = job.steps if opts.save_total_limit else max(1, saves)
     kept = min(saves, opts.save_total_limit or saves)
     # An old checkpoint goes only when the new one is whole.
     needed = kept * checkpoint + max(export, checkpoint * (saves > kept))
@@ -148,3 +150,10 @@ def disk_space(job: Job) -> Iterator[Finding]:
             f"{gib(free)} are free in {job.output_dir}",
             "--save_total_limit 1, --save_strategy no, or an --output_dir on a larger disk",
         )
+    elif opts.save_minutes and not opts.save_total_limit and job.steps * checkpoint + export > free:
+        hours = (free - export) / checkpoint * opts.save_minutes / 60
+        message = (
+            f"a checkpoint of {gib(checkpoint)} every {opts.save_minutes:g} minutes fills the "
+            f"{gib(free)} that are free in {job.output_dir} in {hours:,.1f} hours"
+        )
+        yield Finding("disk-space", "warning", message, "--save_total_limit 2")

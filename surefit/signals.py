@@ -1,0 +1,44 @@
+"""What asks a run to save and stop: a signal, or the death of the launcher that should have passed one on."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+import psutil
+
+_LAUNCHERS = {"deepspeed", "ds", "torchrun", "deepspeed.launcher.launch", "torch.distributed.run"}
+
+
+def stopping() -> list[signal.Signals]:
+    """SIGHUP comes when a terminal closes, unless nohup has it ignored. Schedulers warn with SIGUSR1."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *([] if under_nohup else [signal.SIGHUP])]
+
+
+def stop_with_launcher() -> None:
+    """DeepSpeed's launcher dies of SIGTERM, and torchrun of SIGUSR1, and both leave their ranks training."""
+    launchers = list(takewhile(_is_launcher, psutil.Process().parents()))
+
+    def watch() -> None:
+        while all(map(_is_alive, launchers)):
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if launchers:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _is_launcher(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any(Path(word).name in _LAUNCHERS for word in process.cmdline()[1:4])  # python -u -m NAME
+    return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
