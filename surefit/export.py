@@ -1,6 +1,7 @@
 """Write tensors as safetensors shards, and a model as a folder that transformers loads."""
 
 import copy
+import json
 import math
 from collections.abc import Iterable
 from contextlib import suppress
@@ -35,30 +36,38 @@ def not_finite(name: str, dtype: object) -> UserError:
     )
 
 
-def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes: bool) -> None:
-    """Every rank calls this and walks its `tensors` to the end, since making one may be a collective."""
-    files: list[tuple[str, list[str]]] = []
+def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes: bool) -> dict[str, str]:
+    """Write the tensors, and return each file's hash by its name.
+
+    Every rank calls this and walks its `tensors` to the end, since making one may be a collective.
+    """
+    files: list[tuple[str, list[str], str]] = []  # each with its tensors' names and its hash
     held: dict[str, torch.Tensor] = {}
     size, failure, broken = 0, "", None
+    some_only_gather = not all(ranks.gather(writes))
 
     def flush() -> None:
-        nonlocal failure, size
-        files.append((f"{stem}-{ranks.rank}-{len(files)}.safetensors", list(held)))
+        nonlocal failure
+        path = folder / f"{stem}-{ranks.rank}-{len(files)}.safetensors"
         try:
-            save_file(held, folder / files[-1][0], {"format": "pt"})
+            files.append((path.name, list(held), _save_and_hash(held, path)))
         except (OSError, SafetensorError) as error:
             failure = first_line(error)
         held.clear()
-        size = 0
 
     for name, tensor in tensors:
         if writes and not failure:
             if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
                 broken = broken or [name, str(tensor.dtype)]
             held[name] = tensor.detach().to("cpu").contiguous()
-            size += tensor.nbytes
-            if size >= SHARD_BYTES:
+        size += tensor.nbytes
+        if size >= SHARD_BYTES:
+            size = 0
+            if held:
                 flush()
+            # Or the others would queue all their collectives now, and NCCL would time them out.
+            if some_only_gather:
+                ranks.wait()
     if held:
         flush()
     reports = ranks.gather([files, failure, broken])
@@ -67,7 +76,25 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
             raise not_finite(*broken)
         if failure:
             raise WriteFailed(failure)
-    on_disk(ranks, lambda: _name_shards(folder, stem, [file for report in reports for file in report[0]]))
+    files = [file for report in reports for file in report[0]]
+    on_disk(ranks, lambda: _name_shards(folder, stem, [file[:2] for file in files]))
+    return {_shard_name(stem, index, len(files)): file[2] for index, file in enumerate(files)}
+
+
+def _save_and_hash(tensors: dict[str, torch.Tensor], path: Path) -> str:
+    """The file is its header and then the tensors' bytes, so only the header need be read back."""
+    save_file(tensors, path, {"format": "pt"})
+    with open(path, "rb", buffering=0) as file:
+        length = file.read(8)
+        header = file.read(int.from_bytes(length, "little"))
+    entries = json.loads(header)
+    in_order = sorted(tensors, key=lambda name: entries[name]["data_offsets"])
+    contents = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in in_order)
+    return storage.hash_parts([length, header, *contents])
+
+
+def _shard_name(stem: str, index: int, count: int) -> str:
+    return f"{stem}-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else f"{stem}.safetensors"
 
 
 def on_disk(ranks: Ranks, write: Any) -> None:
@@ -90,10 +117,8 @@ def on_disk(ranks: Ranks, write: Any) -> None:
 
 def _name_shards(folder: Path, stem: str, files: list[tuple[str, list[str]]]) -> None:
     places: dict[str, str] = {}
-    for number, (file, names) in enumerate(files, 1):
-        final = (
-            f"{stem}-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
-        )
+    for number, (file, names) in enumerate(files):
+        final = _shard_name(stem, number, len(files))
         if not (folder / file).exists():
             raise UserError(
                 f"rank 0 cannot see {folder / file}", "put --output_dir on a disk that all machines share"

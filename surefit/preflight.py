@@ -49,6 +49,7 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
 
 def check_loaded_model(job: Job, summed_loss: Callable[[MicroBatch], float], model: Any = None) -> None:
     """Judge the model's losses before the first update. Every rank calls it: a loss may need them all."""
+    job.ranks.wait()  # for a rank that loads from a slow disk, which NCCL would give ten minutes
     report = checks.after_loading(Probe(job, summed_loss, model))
     job.ranks.on_first(lambda: _judge(job, report))
 

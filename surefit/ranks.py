@@ -23,18 +23,25 @@ class Ranks:
     def first(self) -> bool:
         return self.rank == 0
 
+    def wait(self) -> None:
+        """Until all are here. Unlike a collective on the GPUs, this may take hours."""
+        self.gather(None)
+
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 while the others wait. All get its result, or its UserError."""
+        return self.on_each(action if self.first else lambda: None)[0]  # type: ignore[return-value]
+
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. All get all the results, or the first UserError."""
         result, error = None, None
-        if self.first:
-            try:
-                result = action()
-            except UserError as caught:
-                error = caught.args
-        result, error = self.gather([result, error])[0]
-        if error:
-            raise UserError(*error)
-        return result  # type: ignore[return-value]
+        try:
+            result = action()
+        except UserError as caught:
+            error = caught.args
+        outcomes = self.gather([result, error])
+        if errors := [error for _, error in outcomes if error]:
+            raise UserError(*errors[0])
+        return [result for result, _ in outcomes]
 
 
 ALONE = Ranks()

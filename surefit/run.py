@@ -125,7 +125,7 @@ class Run:
             raise WriteFailed(f"stopped after step {self.step}, which could not be saved")
         flag = " without --overwrite_output_dir" if self.job.opts.overwrite_output_dir else ""
         self.say(f"stopped after step {self.step}; the same command{flag} goes on")
-        self.ranks.gather(None)  # a launcher ends all ranks when the first one exits
+        self.ranks.wait()  # a launcher ends all ranks when the first one exits
         sys.exit(128 + self.stop_signal)
 
     def _is_time(self, strategy: str, interval: int) -> bool:

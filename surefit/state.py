@@ -74,13 +74,13 @@ class State:
             for name, tensor in saved
             for kind in self.kinds(tensor)
         )
-        export.write_shards(
+        hashes = export.write_shards(
             folder, "adapter" if job.opts.lora_rank else "model", weights, job.ranks, self.writes
         )
-        export.write_shards(folder, "optimizer", moments, job.ranks, self.writes)
+        hashes |= export.write_shards(folder, "optimizer", moments, job.ranks, self.writes)
         if not job.opts.lora_rank:  # so that generate.py can open the checkpoint as a model
             export.on_disk(job.ranks, lambda: export.write_description(folder, job, "float32"))
-        return {"loss_scale": self.get_loss_scale()}
+        return {"loss_scale": self.get_loss_scale(), "files": hashes}
 
     @torch.no_grad()
     def load(self, folder: Path, manifest: dict[str, Any]) -> None:

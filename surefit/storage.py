@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ class Damaged(Exception):
 def hash_file(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def hash_parts(parts: Iterable[Any]) -> str:
+    """What `hash_file` gives for a file that holds these buffers, one after another."""
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def hash_value(value: Any) -> str:
@@ -52,11 +61,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def seal(folder: Path, manifest: str, content: dict[str, Any]) -> None:
-    """Flush every file of `folder` to disk, and write `content` as its manifest with their hashes."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for path in files:
+    """Flush every file of `folder` to disk, and write `content` as its manifest with their hashes.
+
+    Hashes that were taken while writing may be given in `content["files"]`; those files are not read.
+    """
+    known = content.get("files", {})
+    files = {
+        path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+    for path in files.values():
         sync(path)
-    content = content | {"files": {path.relative_to(folder).as_posix(): hash_file(path) for path in files}}
+    content = content | {"files": {name: known.get(name) or hash_file(path) for name, path in files.items()}}
     content = json.loads(json.dumps(content))  # hash it as it will be read back
     write_json(folder / manifest, content | {"hash": hash_value(content)})
 

@@ -71,6 +71,7 @@ def load_model(job: Job, config: dict[str, Any], device: torch.device) -> Any:
             parameter.data = parameter.data.to(
                 dtype
             )  # peft makes float32 adapters; the engine keeps that copy
+    job.ranks.wait()  # the engine starts with a broadcast, which would not wait for a slow disk
     return models.configure(model, job, device)
 
 

@@ -7,15 +7,18 @@ import resource
 import shutil
 import signal
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
+import torch.distributed as dist
 from running import ROOT, Started, assert_same_weights, basics, batch, load, metrics, run, train, wait_until
 
 from surefit import export, storage
 from surefit.run import Run
+from surefit.shards import shard_of
 
 # Into the second epoch, with dropout on.
 LONG = (
@@ -344,6 +347,44 @@ def test_checkpoints_and_exports_in_several_shards(zoo, pairs, finished_once):
     train(*arguments, prelude=small_shards).expect(0, "after step 8")
     assert len(list(Path("out").glob("model-*.safetensors"))) > 2
     assert_same_weights(load("out"), load(finished_once), tolerance=0)
+
+
+def slow_disk_and_impatient_collectives():
+    """gloo's time limit stands in for NCCL's watchdog."""
+    small_shards()
+    save_file, save, delays = export.save_file, Run.save, [4]
+
+    def slowly(*arguments):
+        time.sleep(delays.pop() if delays else 0)
+        save_file(*arguments)
+
+    def impatiently(run):
+        for group in {dist.group.WORLD, *(shard_of(p).group for p in run.state.model.parameters())} - {None}:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
+        save(run)
+
+    export.save_file, Run.save = slowly, impatiently
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["train_tp.py", "train_deepspeed.py"])
+def test_no_collective_waits_for_a_slow_disk(zoo, pairs, script):
+    prelude = slow_disk_and_impatient_collectives
+    train(basics(zoo["gpt2"], pairs), "--max_steps 1", script=script, ranks=2, prelude=prelude)
+    assert len(storage.verify(Path("out/checkpoint-1"), "state.json")["files"]) > 10
+
+
+def refuse_to_read_tensors_back():
+    small_shards()
+    original = storage.hash_file
+    storage.hash_file = lambda path: 1 / 0 if path.suffix == ".safetensors" else original(path)
+
+
+@pytest.mark.parametrize("flags", ["", "--low_memory"])
+def test_a_checkpoint_is_hashed_as_it_is_written(zoo, pairs, flags):
+    train(basics(zoo["gpt2"], pairs), "--max_steps 1", flags, prelude=refuse_to_read_tensors_back)
+    hashed = storage.verify(Path("out/checkpoint-1"), "state.json")["files"]
+    assert set(hashed) == {path.name for path in Path("out/checkpoint-1").iterdir()} - {"state.json"}
 
 
 def test_two_runs_cannot_share_a_folder(zoo, pairs):
