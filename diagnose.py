@@ -58,7 +58,7 @@ from contextlib import redirect_stdout, suppress
 
 import torch
 
-from surefit import checks, diagnosis, forward, machine, models, planner
+from surefit import checks, cluster, diagnosis, forward, models, planner
 from surefit.checks import hardware, probe
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
@@ -75,7 +75,7 @@ def count_devices(opts: Options, planning: bool) -> int:
         return 8 if planning else device_count()  # a plan is for one TPU VM
     if opts.script == SINGLE:
         return 1
-    return opts.nproc_per_node or len(machine.gpus()) or opts.tensor_parallel_size or 1
+    return opts.machines * cluster.count_ranks(opts, opts.machines)
 
 
 def diagnose(opts: Options, gpu_memory: float | None) -> Diagnosis:

@@ -1,37 +1,46 @@
 """Join the other ranks of a torch run: NCCL between GPUs, gloo between CPUs."""
 
 import atexit
+import ipaddress
+import json
 import os
+import socket
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
-from surefit.errors import UserError
+from surefit.cluster import local_size, too_many_ranks
+from surefit.errors import UserError, first_line
 from surefit.launch import MEETING
 from surefit.ranks import Ranks
 
 
-def too_many_ranks(ranks: int, gpus: int) -> UserError:
-    sizes = ", ".join(map(str, range(1, gpus + 1)))
-    message = f"{ranks} ranks need {ranks} GPUs, and this machine offers {gpus}"
-    return UserError(message, f"--nproc_per_node can be {sizes}", "parallel-layout")
-
-
 def join() -> tuple[Ranks, torch.device]:
     rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    here = local_size() or local_rank + 1
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or local_rank + 1)
         if here > torch.cuda.device_count():
             raise too_many_ranks(here, torch.cuda.device_count())
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
-    address = f"file://{os.environ[MEETING]}/store" if MEETING in os.environ else "env://"
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", address, rank=rank, world_size=size)
-    # Bookkeeping stays off the GPUs, and may wait long: rank 0 can be downloading or tokenizing.
-    control = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
+    store = _rendezvous(rank, size, through_file=MEETING in os.environ and here == size)
+    if here < size:
+        _refuse_loopback(dist.PrefixStore("surefit", store), rank, size)
+    try:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=dist.PrefixStore("default_pg", store), rank=rank, world_size=size
+        )
+        # Bookkeeping stays off the GPUs, and may wait long: rank 0 can be downloading or tokenizing.
+        control = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise _no_network(f"gloo cannot connect the ranks: {first_line(error)}") from None
 
     def gather(value: Any) -> list[Any]:
         values = [None] * size
@@ -40,6 +49,48 @@ def join() -> tuple[Ranks, torch.device]:
 
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return Ranks(rank, size, gather), device
+
+
+def _rendezvous(rank: int, size: int, through_file: bool) -> dist.Store:
+    try:
+        store, _, _ = next(
+            dist.rendezvous(f"file://{os.environ[MEETING]}/store" if through_file else "env://", rank, size)
+        )
+    except (ValueError, dist.DistError) as error:
+        raise UserError(
+            f"rank {rank} of {size} did not meet the others: {first_line(error)}",
+            "every machine needs the same command, number of ranks, MASTER_ADDR and MASTER_PORT, "
+            "and that port must be free and open on machine 0",
+            "parallel-layout",
+        ) from None
+    return store
+
+
+def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
+    """gloo listens where the host's name resolves to. If that is 127.0.1.1, the others would wait for hours."""
+    name = socket.gethostname()
+    is_hidden = not os.environ.get("GLOO_SOCKET_IFNAME") and _is_loopback(name)
+    store.set(f"host/{rank}", json.dumps([name, is_hidden]))
+    hosts = [json.loads(store.get(f"host/{other}")) for other in range(size)]
+    hidden = [name for name, is_hidden in hosts if is_hidden]
+    if hidden and len({name for name, _ in hosts}) > 1:
+        store.set(f"told/{rank}", "")
+        if rank == 0:  # the store ends with it
+            store.wait([f"told/{other}" for other in range(size)])
+        raise _no_network(f"on {hidden[0]}, gloo would listen on loopback, which no other machine reaches")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except OSError:  # gloo falls back to loopback
+        return True
+
+
+def _no_network(message: str) -> UserError:
+    interfaces = ", ".join(name for name in psutil.net_if_addrs() if name not in ("lo", "lo0")) or "none"
+    fix = f"on each machine, set GLOO_SOCKET_IFNAME to the interface that reaches the others (here: {interfaces})"
+    return UserError(message, fix, "parallel-layout")
 
 
 def total(value: torch.Tensor, group: Any = None) -> torch.Tensor:

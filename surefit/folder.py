@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from surefit import console, machine, storage
+from surefit import cluster, console, machine, storage
 from surefit.errors import UserError
 from surefit.identity import differences, identity
 from surefit.job import Job
@@ -60,7 +60,10 @@ def lock(folder: Path) -> IO:
             console.warn(f"{folder} cannot be locked ({error.strerror}): start no second run in it")
             return file
     file.close()
-    raise _refusal(f"another run is using {folder} right now", f"wait for it to end, or {_ELSEWHERE}")
+    fix = f"wait for it to end, or {_ELSEWHERE}"
+    if cluster.is_one_of_several():
+        fix += "; if your launcher started train_single.py several times, start it once, or use train_deepspeed.py"
+    raise _refusal(f"another run is using {folder} right now", fix)
 
 
 def _asked_checkpoint(job: Job) -> Path | None:

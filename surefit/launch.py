@@ -10,11 +10,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from surefit import machine, signals
-from surefit.errors import UserError
+from surefit import cluster, console, machine, signals
 from surefit.options import Options
 
-# The folder in which self-started ranks meet and leave their first error. A file store opens no port.
+# The folder in which self-started ranks leave their first error. On one machine they meet there too,
+# since a file store opens no port.
 MEETING = "SUREFIT_MEETING"
 
 
@@ -24,19 +24,33 @@ def ensure_ranks(opts: Options) -> None:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
         return
     signals.stop_with_launcher()
-    if "RANK" in os.environ:
-        started = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 0)
-        if not started or opts.nproc_per_node in (None, started):
-            return
-        # Where it sees one device or none, the deepspeed launcher starts a lone rank, which starts the rest.
-        if os.environ["WORLD_SIZE"] != "1":
-            raise UserError(
-                f"--nproc_per_node is {opts.nproc_per_node}, but the launcher started {started} ranks here",
-                "drop the flag, or give the launcher the same number "
-                f"(deepspeed --num_gpus {opts.nproc_per_node})",
-                "parallel-layout",
-            )
-    sys.exit(_run_ranks(opts.nproc_per_node or len(machine.gpus()) or 1))
+    cluster.adopt_srun()
+    place = cluster.Place()
+    if not cluster.is_rank():
+        place = cluster.place()
+    elif not (started := cluster.local_size()) or opts.nproc_per_node in (None, started):
+        return
+    elif os.environ["WORLD_SIZE"] != "1":  # on one device or none, deepspeed's lone rank starts the rest
+        raise cluster.disagreement(opts.nproc_per_node or 0, started)
+    count = cluster.count_ranks(opts, place.machines)
+    cluster.check_ranks(count)
+    _announce(count, place)
+    if count == 1 and place.machines > 1:  # this process will do as that rank
+        os.environ.update(RANK=str(place.number), WORLD_SIZE=str(place.machines), LOCAL_WORLD_SIZE="1")
+        return
+    sys.exit(_run_ranks(count, place))
+
+
+def _announce(count: int, place: cluster.Place) -> None:
+    if place.machines > 1:
+        console.say(
+            f"machine {place.number} of {place.machines} starts {console.counted(count, 'rank')}, "
+            f"to meet the others at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        )
+    elif (nodes := os.environ.get("SLURM_JOB_NUM_NODES", "1")) != "1":
+        console.warn(
+            f"this run uses 1 of the job's {nodes} machines; for all, start it with srun --ntasks-per-node=1"
+        )
 
 
 def report_error(message: str) -> None:
@@ -58,16 +72,25 @@ def _end_with_launcher() -> None:
     os._exit(1)
 
 
-def _run_ranks(count: int) -> int:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+def _run_ranks(count: int, place: cluster.Place) -> int:
     with tempfile.TemporaryDirectory(prefix="surefit-") as meeting:
         env = {"OMP_NUM_THREADS": str(max(1, machine.cores() // count)), **os.environ, MEETING: meeting}
-        env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}
-        env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(count))
+        if place.machines == 1:
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            env |= {
+                "GLOO_SOCKET_IFNAME": loopback,
+                "NCCL_SOCKET_IFNAME": loopback,
+                "MASTER_ADDR": "127.0.0.1",
+            }
+        env |= {
+            "WORLD_SIZE": str(count * place.machines),
+            "LOCAL_WORLD_SIZE": str(count),
+            "LOCAL_SIZE": str(count),
+        }
         ranks = [
             subprocess.Popen(
                 [sys.executable, *sys.argv],
-                env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env=env | {"RANK": str(count * place.number + rank), "LOCAL_RANK": str(rank)},
                 stdin=subprocess.PIPE,
                 start_new_session=True,  # so that Ctrl-C reaches each rank once, through us
             )

@@ -27,6 +27,7 @@ CHECK_IDS = (
 class Options:
     script: str = SINGLE
     given: frozenset[str] = frozenset()  # the flags that the user typed
+    machines: int = 1  # as a command given to diagnose.py tells its launcher
 
     model_name_or_path: str | None = flag(None, "Model", "pretrained model: a Hub name or a folder")
     tokenizer_name: str | None = flag(None, "Model", "tokenizer, if not the model's own")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from surefit import folder, machine, planner, remedies
+from surefit import cluster, folder, machine, planner, remedies
 from surefit.console import gib
 from surefit.errors import Finding, Severity, Skip
 from surefit.job import Job
@@ -15,7 +15,7 @@ from surefit.options import TPU
 
 
 def _own_gpus(job: Job) -> list[machine.Gpu]:
-    return [] if job.opts.script == TPU or job.gpu_memory else machine.gpus()[: job.devices]
+    return [] if job.opts.script == TPU or job.gpu_memory else machine.gpus()[: _local_ranks(job)]
 
 
 def precision_unsupported(job: Job) -> Iterator[Finding]:
@@ -88,12 +88,16 @@ def capacity(job: Job) -> planner.Capacity:
     elif gpus := _own_gpus(job):
         smallest = min(gpus, key=lambda gpu: gpu.total)
         return planner.Capacity(smallest.total, f"GPU {smallest.index} ({smallest.name})", accelerator=True)
-    share = "host memory" if job.devices == 1 else f"each of {job.devices} ranks' share of host memory"
+    share = (
+        "host memory"
+        if _local_ranks(job) == 1
+        else f"each of {_local_ranks(job)} ranks' share of host memory"
+    )
     return planner.Capacity(machine.host_memory() / _local_ranks(job), share, accelerator=False)
 
 
 def _local_ranks(job: Job) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or job.devices)
+    return cluster.local_size() or job.devices // job.opts.machines
 
 
 def memory(job: Job) -> Iterator[Finding]:

@@ -1,11 +1,9 @@
 """Checks of how the model is spread over devices."""
 
-import os
 from collections.abc import Iterator
 
-from surefit import machine
-from surefit.distributed import too_many_ranks
-from surefit.errors import Finding, first_line
+from surefit import cluster
+from surefit.errors import Finding, UserError, first_line
 from surefit.families import FAMILIES, family_of, key_value_heads, mlp_size, why_plain
 from surefit.job import Job
 from surefit.options import DEEPSPEED, PP, TP, TPU
@@ -16,10 +14,13 @@ def _error(message: str, fix: str) -> Finding:
 
 
 def parallel_layout(job: Job) -> Iterator[Finding]:
-    opts, config, gpus = job.opts, job.config, len(machine.gpus())
-    is_planned = job.gpu_memory is not None or "RANK" in os.environ  # live ranks have found their GPUs
-    if opts.script in (TP, PP, DEEPSPEED) and 0 < gpus < job.devices and not is_planned:
-        yield too_many_ranks(job.devices, gpus).finding()
+    opts, config = job.opts, job.config
+    # Live ranks have found their GPUs, and a plan is for machines that are not here.
+    if opts.script in (TP, PP, DEEPSPEED) and job.gpu_memory is None and not cluster.is_rank():
+        try:
+            cluster.check_ranks(job.devices // opts.machines)
+        except UserError as error:
+            yield error.finding()
     if opts.script not in (TP, PP, TPU):
         return
     if not family_of(config):
