@@ -6,14 +6,14 @@
 It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
+import os
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-from surefit import cli
-from surefit.commands import installed_name
+from surefit import cli, cluster, pasted
 from surefit.flags import flag, read_flags
-from surefit.options import SCRIPTS, SINGLE, Options, make_options
+from surefit.options import SINGLE, TPU, Options, make_options
+from surefit.pasted import script_of as script_of  # released under this name
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,23 @@ class Flags(Options):
     )
 
 
-def script_of(word: str) -> str | None:
-    """Which trainer this is: by its name, as an installed command, or as a user's copy of it."""
-    path = Path(word)
-    for script in SCRIPTS:
-        if path.name in (script, installed_name(script)):
-            return script
-    source = path.read_bytes() if path.suffix == ".py" and path.is_file() else b""
-    return next((script for script in SCRIPTS if f'cli.start("{script}"'.encode() in source), None)
-
-
 def read_command(argv: list[str]) -> tuple[Options | None, bool, float | None]:
-    """Take a training command as it is, launcher and all."""
-    found = ((index, script) for index, word in enumerate(argv) if (script := script_of(word)))
-    at, script = next(found, (None, SINGLE))
-    if at is not None:
-        before = [word.replace("--num_gpus", "--nproc_per_node") for word in argv[:at]]
-        launchers = ("python", "torchrun", "deepspeed", "--standalone")
-        argv = [word for word in before if not Path(word).name.startswith(launchers)] + argv[at + 1 :]
-    given = read_flags(Flags, argv, "diagnose.py", __doc__ or "")
+    """Take a training command as it is, launcher and all. Its variables take effect in this process."""
+    command = pasted.read(argv, {"json": 0, "gpu_memory": 1})
+    os.environ.update(command.variables)
+    given = read_flags(Flags, command.flags, "diagnose.py", __doc__ or "")
     as_json, gpu_memory = given.pop("json", False), given.pop("gpu_memory", None)
-    return make_options(script, given) if given or at is not None or gpu_memory else None, as_json, gpu_memory
+    if not (given or command.script or gpu_memory):
+        return None, as_json, None
+    if command.ranks and (command.ranks > 1 or command.script not in (SINGLE, TPU)):
+        asked = given.setdefault("nproc_per_node", command.ranks)
+        if asked != command.ranks and command.ranks * command.machines > 1:  # a lone rank starts the rest
+            raise cluster.disagreement(asked, command.ranks)
+    return (
+        replace(make_options(command.script or SINGLE, given), machines=command.machines),
+        as_json,
+        gpu_memory,
+    )
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
@@ -58,14 +54,14 @@ from contextlib import redirect_stdout, suppress
 
 import torch
 
-from surefit import checks, cluster, diagnosis, forward, models, planner
+from surefit import checks, diagnosis, forward, models, planner
 from surefit.checks import hardware, probe
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
 from surefit.diagnosis import Diagnosis
 from surefit.errors import Skip, UsageError, UserError
 from surefit.job import Job
-from surefit.options import CHECK_IDS, TPU
+from surefit.options import CHECK_IDS
 
 
 def count_devices(opts: Options, planning: bool) -> int:

@@ -40,7 +40,7 @@ def check_ranks(count: int) -> None:
     if count > (most := max(1, min(RANKS_PER_CORE * cores, memory // RANK_BYTES))):
         raise _refusal(
             f"{count:,} ranks are too many for {counted(cores, 'core')}, {gib(memory)} of memory and no GPU",
-            f"--nproc_per_node can be up to {most}; to plan for GPUs elsewhere, give diagnose.py --gpu_memory",
+            f"--nproc_per_node can be up to {most}; to plan for GPUs, give diagnose.py --gpu_memory",
         )
 
 
@@ -88,7 +88,7 @@ def place() -> Place:
     if here.machines > 1 and not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise _refusal(
             f"this is machine {here.number} of {here.machines}, but nothing says where they meet",
-            "on every machine, set MASTER_ADDR to the address of machine 0, and MASTER_PORT to a free port there",
+            "on every machine, set MASTER_ADDR to machine 0's address, and MASTER_PORT to a free port there",
         )
     return here
 

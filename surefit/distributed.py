@@ -67,7 +67,7 @@ def _rendezvous(rank: int, size: int, through_file: bool) -> dist.Store:
 
 
 def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
-    """gloo listens where the host's name resolves to. If that is 127.0.1.1, the others would wait for hours."""
+    """gloo listens where the host's name resolves to. If that is 127.0.1.1, the others wait for hours."""
     name = socket.gethostname()
     is_hidden = not os.environ.get("GLOO_SOCKET_IFNAME") and _is_loopback(name)
     store.set(f"host/{rank}", json.dumps([name, is_hidden]))
@@ -89,7 +89,7 @@ def _is_loopback(host: str) -> bool:
 
 def _no_network(message: str) -> UserError:
     interfaces = ", ".join(name for name in psutil.net_if_addrs() if name not in ("lo", "lo0")) or "none"
-    fix = f"on each machine, set GLOO_SOCKET_IFNAME to the interface that reaches the others (here: {interfaces})"
+    fix = f"on each machine, set GLOO_SOCKET_IFNAME to one that reaches the others (here: {interfaces})"
     return UserError(message, fix, "parallel-layout")
 
 

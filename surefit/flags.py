@@ -31,7 +31,7 @@ def flag(
     return dataclasses.field(default=default, metadata=metadata | {"is_path": is_path})
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, "--help lists the flags and their values")
 
@@ -95,7 +95,7 @@ def _underscored(argument: str) -> str:
 
 def read_flags(options: type, argv: Sequence[str], program: str, about: str) -> dict[str, Any]:
     """The flags that `argv` gives, by field name. Defaults are left to the dataclass."""
-    parser = _Parser(
+    parser = Parser(
         prog=program,
         usage="%(prog)s FLAGS",
         description=about,

@@ -11,19 +11,85 @@ from running import ROOT, basics, batch, load, metrics, run, train, words
 import diagnose
 from surefit import forward, weights
 from surefit.checks import model as model_checks
+from surefit.errors import UserError
 
 
 def diagnosed(*arguments, code=0):
     return json.loads(run("diagnose.py", *arguments, "--json").expect(code).stdout)
 
 
-@pytest.mark.parametrize(
-    "launch", ["torchrun --nproc_per_node 3 mine.py", "surefit-train-pp --nproc_per_node 3"]
-)
-def test_a_copied_script_and_an_installed_command_are_recognised(launch):
+@pytest.fixture
+def paste(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     Path("mine.py").write_bytes((ROOT / "train_pp.py").read_bytes())
-    opts, *_ = diagnose.read_command(words(launch, basics("model", "data.txt")))
-    assert (opts.script, opts.nproc_per_node) == ("train_pp.py", 3)
+    Path("hosts").write_text("# ours\na slots=4\nb slots=4\nc slots=4\n")
+    return lambda launch: diagnose.read_command(words(launch, basics("model", "data.txt")))
+
+
+@pytest.mark.parametrize(
+    ("launch", "machines", "ranks", "visible"),
+    [
+        ("surefit-train-pp --nproc_per_node 3", 1, 3, ""),
+        ("CUDA_VISIBLE_DEVICES=0,1 python -u mine.py", 1, None, "0,1"),
+        ("nohup env CUDA_VISIBLE_DEVICES=2 /opt/bin/python3.12 mine.py", 1, None, "2"),
+        (["CUDA_VISIBLE_DEVICES=1 python mine.py \\\n --nproc_per_node 3"], 1, 3, "1"),
+        ("torchrun --standalone --nproc-per-node=3 mine.py", 1, 3, ""),
+        ("torchrun mine.py", 1, 1, ""),
+        ("torchrun --nproc_per_node gpu mine.py", 1, None, ""),
+        (
+            "torchrun --nnodes 2 --node_rank 1 --master_addr a --master_port 1 --nproc_per_node 4 mine.py",
+            2,
+            4,
+            "",
+        ),
+        (
+            "python -m torch.distributed.run --nnodes=1:3 --rdzv_backend c10d --rdzv-endpoint=a:1 mine.py",
+            3,
+            1,
+            "",
+        ),
+        ("deepspeed --num_gpus=2 mine.py", 1, 2, ""),
+        ("deepspeed --include localhost:1,3 --master_port 1 mine.py", 1, 2, "1,3"),
+        ("deepspeed --hostfile hosts mine.py", 3, 4, ""),
+        ("deepspeed --hostfile hosts --num_nodes 2 mine.py", 2, 4, ""),
+        ("deepspeed -H hosts --include a:0,1@c:2,3 mine.py", 2, 2, ""),
+        ("deepspeed -H hosts --exclude b mine.py", 2, 4, ""),
+        ("srun -N 2 --ntasks-per-node=1 --gres=gpu:a100:4 python mine.py", 2, 4, ""),
+        ("srun --nodes=2 -n 6 -p long python mine.py", 2, 3, ""),
+    ],
+    ids=range(17),
+)
+def test_a_command_is_taken_as_it_is_pasted(paste, launch, machines, ranks, visible):
+    opts, *_ = paste(launch)
+    assert (opts.script, opts.machines, opts.nproc_per_node) == ("train_pp.py", machines, ranks)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+def test_our_own_flags_may_stand_anywhere_in_it(paste):
+    assert paste("--json torchrun --gpu_memory 24 --nproc_per_node 2 mine.py")[1:] == (True, 24)
+
+
+@pytest.mark.parametrize(
+    ("launch", "message"),
+    [
+        ("torchrun --nproc_per_node 2 mine.py --nproc_per_node 4", "the launcher started 2"),
+        ("torchrun --nproc_per_node 2 train_single.py", "cannot honour"),
+        ("torchrun --nnodes $NODES mine.py", "not a count"),
+        ("deepspeed --hostfile absent mine.py", "cannot read the hostfile"),
+        ("accelerate launch mine.py", "start their own ranks"),
+    ],
+    ids=range(5),
+)
+def test_a_pasted_command_that_cannot_work(paste, launch, message):
+    with pytest.raises(UserError, match=message):
+        paste(launch)
+
+
+def test_several_machines_count_in_the_global_batch(zoo, pairs):
+    launch = "torchrun --nnodes 3 --nproc_per_node 2 train_deepspeed.py"
+    run("diagnose.py", launch, basics(zoo["gpt2"], pairs), batch(1)).expect(
+        0, "of 6 sequences", "each of 2 ranks'"
+    )
 
 
 def record_training_batches():
