@@ -42,10 +42,10 @@ class Answer(NamedTuple):
 class Speaker:
     """A model with its template."""
 
-    def __init__(self, name: str, tokenizer: Any, opts: GenerateOptions) -> None:
+    def __init__(self, name: str, tokenizer: Any, opts: GenerateOptions, revision: str | None = None) -> None:
         self.name, self.opts = name, opts
         self.template = Template(tokenizer, opts.template or ("chat" if tokenizer.chat_template else "raw"))
-        self.model = models.load_for_generation(name, opts.torch_dtype, opts.trust_remote_code)
+        self.model = models.load_for_generation(name, opts.torch_dtype, opts.trust_remote_code, revision)
         self.stops = self.template.stop_ids + pretrained.as_list(self.model.generation_config.eos_token_id)
         self.positions = pretrained.position_limit(self.model.config) or sys.maxsize
 
@@ -89,8 +89,9 @@ class Speaker:
 def load_speakers(opts: GenerateOptions) -> list[Speaker]:
     """The model, after the one that it is compared with, if any."""
     name = opts.model_name_or_path
-    tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or name, opts.trust_remote_code)
-    speakers = [Speaker(name, tokenizer, opts)]
+    own_revision = opts.model_revision if opts.tokenizer_name in (None, name) else None
+    tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or name, opts.trust_remote_code, own_revision)
+    speakers = [Speaker(name, tokenizer, opts, opts.model_revision)]
     if opts.compare:
         base_tokenizer = pretrained.load_tokenizer(opts.compare, opts.trust_remote_code)
         base_tokenizer.chat_template = base_tokenizer.chat_template or tokenizer.chat_template

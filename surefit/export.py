@@ -179,7 +179,7 @@ def write_description(folder: Path, job: Job, dtype: str) -> None:
 
 def _generation_config(job: Job) -> Any:
     tokenizer = job.tokenizer
-    inherited = pretrained.load_generation_config(job.opts.model_name_or_path)
+    inherited = pretrained.load_generation_config(job.opts.model_name_or_path, job.opts.model_revision)
     own_stops = [i for i in pretrained.as_list(inherited.eos_token_id) if i in tokenizer.added_tokens_decoder]
     stops = list(dict.fromkeys(job.template.stop_ids + own_stops))
     settings = {

@@ -7,7 +7,7 @@ from surefit import libraries
 from surefit.commands import how_to_run
 from surefit.errors import UsageError
 from surefit.flags import flag, read_flags
-from surefit.options import DTYPES, TEMPLATES
+from surefit.options import DTYPES, TEMPLATES, refuse_revision_of_folder
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 
@@ -62,6 +62,8 @@ class GenerateOptions:
         None, "Decoding", "above 1 discourages tokens already used", low=1e-6
     )
 
+    model_revision: str | None = flag(None, "Model", "the model's branch, tag or commit on the Hub")
+
     def decoding(self) -> dict[str, Any]:
         """Arguments for transformers' `generate`, which would otherwise cut sampling to 50 tokens unasked."""
         asked = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata["group"] == "Decoding"}
@@ -77,6 +79,7 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
         raise UsageError(
             "a model is needed", f"{how_to_run('generate.py')} --model_name_or_path runs/first --prompt Hello"
         )
+    refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
     if len(inputs := [name for name in ("prompt", "prompt_file", "validation_file") if name in given]) > 1:
         raise UsageError(f"--{inputs[0]} and --{inputs[1]} exclude each other", "drop one of them")
     has_file = bool(opts.prompt_file or opts.validation_file)

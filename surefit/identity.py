@@ -31,6 +31,8 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
     opts, parts = job.opts, job.train.cache.manifest["parts"]
     model = _fingerprint(opts.model_name_or_path)
+    if opts.model_revision not in (None, "main"):
+        model = f"{model}@{opts.model_revision}"
     shapes = [(name, tuple(parameter.shape)) for name, parameter in job.skeleton.named_parameters()]
     columns = [opts.text_column, opts.prompt_column, opts.response_column]
     fixed = {

@@ -33,13 +33,16 @@ class Job:
         self._train: Split | None = None
 
         model = opts.model_name_or_path or opts.config_name or ""
-        self.config = pretrained.load_config(opts.config_name or model, opts.trust_remote_code)
+        config, tokenizer = opts.config_name or model, opts.tokenizer_name or model
+        self.config = pretrained.load_config(config, opts.trust_remote_code, opts.revision_of(config))
         if opts.lora_rank and not self.zero and opts.arithmetic == "float32":
             # Frozen 16-bit weights make the arithmetic 16-bit, and float16 then needs its loss scaling.
             self.opts = opts = replace(
                 opts, fp16=self.export_dtype == "float16", bf16=self.export_dtype == "bfloat16"
             )
-        self.tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or model, opts.trust_remote_code)
+        self.tokenizer = pretrained.load_tokenizer(
+            tokenizer, opts.trust_remote_code, opts.revision_of(tokenizer)
+        )
         if not (self.tokenizer.eos_token or "").strip():
             raise UserError(
                 f"the tokenizer's end-of-text token is {self.tokenizer.eos_token!r}, "

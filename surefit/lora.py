@@ -54,10 +54,12 @@ def merged(model: Any, names: list[str], whole: Source) -> Iterator[tuple[str, t
             yield name.replace(".base_layer.", "."), whole(name)
 
 
-def save_adapter(folder: Path, model: Any, tensors: dict[str, torch.Tensor], base: str | None) -> None:
+def save_adapter(
+    folder: Path, model: Any, tensors: dict[str, torch.Tensor], base: str | None, revision: str | None = None
+) -> None:
     """In peft's layout. peft's own writer cannot gather ZeRO-3's shards."""
     config = model.peft_config["default"]
-    config.base_model_name_or_path = base
+    config.base_model_name_or_path, config.revision = base, revision
     config.save_pretrained(folder)
     named = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})

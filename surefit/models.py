@@ -41,7 +41,8 @@ def weight_dtype(job: Job) -> torch.dtype:
 
 
 def initial_weights(job: Job) -> Source:
-    return starting_weights(job.skeleton, job.opts.model_name_or_path, job.opts.seed)
+    opts = job.opts
+    return starting_weights(job.skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
 
 
 def load_whole(job: Job, device: torch.device) -> Any:
@@ -63,20 +64,27 @@ def load_model(job: Job, device: torch.device) -> Any:
 def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> Any:
     """Any architecture. Only transformers knows how its files map to its modules."""
     opts, name = job.opts, job.opts.model_name_or_path
-    settings = {"dtype": dtype, "trust_remote_code": opts.trust_remote_code}
+    settings: dict[str, Any] = {"dtype": dtype, "trust_remote_code": opts.trust_remote_code}
     if getattr(job.sizes, "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"  # the fused kernels leave the cap out
     torch.manual_seed(opts.seed)
     if not name:
         return AutoModelForCausalLM.from_config(job.training_config(), **settings)
     strict = "missing-weights" not in opts.ignore_check
-    return _from_pretrained(name, strict, config=job.training_config(), **settings, **placement)
+    settings |= {"config": job.training_config(), "revision": opts.model_revision}
+    return _from_pretrained(name, strict, **settings, **placement)
 
 
-def load_for_generation(name: str, dtype: str | None, trust_remote_code: bool) -> Any:
-    device, config = best_device(), pretrained.load_config(name, trust_remote_code)
-    settings = {"dtype": dtype or ("float32" if device.type == "cpu" else "auto"), "device_map": {"": device}}
-    return _from_pretrained(name, True, config=config, trust_remote_code=trust_remote_code, **settings).eval()
+def load_for_generation(
+    name: str, dtype: str | None, trust_remote_code: bool, revision: str | None = None
+) -> Any:
+    device, config = best_device(), pretrained.load_config(name, trust_remote_code, revision)
+    settings: dict[str, Any] = {
+        "dtype": dtype or ("float32" if device.type == "cpu" else "auto"),
+        "device_map": {"": device},
+    }
+    settings |= {"config": config, "trust_remote_code": trust_remote_code, "revision": revision}
+    return _from_pretrained(name, True, **settings).eval()
 
 
 def _from_pretrained(name: str, strict: bool, **settings: Any) -> Any:

@@ -1,6 +1,7 @@
 """The flags that every training script takes."""
 
 import codecs
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +28,6 @@ CHECK_IDS = (
 class Options:
     script: str = SINGLE
     given: frozenset[str] = frozenset()  # the flags that the user typed
-    machines: int = 1  # as a command given to diagnose.py tells its launcher
 
     model_name_or_path: str | None = flag(None, "Model", "pretrained model: a Hub name or a folder")
     tokenizer_name: str | None = flag(None, "Model", "tokenizer, if not the model's own")
@@ -101,9 +101,6 @@ class Options:
     )
     save_strategy: str = flag("steps", "Output", "when to write checkpoints", choices=STRATEGIES)
     save_steps: int = flag(500, "Output", "steps between checkpoints", low=1)
-    save_minutes: float | None = flag(
-        None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
-    )
     save_total_limit: int | None = flag(None, "Output", "keep only the newest N checkpoints", low=1)
     resume_from_checkpoint: str | None = flag(
         None, "Output", "a checkpoint to go on from, of any layout", is_path=True
@@ -146,6 +143,17 @@ class Options:
     low_cpu_mem_usage: bool = flag(False, "Accepted", "weights always load a piece at a time")
     remove_unused_columns: bool = flag(False, "Accepted", "other columns never reach the model")
     local_rank: int = flag(-1, "Accepted", "set by the deepspeed launcher", low=-1)
+
+    # New fields go last, so that positional arguments keep their meaning.
+    machines: int = 1  # as a command given to diagnose.py tells its launcher
+    model_revision: str | None = flag(None, "Model", "its branch, tag or commit on the Hub (default: main)")
+    save_minutes: float | None = flag(
+        None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
+    )
+
+    def revision_of(self, name: str | None) -> str | None:
+        """`--model_revision` is the model's, and holds for the config and tokenizer that come with it."""
+        return self.model_revision if name == self.model_name_or_path else None
 
     @property
     def arithmetic(self) -> str:
@@ -198,9 +206,11 @@ def _refuse_contradictions(opts: Options) -> None:
         ("prompt_column", "response_column"),
         ("response_column", "prompt_column"),
         ("dataset_config_name", "dataset_name"),
+        ("model_revision", "model_name_or_path"),
     ):
         if getattr(opts, first) and not getattr(opts, second):
             raise UsageError(f"--{first} needs --{second}", f"add --{second}")
+    refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
     if not opts.do_train:
         raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")
     if opts.max_steps == 0:
@@ -217,6 +227,11 @@ def _refuse_contradictions(opts: Options) -> None:
         codecs.lookup(opts.encoding or "utf-8")
     except LookupError:
         raise UsageError(f"--encoding {opts.encoding} is unknown", "try utf-8, cp949 or cp1251") from None
+
+
+def refuse_revision_of_folder(name: str | None, revision: str | None) -> None:
+    if name and os.path.isdir(name) and revision not in (None, "main"):
+        raise UsageError(f"{name} is a folder, and has no revision {revision}", "drop --model_revision")
 
 
 def _with_low_memory(opts: Options) -> Options:

@@ -1,5 +1,6 @@
 """The checks as the trainers run them: the same ones as diagnose.py, and a refusal on any error."""
 
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -38,13 +39,24 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
         display.show_first_batch(job)
         _judge(job, report)
         if waiting := [skip["id"] for skip in report.skipped if skip["reason"] == NOT_DOWNLOADED]:
-            weights.require_files(opts.model_name_or_path or "")
+            weights.require_files(opts.model_name_or_path or "", opts.model_revision)
             _judge(job, checks.before_loading(job, waiting))
         return False
 
     if ranks.on_first(examine):
         sys.exit(0)
+    if ranks.size > 1:
+        ranks.on_each(lambda: _download(opts))
     return job
+
+
+def _download(opts: Options) -> None:
+    """On every machine, while the others may still wait for hours. The Hub's lock lets one rank do it."""
+    if opts.model_name_or_path and "missing-weights" not in opts.ignore_check:
+        try:
+            weights.require_files(opts.model_name_or_path, opts.model_revision)
+        except UserError as error:
+            raise UserError(f"on {socket.gethostname()}: {error.message}", error.fix, error.check) from None
 
 
 def check_loaded_model(job: Job, summed_loss: Callable[[MicroBatch], float], model: Any = None) -> None:

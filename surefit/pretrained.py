@@ -24,28 +24,35 @@ def loading(what: str, name: str, fix: str) -> Iterator[None]:
         raise UserError(f"cannot load the {what} of {name}: {first_line(error)}", fix) from error
 
 
-def load_config(name: str, trust_remote_code: bool) -> Any:
+def load_config(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
     if name in SHAPES and not os.path.exists(name):
         return AutoConfig.for_model(**SHAPES[name])
-    with loading("config", name, "give a Hub name, or a folder that holds a config.json"):
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    fix = "give a Hub name, or a folder that holds a config.json"
+    with loading("config", name, f"check that it has the revision {revision}" if revision else fix):
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
     fix = "pass --tokenizer_name with a Hub name, or a folder that holds the tokenizer's files"
     if name in SHAPES and not os.path.exists(name):
         raise UserError(f"{name} is a shape, and has no tokenizer", fix)
     with loading("tokenizer", name, fix):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, revision=revision
+        )
     # Given a config and no vocabulary, transformers builds an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
         raise UserError(f"{Path(name)} holds no tokenizer files", fix)
     return tokenizer
 
 
-def load_generation_config(name: str | None) -> Any:
+def load_generation_config(name: str | None, revision: str | None = None) -> Any:
     try:
-        return GenerationConfig.from_pretrained(name) if name else GenerationConfig()
+        return (
+            GenerationConfig.from_pretrained(name, revision=revision or "main")
+            if name
+            else GenerationConfig()
+        )
     except (OSError, ValueError):  # most older models have none
         return GenerationConfig()
 

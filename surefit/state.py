@@ -106,7 +106,7 @@ class State:
         export.write_model(folder, job, lora.merged(self.model, list(self.tensors), whole), self.writes)
         if job.opts.lora_rank:
             adapter = {name: whole(name).cpu().contiguous() for name in self.tensors if ".lora_" in name}
-            base = job.opts.model_name_or_path
+            base = job.opts.model_name_or_path, job.opts.model_revision
             export.on_disk(
-                job.ranks, lambda: lora.save_adapter(folder / "adapter", self.model, adapter, base)
+                job.ranks, lambda: lora.save_adapter(folder / "adapter", self.model, adapter, *base)
             )

@@ -85,12 +85,12 @@ def _legacy(path: Path) -> dict[str, torch.Tensor]:
     return torch.load(path, "cpu", weights_only=True, mmap=mappable)
 
 
-def pretrained_files(name: str, download: bool = True) -> TensorFiles | None:
+def pretrained_files(name: str, download: bool = True, revision: str | None = None) -> TensorFiles | None:
     def find(file: str) -> Path | None:
         if os.path.isdir(name):
             return Path(name, file) if Path(name, file).is_file() else None
         try:
-            return Path(hf_hub_download(name, file, local_files_only=not download))
+            return Path(hf_hub_download(name, file, revision=revision, local_files_only=not download))
         except EntryNotFoundError:
             return None
         except OSError as error:
@@ -110,8 +110,8 @@ def pretrained_files(name: str, download: bool = True) -> TensorFiles | None:
     return None
 
 
-def require_files(name: str) -> TensorFiles:
-    if files := pretrained_files(name):
+def require_files(name: str, revision: str | None = None) -> TensorFiles:
+    if files := pretrained_files(name, revision=revision):
         return files
     raise UserError(
         f"no weights were found for {name}, or one of its shards is absent",
@@ -120,9 +120,9 @@ def require_files(name: str) -> TensorFiles:
     )
 
 
-def starting_weights(model: Any, name: str | None, seed: int) -> Source:
+def starting_weights(model: Any, name: str | None, seed: int, revision: str | None = None) -> Source:
     """For the four families: the pretrained weights, or random ones that are the same in every layout."""
-    files = require_files(name) if name else None
+    files = require_files(name, revision) if name else None
     shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
 
     def source(key: str) -> torch.Tensor:

@@ -141,7 +141,7 @@ def large_and_not_yet_downloaded():
     """The Hub is absent here. This stands in for it with a folder."""
     fetched = set()
 
-    def download(name, file, local_files_only):
+    def download(name, file, revision, local_files_only):
         if not (Path("remote", file).exists() and (file in fetched or not local_files_only)):
             raise weights.EntryNotFoundError(file)
         fetched.add(file)

@@ -26,8 +26,8 @@ def _files(job: Job) -> TensorFiles:
     if not name:
         raise Skip("the weights start random")
     if can_probe(job) or os.path.isdir(name):
-        return require_files(name)
-    if files := pretrained_files(name, download=False):
+        return require_files(name, job.opts.model_revision)
+    if files := pretrained_files(name, download=False, revision=job.opts.model_revision):
         return files
     raise Skip(NOT_DOWNLOADED)
 
@@ -63,7 +63,7 @@ def vocabulary_conflict(job: Job) -> Finding | None:
     if not opts.model_name_or_path or opts.tokenizer_name in (None, opts.model_name_or_path):
         return None
     try:
-        own = pretrained.load_tokenizer(opts.model_name_or_path, opts.trust_remote_code)
+        own = pretrained.load_tokenizer(opts.model_name_or_path, opts.trust_remote_code, opts.model_revision)
     except UserError:
         return None
     given = {i: token for token, i in job.tokenizer.get_vocab().items()}
