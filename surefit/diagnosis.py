@@ -104,7 +104,7 @@ def of_machine() -> Diagnosis:
             f"{gpu.name}, {gib(gpu.used)} of {gib(gpu.total)} in use{heat}, {bf16}{holders}"
         )
     if not gpus:
-        lines["GPU"] = "no NVIDIA driver or card"
+        lines["GPU"] = "none that torch or NVIDIA's driver shows"
     free = min(psutil.virtual_memory().available, machine.host_memory())
     lines["host"] = f"{machine.cores()} cores, {gib(free)} of {gib(machine.host_memory())} of memory free"
     lines["disk"] = f"{gib(shutil.disk_usage('.').free)} free here"

@@ -39,6 +39,9 @@ def _on_host(micro: MicroBatch, device: torch.device) -> tuple[MicroBatch, list[
 
 
 def _moved(micro: MicroBatch, tensors: list[torch.Tensor], device: torch.device) -> Batch:
+    # MPS keeps a buffer for every size that it has seen, and no two batches have the same length.
+    if device.type == "mps" and torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory() / 2:
+        torch.mps.empty_cache()
     ids, positions, predictors, targets, offsets = (x.to(device, non_blocking=x.is_pinned()) for x in tensors)
     return Batch(
         micro, ids, positions, predictors, targets, Documents(micro.lengths, offsets), micro.step_targets

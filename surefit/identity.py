@@ -12,6 +12,7 @@ from surefit.options import TPU
 _SETTINGS = (
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
     "adam_beta2", "adam_epsilon", "max_grad_norm", "dropout", "fp16", "bf16", "low_memory", "torch_dtype",
+    "tf32",
 )  # fmt: skip
 
 

@@ -107,6 +107,16 @@ NO_TPU = f"on a TPU VM, {INSTALL_TPU_DRIVER}; to train on the CPU, set JAX_PLATF
 ONE_PROCESS_PER_TPU = "a TPU serves one process at a time: wait for that one, or end it"
 
 
+def wants_tpu() -> bool:
+    return "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
+
+
+def has_tpu() -> bool:
+    return (
+        wants_tpu() and bool(find_spec("libtpu")) and any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0")))
+    )
+
+
 def tpu_holders(devices: tuple[str, ...] = ("/dev/accel", "/dev/vfio/")) -> list[str]:
     """A sentence for each other process that has a TPU open."""
     found = []

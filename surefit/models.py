@@ -176,9 +176,12 @@ def keep_freed_memory() -> None:
 def configure(model: Any, job: Job, device: torch.device) -> Any:
     """Apply the memory and speed flags to a model that has its weights."""
     opts = job.opts
+    if opts.tf32 and device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
     path = choose_path(model, job, device)
     if job.ranks.first:
-        console.say(f"{job.config.model_type} on {device.type} in {opts.arithmetic}, {path}")
+        arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")
+        console.say(f"{job.config.model_type} on {device.type} in {arithmetic}, {path}")
     if device.type == "cpu":
         keep_freed_memory()
     if opts.gradient_checkpointing:

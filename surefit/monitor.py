@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -54,6 +55,8 @@ class Monitor:
 
     def _start_wandb(self, record: dict[str, Any]) -> None:
         with self._optional("wandb"):
+            # Nobody may be there to log in. wandb takes this limit from the environment alone.
+            os.environ.setdefault("WANDB_LOGIN_TIMEOUT", "30")
             import wandb
 
             self.wandb = wandb.init(
@@ -63,7 +66,7 @@ class Monitor:
                 resume="allow",
                 dir=self.job.output_dir,
                 config=record["options"],
-                settings=wandb.Settings(console="off", login_timeout=30),
+                settings=wandb.Settings(console="off"),
             )
             # wandb drops rows whose own step goes back, as it does after a resume.
             self.wandb.define_metric("*", step_metric="step")

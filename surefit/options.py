@@ -150,6 +150,7 @@ class Options:
     save_minutes: float | None = flag(
         None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
     )
+    tf32: bool = flag(False, "Memory", "float32 products in TF32, on GPUs that have it")
 
     def revision_of(self, name: str | None) -> str | None:
         """`--model_revision` is the model's, and holds for the config and tokenizer that come with it."""
@@ -167,6 +168,7 @@ _ONLY_IN = {
     "lora_rank": (SINGLE, DEEPSPEED),
     "low_memory": (SINGLE,),
     "fp16": (SINGLE, TP, PP, DEEPSPEED),
+    "tf32": (SINGLE, TP, PP, DEEPSPEED),
     "torch_compile": (SINGLE, TP, PP, DEEPSPEED),
 }
 

@@ -118,8 +118,10 @@ class Started:
             "LOCAL_WORLD_SIZE": str(ranks),
         }
         envs = [together | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] or [{}]
+        # A fork cannot use CUDA once its parent has, and importing DeepSpeed does.
+        context = multiprocessing.get_context("spawn") if torch.cuda.is_available() else _FORKS
         self.processes = [
-            _FORKS.Process(
+            context.Process(
                 target=_child,
                 args=(
                     str(ROOT / script),

@@ -8,7 +8,6 @@ import unicodedata
 from pathlib import Path
 from types import SimpleNamespace
 
-import pynvml
 import pytest
 import tiny
 import torch
@@ -48,31 +47,6 @@ def edit_weights(folder, edit):
     save_file({name: tensor.clone() for name, tensor in weights.items()}, folder / "new", {"format": "pt"})
     (folder / "new").replace(folder / "model.safetensors")
     return folder
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """The one thing that is faked: NVIDIA's driver, with as many cards as are asked for."""
-
-    def install(count=1, capability=(8, 6), holders=None):
-        answers = {
-            "nvmlInit": None,
-            "nvmlDeviceGetCount": count,
-            "nvmlDeviceGetName": "Test Card",
-            "nvmlDeviceGetTemperature": 61,
-            "nvmlDeviceGetCudaComputeCapability": capability,
-            "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=24 << 30, used=sum((holders or {}).values())),
-            "nvmlDeviceGetComputeRunningProcesses": [
-                SimpleNamespace(pid=p, usedGpuMemory=m) for p, m in (holders or {}).items()
-            ],
-        }
-        for name, answer in answers.items():
-            monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
-        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
-        monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", lambda handle: f"GPU-{handle}")
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    return install
 
 
 def test_every_id_has_a_check_and_a_section_in_the_manual():
@@ -385,12 +359,12 @@ def test_output_dir(zoo, pairs):
     assert found("output-dir", zoo["gpt2"], pairs, "--ignore_check output-dir").startswith("error")
 
 
-def test_device(zoo, pairs, card, monkeypatch, capsys):
+def test_device(zoo, pairs, card, usable, monkeypatch, capsys):
     assert not found("device", zoo["gpt2"], pairs)
     card()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert found("device", zoo["gpt2"], pairs).startswith("error: this machine has a Test Card")
-    monkeypatch.setattr(hardware.torch.cuda, "is_available", lambda: True)
+    usable()
     assert not list(hardware.gpu_findings(machine.gpus()))
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as holder:
         card(holders={holder.pid: 20 << 30})

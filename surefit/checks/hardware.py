@@ -1,6 +1,7 @@
 """Checks of the machine against the run."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 
@@ -28,6 +29,10 @@ def precision_unsupported(job: Job) -> Iterator[Finding]:
         yield Finding(
             "precision-unsupported", "error", message, "use --fp16, with --lora_rank if memory is short"
         )
+    if opts.tf32 and not job.gpu_memory and not (gpus and all(gpu.tf32 for gpu in gpus)):
+        lacking = next((f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if not gpu.tf32), "this machine")
+        message = f"{lacking} has no TF32, which came with NVIDIA's A100 and RTX 30 cards"
+        yield Finding("precision-unsupported", "error", message, "drop --tf32")
     if job.zero and not job.gpu_memory and opts.arithmetic != "float32":
         from deepspeed.accelerator import get_accelerator
 
@@ -42,12 +47,57 @@ def precision_unsupported(job: Job) -> Iterator[Finding]:
             )
 
 
+def has_kernels(gpu: machine.Gpu) -> bool:
+    """torch calls a card available whether or not it was built for it."""
+    built = torch.cuda.get_arch_list()
+    if gpu.amd_target:
+        return not built or any(
+            name.partition(":")[0] == gpu.amd_target or "generic" in name for name in built
+        )
+    for kind, major, minor, suffix in re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(built)):
+        target = (int(major), int(minor))
+        # Machine code runs on later cards of its own generation, and PTX on any later card. "a" is for one.
+        is_kin = target[0] == gpu.capability[0] or (kind == "compute" and not suffix)
+        if target == gpu.capability or (target < gpu.capability and is_kin and suffix != "a"):
+            return True
+    return not built
+
+
+def _no_kernels(gpu: machine.Gpu) -> Finding:
+    target = gpu.amd_target or "sm_{}{}".format(*gpu.capability)
+    message = (
+        f"torch {torch.__version__} has no kernels for GPU {gpu.index} ({gpu.name}, {target}), "
+        f"only for {' '.join(torch.cuda.get_arch_list())}"
+    )
+    if gpu.amd_target:
+        return Finding("device", "error", message, f"install a ROCm build of torch that lists {target}")
+    # The CUDA 12.6 builds reach from sm_50 to sm_90, and those for CUDA 13 from sm_75 on.
+    build = "cu126" if gpu.capability <= (9, 0) else "cu130"
+    fix = f"pip install torch==2.13.0+{build} --index-url https://download.pytorch.org/whl/{build}"
+    return Finding("device", "error", message, fix)
+
+
+def _slow_float32(job: Job) -> Iterator[Finding]:
+    opts, gpus = job.opts, _own_gpus(job)
+    is_chosen = opts.arithmetic != "float32" or {"bf16", "tf32"} & opts.given
+    if gpus and torch.cuda.is_available() and all(gpu.bf16 for gpu in gpus) and not is_chosen:
+        message = (
+            f"this run computes in float32, which leaves the tensor cores of the {gpus[0].name} idle: "
+            "by the data sheets, products are 2 (GeForce) to 16 (A100) times slower than in bfloat16, "
+            "and activations take up to twice the memory"
+        )
+        fix = "add --bf16, or --tf32 for a model that needs more digits; --bf16 false keeps float32"
+        yield Finding("device", "warning", message, fix)
+
+
 def gpu_findings(gpus: list[machine.Gpu]) -> Iterator[Finding]:
     if gpus and not torch.cuda.is_available():
         cause = "is a CPU build" if torch.version.cuda is None else "cannot use its driver"
         message = f"this machine has a {gpus[0].name}, but torch {torch.__version__} {cause}"
         fix = "install a CUDA build of torch that suits the driver; to use the CPU, set CUDA_VISIBLE_DEVICES="
         yield Finding("device", "error", message, fix)
+    elif strangers := [gpu for gpu in gpus if not has_kernels(gpu)]:
+        yield _no_kernels(strangers[0])
     ours = {os.getpid()} | {p.pid for p in psutil.Process(os.getppid()).children() if "RANK" in os.environ}
     for gpu in gpus:
         others = {pid: size for pid, size in gpu.holders.items() if pid not in ours}
@@ -68,6 +118,7 @@ def tpu_findings() -> list[Finding]:
 def device(job: Job) -> Iterator[Finding]:
     if job.opts.script != TPU:
         yield from gpu_findings(_own_gpus(job))
+        yield from _slow_float32(job)
         return
     from surefit.tpu.devices import fell_back_to_cpu
 
@@ -85,7 +136,7 @@ def capacity(job: Job) -> planner.Capacity:
 
         if size := device_memory():
             return planner.Capacity(size, "each device", accelerator=True)
-    elif gpus := _own_gpus(job):
+    elif gpus := [gpu for gpu in _own_gpus(job) if gpu.total]:
         smallest = min(gpus, key=lambda gpu: gpu.total)
         return planner.Capacity(smallest.total, f"GPU {smallest.index} ({smallest.name})", accelerator=True)
     share = (

@@ -2,7 +2,6 @@
 
 import json
 import os
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -12,12 +11,9 @@ from jax.experimental import multihost_utils
 from surefit import machine
 from surefit.data.cache import cache_root
 from surefit.errors import UserError, first_line
+from surefit.machine import has_tpu, wants_tpu
 from surefit.options import Options
 from surefit.ranks import Ranks
-
-
-def wants_tpu() -> bool:
-    return "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
 
 
 def fell_back_to_cpu() -> bool:
@@ -52,10 +48,23 @@ def join(opts: Options) -> Ranks:
     if "JAX_NUM_PROCESSES" in os.environ:  # with JAX_PROCESS_ID, and JAX_COORDINATOR_ADDRESS, which JAX reads
         count, index = int(os.environ["JAX_NUM_PROCESSES"]), int(os.environ["JAX_PROCESS_ID"])
         jax.distributed.initialize(num_processes=count, process_id=index)
-    elif wants_tpu() and find_spec("libtpu") and any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
-        jax.distributed.initialize()  # a TPU VM knows its peers
+    elif has_tpu():
+        _find_peers()
     device_count()
     return Ranks(jax.process_index(), jax.process_count(), _gather) if jax.process_count() > 1 else Ranks()
+
+
+def _find_peers() -> None:
+    """A TPU VM knows its peers. A notebook's TPU has none, and lacks the settings that would say so."""
+    try:
+        jax.distributed.initialize()
+    except (ValueError, RuntimeError, OSError) as error:
+        if device_count() > jax.local_device_count():
+            raise UserError(
+                f"this TPU has several hosts, which did not find each other: {first_line(error)}",
+                "run it on all; or set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID",
+                "device",
+            ) from None
 
 
 def _gather(value: Any) -> list[Any]:
