@@ -4,6 +4,7 @@ A step is followed through the moments at which memory can peak, and the largest
 The counts are of live tensors; the allocator's slack and the CUDA context come on top (`reserve`).
 """
 
+import math
 import re
 from dataclasses import astuple, dataclass, replace
 
@@ -53,13 +54,29 @@ def trainable_parameters(job: Job) -> int:
     return job.opts.lora_rank * sum(sum(layer.weight.shape) for layer in layers)
 
 
-def host_bytes(job: Job) -> float:
+def host_bytes(job: Job, accelerator: bool = False) -> float:
     """What one rank keeps in host memory when ZeRO offloads."""
     if not job.zero:
         return 0
-    size = activations.sizes_of(job).weight
-    optimizer = (16 + 2 * size) * trainable_parameters(job) * job.zero.offloads("optimizer")
-    return (optimizer + size * job.parameters * job.zero.offloads("param")) / job.devices
+    zero, size, total = job.zero, activations.sizes_of(job).weight, 0.0
+
+    def buffer(count: float, each: int, pinned: bool) -> float:
+        """torch rounds each block of pinned memory up to a power of two."""
+        is_rounded = pinned and accelerator and count
+        return 2 ** math.ceil(math.log2(count * each)) if is_rounded else count * each
+
+    if zero.offloads("optimizer"):
+        own = trainable_parameters(job) / job.devices
+        pinned = zero.get("zero_optimization.offload_optimizer.pin_memory") is not False
+        group = (zero.get("zero_optimization.sub_group_size") or 1e9) if zero.stage == 3 else own
+        whole_groups, rest = divmod(own, group)
+        master_weights = whole_groups * buffer(group, 4, pinned) + buffer(rest, 4, pinned)
+        gradient_sum = buffer(own, 4 if zero.accumulates_in_float32 and zero.stage == 3 else size, pinned)
+        staging = buffer(own, size, pinned and zero.stage < 3)
+        total += 2 * master_weights + 8 * own + gradient_sum + staging  # their gradients, and Adam's moments
+    if zero.offloads("param"):
+        total += buffer(job.parameters / job.devices, size, pinned=True)
+    return total
 
 
 def estimate(job: Job, accelerator: bool) -> Estimate:
@@ -208,6 +225,9 @@ def _zero_state(job: Job, share: Share, accelerator: bool) -> tuple[Estimate, fl
     own = 0 if accelerator and offloaded else trained / job.devices
     optimizer, in_update = (12 + 4 * offloaded) * own, 4 * own * (not offloaded)
     gradients = number * (trained if zero.stage == 1 else own) + bucket
+    if zero.accumulates_in_float32:  # ZeRO-2 keeps this sum on the device, offload or not
+        gradients = 4 * (trained / job.devices if zero.stage == 2 else own) + bucket
+        in_update *= zero.stage == 3  # ZeRO-2 hands it to the optimizer as it is
     if offloaded and zero.stage < 3:  # staging buffers on the way to the host, and back
         optimizer += number * (2 * own + share.largest * (1 if accelerator else 2))
     if zero.stage == 3:

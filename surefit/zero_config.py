@@ -79,6 +79,12 @@ class ZeroConfig:
         return bool(asked) and self.stage >= (3 if what == "param" else 1)
 
     @property
+    def accumulates_in_float32(self) -> bool:
+        """Of 16-bit gradients, which DeepSpeed would add up in 16 bits. Only stages 2 and 3 can do better."""
+        is_rounded = self.opts.arithmetic != "float32" and self.opts.gradient_accumulation_steps > 1
+        return is_rounded and self.stage >= 2 and self.get("data_types.grad_accum_dtype") in (None, "fp32")
+
+    @property
     def scheduler(self) -> dict[str, Any] | None:
         return self.json.get("scheduler") if self.get("scheduler.type") in _SCHEDULERS else None
 
@@ -116,6 +122,8 @@ class ZeroConfig:
             buckets["stage3_param_persistence_threshold"] = 10 * hidden
         if self.stage < 2:  # these reduce gradients when the step ends, so there is nothing to overlap
             config.setdefault("zero_optimization", {})["overlap_comm"] = False
+        if self.accumulates_in_float32:
+            config["data_types"] = config.get("data_types", {}) | {"grad_accum_dtype": "fp32"}
         return config | {
             "train_batch_size": opts.per_device_train_batch_size * opts.gradient_accumulation_steps * ranks,
             "train_micro_batch_size_per_gpu": opts.per_device_train_batch_size,
@@ -159,6 +167,7 @@ def read(opts: Options, ranks: int) -> ZeroConfig:
     if conflicts:
         config.report("error", "; ".join(conflicts), 'make them agree, or write "auto" in the config')
     _check_features(config)
+    _check_accumulation(config)
     return config
 
 
@@ -168,7 +177,7 @@ def _load(path: str | None) -> dict[str, Any]:
     try:
         text = shipped.resolve(path).read_text("utf-8-sig") if path else ""
         loaded = hjson.loads(text, object_pairs_hook=dict) if path else DEFAULT
-        blocks = ("fp16", "bf16", "zero_optimization", *_INNER_KEYS)
+        blocks = ("fp16", "bf16", "data_types", "zero_optimization", *_INNER_KEYS)
         wrong = [key for key, value in _entries(loaded) if key in blocks and not isinstance(value, dict)]
         if wrong or not isinstance(loaded, dict):
             raise ValueError(f"{wrong[0] if wrong else 'it'} must be an object")
@@ -204,7 +213,8 @@ def _take_flags(config: ZeroConfig) -> Iterator[str]:
         if value is None or value == "auto":
             continue
         fits = type(value) is type(current) or (type(value), type(current)) == (int, float)
-        if not fits or value < (name in ("per_device_train_batch_size", "gradient_accumulation_steps")):
+        limits = Options.__dataclass_fields__[name].metadata
+        if not fits or not limits["low"] <= value <= limits["high"]:
             yield f"{path} cannot be {value!r}"
         elif name == "warmup_steps" and "warmup_ratio" in config.opts.given:
             yield f"{path} is {value} but --warmup_ratio is {config.opts.warmup_ratio}"
@@ -286,3 +296,19 @@ def _check_features(config: ZeroConfig) -> None:
         config.report(
             "warning", "activation_checkpointing does not reach this model", "pass --gradient_checkpointing"
         )
+
+
+def _check_accumulation(config: ZeroConfig) -> None:
+    opts, fix = config.opts, "use stage 2 or 3, which add them up in float32"
+    if config.stage >= 2 or opts.arithmetic == "float32":
+        return
+    if config.get("data_types.grad_accum_dtype") not in (None, "fp16" if opts.fp16 else "bf16"):
+        config.report(
+            "error", f"ZeRO-{config.stage} cannot keep gradients in another type than the model's", fix
+        )
+    elif opts.bf16 and opts.gradient_accumulation_steps >= 16:
+        message = (
+            f"ZeRO-{config.stage} adds up {opts.gradient_accumulation_steps} micro-batches' gradients in "
+            "bfloat16, and each sum is rounded: about 1 % of the gradient is lost at 64"
+        )
+        config.report("warning", message, fix)

@@ -46,6 +46,7 @@ CASES = [
     ("llama", "train_deepspeed.py", f"{SHORT} {zero('zero3')} --bf16 --gradient_accumulation_steps 2"),
     ("gptj", "train_deepspeed.py", f"{SHORT} {zero('zero3_offload')} --bf16"),
     ("gptj", "train_deepspeed.py", f"{SHORT} {zero('zero2')}"),
+    ("gpt2", "train_deepspeed.py", f"{SHORT} {zero('zero2_offload')} --bf16 --gradient_accumulation_steps 2"),
     ("llama", "train_deepspeed.py", f"{SHORT} {zero('zero1')} --bf16 --gradient_accumulation_steps 2"),
 ]
 

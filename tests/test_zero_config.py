@@ -5,9 +5,11 @@ import math
 from pathlib import Path
 
 import pytest
+import tiny
 from running import FIVE_STEPS, ROOT, basics, batch, make_job, metrics, run, train
+from safetensors.torch import load_file
 
-from surefit import zero_config
+from surefit import planner, zero_config
 from surefit.checks.layout import deepspeed_config
 from surefit.errors import UserError
 
@@ -88,10 +90,13 @@ def test_every_conflict_is_listed_before_the_model_loads(arguments):
         ({"optimizer": {"type": "Lamb"}}, "", "error", "not AdamW"),
         ({"scheduler": {"type": "WarmupLR"}}, "--lr_scheduler_type cosine", "error", "WarmupLR"),
         ({"gradient_accumulation_steps": 0}, "", "error", "cannot be 0"),
+        ({"gradient_accumulation_steps": 10**21}, "", "error", "cannot be 1000"),
+        ({"zero_optimization": {"stage": 1}}, "--bf16 " + batch(1, 64), "warning", "each sum is rounded"),
+        ({"data_types": {"grad_accum_dtype": "fp32"}}, "--bf16", "error", "use stage 2 or 3"),
         ({}, "--optim adafactor", "error", "flattens"),
         ({"zero_force_ds_cpu_optimizer": True}, "", "warning", "needs no compiler"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_faults(arguments, config, flags, severity, message):
     findings = deepspeed_config(job_of(arguments(config, flags)))
@@ -139,6 +144,30 @@ def test_a_megatron_config_trains(arguments):
         0, "steps of 8 sequences"
     )
     assert metrics(key="learning_rate")[1] == 0.00015
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["zero2", "zero2_offload", "zero3", "zero3_offload"])
+def test_the_gradients_of_many_micro_batches_add_up_in_float32(zoo, name):
+    """Equal rows have equal gradients. Their float32 sum is exact, and a bfloat16 one is off by percents."""
+    data = tiny.write_rows(Path("same.jsonl"), tiny.pair_rows(1) * 64)
+    flags = ("--bf16 --max_steps 1 --max_grad_norm 0 --deepspeed", ROOT / f"ds_configs/{name}.json")
+    for count in (1, 64):
+        train(basics(zoo["gpt2"], data, str(count)), *flags, batch(1, count), script="train_deepspeed.py")
+    one, many = (load_file(f"{count}/checkpoint-1/optimizer.safetensors") for count in (1, 64))
+    key = "transformer.h.0.mlp.c_fc.weight/exp_avg"  # after one step, a tenth of the gradient
+    assert (many[key] - one[key]).norm() < 1e-5 * one[key].norm()
+
+
+def test_pinned_memory_counts_in_powers_of_two(arguments):
+    def on_host(pin, accelerator):
+        offload = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": pin}}
+        job = job_of(arguments({"zero_optimization": offload}, "--bf16"))
+        job.parameters = 2 * (2**20 + 1)  # just over a power of two, for each rank
+        return planner.host_bytes(job, accelerator) / 2**20
+
+    assert [on_host(True, False), on_host(False, True)] == pytest.approx([20, 20], abs=1e-3)
+    assert on_host(True, True) == pytest.approx(8 + 2 * 12, abs=1e-3), "all but Adam's moments is pinned"
 
 
 def pretend_fp16_hardware():

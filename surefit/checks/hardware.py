@@ -164,7 +164,8 @@ def memory(job: Job) -> Iterator[Finding]:
 
 
 def host_memory(job: Job) -> Iterator[Finding]:
-    needed, available = planner.host_bytes(job) * _local_ranks(job), machine.host_memory()
+    on_gpus = bool(job.gpu_memory or _own_gpus(job))
+    needed, available = planner.host_bytes(job, on_gpus) * _local_ranks(job), machine.host_memory()
     if needed > 0.85 * available:
         # With --gpu_memory the plan is for another machine, whose host memory is not known.
         severity: Severity = "error" if needed > available and not job.gpu_memory else "warning"
