@@ -2,17 +2,21 @@
 
     python diagnose.py                       what this machine has, and which scripts it can run
     python diagnose.py [train_X.py] FLAGS    a training command, checked with the trainer's own code
+    python diagnose.py --self_test [SCRIPT]  prove on this machine's devices that the scripts train one model
 
 It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from surefit import cli, cluster, pasted
+from surefit.errors import Skip, UsageError, UserError
 from surefit.flags import flag, read_flags
-from surefit.options import SINGLE, TPU, Options, make_options
+from surefit.options import SINGLE, TPU, Options
 from surefit.pasted import script_of as script_of  # released under this name
 
 
@@ -22,31 +26,50 @@ class Flags(Options):
     gpu_memory: float | None = flag(
         None, "Diagnosis", "plan for cards of this many GiB", low=1e-6, high=10**6
     )
+    self_test: bool = flag(
+        False, "Diagnosis", "run the scripts on tiny models, and compare with transformers"
+    )
+
+
+class SelfTest(NamedTuple):
+    paths: dict[str, Path]  # the file to test alone, by the script that it is or is a copy of
+    ranks: int | None
+
+
+class Request(NamedTuple):
+    opts: Options | None
+    as_json: bool
+    gpu_memory: float | None
+    self_test: SelfTest | None = None
+
+
+def read_request(argv: list[str]) -> Request:
+    """Take a training command as it is, launcher and all. Its variables take effect in this process."""
+    command = pasted.read(argv, {"json": 0, "self_test": 0, "gpu_memory": 1})
+    os.environ.update(command.variables)
+    given = read_flags(Flags, command.flags, "diagnose.py", __doc__ or "")
+    as_json = given.pop("json", False)
+    if given.pop("self_test", False):
+        ranks = given.pop("nproc_per_node", command.ranks)
+        if given:
+            raise UsageError(
+                f"--self_test brings its own model and data, and takes no --{min(given)}", "drop it"
+            )
+        paths = {command.script: Path(command.path or "")} if command.script else {}
+        return Request(None, as_json, None, SelfTest(paths, ranks))
+    gpu_memory = given.pop("gpu_memory", None)
+    opts = command.options(given) if given or command.script or gpu_memory else None
+    return Request(opts, as_json, gpu_memory)
 
 
 def read_command(argv: list[str]) -> tuple[Options | None, bool, float | None]:
-    """Take a training command as it is, launcher and all. Its variables take effect in this process."""
-    command = pasted.read(argv, {"json": 0, "gpu_memory": 1})
-    os.environ.update(command.variables)
-    given = read_flags(Flags, command.flags, "diagnose.py", __doc__ or "")
-    as_json, gpu_memory = given.pop("json", False), given.pop("gpu_memory", None)
-    if not (given or command.script or gpu_memory):
-        return None, as_json, None
-    if command.ranks and (command.ranks > 1 or command.script not in (SINGLE, TPU)):
-        asked = given.setdefault("nproc_per_node", command.ranks)
-        if asked != command.ranks and command.ranks * command.machines > 1:  # a lone rank starts the rest
-            raise cluster.disagreement(asked, command.ranks)
-    return (
-        replace(make_options(command.script or SINGLE, given), machines=command.machines),
-        as_json,
-        gpu_memory,
-    )
+    return read_request(argv)[:3]
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
     cli.set_up()
     with cli.messages():
-        command_line = read_command(sys.argv[1:])
+        command_line = read_request(sys.argv[1:])
         cli.require_libraries("diagnose.py")
 
 import json
@@ -59,7 +82,6 @@ from surefit.checks import hardware, probe
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
 from surefit.diagnosis import Diagnosis
-from surefit.errors import Skip, UsageError, UserError
 from surefit.job import Job
 from surefit.options import CHECK_IDS
 
@@ -131,14 +153,22 @@ def run_model(job: Job, result: Diagnosis) -> None:
     result.report.add(checks.after_loading(probe.Probe(job, summed_loss, model)))
 
 
-def main(opts: Options | None, as_json: bool, gpu_memory: float | None) -> int:
-    with redirect_stdout(sys.stderr):  # libraries print too
-        result = diagnose(opts, gpu_memory) if opts else diagnosis.of_machine()
+def main(
+    opts: Options | None, as_json: bool, gpu_memory: float | None, self_test: SelfTest | None = None
+) -> int:
+    if self_test:
+        from surefit.selftest import report
+
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # it shows each line as it goes
+            result = report.self_test(*self_test)
+    else:
+        with redirect_stdout(sys.stderr):  # libraries print too
+            result = diagnose(opts, gpu_memory) if opts else diagnosis.of_machine()
     if as_json:
         print(json.dumps(result.as_json(), default=float))
-    else:
+    elif not self_test:
         result.show()
-    return int(any(finding.severity == "error" for finding in result.report.findings))
+    return int(result.has_failed)
 
 
 if __name__ == "__main__":

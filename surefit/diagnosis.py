@@ -25,6 +25,12 @@ class Diagnosis:
     estimate: Estimate | None = None
     first_loss: tuple[float, int] | None = None  # and the number of sequences it is of
     machine: dict[str, str] = field(default_factory=dict)
+    tests: list[dict[str, str]] = field(default_factory=list)  # of the self-test
+
+    @property
+    def has_failed(self) -> bool:
+        has_error = any(finding.severity == "error" for finding in self.report.findings)
+        return has_error or any(test["status"] == "failed" for test in self.tests)
 
     def as_json(self) -> dict[str, Any]:
         job = self.job
@@ -46,7 +52,7 @@ class Diagnosis:
             if self.first_loss and math.isfinite(self.first_loss[0])
             else None,
             "memory": memory,
-        } | ({"machine": self.machine} if self.machine else {})
+        } | {name: part for name, part in (("machine", self.machine), ("tests", self.tests)) if part}
 
     def show(self) -> None:
         for name, text in self.machine.items():

@@ -4,13 +4,15 @@ import argparse
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from surefit import cluster
 from surefit.commands import installed_name
 from surefit.errors import UsageError
 from surefit.flags import Parser
-from surefit.options import SCRIPTS
+from surefit.options import SCRIPTS, SINGLE, TPU, Options, make_options
 
 _LAUNCHERS = {
     "torchrun": "torchrun",
@@ -29,6 +31,16 @@ class Command:
     variables: dict[str, str] = field(default_factory=dict)
     machines: int = 1
     ranks: int | None = None  # on each machine, if the launcher is told
+
+    def options(self, given: dict[str, Any]) -> Options:
+        """From the script's flags, and the ranks that its launcher would start."""
+        script = self.script or SINGLE
+        if self.ranks and (self.ranks > 1 or script not in (SINGLE, TPU)):
+            given = {"nproc_per_node": self.ranks} | given
+            is_alone = self.ranks * self.machines == 1  # a lone rank starts the rest
+            if given["nproc_per_node"] != self.ranks and not is_alone:
+                raise cluster.disagreement(given["nproc_per_node"], self.ranks)
+        return replace(make_options(script, given), machines=self.machines)
 
 
 def script_of(word: str) -> str | None:

@@ -5,7 +5,6 @@ processes from a server that has done it once. `command` starts from nothing, as
 """
 
 import gc
-import json
 import multiprocessing
 import os
 import runpy
@@ -15,16 +14,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from surefit.flags import read_flags
 from surefit.job import Job
 from surefit.options import Options, make_options
+from surefit.selftest.compare import (  # noqa: F401
+    FIVE_STEPS,
+    FLOAT32,
+    SIXTEEN_BIT,
+    assert_same_outcome,
+    assert_same_weights,
+    load,
+    metrics,
+    outcome_of,
+)
 
 ROOT = Path(__file__).parent.parent
 TIME_LIMIT = int(os.environ.get("SUREFIT_TEST_SECONDS", 300))
@@ -45,8 +52,6 @@ _FORKS.set_forkserver_preload(
         "transformers.models.gpt_neox.modeling_gpt_neox",
     ]
 )
-# Five clipped steps with decay, at a rate that moves the weights enough to show a fault.
-FIVE_STEPS = "--max_steps 5 --learning_rate 1e-3 --weight_decay 0.1 --max_grad_norm 0.5 --dropout 0"
 
 
 def words(*arguments):
@@ -179,10 +184,10 @@ def with_our_python(env=None):
     return os.environ | {"PATH": path} | (env or {})
 
 
-def command(*arguments, env=None, **settings):
+def command(*arguments, env=None, timeout=TIME_LIMIT, **settings):
     env = with_our_python(env)
     done = subprocess.run(
-        words(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=TIME_LIMIT, **settings
+        words(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=timeout, **settings
     )
     return Result(done.returncode, done.stdout, done.stderr)
 
@@ -204,35 +209,11 @@ def make_job(*arguments, script="train_single.py", devices=1):
     return job
 
 
-def metrics(folder="out", key="loss"):
-    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return {row["step"]: row[key] for row in rows if key in row}
-
-
-def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager"
-    )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    return model
-
-
-def assert_same_weights(actual, expected, tolerance=1e-4, adafactor=False):
-    expected_weights = expected.state_dict()
-    for name, tensor in actual.state_dict().items():
-        difference = (tensor - expected_weights[name]).abs()
-        # A key bias has no true gradient, and Adafactor scales its rounding noise up to full steps.
-        # That noise also enters the clipping of the bias it is fused with, so the logits vouch for both.
-        if not (adafactor and name.endswith(("query_key_value.bias", "c_attn.bias"))):
-            assert difference.max() <= tolerance, name
-    if adafactor:
-        ids = torch.arange(1, 60)[None]
-        torch.testing.assert_close(actual.eval()(ids).logits, expected.eval()(ids).logits, atol=1e-4, rtol=0)
-
-
-def assert_same_run(actual, expected, loss=1e-5, adafactor=False):
-    assert metrics(actual) == pytest.approx(metrics(expected), abs=loss, rel=0)
-    assert metrics(actual, "eval_loss") == pytest.approx(metrics(expected, "eval_loss"), abs=loss, rel=0)
-    assert metrics(actual, "grad_norm") == pytest.approx(metrics(expected, "grad_norm"), rel=1e-4)
+def assert_same_run(actual, expected, loss=FLOAT32.loss, adafactor=False):
+    assert_same_outcome(outcome_of(actual), outcome_of(expected), replace(FLOAT32, loss=loss), adafactor)
     assert metrics(actual, "tokens") == metrics(expected, "tokens")
-    assert_same_weights(load(actual), load(expected), adafactor=adafactor)
+
+
+def assert_close_in_sixteen_bits(actual, expected):
+    assert metrics(actual) != metrics(expected), "the arithmetic must really differ"
+    assert_same_outcome(outcome_of(actual), outcome_of(expected), SIXTEEN_BIT)

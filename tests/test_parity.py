@@ -1,7 +1,15 @@
 """Every layout against a live train_single.py run, with real processes and real collectives."""
 
 import pytest
-from running import FIVE_STEPS, ROOT, assert_same_run, basics, batch, metrics, train
+from running import (
+    FIVE_STEPS,
+    ROOT,
+    assert_close_in_sixteen_bits,
+    assert_same_run,
+    basics,
+    batch,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -121,10 +129,7 @@ def test_sixteen_bit_arithmetic_stays_close(zoo, pairs, script, layout):
     train(basics(zoo["llama"], pairs, "single"), FIVE_STEPS, batch(4))
     size = 1 if script == "train_deepspeed.py" else 2
     train(basics(zoo["llama"], pairs), FIVE_STEPS, batch(size, 2), layout, script=script, ranks=2)
-    assert metrics() != metrics("single")
-    # bfloat16 holds a loss near 6 to 0.03; the five steps lower it by more than that.
-    assert metrics() == pytest.approx(metrics("single"), abs=5e-3)
-    assert metrics(key="grad_norm") == pytest.approx(metrics("single", "grad_norm"), rel=0.02)
+    assert_close_in_sixteen_bits("out", "single")
 
 
 @pytest.mark.parametrize(

@@ -2,52 +2,18 @@
 
 import pytest
 import tiny
-import torch
-import transformers
-from running import FIVE_STEPS, assert_same_weights, basics, batch, load, make_job, metrics, train
+from running import FIVE_STEPS, basics, batch, make_job, train
 
-
-def reference(folder, job, adafactor=False):
-    """One document at a time through the model's own forward and loss, with a stock optimizer."""
-    model = load(folder).train()
-    matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == kind] for kind in (True, False))
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
-    if adafactor:
-        optimizer = transformers.Adafactor(groups, lr=1e-3, scale_parameter=False, relative_step=False)
-    else:
-        optimizer = torch.optim.AdamW(groups, lr=1e-3)
-    schedule = transformers.get_scheduler("linear", optimizer, 0, 5)
-    losses, norms = {}, {}
-    for step in range(1, 6):
-        documents = [
-            [torch.tensor(x)[None] for x in pair] for pair in job.train.batch(job.sequences(step)).documents()
-        ]
-        counts = [int((labels[0, 1:] != -100).sum()) for _, labels in documents]
-        parts = [
-            model(ids, labels=labels).loss * n
-            for (ids, labels), n in zip(documents, counts, strict=True)
-            if n
-        ]
-        loss = sum(parts) / sum(counts)
-        loss.backward()
-        losses[step], norms[step] = (
-            loss.item(),
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item(),
-        )
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    return model, losses, norms
+from surefit.selftest import compare, reference
 
 
 def check(folder, data, *flags, adafactor=False):
     arguments = (basics(folder, data), FIVE_STEPS, *flags, "--optim adafactor" * adafactor)
     result = train(*arguments)
-    model, losses, norms = reference(folder, make_job(*arguments), adafactor)
-    assert max(norms.values()) > 0.5, "the clipping must bite"
-    assert metrics() == pytest.approx(losses, abs=1e-5, rel=0)
-    assert metrics(key="grad_norm") == pytest.approx(norms, rel=1e-4)
-    assert_same_weights(load("out"), model, adafactor=adafactor)
+    job = make_job(*arguments)
+    expected = reference.train(job)
+    assert max(expected.grad_norms.values()) > job.opts.max_grad_norm, "the clipping must bite"
+    compare.assert_same_outcome(compare.outcome_of("out"), expected, compare.FLOAT32, adafactor)
     return result
 
 
@@ -66,15 +32,12 @@ def test_adafactor_equals_transformers(zoo, pairs, family):
 def test_packed_documents_do_not_see_each_other_in_training_or_evaluation(zoo, pairs, family):
     flags = (batch(2), "--packing --block_size 200 --gradient_checkpointing --validation_file", pairs)
     check(zoo[family], pairs, *flags)
-    model, held = load("out"), make_job(basics(zoo[family], pairs), *flags).validation
-    assert len(held) < 19
-    total = 0
-    for ids, labels in held.batch(range(len(held))).documents():
-        total += (
-            model(torch.tensor(ids)[None], labels=torch.tensor(labels)[None]).loss.item()
-            * (labels != -100).sum()
-        )
-    assert metrics(key="eval_loss")[5] == pytest.approx(total / held.targets.sum(), abs=1e-5)
+    assert len(make_job(basics(zoo[family], pairs), *flags).validation) < 19
+    assert list(compare.metrics(key="eval_loss")) == [0, 5]
+
+
+def test_lora_equals_peft(zoo, pairs):
+    check(zoo["llama"], pairs, batch(2, 2), "--lora_rank 4 --learning_rate 1e-2 --max_grad_norm 0.1")
 
 
 def test_running_text_equals_the_reference(zoo, tmp_path):

@@ -17,6 +17,7 @@ import transformers
 from running import (
     FIVE_STEPS,
     ROOT,
+    assert_close_in_sixteen_bits,
     basics,
     batch,
     command,
@@ -216,8 +217,7 @@ def test_old_weight_files_load(zoo, pairs):
 def test_sixteen_bit_arithmetic_on_float32_weights(zoo, pairs, precision):
     train(basics(zoo["gptj"], pairs, "exact"), FIVE_STEPS)
     train(basics(zoo["gptj"], pairs), FIVE_STEPS, precision, "--torch_dtype float16")
-    assert metrics() != metrics("exact") and metrics() == pytest.approx(metrics("exact"), abs=5e-3)
-    assert metrics(key="grad_norm") == pytest.approx(metrics("exact", "grad_norm"), rel=0.02)
+    assert_close_in_sixteen_bits("out", "exact")
     assert {tensor.dtype for tensor in load_file("out/checkpoint-5/model.safetensors").values()} == {
         torch.float32
     }

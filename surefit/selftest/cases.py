@@ -1,0 +1,191 @@
+"""What the self-test shows. Each case returns what it found, or raises Failed or Skip."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from transformers import AutoTokenizer, LlamaConfig
+
+from surefit import machine, planner
+from surefit.attention import VARLEN_TOLERANCE
+from surefit.console import gib
+from surefit.errors import Skip
+from surefit.options import SCRIPTS, SINGLE, TPU
+from surefit.selftest import compare, reference, tiny
+from surefit.selftest.bench import Bench
+from surefit.selftest.compare import Failed
+
+Case = tuple[str, Callable[[Bench], str]]
+PRECISIONS = {"bfloat16": "--bf16", "float16": "--fp16", "TF32": "--tf32"}
+# Dense 16-bit TFLOP/s with float32 sums, from the data sheets. The first name that a card's own holds counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "B200": 2250,
+    "A100": 312, "A10": 125, "A10G": 70, "A40": 150, "L40S": 362, "L4": 121, "T4": 65, "V100": 125,
+    "RTX A6000": 155, "RTX 3090": 71, "RTX 4090": 165, "RTX 5090": 210, "MI300X": 1307,
+}  # fmt: skip
+_ONE_MICRO_BATCH = "--per_device_train_batch_size 4 --gradient_accumulation_steps 1"
+MID_SIZED = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "vocab_size": 32000}
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    """A named script is tested alone. On real devices, each script also runs in 16 bits, and resumes."""
+    scripts = list(bench.paths) or SCRIPTS
+    for script in scripts:
+        yield script, partial(trains, script=script)
+    for script in scripts:
+        if script != SINGLE and (
+            bench.paths or (machine.has_tpu() if script == TPU else len(bench.gpus) > 1)
+        ):
+            kind = "bfloat16" if script == TPU or all(gpu.bf16 for gpu in bench.gpus) else "float16"
+            yield f"{script} in {kind}", partial(precision, kind=kind, script=script)
+            yield f"{script} stop and resume", partial(resumes, script=script)
+    if SINGLE in scripts:
+        for kind in PRECISIONS:
+            yield kind, partial(precision, kind=kind)
+        yield "gradient checkpointing", partial(trains, extra="--gradient_checkpointing")
+        yield "LoRA", lora
+        yield "--low_memory", low_memory
+        yield "stop and resume", resumes
+        yield "export", export
+    if not bench.paths:
+        yield "attention per document", attention_per_document
+        yield "variable-length attention", variable_length_attention
+        yield "speed and memory", speed
+        yield "bandwidth", bandwidth
+
+
+def trains(
+    bench: Bench, script: str = SINGLE, extra: str = "", tolerance: compare.Tolerance | None = None
+) -> str:
+    flags = bench.flags(script, extra)
+    bench.run(script, flags)
+    if not extra:
+        bench.plain_runs[script] = flags
+    return bench.judge(script, flags, tolerance or _exact(script))
+
+
+def _exact(script: str) -> compare.Tolerance:
+    return compare.JAX if script == TPU else compare.FLOAT32
+
+
+def _need_bfloat16(bench: Bench) -> None:
+    if bench.gpus and not bench.gpus[0].bf16:
+        raise Skip(f"the {bench.gpus[0].name} has no bfloat16")
+
+
+def precision(bench: Bench, kind: str, script: str = SINGLE) -> str:
+    if kind == "bfloat16" and script != TPU:
+        _need_bfloat16(bench)
+    if kind == "TF32" and not (bench.gpus and bench.gpus[0].tf32):
+        raise Skip("needs a GPU that has it")
+    return trains(bench, script, PRECISIONS[kind], compare.SIXTEEN_BIT)
+
+
+def lora(bench: Bench) -> str:
+    bench.need("peft")
+    return trains(bench, extra="--lora_rank 4")
+
+
+def low_memory(bench: Bench) -> str:
+    _need_bfloat16(bench)
+    extra = f"--low_memory --max_grad_norm 0 {_ONE_MICRO_BATCH}"
+    return trains(bench, extra=extra, tolerance=compare.SIXTEEN_BIT)
+
+
+def resumes(bench: Bench, script: str = SINGLE) -> str:
+    """A real signal lands where it lands, so the run has no set end until then."""
+    flags = bench.flags(script, "--lr_scheduler_type constant --max_steps 100000 --save_strategy no")
+    stopped = re.search(r"stopped after step (\d+)", bench.run(script, flags, stop_at="step 1/"))
+    if not stopped:
+        raise Failed("SIGTERM ended the run without a checkpoint")
+    flags += ["--max_steps", str(int(stopped[1]) + 3)]
+    if f"after step {stopped[1]}" not in bench.run(script, flags):
+        raise Failed(f"the run did not go on from step {stopped[1]}")
+    return f"{bench.judge(script, flags, _exact(script))}, with SIGTERM in step {stopped[1]}"
+
+
+def export(bench: Bench) -> str:
+    """transformers must find the model that trained in the folder, and generate.py must agree with it."""
+    if SINGLE not in bench.plain_runs:
+        raise Skip("train_single.py wrote none")
+    bench.need("accelerate")
+    job = bench.job(SINGLE, bench.plain_runs[SINGLE])
+    model, tokenizer = compare.load(job.output_dir), AutoTokenizer.from_pretrained(job.output_dir)
+    logged, found = (
+        compare.metrics(job.output_dir, "eval_loss")[job.steps],
+        reference.held_out_loss(model, job),
+    )
+    if not abs(found - logged) <= compare.FLOAT32.loss:
+        raise Failed(f"its held-out loss is {found:.6f}, and the run logged {logged:.6f}")
+
+    prompt, answers = tiny.sentences(1)[0], bench.folder / "answers.jsonl"
+    flags = ["--model_name_or_path", str(job.output_dir), "--prompt", prompt, "--output_file", str(answers)]
+    bench.run("generate.py", [*flags, "--max_new_tokens", "8"])
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
+        "input_ids"
+    ]
+    new = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, len(ids) :]
+    expected = tokenizer.decode(new).removesuffix(tokenizer.eos_token).strip()
+    if (answer := json.loads(answers.read_text("utf-8"))["output"]) != expected:
+        raise Failed(f"generate.py answers {answer!r}, and transformers {expected!r}")
+    return "transformers reads it back to the logged loss, and answers as generate.py does"
+
+
+def attention_per_document(bench: Bench) -> str:
+    if not (error := bench.measure("loop_error")) < 1e-4:
+        raise Failed(f"differs by {error:.1%} from attention that keeps the documents apart")
+    return f"{bench.where(SINGLE)}: within {error:.0e} of masked attention in float64"
+
+
+def variable_length_attention(bench: Bench) -> str:
+    if not (bench.gpus and bench.gpus[0].bf16):
+        raise Skip("the kernel needs an A100, an RTX 30 or a later GPU; the loop runs in its place")
+    if not (error := bench.measure("varlen_error")) < VARLEN_TOLERANCE:
+        raise Failed(f"differs by {error:.1%} from the loop, which the trainers will use in its place")
+    return f"GPU 0: output and gradients within {error:.1%} of the loop's"
+
+
+def speed(bench: Bench) -> str:
+    if not bench.gpus:
+        raise Skip("needs a GPU")
+    gpu, length = bench.gpus[0], 1024
+    layers = min(8, max(1, gpu.total >> 32))  # each takes under 2 of every 4 GiB
+    config = LlamaConfig(
+        **MID_SIZED, num_hidden_layers=layers, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0
+    )
+    config.save_pretrained(bench.folder / "mid-sized")
+    (bench.folder / "book.txt").write_text(" ".join(tiny.sentences(4000)), "utf-8")
+    flags = [
+        *("--config_name", str(bench.folder / "mid-sized"), "--tokenizer_name", str(bench.model)),
+        *("--train_file", str(bench.folder / "book.txt"), "--data_cache_dir", str(bench.folder / "cache")),
+        *("--output_dir", str(bench.folder / "speed"), "--bf16" if gpu.bf16 else "--fp16"),
+        *("--block_size", str(length), *_ONE_MICRO_BATCH.split()),
+        *("--max_steps", "10", "--save_strategy", "no", "--torch_dtype", "bfloat16"),
+    ]
+    peak = bench.measure("training_peak", bench.path(SINGLE), *flags)
+    job = bench.job(SINGLE, flags)
+    rate = statistics.median(list(compare.metrics(job.output_dir, "tokens_per_second").values())[3:])
+    # Six operations per weight and token, and as many per width, layer and position for causal attention.
+    tflops = rate * 6 * (job.parameters + layers * config.hidden_size * length) / 1e12
+    return (
+        f"{job.parameters / 1e6:,.0f}M Llama in {job.opts.arithmetic}, 4 × {length:,} tokens: "
+        f"{rate:,.0f} tokens/s, {tflops:,.1f} TFLOP/s, {_mfu(tflops, gpu.name)}; "
+        f"peak {gib(peak)}, estimated {gib(planner.estimate(job, True).peak)}"
+    )
+
+
+def _mfu(tflops: float, card: str) -> str:
+    limits = [limit for name, limit in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", card)]
+    if not limits or "MIG" in card or "Laptop" in card:
+        return "MFU unknown for this card"
+    return f"MFU {tflops / limits[0]:.0%} of {limits[0]}"
+
+
+def bandwidth(bench: Bench) -> str:
+    if len(bench.gpus) < 2 or bench.ranks < 2:
+        raise Skip("needs several GPUs")
+    rate = bench.measure("bandwidth", str(bench.ranks), "256")
+    return f"{bench.ranks} GPUs: {rate / 1e9:,.1f} GB/s of bus bandwidth in an all-reduce of 256 MiB"

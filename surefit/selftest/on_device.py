@@ -1,0 +1,72 @@
+"""Measurements that touch a device. Each runs in a process of its own, and prints its result as JSON."""
+
+import json
+import runpy
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from transformers import LlamaConfig
+
+from surefit import attention, cli, distributed, launch, models
+from surefit.options import Options
+
+LENGTHS = [130, 1, 47, 257, 64]  # documents that end inside the kernels' tiles, and on their edges
+HEADS = LlamaConfig(hidden_size=256, num_attention_heads=4, num_key_value_heads=2)
+
+
+def loop_error() -> float:
+    """Of attention per document on the device, against one masked attention in float64 on the CPU."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, heads, sum(LENGTHS), 64) for heads in (4, 2, 2))
+    document = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS))
+    mask = (document[:, None] == document).tril()
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask, enable_gqa=True)
+    device = models.best_device()
+    documents = attention.Documents(LENGTHS, attention.offsets_of(LENGTHS).to(device))
+    actual, _ = attention.per_document(
+        None, q.to(device), k.to(device), v.to(device), None, documents=documents
+    )
+    return float((actual.cpu().transpose(1, 2) - expected).norm() / expected.norm())
+
+
+def varlen_error() -> float:
+    device = models.best_device()
+    return max(
+        attention.varlen_error(HEADS, device, dtype, LENGTHS) for dtype in (torch.bfloat16, torch.float16)
+    )
+
+
+def training_peak(script: str, *flags: str) -> int:
+    """Bytes of live tensors, which is what the planner estimates."""
+    sys.argv = [script, *flags]
+    runpy.run_path(script, run_name="__main__")
+    return torch.cuda.max_memory_allocated()
+
+
+def bandwidth(ranks: str, megabytes: str) -> float:
+    """Bytes per second over each link in an all-reduce, as NCCL's own tests count them."""
+    launch.ensure_ranks(Options(nproc_per_node=int(ranks)))
+    joined, device = distributed.join()
+    buffer, times = torch.zeros(int(megabytes) * 2**20 // 4, device=device), []
+    for _ in range(6):  # the first also connects the ranks
+        buffer.fill_(1)[0].item()
+        joined.wait()
+        started = time.perf_counter()
+        dist.all_reduce(buffer)
+        buffer[0].item()
+        times.append(time.perf_counter() - started)
+        if not (buffer == joined.size).all():
+            raise RuntimeError("an all-reduce gave wrong sums; try NCCL_P2P_DISABLE=1")
+    return buffer.nbytes * 2 * (joined.size - 1) / joined.size / min(times[1:])
+
+
+if __name__ == "__main__":
+    cli.set_up()
+    measure: Callable[..., Any] = globals()[sys.argv[1]]
+    with cli.messages():
+        sys.stdout.write(f"\nresult: {json.dumps(measure(*sys.argv[2:]))}\n")

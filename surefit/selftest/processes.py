@@ -1,0 +1,79 @@
+"""Run a script as a user would, in a process that may fail or hang without harm to this one."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import surefit
+from surefit.selftest.compare import Failed
+
+TIME_LIMIT = 120  # seconds for each process
+_OF_A_LAUNCHER = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE|SIZE)|(SLURM|PET)_.*")  # each machine tests itself
+
+
+def run(arguments: Sequence[str], folder: Path, env: dict[str, str] | None = None, stop_at: str = "") -> str:
+    """Python's output for these arguments. With `stop_at`, it gets SIGTERM once it has printed that."""
+    own = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.fullmatch(name)}
+    paths = [*filter(None, [own.get("PYTHONPATH")]), str(Path(surefit.__file__).parent.parent)]  # for a clone
+    own |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    log, deadline, expected = (
+        folder / "log",
+        time.monotonic() + TIME_LIMIT,
+        128 + signal.SIGTERM if stop_at else 0,
+    )
+
+    def output() -> str:
+        return log.read_text("utf-8", "replace")
+
+    with open(log, "w") as file:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        process = psutil.Popen([sys.executable, *arguments], cwd=folder, env=own | (env or {}), **streams)
+    try:
+        while process.poll() is None:
+            if time.monotonic() > deadline:
+                raise Failed(f"no end within {TIME_LIMIT} s; the last output was: {_last_line(output())}")
+            if stop_at and stop_at in output():
+                stop_at = ""
+                process.terminate()
+            time.sleep(0.005)
+    finally:
+        _end(process)
+    if process.returncode != expected:
+        raise Failed(_cause(output(), process.returncode, arguments[0]))
+    return output()
+
+
+def _end(process: psutil.Popen) -> None:
+    if process.poll() is None:
+        for member in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        with suppress(psutil.TimeoutExpired):  # a process that is stuck in a driver does not die
+            process.wait(10)
+
+
+def _last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2] or "nothing"
+
+
+def _cause(output: str, code: int, script: str) -> str:
+    if crashes := re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", output, re.MULTILINE):
+        frames, error = crashes[-1]
+        places = re.findall(r'File "(.+)", line (\d+)', frames)
+        in_script = [place for place in places if place[0] == script]
+        where = dict.fromkeys(
+            f"{Path(file).name}, line {line}" for file, line in in_script[-1:] + places[-1:]
+        )
+        return f"{error} ({'; '.join(where)})"
+    if errors := re.findall(r"^error\b:? (.*)(?:\n  (fix: .*))?", output, re.MULTILINE):
+        return "; ".join(filter(None, errors[-1]))
+    ending = f"ended by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+    return f"{ending}; the last output was: {_last_line(output)}"
