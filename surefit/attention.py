@@ -17,7 +17,7 @@ DESCRIPTIONS = {LOOP: "attention per document", VARLEN: "variable-length attenti
 VARLEN_TOLERANCE = 0.02  # bfloat16 rounding gives under 0.01; a leak between documents gives over 0.1
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen: torch 2.11 would read its fields, and compile again for each number of documents
 class Documents:
     lengths: list[int]  # on the host, so that reading them never waits for the device
     offsets: torch.Tensor  # int32, on the device: 0 and the end of each document

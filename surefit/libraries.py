@@ -66,7 +66,8 @@ def versions() -> dict[str, str]:
     found = {"python": sys.version.split()[0], "surefit": __version__}
     for name in ("torch", "transformers", "tokenizers", "datasets", "peft", "deepspeed", "jax"):
         with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
+            # An imported torch also tells which CUDA it was built for.
+            found[name] = str(getattr(sys.modules.get(name), "__version__", None) or metadata.version(name))
     return found
 
 

@@ -64,7 +64,7 @@ class Monitor:
                 name=self.job.opts.run_name,
                 id=record["wandb_id"],
                 resume="allow",
-                dir=self.job.output_dir,
+                dir=str(self.job.output_dir),
                 config=record["options"],
                 settings=wandb.Settings(console="off"),
             )

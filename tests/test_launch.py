@@ -55,7 +55,10 @@ def test_two_self_started_runs_at_once_on_loopback_and_how_they_end(zoo, pairs):
         wait_until(lambda: all("step 2/" in Path(log).read_text() for log in ("tp.log", "pp.log")))
         ranks = [rank for launcher in (tp, pp) for rank in psutil.Process(launcher.pid).children()]
         assert len(ranks) == 4
-        assert {c.laddr.ip for rank in ranks for c in rank.net_connections()} <= {"127.0.0.1", "::1"}
+        assert {c.laddr.ip for c in psutil.net_connections() if c.pid in [rank.pid for rank in ranks]} <= {
+            "127.0.0.1",
+            "::1",
+        }
         tp.send_signal(signal.SIGINT)
         ranks[3].kill()
         assert (tp.wait(TIME_LIMIT), pp.wait(TIME_LIMIT)) == (130, 1)

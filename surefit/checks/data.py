@@ -120,7 +120,9 @@ def eval_leakage(job: Job) -> Iterator[Finding]:
         return
     # The head of a text file is no copy of its tail.
     rows = np.setdiff1d(held.rows, train.rows) if held.cache is train.cache else held.rows
-    leaked = rows[np.isin(held.cache.documents["hash"][rows], train.cache.documents["hash"][train.rows])]
+    leaked = rows[
+        np.isin(held.cache.documents["hash"][rows], train.cache.documents["hash"][train.rows], kind="sort")
+    ]
     if len(leaked):
         yield Finding(
             "eval-leakage",
