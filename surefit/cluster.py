@@ -19,6 +19,12 @@ class Place(NamedTuple):
     number: int = 0
     machines: int = 1
 
+    def variables(self, local_rank: int, count: int) -> dict[str, str]:
+        """For one of this machine's `count` ranks, as torchrun and DeepSpeed's launcher set them."""
+        whole = {"RANK": self.number * count + local_rank, "WORLD_SIZE": self.machines * count}
+        local = {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count, "LOCAL_SIZE": count}
+        return {name: str(value) for name, value in (whole | local).items()}
+
 
 def _refusal(message: str, fix: str) -> UserError:
     return UserError(message, fix, "parallel-layout")

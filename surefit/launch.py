@@ -36,7 +36,7 @@ def ensure_ranks(opts: Options) -> None:
     cluster.check_ranks(count)
     _announce(count, place)
     if count == 1 and place.machines > 1:  # this process will do as that rank
-        os.environ.update(RANK=str(place.number), WORLD_SIZE=str(place.machines), LOCAL_WORLD_SIZE="1")
+        os.environ.update(place.variables(0, 1))
         return
     sys.exit(_run_ranks(count, place))
 
@@ -82,15 +82,10 @@ def _run_ranks(count: int, place: cluster.Place) -> int:
                 "NCCL_SOCKET_IFNAME": loopback,
                 "MASTER_ADDR": "127.0.0.1",
             }
-        env |= {
-            "WORLD_SIZE": str(count * place.machines),
-            "LOCAL_WORLD_SIZE": str(count),
-            "LOCAL_SIZE": str(count),
-        }
         ranks = [
             subprocess.Popen(
                 [sys.executable, *sys.argv],
-                env=env | {"RANK": str(count * place.number + rank), "LOCAL_RANK": str(rank)},
+                env=env | place.variables(rank, count),
                 stdin=subprocess.PIPE,
                 start_new_session=True,  # so that Ctrl-C reaches each rank once, through us
             )

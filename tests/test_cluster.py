@@ -39,24 +39,18 @@ def environment(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("variables", "flags"),
+    ("script", "variables", "flags"),
     [
-        (lambda task: srun_variables(task, 2, 1), batch(2)),
-        (lambda task: srun_variables(task, 1, 2), f"{batch(1)} --nproc_per_node 2"),
-        (per_machine_variables, batch(2)),
-        (per_machine_variables, f"{batch(1)} --nproc_per_node 2"),
+        ("train_deepspeed.py", lambda task: srun_variables(task, 2, 1), batch(2)),
+        ("train_pp.py", lambda task: srun_variables(task, 1, 2), f"{batch(1, 4)} --nproc_per_node 2"),
+        ("train_deepspeed.py", per_machine_variables, batch(2)),
+        ("train_tp.py", per_machine_variables, f"{batch(2)} --nproc_per_node 2 --tensor_parallel_size 2"),
     ],
     ids=["srun-ranks", "srun-machines", "one-rank-each", "two-ranks-each"],
 )
-def test_the_ranks_that_a_scheduler_leads_to_train_one_model(zoo, pairs, variables, flags):
+def test_the_ranks_that_a_scheduler_leads_to_train_one_model(zoo, pairs, script, variables, flags):
     train(basics(zoo["llama"], pairs, "single"), FIVE_STEPS, batch(4))
-    arguments = (
-        ROOT / "train_tp.py",
-        basics(zoo["llama"], pairs),
-        FIVE_STEPS,
-        flags,
-        "--tensor_parallel_size 1",
-    )
+    arguments = (ROOT / script, basics(zoo["llama"], pairs), FIVE_STEPS, flags)
     port = {"MASTER_PORT": str(free_port())}
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(
