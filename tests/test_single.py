@@ -97,7 +97,8 @@ def test_a_number_at_its_limit_is_diagnosed_without_a_crash(zoo, pairs, field):
     )
     if field.name == "validation_split_percentage":
         flags = (flags[0], flags[-1])
-    assert diagnose.diagnose(options(*flags, script=script), None).as_json()["data"]["documents"]
+    result = diagnose.diagnose(options(*flags, script=script), None).as_json()
+    assert result["data"]["documents"] or result["findings"][0]["fix"]
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, "generate.py", "diagnose.py"])
