@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from surefit import cli, cluster, pasted
-from surefit.errors import Skip, UsageError, UserError
-from surefit.flags import flag, read_flags
+from surefit import cli, pasted
+from surefit.base import cluster
+from surefit.base.errors import Skip, UsageError, UserError
+from surefit.base.flags import flag, read_flags
 from surefit.options import SINGLE, TPU, Options
 from surefit.pasted import script_of as script_of  # released under this name
 
@@ -77,13 +78,14 @@ from contextlib import redirect_stdout, suppress
 
 import torch
 
-from surefit import checks, diagnosis, forward, models, planner
-from surefit.checks import hardware, probe
+from surefit import checks, forward, models
+from surefit.checks import diagnosis, hardware, probe
+from surefit.checks.diagnosis import Diagnosis
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
-from surefit.diagnosis import Diagnosis
 from surefit.job import Job
 from surefit.options import CHECK_IDS
+from surefit.planning import planner
 
 
 def count_devices(opts: Options, planning: bool) -> int:

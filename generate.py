@@ -9,7 +9,7 @@ python generate.py --model_name_or_path runs/first                              
 import sys
 
 from surefit import cli
-from surefit.generate_options import GenerateOptions, read_options
+from surefit.generation.options import GenerateOptions, read_options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
     cli.set_up()
@@ -28,10 +28,13 @@ from rich.table import Table
 from rich.text import Text
 from transformers import TextStreamer
 
-from surefit import console, models, pretrained, scoring
+from surefit import models
+from surefit.architectures import pretrained
+from surefit.base import console
+from surefit.base.errors import UserError
 from surefit.data.templates import Messages, Template
-from surefit.errors import UserError
-from surefit.prompts import Request, open_output, read_requests
+from surefit.generation import scoring
+from surefit.generation.prompts import Request, open_output, read_requests
 
 
 class Answer(NamedTuple):

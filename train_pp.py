@@ -22,9 +22,9 @@ from torch.distributed.pipelining import Schedule1F1B
 from surefit import distributed, forward, models, optim, pipeline
 from surefit.data.batches import MicroBatch
 from surefit.options import Options
+from surefit.planning.stages import stage_layers
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
-from surefit.stages import stage_layers
 from surefit.state import State
 
 

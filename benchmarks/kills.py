@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from surefit.storage import hash_file
+from surefit.base.storage import hash_file
 
 
 def outcome(folder: Path) -> tuple[list[str], list[tuple]]:

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from surefit import launch
-from surefit.flags import read_flags
+from surefit.base import launch
+from surefit.base.flags import read_flags
 from surefit.options import SINGLE, Options, make_options
 from surefit.run import Run
 

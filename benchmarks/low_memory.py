@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import train_single
-from surefit.flags import read_flags
+from surefit.base.flags import read_flags
 from surefit.options import SINGLE, Options, make_options
 
 

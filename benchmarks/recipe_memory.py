@@ -11,11 +11,11 @@ from pathlib import Path
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from surefit import planner
-from surefit.families import SHAPES
-from surefit.flags import read_flags
+from surefit.architectures.families import SHAPES
+from surefit.base.flags import read_flags
 from surefit.job import Job
 from surefit.options import Options, make_options
+from surefit.planning import planner
 
 ROOT = Path(__file__).parent.parent
 

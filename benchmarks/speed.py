@@ -19,9 +19,10 @@ from statistics import median
 
 import torch
 
-from surefit import matmul, models
-from surefit.flags import read_flags
+from surefit import models
+from surefit.base.flags import read_flags
 from surefit.job import Job
+from surefit.kernels import matmul
 from surefit.options import SINGLE, Options, make_options
 
 # "padded" is how users run a peer. "flat" joins a batch into one row, and "1xN" runs it one sequence at a

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from contender import peak_memory
 
-from surefit import machine
+from surefit.base import machine
 from surefit.job import Job
 from surefit.options import SINGLE, make_options
 

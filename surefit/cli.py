@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from surefit import libraries
-from surefit.errors import UsageError, UserError, first_line
-from surefit.flags import read_flags
+from surefit.base import libraries
+from surefit.base.errors import UsageError, UserError, first_line
+from surefit.base.flags import read_flags
 from surefit.options import DEEPSPEED, PP, SINGLE, TP, TPU, Options, make_options
 
 try:
-    from surefit import console, launch
+    from surefit.base import console, launch
 except ModuleNotFoundError:  # a clone, on a Python that has too little even to show a message our way
     _install = libraries.install_command(*libraries.lacking(*libraries.ESSENTIAL))
     sys.exit(str(UserError("surefit needs libraries that this Python lacks", _install)))

@@ -12,10 +12,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from surefit.cluster import local_size, too_many_ranks
-from surefit.errors import UserError, first_line
-from surefit.launch import MEETING
-from surefit.ranks import Ranks
+from surefit.base.cluster import local_size, too_many_ranks
+from surefit.base.errors import UserError, first_line
+from surefit.base.launch import MEETING
+from surefit.base.ranks import Ranks
 
 
 def join() -> tuple[Ranks, torch.device]:

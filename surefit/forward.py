@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefit.attention import Documents, offsets_of
+from surefit.architectures.families import why_plain
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
-from surefit.families import why_plain
-from surefit.loss import head_loss
+from surefit.kernels.attention import Documents, offsets_of
+from surefit.kernels.loss import head_loss
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from surefit import pretrained, schedule, storage, weights, zero_config
+from surefit import schedule, zero_config
+from surefit.architectures import pretrained, weights
+from surefit.base import storage
+from surefit.base.errors import Finding, Skip, UsageError, UserError
+from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch, Split, all_documents, first_documents, hold_out
 from surefit.data.cache import Cache, open_cache
 from surefit.data.files import find_data
 from surefit.data.templates import Template
-from surefit.errors import Finding, Skip, UsageError, UserError
 from surefit.options import DEEPSPEED, PP, TP, Options
-from surefit.ranks import ALONE, Ranks
 
 
 class Job:

@@ -14,11 +14,13 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from surefit import attention, compat, console, libraries, lora, matmul, pretrained
-from surefit.errors import UserError
-from surefit.families import family_of, why_plain
+from surefit.architectures import compat, lora, pretrained
+from surefit.architectures.families import family_of, why_plain
+from surefit.architectures.weights import Source, starting_weights
+from surefit.base import console, libraries
+from surefit.base.errors import UserError
 from surefit.job import Job
-from surefit.weights import Source, starting_weights
+from surefit.kernels import attention, matmul
 
 
 def best_device() -> torch.device:

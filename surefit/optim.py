@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from surefit import compat
+from surefit.architectures import compat
+from surefit.kernels.shards import Local, shard_of
 from surefit.options import Options
-from surefit.shards import Local, shard_of
 
 ROUNDED_AT_ONCE = 1 << 22
 GROWTH_INTERVAL = 2000  # steps without overflow after which the loss scale doubles, as in GradScaler

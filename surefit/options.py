@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from surefit.commands import how_to_run
-from surefit.errors import UsageError
-from surefit.flags import flag
+from surefit.base.commands import how_to_run
+from surefit.base.errors import UsageError
+from surefit.base.flags import flag
 
 SINGLE, TP, PP = "train_single.py", "train_tp.py", "train_pp.py"
 DEEPSPEED, TPU = "train_deepspeed.py", "train_tpu.py"

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from surefit import cluster
-from surefit.commands import installed_name
-from surefit.errors import UsageError
-from surefit.flags import Parser
+from surefit.base import cluster
+from surefit.base.commands import installed_name
+from surefit.base.errors import UsageError
+from surefit.base.flags import Parser
 from surefit.options import SCRIPTS, SINGLE, TPU, Options, make_options
 
 _LAUNCHERS = {

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch.distributed.pipelining import PipelineStage
 
 from surefit import models, optim
+from surefit.architectures.families import FAMILIES
 from surefit.data.batches import MicroBatch
 from surefit.distributed import total
-from surefit.families import FAMILIES
 from surefit.forward import Batch, hidden_states, to_device
 from surefit.job import Job
-from surefit.loss import head_loss
+from surefit.kernels.loss import head_loss
 
 
 class PassThrough(torch.nn.Module):

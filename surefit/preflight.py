@@ -5,14 +5,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from surefit import checks, console, display, folder, storage, weights
+from surefit import checks
+from surefit.architectures import weights
+from surefit.base import console, storage
+from surefit.base.errors import Finding, UserError, bad_data
+from surefit.base.ranks import ALONE, Ranks
+from surefit.checks import display
 from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe
 from surefit.data.batches import MicroBatch
-from surefit.errors import Finding, UserError, bad_data
 from surefit.job import Job
 from surefit.options import Options
-from surefit.ranks import ALONE, Ranks
+from surefit.output import folder
 
 
 def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> Job:

@@ -11,13 +11,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
-from surefit import console, folder, signals, storage
-from surefit.errors import UserError, collapsed_loss_scale
-from surefit.export import WriteFailed, on_disk
-from surefit.identity import identity, vocabulary_hash
+from surefit.base import console, signals, storage
+from surefit.base.errors import UserError, collapsed_loss_scale
+from surefit.base.libraries import versions
 from surefit.job import Job
-from surefit.libraries import versions
-from surefit.monitor import Monitor
+from surefit.output import folder
+from surefit.output.export import WriteFailed, on_disk
+from surefit.output.identity import identity, vocabulary_hash
+from surefit.output.monitor import Monitor
 
 SAMPLE_TOKENS = 48
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from surefit import export, lora
-from surefit.errors import UserError
-from surefit.families import name_on_disk
+from surefit.architectures import lora
+from surefit.architectures.families import name_on_disk
+from surefit.architectures.weights import TensorFiles
+from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.optim import GROWTH_INTERVAL
-from surefit.weights import TensorFiles
+from surefit.output import export
 
 WEIGHT = "weight"
 

@@ -11,10 +11,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.pytorch_utils import Conv1D
 
 from surefit import optim
+from surefit.architectures.families import FAMILIES
 from surefit.distributed import total
-from surefit.families import FAMILIES
 from surefit.job import Job
-from surefit.shards import shard_of
+from surefit.kernels.shards import shard_of
 from surefit.state import WEIGHT, State
 
 

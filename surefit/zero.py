@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-from surefit import forward, lora, models
+from surefit import forward, models
+from surefit.architectures import lora
+from surefit.architectures.families import family_of, why_plain
+from surefit.base.errors import collapsed_loss_scale
 from surefit.data.batches import MicroBatch
-from surefit.errors import collapsed_loss_scale
-from surefit.families import family_of, why_plain
 from surefit.job import Job
 from surefit.state import WEIGHT, State
 

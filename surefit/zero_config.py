@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from surefit import shipped
-from surefit.errors import Finding, Severity, UserError, first_line
+from surefit.base import shipped
+from surefit.base.errors import Finding, Severity, UserError, first_line
 from surefit.options import Options
 from surefit.schedule import warmup_steps
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from surefit.flags import read_flags
+from surefit.base.flags import read_flags
 from surefit.job import Job
 from surefit.options import Options, make_options
 from surefit.selftest.compare import (  # noqa: F401

@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import normalizers
 
 import diagnose
-from surefit import checks, machine
+from surefit import checks
+from surefit.base import machine
 from surefit.checks import hardware
 from surefit.options import CHECK_IDS
 

@@ -9,8 +9,8 @@ import pytest
 from running import FIVE_STEPS, ROOT, assert_same_run, basics, batch, command, free_port, options, run, train
 
 import diagnose
-from surefit import cluster, launch
-from surefit.errors import UserError
+from surefit.base import cluster, launch
+from surefit.base.errors import UserError
 
 
 def srun_variables(task, tasks_per_node, nodes):

@@ -8,10 +8,11 @@ import pytest
 import torch
 from running import basics, make_job, options, train
 
-from surefit import cluster, forward, machine, models
+from surefit import forward, models
+from surefit.base import cluster, machine
+from surefit.base.errors import UserError
 from surefit.checks import hardware
 from surefit.data.batches import MicroBatch
-from surefit.errors import UserError
 from surefit.options import Options
 from surefit.run import Run
 from surefit.tpu import devices

@@ -9,9 +9,10 @@ import tiny
 from running import ROOT, basics, batch, load, metrics, run, train, words
 
 import diagnose
-from surefit import forward, weights
+from surefit import forward
+from surefit.architectures import weights
+from surefit.base.errors import UserError
 from surefit.checks import model as model_checks
-from surefit.errors import UserError
 
 
 def diagnosed(*arguments, code=0):

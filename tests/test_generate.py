@@ -9,9 +9,9 @@ import torch
 from running import basics, load, run, train
 from transformers import AutoTokenizer
 
-from surefit import scoring
-from surefit.errors import UsageError
-from surefit.generate_options import read_options
+from surefit.base.errors import UsageError
+from surefit.generation import scoring
+from surefit.generation.options import read_options
 
 ANSWERS = {
     "the keeper": "lights the lamp",

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from running import FIVE_STEPS, assert_same_run, basics, make_job, metrics, train
 from torch._subclasses import FakeTensorMode
 
-from surefit import attention, compat, forward, loss, matmul, models, optim
+from surefit import forward, models, optim
+from surefit.architectures import compat
 from surefit.data.batches import MicroBatch
+from surefit.kernels import attention, loss, matmul
 from surefit.options import Options
 from surefit.run import Run
 

@@ -32,9 +32,9 @@ from running import (
 )
 
 from surefit import optim
+from surefit.kernels.shards import shard_of
+from surefit.planning.stages import stage_layers
 from surefit.run import Run
-from surefit.shards import shard_of
-from surefit.stages import stage_layers
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ import tiny
 from running import ROOT, basics, command, make_job, metrics, run
 
 import surefit
-from surefit import libraries
-from surefit.errors import UserError
+from surefit.base import libraries
+from surefit.base.errors import UserError
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECLARED = PROJECT["dependencies"] + [

@@ -9,7 +9,8 @@ import torch
 from running import FIVE_STEPS, basics, load, metrics, train
 from safetensors.torch import load_file
 
-from surefit import compat, optim
+from surefit import optim
+from surefit.architectures import compat
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", pytest.param("gemma2", marks=pytest.mark.slow)])

@@ -8,7 +8,7 @@ import tiny
 from running import ROOT, basics, batch, make_job, train
 
 from benchmarks import live_tensors
-from surefit import planner
+from surefit.planning import planner
 
 pytestmark = pytest.mark.slow
 # Activations dominate the first, and parameters the second.

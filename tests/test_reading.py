@@ -15,11 +15,11 @@ import pytest
 import tiny
 from running import options
 
+from surefit.base.errors import UserError
 from surefit.data import json_rows, tables
 from surefit.data.files import find_data, find_files
 from surefit.data.reading import read_examples
 from surefit.data.schema import Columns
-from surefit.errors import UserError
 
 TABLE = [
     ["등대는 언제 켜나요?", "Маяк зажигают в сумерках."],

@@ -16,9 +16,10 @@ import tiny
 import torch.distributed as dist
 from running import ROOT, Started, assert_same_weights, basics, batch, load, metrics, run, train, wait_until
 
-from surefit import export, storage
+from surefit.base import storage
+from surefit.kernels.shards import shard_of
+from surefit.output import export
 from surefit.run import Run
-from surefit.shards import shard_of
 
 # Into the second epoch, with dropout on.
 LONG = (

@@ -11,7 +11,7 @@ import pytest
 import torch
 from running import ROOT, command, run
 
-from surefit import machine
+from surefit.base import machine
 from surefit.options import SCRIPTS, SINGLE, TP
 from surefit.selftest import cases, compare, processes, report
 from surefit.selftest.bench import Bench
@@ -62,7 +62,7 @@ def test_a_doubled_loss_fails_its_script_s_lines():
 
 def test_attention_that_leaks_between_documents_fails_the_script_and_the_kernel(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "surefit", "surefit")  # the children run in this folder, and import this copy
-    source = "surefit/attention.py"
+    source = "surefit/kernels/attention.py"
     edited(source, 'x.split(kwargs["documents"].lengths, 2)', "[x]", source)
     bench = Bench(tmp_path, {})
     monkeypatch.setattr(bench, "path", lambda script: shutil.copy(ROOT / script, tmp_path))

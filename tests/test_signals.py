@@ -12,7 +12,7 @@ import psutil
 import pytest
 from running import ROOT, TIME_LIMIT, basics, free_port, metrics, wait_until, with_our_python, words
 
-from surefit import storage
+from surefit.base import storage
 
 pytestmark = pytest.mark.slow
 

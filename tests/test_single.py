@@ -33,9 +33,9 @@ from safetensors.torch import load_file
 
 import diagnose
 from surefit import forward, models, schedule
-from surefit.errors import UsageError
-from surefit.flags import read_flags
-from surefit.generate_options import GenerateOptions
+from surefit.base.errors import UsageError
+from surefit.base.flags import read_flags
+from surefit.generation.options import GenerateOptions
 from surefit.options import SCRIPTS, Options
 from surefit.run import Run
 

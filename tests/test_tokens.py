@@ -11,13 +11,13 @@ import pytest
 import tiny
 from running import basics, make_job, options
 
+from surefit.base.errors import UserError
+from surefit.base.storage import hash_file
 from surefit.data import cache as caching
 from surefit.data import reading
 from surefit.data.batches import Split, all_documents, hold_out
 from surefit.data.schema import Example
 from surefit.data.templates import Template
-from surefit.errors import UserError
-from surefit.storage import hash_file
 
 TOKENIZERS = {
     "bytes": tiny.byte_tokenizer(pad_token=tiny.EOS),

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from running import FIVE_STEPS, basics, batch, make_job, metrics, run, train
 from test_resume import signal_in_step
 
-from surefit import pretrained, weights
+from surefit.architectures import pretrained, weights
 from surefit.checks.layout import parallel_layout
 from surefit.tpu import attention, sharding
 from surefit.tpu.decoder import Decoder

@@ -9,9 +9,10 @@ import tiny
 from running import FIVE_STEPS, ROOT, basics, batch, make_job, metrics, run, train
 from safetensors.torch import load_file
 
-from surefit import planner, zero_config
+from surefit import zero_config
+from surefit.base.errors import UserError
 from surefit.checks.layout import deepspeed_config
-from surefit.errors import UserError
+from surefit.planning import planner
 
 HUGGING_FACE = """{
   "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16, "min_loss_scale": 1},

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from surefit import console
+from surefit.base import console
+from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks import data, hardware, layout, model, probe, settings, tokenizer
-from surefit.errors import Finding, Skip, UserError
 from surefit.job import Job
 
 Check = Callable[[Any], Iterable[Finding]]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from surefit.base.errors import Finding, Severity
 from surefit.data.files import is_foreign_cache, passed_over
-from surefit.errors import Finding, Severity
 from surefit.job import Job
 
 _TEXT_FLAWS = {

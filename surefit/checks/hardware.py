@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from surefit import cluster, folder, machine, planner, remedies
-from surefit.console import gib
-from surefit.errors import Finding, Severity, Skip
+from surefit.base import cluster, machine
+from surefit.base.console import gib
+from surefit.base.errors import Finding, Severity, Skip
 from surefit.job import Job
 from surefit.options import TPU
+from surefit.output import folder
+from surefit.planning import planner, remedies
 
 
 def _own_gpus(job: Job) -> list[machine.Gpu]:

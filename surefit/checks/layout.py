@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from surefit import cluster
-from surefit.errors import Finding, UserError, first_line
-from surefit.families import FAMILIES, family_of, key_value_heads, mlp_size, why_plain
+from surefit.architectures.families import FAMILIES, family_of, key_value_heads, mlp_size, why_plain
+from surefit.base import cluster
+from surefit.base.errors import Finding, UserError, first_line
 from surefit.job import Job
 from surefit.options import DEEPSPEED, PP, TP, TPU
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from surefit import machine, models, pretrained
-from surefit.errors import Finding, Skip, UserError
-from surefit.families import family_of
+from surefit import models
+from surefit.architectures import pretrained
+from surefit.architectures.families import family_of
+from surefit.architectures.weights import TensorFiles, pretrained_files, require_files
+from surefit.base import machine
+from surefit.base.errors import Finding, Skip, UserError
 from surefit.job import Job
-from surefit.weights import TensorFiles, pretrained_files, require_files
 
 NOT_DOWNLOADED = "the weights are large, so they are downloaded and checked only when all else has passed"
 UNTRAINED = "the weights show no sign of training, so any tokenizer fits them equally"

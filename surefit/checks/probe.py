@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefit import folder, storage
+from surefit.base import storage
+from surefit.base.errors import Finding, Skip
 from surefit.checks.model import UNTRAINED, is_fresh, vocabulary_conflict
 from surefit.data.batches import MicroBatch
-from surefit.errors import Finding, Skip
-from surefit.identity import vocabulary_hash
 from surefit.job import Job
+from surefit.output import folder
+from surefit.output.identity import vocabulary_hash
 
 WINDOWS, WINDOW = 6, 48  # short, because in a long window a model learns even foreign ids from their repeats
 FIRST_BATCH_TOKENS = 2048

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from surefit import console, folder, pretrained
-from surefit.errors import Finding
+from surefit.architectures import pretrained
+from surefit.base import console
+from surefit.base.errors import Finding
 from surefit.job import Job
+from surefit.output import folder
 from surefit.schedule import warmup_steps
 
 

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from surefit import pretrained
+from surefit.architectures import pretrained
+from surefit.base.errors import Finding, Severity, Skip
 from surefit.checks.data import flaws
-from surefit.errors import Finding, Severity, Skip
 from surefit.job import Job
 
 

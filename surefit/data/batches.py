@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from surefit.base.errors import bad_data
 from surefit.data.cache import Cache
 from surefit.data.schema import IGNORED
-from surefit.errors import bad_data
 
 Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # document numbers, and their starts and ends in the cache
 

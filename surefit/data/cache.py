@@ -12,13 +12,13 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from surefit import machine, storage
+from surefit.base import machine, storage
+from surefit.base.errors import Finding, UserError, bad_data
 from surefit.data.files import suffix
 from surefit.data.reading import read_examples
 from surefit.data.schema import Columns, Example
 from surefit.data.survey import Survey
 from surefit.data.templates import Template, Tokens
-from surefit.errors import Finding, UserError, bad_data
 from surefit.options import Options
 
 FORMAT = 1  # raise it whenever the same input would give other tokens or files

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import charset_normalizer
 
-from surefit.errors import Finding, UserError, bad_data
+from surefit.base.errors import Finding, UserError, bad_data
 
 CHUNK = 1 << 20
 _MARKS = (

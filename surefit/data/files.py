@@ -4,11 +4,11 @@ import glob
 import os
 from pathlib import Path
 
-from surefit import libraries, shipped
+from surefit.base import libraries, shipped
+from surefit.base.errors import bad_data, first_line
+from surefit.base.storage import read_json
 from surefit.data.encoding import open_text
-from surefit.errors import bad_data, first_line
 from surefit.options import Options
-from surefit.storage import read_json
 
 SUFFIXES = (
     ".json",

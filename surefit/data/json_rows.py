@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from surefit.errors import UserError, bad_data
+from surefit.base.errors import UserError, bad_data
 
 MAX_ROW = 64 << 20  # characters
 MAX_NESTING = 200

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 
-from surefit import libraries
+from surefit.base import libraries
+from surefit.base.errors import Finding, UserError, bad_data, first_line
 from surefit.data.encoding import open_bytes, open_text
 from surefit.data.files import is_foreign_cache, suffix
 from surefit.data.json_rows import looks_like_json, read_json_rows
 from surefit.data.schema import Columns, Example, to_example
 from surefit.data.tables import read_csv, read_xlsx
-from surefit.errors import Finding, UserError, bad_data, first_line
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
 Rows = Iterator[tuple[int, dict[str, Any]]]

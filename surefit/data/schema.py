@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from surefit.errors import UserError, bad_data
+from surefit.base.errors import UserError, bad_data
 
 IGNORED = -100  # the label of a token that is not learned
 _PAIRS = (("instruction", "output"), ("prompt", "completion"), ("question", "answer"))

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from surefit import libraries
+from surefit.base import libraries
+from surefit.base.errors import Finding, bad_data
 from surefit.data.json_rows import MAX_ROW, too_long
-from surefit.errors import Finding, bad_data
 
 Cells = tuple[int, list[str]]  # a row's line and its cells
 IsHeader = Callable[[list[str]], bool]

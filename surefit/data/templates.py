@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from surefit.base.errors import UserError, bad_data, first_line
+from surefit.base.storage import hash_value
 from surefit.data.schema import IGNORED, Example
-from surefit.errors import UserError, bad_data, first_line
-from surefit.storage import hash_value
 
 Messages = list[dict[str, str]]
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and the labels aligned with them

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from surefit import libraries, machine
-from surefit.console import counted
-from surefit.errors import Skip
-from surefit.flags import read_flags
+from surefit.base import libraries, machine
+from surefit.base.console import counted
+from surefit.base.errors import Skip
+from surefit.base.flags import read_flags
 from surefit.job import Job
 from surefit.options import DEEPSPEED, PP, SINGLE, TP, TPU, Options, make_options
 from surefit.selftest import compare, processes, reference, tiny

@@ -9,11 +9,12 @@ from functools import partial
 import torch
 from transformers import AutoTokenizer, LlamaConfig
 
-from surefit import machine, planner
-from surefit.attention import VARLEN_TOLERANCE
-from surefit.console import gib
-from surefit.errors import Skip
+from surefit.base import machine
+from surefit.base.console import gib
+from surefit.base.errors import Skip
+from surefit.kernels.attention import VARLEN_TOLERANCE
 from surefit.options import SCRIPTS, SINGLE, TPU
+from surefit.planning import planner
 from surefit.selftest import compare, reference, tiny
 from surefit.selftest.bench import Bench
 from surefit.selftest.compare import Failed

@@ -12,7 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from transformers import LlamaConfig
 
-from surefit import attention, cli, distributed, launch, models
+from surefit import cli, distributed, models
+from surefit.base import launch
+from surefit.kernels import attention
 from surefit.options import Options
 
 LENGTHS = [130, 1, 47, 257, 64]  # documents that end inside the kernels' tiles, and on their edges

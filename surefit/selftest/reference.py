@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from surefit import lora
+from surefit.architectures import lora
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.options import Options

@@ -8,9 +8,10 @@ from pathlib import Path
 from rich.text import Text
 from transformers.utils.logging import disable_progress_bar
 
-from surefit import console, diagnosis
-from surefit.diagnosis import Diagnosis
-from surefit.errors import Skip, first_line
+from surefit.base import console
+from surefit.base.errors import Skip, first_line
+from surefit.checks import diagnosis
+from surefit.checks.diagnosis import Diagnosis
 from surefit.selftest.bench import Bench
 from surefit.selftest.cases import Case, cases
 from surefit.selftest.compare import Failed

@@ -11,8 +11,8 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from surefit import console
-from surefit.families import attention_dropout, head_size
+from surefit.architectures.families import attention_dropout, head_size
+from surefit.base import console
 from surefit.job import Job
 
 # Both kernels take scaled queries, keys and values as [rows, heads, length, size], the document number

@@ -12,8 +12,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from surefit.architectures.families import FAMILIES, head_size, key_value_heads
 from surefit.data.schema import IGNORED
-from surefit.families import FAMILIES, head_size, key_value_heads
 from surefit.tpu.attention import Attention, xla_attention
 from surefit.tpu.features import activation_of
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from surefit import machine
+from surefit.base import machine
+from surefit.base.errors import UserError, first_line
+from surefit.base.machine import has_tpu, wants_tpu
+from surefit.base.ranks import Ranks
 from surefit.data.cache import cache_root
-from surefit.errors import UserError, first_line
-from surefit.machine import has_tpu, wants_tpu
 from surefit.options import Options
-from surefit.ranks import Ranks
 
 
 def fell_back_to_cpu() -> bool:

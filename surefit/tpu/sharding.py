@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from surefit import models
+from surefit.architectures.families import FAMILIES
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
-from surefit.families import FAMILIES
 from surefit.job import Job
 
 Shape = tuple[int, int, int]  # of one data rank's share: micro-batches, rows, length

@@ -13,10 +13,10 @@ import torch
 from jax import Array
 from jax.experimental import multihost_utils
 
-from surefit import export
-from surefit.errors import first_line
+from surefit.base.errors import first_line
 from surefit.job import Job
 from surefit.options import Options
+from surefit.output import export
 
 
 def make_optimizer(opts: Options) -> optax.GradientTransformation:

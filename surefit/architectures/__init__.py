@@ -1,0 +1,1 @@
+"""What is known of a model: its family, config, weight files and adapters."""

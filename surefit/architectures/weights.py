@@ -1,0 +1,148 @@
+"""Weights on disk, read one tensor at a time, so that no process needs room for a whole model."""
+
+import copy
+import math
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
+
+from surefit.architectures.families import name_on_disk
+from surefit.base import storage
+from surefit.base.errors import UserError, first_line
+
+Source = Callable[[str], torch.Tensor]  # from a parameter's name to its whole value, in Hugging Face's layout
+
+
+def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
+    except ValueError as error:
+        raise UserError(
+            "no causal language model can be built from this "
+            f"{config.model_type} config: {first_line(error)}",
+            "use a decoder such as GPT-2, GPT-J, GPT-NeoX or Llama",
+        ) from None
+
+
+class TensorFiles:
+    """The tensors in some files, by name. A safetensors file is mapped only while a tensor is in use."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._legacy = lru_cache(maxsize=1)(_legacy)  # the oldest kind of .bin can only be read whole
+        for path in paths:
+            try:
+                if path.suffix == ".bin":
+                    shapes = {name: tuple(tensor.shape) for name, tensor in self._legacy(path).items()}
+                else:
+                    with safe_open(path, "pt") as file:
+                        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            except Exception as error:  # safetensors, zip and unpickling errors share no base
+                fix = "download it again; in a Git clone, run `git lfs pull`"
+                raise UserError(
+                    f"{path} cannot be read: {first_line(error)}", fix, "missing-weights"
+                ) from None
+            self.shapes |= shapes
+            self.paths |= dict.fromkeys(shapes, path)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if self.paths[name].suffix == ".bin":
+            return self._legacy(self.paths[name])[name]
+        with safe_open(self.paths[name], "pt") as file:
+            return file.get_tensor(name)
+
+    def key_for(self, model: Any, name: str) -> str | None:
+        """Older files lack the base model's prefix, and a tied weight may stand under either of its names."""
+        names = [name, *(other for other, first in model.all_tied_weights_keys.items() if first == name)]
+        spellings = [
+            spelling
+            for each in names
+            for spelling in (
+                name_on_disk(model.config, each),
+                each,
+                each.removeprefix(f"{model.base_model_prefix}."),
+            )
+        ]
+        return next((spelling for spelling in spellings if spelling in self.shapes), None)
+
+
+def _legacy(path: Path) -> dict[str, torch.Tensor]:
+    """Some published models, ruGPT-3 among them, exist only as .bin. `weights_only` runs none of its code."""
+    with open(path, "rb") as file:
+        mappable = file.read(2) == b"PK"
+    return torch.load(path, "cpu", weights_only=True, mmap=mappable)
+
+
+def pretrained_files(name: str, download: bool = True, revision: str | None = None) -> TensorFiles | None:
+    def find(file: str) -> Path | None:
+        if os.path.isdir(name):
+            return Path(name, file) if Path(name, file).is_file() else None
+        try:
+            return Path(hf_hub_download(name, file, revision=revision, local_files_only=not download))
+        except EntryNotFoundError:
+            return None
+        except OSError as error:
+            message = f"cannot download {file} of {name}: {first_line(error)}"
+            raise UserError(
+                message, "check the network, the disk and your access", "missing-weights"
+            ) from None
+
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        if path := find(whole):
+            return TensorFiles([path])
+        if index := find(f"{whole}.index.json"):
+            shards = [
+                find(shard) for shard in sorted(set(storage.read_json(index).get("weight_map", {}).values()))
+            ]
+            return TensorFiles([shard for shard in shards if shard]) if all(shards) else None
+    return None
+
+
+def require_files(name: str, revision: str | None = None) -> TensorFiles:
+    if files := pretrained_files(name, revision=revision):
+        return files
+    raise UserError(
+        f"no weights were found for {name}, or one of its shards is absent",
+        "check the folder or the network; for random weights, use --config_name",
+        "missing-weights",
+    )
+
+
+def starting_weights(model: Any, name: str | None, seed: int, revision: str | None = None) -> Source:
+    """For the four families: the pretrained weights, or random ones that are the same in every layout."""
+    files = require_files(name, revision) if name else None
+    shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
+
+    def source(key: str) -> torch.Tensor:
+        key = model.all_tied_weights_keys.get(key, key)
+        if files and (on_disk := files.key_for(model, key)) and files.shapes[on_disk] == shapes[key]:
+            return files[on_disk]
+        return _random(model.config, key, shapes[key], seed)  # only if `missing-weights` was ignored
+
+    return source
+
+
+def generator_for(name: str, seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(storage.hash_value([seed, name])[:8], 16))
+
+
+def _random(config: Any, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """transformers' initialisation, seeded by name, so that each tensor can be made alone."""
+    if len(shape) == 1:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    std = config.initializer_range
+    if name.endswith("c_proj.weight"):  # GPT-2 scales down what it adds to the residual stream
+        std /= math.sqrt(2 * config.num_hidden_layers)
+    return torch.empty(shape, dtype=torch.float32).normal_(0, std, generator=generator_for(name, seed))

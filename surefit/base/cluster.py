@@ -1,0 +1,131 @@
+"""How many ranks a run has and where this process stands among them, as launchers and schedulers tell it."""
+
+import os
+import re
+from typing import NamedTuple
+
+from surefit.base import machine
+from surefit.base.console import counted, gib
+from surefit.base.errors import UserError
+from surefit.options import Options
+
+RANK_BYTES = 1 << 29  # about what a process holds once it has imported torch and transformers
+RANKS_PER_CORE = 8
+
+
+class Place(NamedTuple):
+    """One machine among those of a run."""
+
+    number: int = 0
+    machines: int = 1
+
+    def variables(self, local_rank: int, count: int) -> dict[str, str]:
+        """For one of this machine's `count` ranks, as torchrun and DeepSpeed's launcher set them."""
+        whole = {"RANK": self.number * count + local_rank, "WORLD_SIZE": self.machines * count}
+        local = {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count, "LOCAL_SIZE": count}
+        return {name: str(value) for name, value in (whole | local).items()}
+
+
+def _refusal(message: str, fix: str) -> UserError:
+    return UserError(message, fix, "parallel-layout")
+
+
+def count_ranks(opts: Options, machines: int = 1) -> int:
+    """On each machine. The launcher starts this many, and diagnose.py plans for as many."""
+    on_cpu = opts.tensor_parallel_size if machines == 1 else None
+    return opts.nproc_per_node or len(machine.gpus()) or on_cpu or 1
+
+
+def check_ranks(count: int) -> None:
+    """Refuse more ranks than this machine can hold."""
+    if gpus := len(machine.gpus()):
+        if count > gpus:
+            raise too_many_ranks(count, gpus)
+        return
+    cores, memory = machine.cores(), machine.host_memory()
+    if count > (most := max(1, min(RANKS_PER_CORE * cores, memory // RANK_BYTES))):
+        raise _refusal(
+            f"{count:,} ranks are too many for {counted(cores, 'core')}, {gib(memory)} of memory and no GPU",
+            f"--nproc_per_node can be up to {most}; to plan for GPUs, give diagnose.py --gpu_memory",
+        )
+
+
+def too_many_ranks(ranks: int, gpus: int) -> UserError:
+    fix = f"--nproc_per_node can be {', '.join(map(str, range(1, gpus + 1)))}"
+    if "SLURM_JOB_ID" in os.environ:
+        fix += (
+            "; under Slurm, use --ntasks-per-node=1 and --gpus-per-node, so that each task sees all its GPUs"
+        )
+    return _refusal(f"{ranks} ranks need {ranks} GPUs, and this machine offers {gpus}", fix)
+
+
+def disagreement(asked: int, started: int) -> UserError:
+    return _refusal(
+        f"--nproc_per_node is {asked}, but the launcher started {started} ranks here",
+        f"drop the flag, or give the launcher the same number (deepspeed --num_gpus {asked}, "
+        f"torchrun --nproc_per_node {asked}, srun --ntasks-per-node {asked})",
+    )
+
+
+def local_size() -> int | None:
+    """The ranks on this machine, if a launcher has said."""
+    size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+    return int(size) if size else None
+
+
+def is_rank() -> bool:
+    return "RANK" in os.environ and ("LOCAL_RANK" in os.environ or local_size() is not None)
+
+
+def is_one_of_several() -> bool:
+    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+
+
+def place() -> Place:
+    """For a process that is no rank. Schedulers that start one per machine count machines in RANK."""
+    if "PET_NODE_RANK" in os.environ:  # Kubeflow, whose WORLD_SIZE may count either
+        here = Place(_number("PET_NODE_RANK"), _number("PET_NNODES"))
+    elif "RANK" in os.environ:
+        here = Place(_number("RANK"), _number("WORLD_SIZE"))
+    else:
+        return Place()
+    if here.number >= here.machines:
+        raise _refusal(f"this is machine {here.number} of {here.machines}", "count RANK from 0")
+    if here.machines > 1 and not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise _refusal(
+            f"this is machine {here.number} of {here.machines}, but nothing says where they meet",
+            "on every machine, set MASTER_ADDR to machine 0's address, and MASTER_PORT to a free port there",
+        )
+    return here
+
+
+def _number(name: str) -> int:
+    value = os.environ.get(name, "")
+    if not value.isdecimal():
+        raise _refusal(
+            f"{name} is {repr(value) if value else 'not set'}, and should be a whole number",
+            "set RANK and WORLD_SIZE to this machine's number and the number of machines, or unset both",
+        )
+    return int(value)
+
+
+def adopt_srun() -> None:
+    """Put what srun says of several tasks into torch's variables. A lone task needs none."""
+    env = os.environ
+    if is_rank() or env.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return
+    env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
+    env.setdefault("MASTER_ADDR", _first_host(env["SLURM_STEP_NODELIST"]))
+    # Jobs and their steps may share a machine. Ports from 32768 up are the system's to give out.
+    env.setdefault(
+        "MASTER_PORT", str(20000 + (100 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 12007)
+    )
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # such as 4(x2),3
+    tasks = [count for count, repeats in groups for _ in range(int(repeats or 1))]
+    if set(tasks) != {"1"}:  # each task is a rank. Otherwise each is a machine, and starts its own
+        env.update(LOCAL_RANK=env["SLURM_LOCALID"], LOCAL_WORLD_SIZE=tasks[int(env["SLURM_NODEID"])])
+
+
+def _first_host(hosts: str) -> str:
+    """gpu-[07-09,12],login gives gpu-07."""
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]

@@ -1,0 +1,75 @@
+"""The libraries that surefit needs, and what to tell a user who lacks one. It imports none of them."""
+
+import shlex
+import sys
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+
+from surefit import __version__
+from surefit.base.errors import UserError
+
+# What pip must be asked for, by the name that is imported. Any other library goes by its own name.
+REQUIREMENTS = {
+    "torch": "torch>=2.11",
+    "transformers": "transformers>=5.17",
+    "deepspeed": "deepspeed==0.20.3",
+    "jax": "jax>=0.10,<0.12",
+    "charset_normalizer": "charset-normalizer",
+    "orbax": "orbax-checkpoint",
+}
+ESSENTIAL = (
+    "torch",
+    "transformers",
+    "charset_normalizer",
+    "psutil",
+    "rich",
+    "xxhash",
+)  # these bring the rest
+JAX = ("jax", "flax", "optax", "orbax")
+INSTALL_TPU_DRIVER = 'pip install "jax[tpu]>=0.10,<0.12"'
+_CHECKED = ("torch", "transformers", "deepspeed")  # another release of these fails late, or silently
+
+
+def install_command(*modules: str) -> str:
+    return shlex.join(["pip", "install", *(REQUIREMENTS.get(module, module) for module in modules)])
+
+
+def lacking(*modules: str) -> list[str]:
+    """Those that are absent, or of a release that is known not to work."""
+    return [module for module in modules if not find_spec(module) or _wrong_version(module)]
+
+
+def require(feature: str, *modules: str) -> None:
+    if missing := lacking(*modules):
+        described = [
+            f"{REQUIREMENTS[module]} (this is {_wrong_version(module)})" if find_spec(module) else module
+            for module in missing
+        ]
+        raise UserError(f"{feature} needs {', '.join(described)}", install_command(*missing))
+
+
+def _wrong_version(module: str) -> str | None:
+    if module not in _CHECKED:
+        return None
+    with suppress(ImportError):  # no record of the version, or nothing to compare it with
+        from packaging.requirements import Requirement
+        from packaging.version import Version
+
+        installed = metadata.version(module)
+        release = Version(installed).base_version  # vendors' images carry builds such as 2.11.0a0+git
+        return None if release in Requirement(REQUIREMENTS[module]).specifier else installed
+    return None
+
+
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0], "surefit": __version__}
+    for name in ("torch", "transformers", "tokenizers", "datasets", "peft", "deepspeed", "jax"):
+        with suppress(metadata.PackageNotFoundError):
+            # An imported torch also tells which CUDA it was built for.
+            found[name] = str(getattr(sys.modules.get(name), "__version__", None) or metadata.version(name))
+    return found
+
+
+def describe_versions() -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions().items())

@@ -1,0 +1,47 @@
+"""The little that framework-neutral code must know about the other processes of a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from surefit.base.errors import UserError
+
+T = TypeVar("T")
+
+
+def _alone(value: Any) -> list[Any]:
+    return [value]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    gather: Callable[[Any], list[Any]] = _alone  # every rank's JSON-like value, on every rank
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def wait(self) -> None:
+        """Until all are here. Unlike a collective on the GPUs, this may take hours."""
+        self.gather(None)
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 while the others wait. All get its result, or its UserError."""
+        return self.on_each(action if self.first else lambda: None)[0]  # type: ignore[return-value]
+
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. All get all the results, or the first UserError."""
+        result, error = None, None
+        try:
+            result = action()
+        except UserError as caught:
+            error = caught.args
+        outcomes = self.gather([result, error])
+        if errors := [error for _, error in outcomes if error]:
+            raise UserError(*errors[0])
+        return [result for result, _ in outcomes]
+
+
+ALONE = Ranks()

@@ -1,0 +1,138 @@
+"""What diagnose.py found, for the terminal and as JSON."""
+
+import math
+import shutil
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+import psutil
+import torch
+
+from surefit import checks
+from surefit.base import console, libraries, machine
+from surefit.base.commands import how_to_run
+from surefit.base.console import counted, gib, say
+from surefit.checks import display, hardware, settings
+from surefit.job import Job
+from surefit.planning.planner import Capacity, Estimate
+
+
+@dataclass
+class Diagnosis:
+    report: checks.Report = field(default_factory=checks.Report)
+    job: Job | None = None  # if its data could be read
+    capacity: Capacity | None = None
+    estimate: Estimate | None = None
+    first_loss: tuple[float, int] | None = None  # and the number of sequences it is of
+    machine: dict[str, str] = field(default_factory=dict)
+    tests: list[dict[str, str]] = field(default_factory=list)  # of the self-test
+
+    @property
+    def has_failed(self) -> bool:
+        has_error = any(finding.severity == "error" for finding in self.report.findings)
+        return has_error or any(test["status"] == "failed" for test in self.tests)
+
+    def as_json(self) -> dict[str, Any]:
+        job = self.job
+        memory: dict[str, Any] = {"parameters": 0, "peak_gib": None, "fits": None}
+        if job and self.estimate and self.capacity:
+            memory = {"parameters": job.parameters, "peak_gib": self.estimate.peak / 2**30}
+            memory |= {
+                "fits": bool(self.estimate.peak <= self.capacity.size),
+                "device_gib": self.capacity.size / 2**30,
+            }
+            memory |= {f"{part}_gib": size / 2**30 for part, size in asdict(self.estimate).items()}
+        no_data = dict.fromkeys(("documents", "sequences", "tokens", "target_tokens", "steps"), 0)
+        return {
+            "findings": [asdict(finding) for finding in self.report.findings],
+            "skipped": self.report.skipped,
+            "data": display.counts(job) if job else no_data,
+            "first_batch": display.first_batch(job) if job else [],
+            "first_loss": self.first_loss[0]
+            if self.first_loss and math.isfinite(self.first_loss[0])
+            else None,
+            "memory": memory,
+        } | {name: part for name, part in (("machine", self.machine), ("tests", self.tests)) if part}
+
+    def show(self) -> None:
+        for name, text in self.machine.items():
+            say(f"{name:<20}{text}")
+        if self.job:
+            self._show_job(self.job)
+        say()
+        console.show_findings(self.report.findings)
+        self.report.show_skipped()
+        errors, warnings = (
+            sum(f.severity == kind for f in self.report.findings) for kind in ("error", "warning")
+        )
+        verdict = "" if self.machine else ": this run would be refused" if errors else ": ready to train"
+        say(f"{counted(errors, 'error')}, {counted(warnings, 'warning')}{verdict}", "bold")
+
+    def _show_job(self, job: Job) -> None:
+        opts = job.opts
+        say(f"{opts.script}: {opts.model_name_or_path or opts.config_name} ({job.config.model_type})", "bold")
+        if job.zero:
+            say(job.zero.describe())
+        say(display.summary(job))
+        say(display.lengths(job))
+        display.show_first_batch(job)
+        if self.first_loss:
+            loss, count = self.first_loss
+            what = (
+                "that batch" if count == len(job.sequences(1)) else f"its first {counted(count, 'sequence')}"
+            )
+            say(
+                f"the model's loss on {what}: {loss:.2f} (guessing "
+                f"gives {math.log(job.sizes.vocab_size):.1f})"
+            )
+        if self.estimate and self.capacity:
+            peak, room = gib(self.estimate.peak), f"{gib(self.capacity.size)} of {self.capacity.name}"
+            say(f"estimated peak for {job.parameters / 1e6:,.1f}M parameters: {peak} of the {room}")
+            parts = ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items())
+            say(f"  at that moment: {parts}")
+
+
+def _needs(*modules: str) -> str | None:
+    missing = libraries.lacking(*modules)
+    return f"needs: {libraries.install_command(*missing)}" if missing else None
+
+
+def of_machine() -> Diagnosis:
+    gpus = machine.gpus()
+    lines = {"versions": libraries.describe_versions()}
+    for gpu in gpus:
+        holders = "".join(
+            f"; {machine.process_name(pid)} holds {gib(size)}" for pid, size in gpu.holders.items()
+        )
+        heat = "" if gpu.temperature is None else f", {gpu.temperature} °C"
+        bf16 = "bf16" if gpu.bf16 else "no bf16"
+        lines[f"GPU {gpu.index}"] = (
+            f"{gpu.name}, {gib(gpu.used)} of {gib(gpu.total)} in use{heat}, {bf16}{holders}"
+        )
+    if not gpus:
+        lines["GPU"] = "none that torch or NVIDIA's driver shows"
+    free = min(psutil.virtual_memory().available, machine.host_memory())
+    lines["host"] = f"{machine.cores()} cores, {gib(free)} of {gib(machine.host_memory())} of memory free"
+    lines["disk"] = f"{gib(shutil.disk_usage('.').free)} free here"
+
+    cards = len(gpus) if torch.cuda.is_available() else 0
+    on_cpu = "runs on the CPU, which suits small models and trials"
+    several = f"runs on {cards} GPUs" if cards > 1 else "gains nothing on one GPU" if cards else on_cpu
+    one = "runs on the GPU" if cards else "runs on Apple MPS" if torch.backends.mps.is_available() else on_cpu
+    on_tpu = "runs on the TPU" if find_spec("libtpu") else "has no TPU driver; runs with JAX_PLATFORMS=cpu"
+    lines |= {
+        "train_single.py": one,
+        "train_tp.py": several,
+        "train_pp.py": several,
+        "train_deepspeed.py": _needs("deepspeed")
+        or (f"runs on {counted(cards, 'GPU')}" if cards else on_cpu),
+        "train_tpu.py": _needs(*libraries.JAX) or on_tpu,
+        "try next": how_to_run("diagnose.py")
+        + " --model_name_or_path EleutherAI/pythia-70m --train_file DATA",
+    }
+    result = Diagnosis(machine=lines)
+    result.report.add(
+        checks.Report([*hardware.gpu_findings(gpus), *hardware.tpu_findings(), *settings.edited_scaler()])
+    )
+    return result

@@ -1,0 +1,99 @@
+"""Show a job's data the way the model will get it."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from surefit.base import console
+from surefit.base.console import counted
+from surefit.data.schema import IGNORED
+from surefit.job import Job
+
+SHOWN_DOCUMENTS, SHOWN_CHARACTERS = 3, 200
+
+
+def counts(job: Job) -> dict[str, int]:
+    train = job.train
+    return {
+        "documents": len(train.rows) - len(train.unlearned),
+        "sequences": len(train),
+        "tokens": int(train.lengths.sum()),
+        "target_tokens": int(train.targets.sum()),
+        "steps": job.steps,
+    }
+
+
+def summary(job: Job) -> str:
+    count = counts(job)
+    is_examples = job.train.cache.kind == "examples"
+    layout = f"{job.template.name} template" if is_examples else f"blocks of {job.block_size}"
+    held = "" if job.validation is None else f"; {counted(len(job.validation), 'sequence')} held out"
+    return (
+        f"{counted(count['documents'], 'document')} in {counted(count['sequences'], 'sequence')}: "
+        f"{count['tokens']:,} tokens, {count['target_tokens']:,} of them targets ({layout})\n"
+        f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'sequence')}{held}"
+    )
+
+
+def lengths(job: Job) -> str:
+    values = job.train.document_lengths
+    if values.min() == values.max():
+        return f"tokens per document: {values.max():,}"
+    p50, p90, p99 = np.percentile(values, [50, 90, 99], method="higher")
+    heights, _ = np.histogram(values, 20)
+    bars = "".join(" ▁▂▃▄▅▆▇█"[-(-8 * height // heights.max())] for height in heights)
+    return (
+        f"tokens per document: p50 {p50:,}, p90 {p90:,}, p99 {p99:,}; "
+        f"{values.min():,} {bars} {values.max():,}"
+    )
+
+
+def _decode(job: Job, ids: np.ndarray) -> str:
+    """An id that the tokenizer lacks is shown as a number; decoding would drop it."""
+    size = len(job.tokenizer)
+    return "".join(
+        job.template.decode(list(run)) if known else "".join(f"<id {i}>" for i in run)
+        for known, run in groupby(ids, lambda i: i < size)
+    )
+
+
+def first_batch(job: Job) -> list[dict[str, Any]]:
+    return [
+        {
+            "text": _decode(job, ids),
+            "target_text": _decode(job, labels[labels != IGNORED]),
+            "input_ids": ids.tolist(),
+            "labels": labels.tolist(),
+        }
+        for ids, labels in job.train.batch(job.sequences(1)).documents()
+    ]
+
+
+def show_first_batch(job: Job) -> None:
+    documents = job.train.batch(job.sequences(1)).documents()
+    shown = documents[:SHOWN_DOCUMENTS]
+    share = f"{len(shown)} of {counted(len(documents), 'document')}"
+    console.say(f"\nfirst batch, {share}; ⟦learned⟧, ↵ is a line break", "bold")
+    for number, (ids, labels) in enumerate(shown, 1):
+        line = Text(f"{number}. ")
+        for text, learned in _runs(job, ids, labels != IGNORED):
+            if len(text) > SHOWN_CHARACTERS + 20:
+                half = SHOWN_CHARACTERS // 2
+                text = f"{text[:half]} […] {text[-half:]}"
+            text = console.visible(text).replace("\n", "↵")
+            line.append(f"⟦{text}⟧" if learned else text, "green" if learned else "dim")
+        line.highlight_words(job.tokenizer.all_special_tokens, "bold magenta")
+        console.out.print(line)
+    console.say()
+
+
+def _runs(job: Job, ids: np.ndarray, learned: np.ndarray) -> list[tuple[str, bool]]:
+    """Stretches of learned and of masked text, cut from one decoding so that no letter or space is lost."""
+    text, at, runs = _decode(job, ids), 0, []
+    for end in [*(np.flatnonzero(learned[1:] != learned[:-1]) + 1), len(ids)]:
+        upto = len(text) if end == len(ids) else len(_decode(job, ids[:end]))
+        runs.append((text[at:upto], bool(learned[end - 1])))
+        at = upto
+    return runs

@@ -1,0 +1,1 @@
+"""The flags, inputs and scores of generate.py."""

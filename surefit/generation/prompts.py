@@ -1,0 +1,65 @@
+"""What generate.py reads and writes: prompts, references, and the file of outputs."""
+
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from surefit.base import console
+from surefit.base.errors import Finding, UserError, bad_data
+from surefit.data.encoding import open_text
+from surefit.data.files import find_files, suffix
+from surefit.data.reading import read_examples
+from surefit.data.schema import Columns, Example
+from surefit.data.templates import Messages
+from surefit.generation import scoring
+from surefit.generation.options import GenerateOptions
+
+
+class Request(NamedTuple):
+    prompt: str | Messages
+    reference: str | None = None
+
+
+def read_requests(opts: GenerateOptions) -> list[Request]:
+    notes: list[Finding] = []
+    requests = [Request(prompt) for prompt in opts.prompt]
+    if opts.validation_file:
+        columns = Columns(None, opts.prompt_column, opts.response_column)
+        files = find_files(opts.validation_file)
+        rows = (row for path in files for row in read_examples(path, columns, opts.encoding, notes))
+        requests = list(map(_with_reference, scoring.choose_rows(rows, opts.max_eval_samples, opts.seed)))
+    elif opts.prompt_file:
+        files = find_files(opts.prompt_file)
+        requests = [Request(text) for path in files for text in _prompts_in(path, opts, notes)]
+        if not requests:
+            raise bad_data(f"{opts.prompt_file} holds no prompts", "write one prompt per line")
+    console.show_findings(notes)
+    return requests
+
+
+def _with_reference(example: Example) -> Request:
+    """The last answer of a dialogue is its reference."""
+    turns = example.messages
+    last = max(index for index, turn in enumerate(turns) if turn["role"] == "assistant")
+    return Request(turns[0]["content"] if last == 1 else turns[:last], turns[last]["content"])
+
+
+def _prompts_in(path: Path, opts: GenerateOptions, notes: list[Finding]) -> Iterator[str]:
+    if opts.prompt_column or suffix(path) not in (".txt", ""):
+        for row in read_examples(path, Columns(opts.prompt_column or "prompt"), opts.encoding, notes):
+            yield from row.texts
+    else:
+        with open_text(path, opts.encoding, notes) as file:
+            yield from (line.rstrip("\n") for line in file if line.strip())
+
+
+def open_output(opts: GenerateOptions) -> IO[str]:
+    """Never an existing file: it may hold hours of work, or be the validation file."""
+    numbered = (Path("scored.jsonl" if number == 1 else f"scored-{number}.jsonl") for number in count(1))
+    path = Path(opts.output_file or next(path for path in numbered if not path.exists()))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return open(path, "x", encoding="utf-8", buffering=1)
+    except OSError as error:
+        raise UserError(f"cannot create {path}: {error.strerror}", "choose another --output_file") from None

@@ -1,0 +1,92 @@
+"""Cross-entropy from hidden states and the head, a chunk of tokens at a time.
+
+Each chunk's gradient is formed while its logits exist, so they are neither kept nor computed twice.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from surefit.kernels.matmul import product
+from surefit.kernels.shards import shard_of
+
+CHUNK = 512  # tokens
+TILE = 4096  # rows of the head's gradient that are formed at once
+
+
+def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor) -> torch.Tensor:
+    """The summed loss of `targets` [n] given `hidden` [n, width]. The head may be sharded by vocabulary."""
+    device = hidden.device.type
+    weight = shard_of(head.weight)
+    bias = None if head.bias is None else shard_of(head.bias).local
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.local.dtype
+    with torch.autocast(device, enabled=False):
+        settings = (targets - weight.start, dtype, weight.group, torch.is_grad_enabled())
+        return _HeadLoss.apply(hidden, weight.local, bias, settings)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, settings: tuple) -> torch.Tensor:
+        targets, dtype, group, training = settings
+        ctx.gradients = d_hidden, d_weight, d_bias = [
+            torch.zeros_like(x, dtype=torch.float32) if training and needed else None
+            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ]
+        weight = weight if dtype == torch.float32 else _centred(weight, dtype, group)
+        bias = None if bias is None else bias.to(dtype)
+        # The loss scale is not known yet, so a constant lifts small probabilities into float16's range.
+        ctx.lift = 64 if dtype == torch.float16 else 1
+        loss = torch.zeros((), device=hidden.device)
+        for start in range(0, len(hidden), CHUNK):
+            rows = slice(start, start + CHUNK)
+            chunk = hidden[rows].to(dtype)
+            logits = product(chunk, weight, bias).float()
+            loss += _to_gradient(logits, targets[rows], group)
+            if ctx.lift != 1:
+                logits *= ctx.lift
+            if d_bias is not None:
+                d_bias += logits.sum(0)
+            d_logits = logits.to(dtype)
+            if d_hidden is not None:
+                d_hidden[rows] = product(d_logits, weight.T)
+            if d_weight is not None:
+                mean = chunk.T / CHUNK  # a mean cannot overflow float16 where a sum could
+                for total, d_tile in zip(d_weight.split(TILE), d_logits.split(TILE, 1), strict=True):
+                    total.add_(product(d_tile.T, mean), alpha=CHUNK)
+                del d_tile
+            del logits, d_logits
+        if group and d_hidden is not None:
+            dist.all_reduce(d_hidden, group=group)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple:  # type: ignore[override]
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(
+            None if gradient is None else gradient.mul_(scale / ctx.lift) for gradient in gradients
+        ), None
+
+
+def _centred(weight: torch.Tensor, dtype: torch.dtype, group: Any) -> torch.Tensor:
+    """Without the mean row, which softmax ignores. It puts pythia's logits where bfloat16 counts in 8s."""
+    mean = weight.mean(0)
+    if group:
+        dist.all_reduce(mean.div_(group.size()), group=group)
+    return torch.sub(weight, mean, out=torch.empty_like(weight, dtype=dtype))
+
+
+def _to_gradient(logits: torch.Tensor, targets: torch.Tensor, group: Any) -> torch.Tensor:
+    """Return the summed loss, and turn `logits` in place into its gradient: softmax minus one-hot."""
+    here = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
+    index = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    top = logits.amax(1, keepdim=True)
+    if group:
+        dist.all_reduce(top, dist.ReduceOp.MAX, group)
+    picked = logits.sub_(top).gather(1, index) * here
+    sums = torch.stack([logits.exp_().sum(1, keepdim=True), picked])
+    if group:
+        dist.all_reduce(sums, group=group)
+    logits.div_(sums[0]).scatter_add_(1, index, -here)
+    return (sums[0].log() - sums[1]).sum()

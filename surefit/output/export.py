@@ -1,0 +1,197 @@
+"""Write tensors as safetensors shards, and a model as a folder that transformers loads."""
+
+import copy
+import json
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+
+from surefit.architectures import pretrained
+from surefit.architectures.families import family_of, name_on_disk
+from surefit.architectures.weights import TensorFiles
+from surefit.base import storage
+from surefit.base.errors import UserError, first_line
+from surefit.base.ranks import Ranks
+from surefit.job import Job
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+SHARD_BYTES = 1 << 29  # what a writer holds in host memory, beyond one tensor
+
+
+class WriteFailed(UserError):
+    def __init__(self, reason: str, fix: str = "free some disk space and run the same command again") -> None:
+        super().__init__(reason, fix, "disk-space")
+
+
+def not_finite(name: str, dtype: object) -> UserError:
+    fix = "lower --learning_rate; if only float16 overflows, use --torch_dtype bfloat16"
+    return UserError(
+        f"{name} is not finite as {dtype}, so nothing was saved; earlier checkpoints are kept", fix
+    )
+
+
+def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes: bool) -> dict[str, str]:
+    """Write the tensors, and return each file's hash by its name.
+
+    Every rank calls this and walks its `tensors` to the end, since making one may be a collective.
+    """
+    files: list[tuple[str, list[str], str]] = []  # each with its tensors' names and its hash
+    held: dict[str, torch.Tensor] = {}
+    size, failure, broken = 0, "", None
+    some_only_gather = not all(ranks.gather(writes))
+
+    def flush() -> None:
+        nonlocal failure
+        path = folder / f"{stem}-{ranks.rank}-{len(files)}.safetensors"
+        try:
+            files.append((path.name, list(held), _save_and_hash(held, path)))
+        except (OSError, SafetensorError) as error:
+            failure = first_line(error)
+        held.clear()
+
+    for name, tensor in tensors:
+        if writes and not failure:
+            if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
+                broken = broken or [name, str(tensor.dtype)]
+            held[name] = tensor.detach().to("cpu").contiguous()
+        size += tensor.nbytes
+        if size >= SHARD_BYTES:
+            size = 0
+            if held:
+                flush()
+            # Or the others would queue all their collectives now, and NCCL would time them out.
+            if some_only_gather:
+                ranks.wait()
+    if held:
+        flush()
+    reports = ranks.gather([files, failure, broken])
+    for _, failure, broken in reports:
+        if broken:
+            raise not_finite(*broken)
+        if failure:
+            raise WriteFailed(failure)
+    files = [file for report in reports for file in report[0]]
+    on_disk(ranks, lambda: _name_shards(folder, stem, [file[:2] for file in files]))
+    return {_shard_name(stem, index, len(files)): file[2] for index, file in enumerate(files)}
+
+
+def _save_and_hash(tensors: dict[str, torch.Tensor], path: Path) -> str:
+    """The file is its header and then the tensors' bytes, so only the header need be read back."""
+    save_file(tensors, path, {"format": "pt"})
+    with open(path, "rb", buffering=0) as file:
+        length = file.read(8)
+        header = file.read(int.from_bytes(length, "little"))
+    entries = json.loads(header)
+    in_order = sorted(tensors, key=lambda name: entries[name]["data_offsets"])
+    contents = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in in_order)
+    return storage.hash_parts([length, header, *contents])
+
+
+def _shard_name(stem: str, index: int, count: int) -> str:
+    return f"{stem}-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else f"{stem}.safetensors"
+
+
+def on_disk(ranks: Ranks, write: Any) -> None:
+    """Let rank 0 write, and have all ranks learn of a failure."""
+
+    def attempt() -> str | None:
+        try:
+            write()
+        except UserError:
+            raise
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception
+            if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+                raise
+            return first_line(error)
+        return None
+
+    if failure := ranks.on_first(attempt):
+        raise WriteFailed(failure)
+
+
+def _name_shards(folder: Path, stem: str, files: list[tuple[str, list[str]]]) -> None:
+    places: dict[str, str] = {}
+    for number, (file, names) in enumerate(files):
+        final = _shard_name(stem, number, len(files))
+        if not (folder / file).exists():
+            raise UserError(
+                f"rank 0 cannot see {folder / file}", "put --output_dir on a disk that all machines share"
+            )
+        (folder / file).rename(folder / final)
+        with suppress(OSError):  # safetensors makes files that only their owner can read
+            (folder / final).chmod(folder.stat().st_mode & 0o666)
+        places |= dict.fromkeys(names, final)
+    if len(files) > 1:
+        size = sum((folder / file).stat().st_size for file in set(places.values()))
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        storage.write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
+def write_model(folder: Path, job: Job, weights: Tensors, writes: bool) -> None:
+    """Weights in `--torch_dtype`, checked against the architecture, with config and tokenizer."""
+    dtype = getattr(torch, job.export_dtype)
+    weights = ((name, tensor.to(dtype) if tensor.is_floating_point() else tensor) for name, tensor in weights)
+    if family_of(job.config):
+        named = ((name_on_disk(job.config, name), tensor) for name, tensor in weights)
+        write_shards(folder, "model", named, job.ranks, writes)
+        on_disk(
+            job.ranks, lambda: _verify(job, TensorFiles(sorted(folder.glob("model*.safetensors"))).shapes)
+        )
+    else:  # only transformers knows how other architectures are laid out on disk, and it needs them whole
+        whole = {name: tensor.detach().cpu() for name, tensor in weights if writes}
+        on_disk(job.ranks, lambda: _save_with_transformers(folder, job, whole))
+    on_disk(job.ranks, lambda: write_description(folder, job, job.export_dtype))
+
+
+def _save_with_transformers(folder: Path, job: Job, weights: dict[str, torch.Tensor]) -> None:
+    _verify(job, {name_on_disk(job.config, name): tuple(tensor.shape) for name, tensor in weights.items()})
+    model = job.empty_model()
+    model.generation_config = GenerationConfig()
+    model.save_pretrained(folder, state_dict=weights)
+
+
+def _verify(job: Job, shapes: dict[str, tuple[int, ...]]) -> None:
+    for name, parameter in job.skeleton.named_parameters():
+        if (found := shapes.get(name_on_disk(job.config, name))) != parameter.shape:
+            message = f"the export is not whole: {name} has the shape {found}, not {tuple(parameter.shape)}"
+            raise UserError(message, "the checkpoints are intact; check any edit to how the model is wrapped")
+
+
+def write_description(folder: Path, job: Job, dtype: str) -> None:
+    """Config, generation config and tokenizer, set for serving and not for training."""
+    tokenizer = job.serving.saved_tokenizer() if job.serving is job.template else job.tokenizer
+    tokenizer.save_pretrained(folder)
+    config = copy.deepcopy(job.config)
+    config.architectures, config.dtype = [type(job.skeleton).__name__], dtype
+    sizes = config.get_text_config()
+    sizes.use_cache, sizes.eos_token_id = True, tokenizer.eos_token_id
+    if not job.opts.model_name_or_path:
+        sizes.bos_token_id = tokenizer.bos_token_id
+    config.save_pretrained(folder)
+    _generation_config(job).save_pretrained(folder)
+
+
+def _generation_config(job: Job) -> Any:
+    tokenizer = job.tokenizer
+    inherited = pretrained.load_generation_config(job.opts.model_name_or_path, job.opts.model_revision)
+    own_stops = [i for i in pretrained.as_list(inherited.eos_token_id) if i in tokenizer.added_tokens_decoder]
+    stops = list(dict.fromkeys(job.template.stop_ids + own_stops))
+    settings = {
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": stops if len(stops) > 1 else stops[0],
+        "pad_token_id": stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        "use_cache": True,
+    }
+    try:
+        inherited.update(**settings)
+        inherited.validate(strict=True)
+        return inherited
+    except ValueError:  # such as a temperature without sampling, which transformers refuses to save
+        return GenerationConfig(**settings)

@@ -1,0 +1,225 @@
+"""The output folder: whose it is, which checkpoint to go on from, and what may be deleted."""
+
+import fcntl
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from surefit.base import cluster, console, machine, storage
+from surefit.base.errors import UserError
+from surefit.job import Job
+from surefit.output.identity import differences, identity
+
+FORMAT = 1  # of checkpoints and of run.json
+RUN, MANIFEST, METRICS, PLOT, LOCK = "run.json", "state.json", "metrics.jsonl", "loss.png", ".lock"
+_WOULD_CLASH = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|run)\.json|(model|pytorch_model)(-.*)?\.(safetensors|bin)"
+    r"(\.index\.json)?|chat_template\.jinja|checkpoint-\d+|adapter|metrics\.jsonl|loss\.png"
+)
+_LEFTOVER = re.compile(
+    r"\.(checkpoint-\d+|export|adapter|run\.json|metrics\.jsonl|loss\.png)\..*(partial|removed)"
+)
+_ELSEWHERE = "choose another --output_dir"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+
+def _refusal(message: str, fix: str) -> UserError:
+    return UserError(message, fix, "output-dir")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """run.json, if a run of ours wrote it."""
+    record = storage.read_json(folder / RUN)
+    return record if "identity" in record else {}
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return dict(sorted((int(path.name.split("-")[1]), path) for path in found if path.is_dir()))
+
+
+def lock(folder: Path) -> IO:
+    """Held while the returned file is open. The system lets go when the process dies, however it dies."""
+    file = open(folder / LOCK, "a")  # noqa: SIM115
+    for _ in range(20):  # the ranks of a run that was just killed take a moment to go
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            time.sleep(0.1)
+        except OSError as error:
+            console.warn(f"{folder} cannot be locked ({error.strerror}): start no second run in it")
+            return file
+    file.close()
+    fix = f"wait for it to end, or {_ELSEWHERE}"
+    if cluster.is_one_of_several():
+        fix += "; a launcher must start train_single.py once: for several ranks, use train_deepspeed.py"
+    raise _refusal(f"another run is using {folder} right now", fix)
+
+
+def _asked_checkpoint(job: Job) -> Path | None:
+    name = job.opts.resume_from_checkpoint
+    return None if not name or name.lower() in ("true", "false") else Path(name).expanduser().resolve()
+
+
+def _is_rerun(job: Job, record: dict[str, Any]) -> bool:
+    """Whether the folder's run was started by this very request, and so is to go on from its own progress."""
+    asked = _asked_checkpoint(job)
+    if not record or (asked and record["resumed_from"] != str(asked)):
+        return False
+    return not differences(record["identity"]["settings"], identity(job)["settings"])
+
+
+def check_claim(job: Job) -> None:
+    """Refuse a folder that this run may not write to, or a checkpoint it cannot use. Changes nothing."""
+    opts, folder, asked = job.opts, job.output_dir, _asked_checkpoint(job)
+    parent = machine.existing_parent(folder)
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise _refusal(f"cannot write to {folder}: {parent} is not a writable folder", _ELSEWHERE)
+    needed = [
+        Path(name).resolve() for name in (opts.model_name_or_path, asked) if name and os.path.exists(name)
+    ]
+    for path in needed:
+        in_checkpoint = path.parent == folder.resolve() and path.name.startswith("checkpoint-")
+        if path == folder.resolve() or (in_checkpoint and opts.overwrite_output_dir):
+            raise _refusal(f"this run starts from {path}, and would overwrite it", _ELSEWHERE)
+    record = read_record(folder)
+    if asked and not (_is_rerun(job, record) and checkpoints(folder)):  # by then it may have been pruned
+        _check_checkpoint(job, asked, storage.read_json(asked / MANIFEST))
+    if not record:
+        if clashes := sorted(path.name for path in folder.glob("*") if _WOULD_CLASH.fullmatch(path.name)):
+            message = (
+                f"{folder} holds files that no surefit run is known to have written: {', '.join(clashes[:4])}"
+            )
+            raise _refusal(message, f"move them away, or {_ELSEWHERE}")
+    elif not opts.overwrite_output_dir:
+        _check_same_run(job, record, asked)
+    if str(opts.resume_from_checkpoint).lower() == "true" and (
+        opts.overwrite_output_dir or not checkpoints(folder)
+    ):
+        raise _refusal(f"--resume_from_checkpoint: {folder} has no checkpoint to keep", "drop the flag")
+
+
+def _check_same_run(job: Job, record: dict[str, Any], asked: Path | None) -> None:
+    folder, now, then = job.output_dir, identity(job), record["identity"]
+    saved = [step for step, path in checkpoints(folder).items() if (path / MANIFEST).exists()]
+    has_trained = (folder / METRICS).exists() and b'"loss"' in (folder / METRICS).read_bytes()
+    if not (saved or record["exported"] or has_trained):
+        return  # it failed before its first step, so there is nothing to lose
+    changed = differences(then["fixed"], now["fixed"])
+    reached = max([record["finished"] or 0, *saved])
+    if reached > job.steps and not asked:
+        changed.append(f"it reached step {reached}, and this one ends at {job.steps}")
+    if record["finished"] not in (None, job.steps) and not (saved or asked):
+        changed.append(f"it ended at step {reached} and kept no checkpoint to go on from")
+    fix = f"restore those, {_ELSEWHERE}, or pass --overwrite_output_dir to delete that run"
+    if saved and not changed:
+        fix += (
+            f"; to go on with the new settings, pass --resume_from_checkpoint {folder}/checkpoint-{saved[-1]}"
+        )
+    if not (asked and asked.parent == folder.resolve()):
+        changed += differences(then["settings"], now["settings"])
+    if changed:
+        raise _refusal(f"{folder} holds another run: {'; '.join(changed)}", fix)
+
+
+def _check_checkpoint(job: Job, path: Path, manifest: dict[str, Any]) -> None:
+    if "identity" not in manifest:
+        raise _refusal(
+            f"{path} is not a surefit checkpoint: it has no sound {MANIFEST}", "name a checkpoint-N folder"
+        )
+    if manifest["format"] > FORMAT:
+        raise _refusal(
+            f"{path} has format {manifest['format']}; this release reads {FORMAT}", "upgrade surefit"
+        )
+    if changed := differences(manifest["identity"]["fixed"], identity(job)["fixed"]):
+        raise _refusal(
+            f"cannot resume from {path}: {'; '.join(changed)}",
+            "restore those, or start a new run from its weights with --model_name_or_path",
+        )
+    if manifest["step"] > job.steps:
+        raise _refusal(f"{path} is past the last step of this run, {job.steps}", "raise --max_steps")
+
+
+def is_finished(job: Job) -> bool:
+    record = read_record(job.output_dir)
+    if job.opts.overwrite_output_dir or record.get("finished") != job.steps:
+        return False
+    return _is_rerun(job, record) and all((job.output_dir / name).exists() for name in record["exported"])
+
+
+def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
+    """With the lock held: clear what must go, and return what run.json inherits and where to resume."""
+    folder, asked = job.output_dir, _asked_checkpoint(job)
+    record = read_record(folder)
+    for path in folder.iterdir():
+        if _LEFTOVER.fullmatch(path.name):
+            storage.remove(path)
+    if record and job.opts.overwrite_output_dir:
+        storage.write_json(folder / RUN, record | {"finished": None})
+        for name in [
+            *(path.name for path in checkpoints(folder).values()),
+            *record["exported"],
+            METRICS,
+            PLOT,
+        ]:
+            storage.remove(folder / Path(name).name)
+        record = {}
+
+    checkpoint = _newest_whole(job) if _is_rerun(job, record) else None
+    if asked and (
+        not checkpoint or checkpoint.manifest["step"] < storage.read_json(asked / MANIFEST).get("step", 0)
+    ):
+        checkpoint = _go_back_to(job, asked)
+    inherited = {"exported": record.get("exported", []), "wandb_id": record.get("wandb_id")}
+    return inherited | {"resumed_from": str(asked) if asked else record.get("resumed_from")}, checkpoint
+
+
+def _go_back_to(job: Job, asked: Path) -> Checkpoint:
+    try:
+        manifest = storage.verify(asked, MANIFEST)
+    except storage.Damaged as damage:
+        raise _refusal(f"cannot resume from {asked}: {damage}", "name an earlier checkpoint") from None
+    for step, path in checkpoints(job.output_dir).items():
+        if path.resolve() != asked and step >= manifest["step"]:
+            aside = path
+            while aside.exists():
+                aside = aside.with_name(f"superseded-{aside.name}")
+            path.rename(aside)
+            console.warn(f"{path} is not earlier than {asked}, and was renamed {aside.name}")
+    for change in differences(manifest["identity"]["settings"], identity(job)["settings"]):
+        console.say(f"changed since that checkpoint: {change}")
+    return Checkpoint(asked, manifest)
+
+
+def _newest_whole(job: Job) -> Checkpoint | None:
+    found = checkpoints(job.output_dir)
+    for path in reversed(found.values()):
+        try:
+            manifest = storage.verify(path, MANIFEST)
+        except storage.Damaged as damage:
+            console.warn(f"{path} cannot be used: {damage}; falling back to what came before it")
+            continue
+        _check_checkpoint(job, path, manifest)
+        return Checkpoint(path, manifest)
+    if found and read_record(job.output_dir).get("finished"):
+        raise _refusal(
+            f"{job.output_dir} holds a finished model, and no whole checkpoint to go on from", _ELSEWHERE
+        )
+    return None
+
+
+def prune(folder: Path, newest: int, keep: int | None) -> None:
+    """Called once checkpoint `newest` is whole."""
+    older = [path for step, path in checkpoints(folder).items() if step <= newest]
+    for path in older[:-keep] if keep else []:
+        storage.remove(path)

@@ -1,0 +1,68 @@
+"""What makes two runs the same run."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from surefit.base import storage
+from surefit.job import Job
+from surefit.options import TPU
+
+_SETTINGS = (
+    "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
+    "adam_beta2", "adam_epsilon", "max_grad_norm", "dropout", "fp16", "bf16", "low_memory", "torch_dtype",
+    "tf32",
+)  # fmt: skip
+
+
+def _fingerprint(model: str | None) -> str | None:
+    """A Hub name, or samples from all over a folder's weights: a folder can be moved, or trained anew."""
+    if not model or not os.path.isdir(model):
+        return model
+    samples = []
+    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("pytorch_model*.bin")]):
+        with suppress(OSError), open(path, "rb") as file:  # `missing-weights` tells of an unreadable one
+            size = path.stat().st_size
+            samples += [os.pread(file.fileno(), 64, size * part // 256).hex() for part in range(256)]
+    return storage.hash_value(samples)
+
+
+def identity(job: Job) -> dict[str, dict[str, Any]]:
+    """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
+    opts, parts = job.opts, job.train.cache.manifest["parts"]
+    model = _fingerprint(opts.model_name_or_path)
+    if opts.model_revision not in (None, "main"):
+        model = f"{model}@{opts.model_revision}"
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in job.skeleton.named_parameters()]
+    columns = [opts.text_column, opts.prompt_column, opts.response_column]
+    fixed = {
+        "data": parts["data"],
+        "tokenizer": parts["tokenizer"],
+        "template": parts["template"] if job.train.cache.kind == "examples" else None,
+        "architecture": storage.hash_value(shapes),
+        "global batch": job.global_batch,
+        "checkpoint kind": "JAX" if opts.script == TPU else "torch",
+        "columns": [name for name in columns if name],
+        "--block_size": job.block_size,
+        "frozen model": model if opts.lora_rank else None,  # a LoRA checkpoint does not hold it
+    }
+    for name in ("seed", "packing", "train_on_prompt", "max_train_samples", "validation_split_percentage"):
+        fixed[f"--{name}"] = getattr(opts, name)
+    fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": opts.lora_rank}
+    settings = {"model": model, "DeepSpeed scheduler": job.zero.scheduler if job.zero else None}
+    return {"fixed": fixed, "settings": settings | {f"--{name}": getattr(opts, name) for name in _SETTINGS}}
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Entries that an older release did not record are not compared."""
+    hashed = ("data", "tokenizer", "template", "architecture", "model", "frozen model")
+    return [
+        f"the {name} changed" if name in hashed else f"{name} was {then[name]} and is now {value}"
+        for name, value in now.items()
+        if name in then and then[name] != value
+    ]
+
+
+def vocabulary_hash(job: Job) -> str:
+    return storage.hash_value(job.tokenizer.get_vocab())

@@ -1,0 +1,121 @@
+"""Where a run's numbers go: the terminal, metrics.jsonl, loss.png and wandb. None of them can stop it."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from surefit.base import console, libraries, storage
+from surefit.base.errors import UserError, first_line
+from surefit.job import Job
+from surefit.output.folder import METRICS, PLOT
+
+
+class Monitor:
+    def __init__(self, job: Job, start: int, record: dict[str, Any]) -> None:
+        self.job, self.path = job, job.output_dir / METRICS
+        self.failed: set[str] = set()
+        self.seconds_per_step = 0.0
+        # What was logged after the checkpoint will be logged again.
+        self.rows = [row for row in self._read() if 0 < start >= row["step"]]
+        self._rewrite()
+        self.wandb: Any = None
+        if job.opts.report_to == "wandb":
+            self._start_wandb(record)
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self.bar = Progress(*columns, console=console.out, transient=True, refresh_per_second=1)
+        self.task = self.bar.add_task("", total=job.steps, completed=start)
+        if console.out.is_terminal:
+            self.bar.start()
+
+    @contextmanager
+    def _optional(self, what: str) -> Iterator[None]:
+        try:
+            yield
+            self.failed.discard(what)
+        except Exception as error:
+            if what not in self.failed:
+                cause = f"{error.message}; {error.fix}" if isinstance(error, UserError) else first_line(error)
+                console.warn(f"{what} failed, and training goes on: {cause}")
+            self.failed.add(what)
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+            with suppress(ValueError):  # a kill can tear the last line
+                yield json.loads(line)
+
+    def _rewrite(self) -> None:
+        with self._optional(METRICS):
+            storage.write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
+
+    def _start_wandb(self, record: dict[str, Any]) -> None:
+        with self._optional("wandb"):
+            # Nobody may be there to log in. wandb takes this limit from the environment alone.
+            os.environ.setdefault("WANDB_LOGIN_TIMEOUT", "30")
+            import wandb
+
+            self.wandb = wandb.init(
+                project=wandb.setup().settings.project or "surefit",
+                name=self.job.opts.run_name,
+                id=record["wandb_id"],
+                resume="allow",
+                dir=str(self.job.output_dir),
+                config=record["options"],
+                settings=wandb.Settings(console="off"),
+            )
+            # wandb drops rows whose own step goes back, as it does after a resume.
+            self.wandb.define_metric("*", step_metric="step")
+
+    def advance(self, step: int, seconds: float) -> str:
+        """Move the bar, and return the time left."""
+        self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
+        left = f"{timedelta(seconds=round(self.seconds_per_step * (self.job.steps - step)))} left"
+        self.bar.update(self.task, completed=step, description=left)
+        return left
+
+    def log(self, row: dict[str, Any], line: str) -> None:
+        row = {
+            name: value if math.isfinite(value) else None for name, value in row.items()
+        }  # JSON has no inf
+        self.rows.append(row)
+        console.say(line)
+        if METRICS in self.failed:
+            self._rewrite()
+        else:
+            with self._optional(METRICS), open(self.path, "a") as file:
+                file.write(json.dumps(row) + "\n")
+        if self.wandb:
+            with self._optional("wandb"):
+                self.wandb.log(row)
+
+    def plot(self) -> None:
+        with self._optional(PLOT):
+            libraries.require("it", "matplotlib")
+            from matplotlib.figure import Figure
+
+            figure = Figure(figsize=(7, 4), layout="tight")
+            axes = figure.subplots()
+            for key, label, style in (("loss", "training", "-"), ("eval_loss", "validation", "o-")):
+                if rows := [row for row in self.rows if key in row]:
+                    axes.plot([row["step"] for row in rows], [row[key] for row in rows], style, label=label)
+                    axes.legend()
+            axes.set(xlabel="step", ylabel="loss per token")
+            axes.locator_params("x", integer=True)
+            axes.grid(alpha=0.3)
+            partial = self.path.with_name(f".{PLOT}.partial")
+            figure.savefig(partial, format="png")
+            partial.replace(self.path.with_name(PLOT))
+
+    def close(self, exit_code: int) -> None:
+        if console.out.is_terminal:
+            self.bar.stop()
+        if exit_code:  # a finished run has its plot
+            self.plot()
+        if self.wandb:
+            with self._optional("wandb"):
+                self.wandb.finish(exit_code)

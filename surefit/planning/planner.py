@@ -1,0 +1,244 @@
+"""Estimate the memory of the fullest device from shapes alone.
+
+A step is followed through the moments at which memory can peak, and the largest is the estimate.
+The counts are of live tensors; the allocator's slack and the CUDA context come on top (`reserve`).
+"""
+
+import math
+import re
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from surefit import optim
+from surefit.architectures.families import family_of, why_plain
+from surefit.base.errors import Skip
+from surefit.job import Job
+from surefit.kernels import loss
+from surefit.options import PP, TP, TPU
+from surefit.planning import activations
+from surefit.planning.stages import stage_layers
+
+
+@dataclass(frozen=True)
+class Capacity:
+    size: float
+    name: str
+    accelerator: bool
+
+    @property
+    def reserve(self) -> float:
+        return min(1.5 * 2**30, self.size / 8)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes at the fullest moment of a step."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float = 0
+    loss: float = 0
+
+    @property
+    def peak(self) -> float:
+        return sum(astuple(self))
+
+
+def trainable_parameters(job: Job) -> int:
+    if not job.opts.lora_rank:
+        return job.parameters
+    head = job.skeleton.get_output_embeddings()
+    layers = [m for m in job.skeleton.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
+    return job.opts.lora_rank * sum(sum(layer.weight.shape) for layer in layers)
+
+
+def host_bytes(job: Job, accelerator: bool = False) -> float:
+    """What one rank keeps in host memory when ZeRO offloads."""
+    if not job.zero:
+        return 0
+    zero, size, total = job.zero, activations.sizes_of(job).weight, 0.0
+
+    def buffer(count: float, each: int, pinned: bool) -> float:
+        """torch rounds each block of pinned memory up to a power of two."""
+        is_rounded = pinned and accelerator and count
+        return 2 ** math.ceil(math.log2(count * each)) if is_rounded else count * each
+
+    if zero.offloads("optimizer"):
+        own = trainable_parameters(job) / job.devices
+        pinned = zero.get("zero_optimization.offload_optimizer.pin_memory") is not False
+        group = (zero.get("zero_optimization.sub_group_size") or 1e9) if zero.stage == 3 else own
+        whole_groups, rest = divmod(own, group)
+        master_weights = whole_groups * buffer(group, 4, pinned) + buffer(rest, 4, pinned)
+        gradient_sum = buffer(own, 4 if zero.accumulates_in_float32 and zero.stage == 3 else size, pinned)
+        staging = buffer(own, size, pinned and zero.stage < 3)
+        total += 2 * master_weights + 8 * own + gradient_sum + staging  # their gradients, and Adam's moments
+    if zero.offloads("param"):
+        total += buffer(job.parameters / job.devices, size, pinned=True)
+    return total
+
+
+def estimate(job: Job, accelerator: bool) -> Estimate:
+    if not len(job.train):
+        raise Skip("the data has no target")
+    if not all(
+        hasattr(job.sizes, name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")
+    ):
+        raise Skip(f"the planner knows transformers only, and not {job.config.model_type}")
+    stages = [range(job.sizes.num_hidden_layers)]
+    if job.opts.script == PP:
+        if not family_of(job.config) or job.devices > len(stages[0]):
+            raise Skip("the layout is not possible")
+        stages = stage_layers(job, job.devices)
+    moments = []
+    for index, layers in enumerate(stages):
+        in_flight = min(len(stages) - index, job.opts.gradient_accumulation_steps)  # under 1F1B
+        moments += _moments(job, _share(job, layers), in_flight, accelerator)
+    return max(moments, key=lambda moment: moment.peak)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One device's part of the model, in parameters."""
+
+    layers: int
+    split: int  # the ranks among which each matrix is divided
+    block: float
+    embedding: float  # 0 on a stage without it; likewise the head
+    head: float
+    tied: bool  # whether those two are one tensor here
+    held: float
+    trained: float
+    largest: float  # of the trained tensors
+
+
+def _share(job: Job, layers: range) -> Share:
+    shape, model = job.sizes, job.skeleton
+    split = job.model_parallel if job.opts.script in (TP, TPU) else 1
+    table = shape.vocab_size * shape.hidden_size / split
+    embedding, head = table * (layers.start == 0), table * (layers.stop == shape.num_hidden_layers)
+    tied = bool(model.all_tied_weights_keys and embedding and head)
+    in_blocks = [p.numel() / split for name, p in model.named_parameters() if re.search(r"\.\d+\.", name)]
+    positions = sum(p.numel() for name, p in model.named_parameters() if ".wpe." in name and embedding)
+    block = sum(in_blocks) / shape.num_hidden_layers
+    held = block * len(layers) + embedding + head * (not tied) + positions
+    trained, largest = (
+        (trainable_parameters(job), 0) if job.opts.lora_rank else (held, max(embedding, head, *in_blocks))
+    )
+    return Share(len(layers), split, block, embedding, head, tied, held, trained, largest)
+
+
+def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[Estimate]:
+    opts, size = job.opts, activations.sizes_of(job)
+    batch, micro_batches = opts.per_device_train_batch_size, opts.gradient_accumulation_steps
+    tokens = batch * job.block_size if opts.script == TPU else job.train.longest_batch(batch)
+
+    # Activations. With checkpointing, a layer keeps only its input, and one layer at a time is recomputed.
+    stream = tokens * job.sizes.hidden_size * size.residual
+    layer = activations.per_layer(job, tokens, share.split, accelerator) + share.block * size.weight_copy
+    per_layer, recomputed = (stream, layer) if opts.gradient_checkpointing else (layer, 0)
+    # The pipeline engine has a buffer for each micro-batch that can arrive from each neighbour.
+    neighbours = (not share.embedding) + (not share.head)
+    buffers = micro_batches * stream * neighbours
+    others = buffers + share.layers * per_layer * (in_flight - 1)
+    kept = others + share.layers * per_layer + (activations.per_norm(job, tokens) if share.head else 0)
+    working = activations.in_backward(job, tokens, share.split)
+
+    # Gradients. They fill up during the backward pass, unless a micro-batch or the engine has left them
+    # there.
+    state, in_update = _zero_state(job, share, accelerator) if job.zero else _state(job, share)
+    is_reserved = micro_batches > 1 or opts.script == TPU or (job.zero and job.zero.stage == 3)
+    start = state if is_reserved else replace(state, gradients=0)
+    fills_up = not (is_reserved or opts.low_memory)
+    head, embedding = (0, 0) if opts.lora_rank else (share.head * size.weight, share.embedding * size.weight)
+    # A tied head's gradient waits for the embedding's, which comes last, and the two are added into a third.
+    waiting = head if share.tied else 0
+    before_embedding = state.gradients + waiting - (embedding if fills_up else 0)
+
+    at_the_loss = replace(start, activations=kept + stream, loss=_at_loss(job, share, tokens))
+    in_last_layer = replace(
+        start, activations=kept + working + recomputed, loss=head if fills_up else waiting
+    )
+    in_first_layer = replace(state, gradients=before_embedding, activations=others + working + layer)
+    in_embedding = replace(
+        state, gradients=before_embedding + embedding + waiting, activations=others + stream
+    )
+    still_kept = kept if opts.low_memory and not share.tied else buffers  # it updates the head at once
+    at_the_update = replace(state, optimizer=state.optimizer + in_update, activations=still_kept)
+    return [at_the_loss, in_last_layer, in_first_layer, in_embedding, at_the_update]
+
+
+def _at_loss(job: Job, share: Share, tokens: int) -> float:
+    opts, size, vocabulary = job.opts, activations.sizes_of(job), job.sizes.vocab_size / share.split
+    batch = opts.per_device_train_batch_size
+    if not share.head:
+        return 0
+    if opts.script == TPU:  # a chunk of each row: logits, probabilities and their gradient
+        return 3 * 4 * batch * min(128, job.block_size) * vocabulary
+    if why_plain(job.config):  # the model's own loss keeps every token's probabilities
+        return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
+    targets = int(np.sort(job.train.sequence_targets)[-batch:].sum())
+    logits = min(targets, loss.CHUNK) * vocabulary * (4 if size.arithmetic == 4 else 6)
+    gradient = (
+        0
+        if opts.lora_rank
+        else 4 * share.head + size.arithmetic * min(vocabulary, loss.TILE) * job.sizes.hidden_size
+    )
+    return (
+        logits
+        + gradient
+        + share.head * 2 * (size.arithmetic == 2)  # its centred copy
+        + targets * job.sizes.hidden_size * (4 + size.residual)
+    )
+
+
+def _state(job: Job, share: Share) -> tuple[Estimate, float]:
+    """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
+    opts, size = job.opts, activations.sizes_of(job)
+    is_adam = opts.optim == "adamw_torch"
+    if opts.script == TPU:  # sharded along the data axis too; the gradients' running sum stands beside them
+        own = share.held / job.data_parallel
+        return Estimate(4 * own + size.arithmetic * share.largest, 8 * own, 8 * own * is_adam), 0
+    weights = share.held * size.weight + 4 * share.trained * bool(opts.lora_rank)
+    gradients = 2 * share.largest * (not share.tied) if opts.low_memory else 4 * share.trained
+    rounding = opts.low_memory * (
+        4 * min(share.largest, optim.ROUNDED_AT_ONCE) + 2 * share.largest * share.tied
+    )
+    return Estimate(weights, gradients, 8 * share.trained * is_adam), 4 * share.largest * (
+        not is_adam
+    ) + rounding
+
+
+def _zero_state(job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
+    """On the CPU, what is offloaded stays in the same memory."""
+    assert job.zero
+    zero, number, trained = job.zero, activations.sizes_of(job).weight, share.trained
+    weights = number * (share.held + trained * bool(job.opts.lora_rank))
+    if zero.stage == 0:  # the update needs float32 gradients, or before it, a flat copy to reduce
+        is_mixed = number < 4
+        in_update = max(4 * trained * is_mixed, number * min(trained, 5e8) * (job.devices > 1))
+        return Estimate(weights, number * trained, (8 + 4 * is_mixed) * trained), in_update
+    config = zero.for_engine(job.sizes.hidden_size, job.devices)["zero_optimization"]
+    bucket = number * config["reduce_bucket_size"]
+    offloaded = zero.offloads("optimizer")
+    own = 0 if accelerator and offloaded else trained / job.devices
+    optimizer, in_update = (12 + 4 * offloaded) * own, 4 * own * (not offloaded)
+    gradients = number * (trained if zero.stage == 1 else own) + bucket
+    if zero.accumulates_in_float32:  # ZeRO-2 keeps this sum on the device, offload or not
+        gradients = 4 * (trained / job.devices if zero.stage == 2 else own) + bucket
+        in_update *= zero.stage == 3  # ZeRO-2 hands it to the optimizer as it is
+    if offloaded and zero.stage < 3:  # staging buffers on the way to the host, and back
+        optimizer += number * (2 * own + share.largest * (1 if accelerator else 2))
+    if zero.stage == 3:
+        optimizer -= 4 * own * (number == 4 and not offloaded)  # float32 weights need no second copy
+        # The last layers stay gathered from the forward pass into the backward pass.
+        reused = min(
+            config.get("stage3_max_live_parameters", 1e9), config.get("stage3_max_reuse_distance", 1e9) / 2
+        )
+        gathered = min(weights, number * (reused + share.head))
+        weights = gathered + (0 if accelerator and zero.offloads("param") else weights / job.devices)
+        in_update -= gathered
+    return Estimate(weights, gradients, optimizer), in_update

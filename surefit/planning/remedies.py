@@ -1,0 +1,90 @@
+"""The least costly change to a command that makes it fit in memory."""
+
+import copy
+import shlex
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import product
+from typing import Any
+
+from surefit import zero_config
+from surefit.base.commands import how_to_run
+from surefit.base.console import gib
+from surefit.base.errors import UsageError
+from surefit.job import Job
+from surefit.options import DEEPSPEED, SINGLE, Options, make_options
+from surefit.planning import planner
+
+Change = tuple[float, dict[str, Any]]  # a cost, and flags to set; None removes a flag
+_NO_ADAM = dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"))
+
+
+def _choices(job: Job, accelerator: bool, has_bf16: bool) -> Iterator[list[Change]]:
+    """Independent choices. What trains the same model costs little; what trains another costs much."""
+    opts = job.opts
+    batch, accumulation = opts.per_device_train_batch_size, opts.gradient_accumulation_steps
+    yield [
+        (
+            1 - size / batch,
+            {
+                "per_device_train_batch_size": size,
+                "gradient_accumulation_steps": accumulation * batch // size,
+            },
+        )
+        for size in range(1, batch)
+        if batch % size == 0
+    ]
+    yield [(2, {"gradient_checkpointing": True})]
+    if accelerator and opts.arithmetic == "float32":
+        yield [(4, {"bf16" if has_bf16 else "fp16": True})]
+    half = "float16" if opts.fp16 or not has_bf16 else "bfloat16"
+    sixteen = {"torch_dtype": half, "fp16" if half == "float16" else "bf16": True}
+    methods: list[Change] = [(32, {"lora_rank": 16} | sixteen)]
+    if opts.script == DEEPSPEED:
+        methods += [
+            (3, {"deepspeed": "ds_configs/zero3.json"}),
+            (8, {"deepspeed": "ds_configs/zero3_offload.json"}),
+        ]
+    else:
+        methods.append((8, {"optim": "adafactor"} | _NO_ADAM))
+    if opts.script == SINGLE and has_bf16:
+        dropped = _NO_ADAM | dict.fromkeys(("optim", "fp16", "max_grad_norm", "gradient_accumulation_steps"))
+        methods.append((16, {"low_memory": True} | dropped))
+    yield methods
+
+
+def _changed(job: Job, flags: dict[str, Any]) -> Job | None:
+    given = {name: getattr(job.opts, name) for name in job.opts.given} | flags
+    changed = copy.copy(job)
+    try:
+        changed.opts = make_options(
+            job.opts.script, {name: value for name, value in given.items() if value is not None}
+        )
+    except UsageError:
+        return None
+    if job.zero and "deepspeed" in flags:
+        offload = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+        json = {"zero_optimization": {"stage": 3} | (offload if "offload" in flags["deepspeed"] else {})}
+        changed.zero = zero_config.ZeroConfig(flags["deepspeed"], json, changed.opts)
+    elif job.zero:
+        changed.opts = replace(changed.opts, **{k: v for k, v in job.zero.honoured.items() if k not in flags})
+        changed.zero = replace(job.zero, opts=changed.opts)
+    return changed
+
+
+def command(opts: Options) -> str:
+    words = how_to_run(opts.script).split()
+    for name in (field.name for field in fields(opts) if field.name in opts.given):
+        value = getattr(opts, name)
+        for each in value if isinstance(value, tuple) else [value]:
+            words.append(f"--{name}" if each is True else f"--{name}={each}")
+    return shlex.join(words)
+
+
+def cheapest(job: Job, room: planner.Capacity, has_bf16: bool = True) -> str:
+    combinations = product(*([(0, {}), *choice] for choice in _choices(job, room.accelerator, has_bf16)))
+    for combination in sorted(combinations, key=lambda changes: sum(cost for cost, _ in changes)):
+        changed = _changed(job, {name: value for _, flags in combination for name, value in flags.items()})
+        if changed and (peak := planner.estimate(changed, room.accelerator).peak) <= room.size - room.reserve:
+            return f"this needs an estimated {gib(peak)}: {command(changed.opts)}"
+    return "no flags make it fit: lower --block_size, or spread it over more devices with train_deepspeed.py"
