@@ -4,20 +4,21 @@
     python diagnose.py [train_X.py] FLAGS    a training command, checked with the trainer's own code
     python diagnose.py --self_test [SCRIPT]  prove on this machine's devices that the scripts train one model
 
+An edited copy of a script is also rehearsed on a tiny twin of the model.
 It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
-import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from surefit import cli, pasted
 from surefit.base import cluster
-from surefit.base.errors import Skip, UsageError, UserError
+from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.flags import flag, read_flags
-from surefit.options import SINGLE, TPU, Options
+from surefit.layouts import Layout
+from surefit.options import Options
 from surefit.pasted import script_of as script_of  # released under this name
 
 
@@ -30,10 +31,11 @@ class Flags(Options):
     self_test: bool = flag(
         False, "Diagnosis", "run the scripts on tiny models, and compare with transformers"
     )
+    rehearse: bool = flag(False, "Diagnosis", "run the script on a tiny twin; always, if it was edited")
 
 
 class SelfTest(NamedTuple):
-    paths: dict[str, Path]  # the file to test alone, by the script that it is or is a copy of
+    paths: dict[Layout, Path]  # the file to test alone
     ranks: int | None
 
 
@@ -42,25 +44,32 @@ class Request(NamedTuple):
     as_json: bool
     gpu_memory: float | None
     self_test: SelfTest | None = None
+    rehearse: bool = False
+    broken: Finding | None = None  # if the script cannot even say which flags it takes
 
 
 def read_request(argv: list[str]) -> Request:
-    """Take a training command as it is, launcher and all. Its variables take effect in this process."""
-    command = pasted.read(argv, {"json": 0, "self_test": 0, "gpu_memory": 1})
-    os.environ.update(command.variables)
-    given = read_flags(Flags, command.flags, "diagnose.py", __doc__ or "")
+    """Take a training command as it is, launcher and all."""
+    try:
+        command = pasted.read(argv, {"json": 0, "self_test": 0, "rehearse": 0, "gpu_memory": 1})
+    except UserError as error:
+        if error.check != "rehearsal":
+            raise
+        return Request(None, "--json" in argv, None, broken=error.finding())
+    own = command.declared_options
+    flags = Flags if own is Options else make_dataclass("Flags", [], bases=(own, Flags), frozen=True)
+    given = read_flags(flags, command.flags, "diagnose.py", __doc__ or "")
     as_json = given.pop("json", False)
     if given.pop("self_test", False):
         ranks = given.pop("nproc_per_node", command.ranks)
         if given:
-            raise UsageError(
-                f"--self_test brings its own model and data, and takes no --{min(given)}", "drop it"
-            )
-        paths = {command.script: Path(command.path or "")} if command.script else {}
+            message = f"--self_test brings its own model and data, and takes no --{min(given)}"
+            raise UsageError(message, "drop it")
+        paths = {command.layout: Path(command.source.path)} if command.source else {}
         return Request(None, as_json, None, SelfTest(paths, ranks))
-    gpu_memory = given.pop("gpu_memory", None)
-    opts = command.options(given) if given or command.script or gpu_memory else None
-    return Request(opts, as_json, gpu_memory)
+    names_a_run = bool(given or command.source)
+    gpu_memory, rehearse = given.pop("gpu_memory", None), given.pop("rehearse", False)
+    return Request(command.options(given) if names_a_run else None, as_json, gpu_memory, rehearse=rehearse)
 
 
 def read_command(argv: list[str]) -> tuple[Options | None, bool, float | None]:
@@ -89,19 +98,19 @@ from surefit.planning import planner
 
 
 def count_devices(opts: Options, planning: bool) -> int:
-    if opts.script == TPU:
+    if opts.layout.on_jax:
         from surefit.tpu.devices import device_count
 
         return 8 if planning else device_count()  # a plan is for one TPU VM
-    if opts.script == SINGLE:
+    if not opts.layout.starts_ranks:
         return 1
     return opts.machines * cluster.count_ranks(opts, opts.machines)
 
 
-def diagnose(opts: Options, gpu_memory: float | None) -> Diagnosis:
+def diagnose(opts: Options, gpu_memory: float | None, rehearse: bool = False) -> Diagnosis:
     result = Diagnosis()
     try:
-        cli.require_libraries(opts.script)
+        cli.require_libraries(opts.layout)
         cli.require_features(opts)
         job = Job(opts, devices=count_devices(opts, planning=gpu_memory is not None))
     except UserError as error:
@@ -127,6 +136,23 @@ def diagnose(opts: Options, gpu_memory: float | None) -> Diagnosis:
         result.report.add(checks.skipped(checks.probes_for(job), str(reason)))
     except UserError as error:
         result.report.add(checks.Report([error.finding()]))
+    if rehearse or opts.is_edited:
+        # A twin needs neither the real weights nor the room for them.
+        spared = {
+            "memory",
+            "host-memory",
+            "disk-space",
+            "output-dir",
+            "missing-weights",
+            "tokenizer-mismatch",
+        }
+        errors = [each.id for each in result.report.findings if each.severity == "error"]
+        blocking = [name for name in errors if name not in spared]
+        result.report.add(
+            checks.skipped(["rehearsal"], f"{blocking[0]} must be mended first")
+            if blocking
+            else checks.rehearse(job)
+        )
     return result
 
 
@@ -156,16 +182,23 @@ def run_model(job: Job, result: Diagnosis) -> None:
 
 
 def main(
-    opts: Options | None, as_json: bool, gpu_memory: float | None, self_test: SelfTest | None = None
+    opts: Options | None,
+    as_json: bool,
+    gpu_memory: float | None,
+    self_test: SelfTest | None = None,
+    rehearse: bool = False,
+    broken: Finding | None = None,
 ) -> int:
-    if self_test:
+    if broken:
+        result = Diagnosis(checks.Report([broken]))
+    elif self_test:
         from surefit.selftest import report
 
         with redirect_stdout(sys.stderr if as_json else sys.stdout):  # it shows each line as it goes
             result = report.self_test(*self_test)
     else:
         with redirect_stdout(sys.stderr):  # libraries print too
-            result = diagnose(opts, gpu_memory) if opts else diagnosis.of_machine()
+            result = diagnose(opts, gpu_memory, rehearse) if opts else diagnosis.of_machine()
     if as_json:
         print(json.dumps(result.as_json(), default=float))
     elif not self_test:

@@ -7,17 +7,17 @@ Plain python and torchrun work too. Without --deepspeed it uses ZeRO-3. The same
 stopped run.
 """
 
-from surefit import cli
+from surefit import cli, layouts
+from surefit.options import Options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start("train_deepspeed.py", __doc__)
+    command_line = cli.start(layouts.ZERO, __doc__, Options)
 
 import deepspeed
 import torch
 
 from surefit import distributed, forward, optim, zero
 from surefit.data.batches import MicroBatch
-from surefit.options import Options
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
 

@@ -8,10 +8,11 @@ It starts its own ranks; torchrun works too. The accumulation steps are the pipe
 the more there are, the less the stages wait. The same command resumes a stopped run.
 """
 
-from surefit import cli
+from surefit import cli, layouts
+from surefit.options import Options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start("train_pp.py", __doc__)
+    command_line = cli.start(layouts.PIPELINE_PARALLEL, __doc__, Options)
 
 import math
 from collections.abc import Iterable
@@ -21,7 +22,6 @@ from torch.distributed.pipelining import Schedule1F1B
 
 from surefit import distributed, forward, models, optim, pipeline
 from surefit.data.batches import MicroBatch
-from surefit.options import Options
 from surefit.planning.stages import stage_layers
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run

@@ -6,16 +6,16 @@
 The same command resumes a stopped run. `python diagnose.py` with the same flags checks it first.
 """
 
-from surefit import cli
+from surefit import cli, layouts
+from surefit.options import Options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start("train_single.py", __doc__)
+    command_line = cli.start(layouts.ONE_DEVICE, __doc__, Options)
 
 import torch
 
 from surefit import forward, models, optim
 from surefit.data.batches import MicroBatch
-from surefit.options import Options
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
 from surefit.state import State

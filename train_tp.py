@@ -7,10 +7,11 @@ It starts its own ranks; torchrun works too. With a smaller --tensor_parallel_si
 are data parallel. The same command resumes a stopped run.
 """
 
-from surefit import cli
+from surefit import cli, layouts
+from surefit.options import Options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start("train_tp.py", __doc__)
+    command_line = cli.start(layouts.TENSOR_PARALLEL, __doc__, Options)
 
 import math
 
@@ -19,7 +20,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from surefit import distributed, forward, models, optim, tensor_parallel
 from surefit.data.batches import MicroBatch
-from surefit.options import Options
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
 

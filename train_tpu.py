@@ -7,10 +7,11 @@ Run the same command on every host. With --model_name_or_path it fine-tunes. The
 resumes a stopped run, on another mesh too.
 """
 
-from surefit import cli
+from surefit import cli, layouts
+from surefit.options import Options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start("train_tpu.py", __doc__)
+    command_line = cli.start(layouts.JAX_MESH, __doc__, Options)
 
 from collections.abc import Iterable
 from functools import partial
@@ -23,7 +24,6 @@ from flax import nnx
 from jax import Array
 
 from surefit.data.batches import MicroBatch
-from surefit.options import Options
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
 from surefit.tpu import attention, devices, sharding

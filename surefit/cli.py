@@ -6,18 +6,26 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from dataclasses import replace
+from typing import NoReturn, TypeVar, cast
 
+from surefit import layouts
 from surefit.base import libraries
 from surefit.base.errors import UsageError, UserError, first_line
 from surefit.base.flags import read_flags
-from surefit.options import DEEPSPEED, PP, SINGLE, TP, TPU, Options, make_options
+from surefit.base.source import Source
+from surefit.layouts import Layout
+from surefit.options import Options, make_options
 
 try:
     from surefit.base import console, launch
 except ModuleNotFoundError:  # a clone, on a Python that has too little even to show a message our way
     _install = libraries.install_command(*libraries.lacking(*libraries.ESSENTIAL))
     sys.exit(str(UserError("surefit needs libraries that this Python lacks", _install)))
+
+
+ASKING = "_surefit_is_only_asking"  # set among a script's globals by diagnose.py
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def set_up() -> None:
@@ -34,21 +42,40 @@ def set_up() -> None:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
-def start(script: str, about: str | None) -> Options:
-    """Read the command line. A multi-process script that has no ranks yet starts them and exits with them."""
+class Declaration(BaseException):
+    """What a script tells `start`. It is raised, in place of starting, for whoever is only asking."""
+
+    def __init__(self, layout: Layout, options: type[Options]) -> None:
+        self.layout, self.options = layout, options
+
+
+def start(script: str | Layout, about: str | None, options: type[OptionsT] = Options) -> OptionsT:  # type: ignore[assignment]
+    """Read the command line. A multi-process script that has no ranks yet starts them and exits with them.
+
+    `options` may be a subclass of Options, whose new fields become flags.
+    """
+    layout, caller = layouts.of(script), sys._getframe(1).f_globals
+    if caller.get(ASKING):
+        raise Declaration(layout, options)
     set_up()
     with messages():
-        opts = make_options(script, read_flags(Options, sys.argv[1:], script, about or ""))
-        require_libraries(script)
+        if "__dataclass_fields__" not in vars(options):
+            raise UserError(
+                f"the fields of {options.__name__} are no flags", "put @dataclass(frozen=True) above it"
+            )
+        opts = make_options(layout, read_flags(options, sys.argv[1:], layout.script, about or ""), options)
+        if os.path.isfile(path := caller.get("__file__", "")):
+            opts = replace(opts, source=Source.of(path))
+        require_libraries(layout)
         require_features(opts)
-        if script in (TP, PP, DEEPSPEED):
+        if layout.starts_ranks:
             launch.ensure_ranks(opts)
-    return opts
+    return cast(OptionsT, opts)
 
 
-def require_libraries(script: str) -> None:
-    engine = {DEEPSPEED: ("deepspeed",), TPU: libraries.JAX}.get(script, ())
-    libraries.require(script, *libraries.ESSENTIAL, *engine)
+def require_libraries(script: str | Layout) -> None:
+    layout = layouts.of(script)
+    libraries.require(layout.script, *libraries.ESSENTIAL, *libraries.OF_FRAMEWORK[layout.framework])
 
 
 def require_features(opts: Options) -> None:
@@ -59,7 +86,7 @@ def require_features(opts: Options) -> None:
         libraries.require("--report_to wandb", "wandb")
 
 
-def run(train: Callable[[Options], None], opts: Options) -> None:
+def run(train: Callable[[OptionsT], None], opts: OptionsT) -> None:
     with messages(_memory_advice(opts)):
         train(opts)
 
@@ -96,16 +123,16 @@ def _out_of_memory(error: BaseException | None) -> bool:
 
 
 def _memory_advice(opts: Options) -> str:
-    batch = opts.per_device_train_batch_size
+    batch, layout = opts.per_device_train_batch_size, opts.layout
     remedies = {
         "--gradient_checkpointing": not opts.gradient_checkpointing,
         f"--per_device_train_batch_size 1 --gradient_accumulation_steps "
         f"{batch * opts.gradient_accumulation_steps}": batch > 1 and not opts.low_memory,
         "--per_device_eval_batch_size 1": opts.per_device_eval_batch_size > batch,
-        "--optim adafactor": opts.optim != "adafactor" and opts.script != DEEPSPEED,
-        "--deepspeed ds_configs/zero3_offload.json": opts.script == DEEPSPEED,
-        "--lora_rank 16": opts.script in (SINGLE, DEEPSPEED) and not (opts.lora_rank or opts.low_memory),
-        "--low_memory": opts.script == SINGLE and not (opts.lora_rank or opts.low_memory),
+        "--optim adafactor": opts.optim != "adafactor" and not layout.on_deepspeed,
+        "--deepspeed ds_configs/zero3_offload.json": layout.on_deepspeed,
+        "--lora_rank 16": "lora_rank" in layout.honours and not (opts.lora_rank or opts.low_memory),
+        "--low_memory": "low_memory" in layout.honours and not (opts.lora_rank or opts.low_memory),
         "a smaller --block_size": True,
     }
     helpful = "; ".join(remedy for remedy, applies in remedies.items() if applies)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -19,14 +20,16 @@ from surefit.data.batches import MicroBatch, Split, all_documents, first_documen
 from surefit.data.cache import Cache, open_cache
 from surefit.data.files import find_data
 from surefit.data.templates import Template
-from surefit.options import DEEPSPEED, PP, TP, Options
+from surefit.options import Options
+
+REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 
 
 class Job:
     def __init__(self, opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> None:
         self.ranks, self.devices = ranks, devices or ranks.size
         self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
-        self.zero = zero_config.read(opts, self.devices) if opts.script == DEEPSPEED else None
+        self.zero = zero_config.read(opts, self.devices) if opts.layout.on_deepspeed else None
         self.opts = opts = self.zero.opts if self.zero else opts
         self.output_dir = Path(opts.output_dir).expanduser()
         self.notes: list[Finding] = []  # from reading the data
@@ -59,7 +62,9 @@ class Job:
         self.positions = pretrained.trained_positions(self.config)
         self.block_size = opts.block_size or min(1024, self.positions or 1024)
 
-        self.model_parallel = opts.tensor_parallel_size or (self.devices if opts.script in (TP, PP) else 1)
+        self.model_parallel = opts.tensor_parallel_size or (
+            self.devices if opts.layout.splits_model and not opts.layout.on_jax else 1
+        )
         self.data_parallel = max(1, self.devices // self.model_parallel)
         self.global_batch = (
             opts.per_device_train_batch_size * opts.gradient_accumulation_steps * self.data_parallel
@@ -141,7 +146,8 @@ class Job:
         assert self.validation is not None
         size = self.opts.per_device_eval_batch_size
         share = () if data_rank is None else (data_rank, self.data_parallel)
-        return self.validation.micro_batches(np.arange(len(self.validation)), size, *share)
+        sequences = np.arange(len(self.validation))[: 2 if REHEARSING in os.environ else None]
+        return self.validation.micro_batches(sequences, size, *share)
 
     def step_seed(self, step: int, stream: int = 0) -> int:
         """Dropout is seeded anew at each step, so a resumed run needs no saved random state."""

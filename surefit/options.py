@@ -1,17 +1,19 @@
 """The flags that every training script takes."""
 
 import codecs
+import json
 import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+from surefit import layouts
 from surefit.base.commands import how_to_run
 from surefit.base.errors import UsageError
-from surefit.base.flags import flag
+from surefit.base.flags import flag, flags_of, internal
+from surefit.base.source import Source
+from surefit.layouts import Layout
 
-SINGLE, TP, PP = "train_single.py", "train_tp.py", "train_pp.py"
-DEEPSPEED, TPU = "train_deepspeed.py", "train_tpu.py"
-SCRIPTS = (SINGLE, TP, PP, DEEPSPEED, TPU)
+SINGLE, TP, PP, DEEPSPEED, TPU = SCRIPTS = tuple(layout.script for layout in layouts.ALL)
 TEMPLATES = ("chat", "alpaca", "koalpaca", "raw")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
@@ -21,13 +23,14 @@ CHECK_IDS = (
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
     "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
+    "rehearsal",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Options:
-    script: str = SINGLE
-    given: frozenset[str] = frozenset()  # the flags that the user typed
+    script: str = internal(SINGLE)
+    given: frozenset[str] = internal(frozenset())  # the flags that the user typed
 
     model_name_or_path: str | None = flag(None, "Model", "pretrained model: a Hub name or a folder")
     tokenizer_name: str | None = flag(None, "Model", "tokenizer, if not the model's own")
@@ -145,12 +148,37 @@ class Options:
     local_rank: int = flag(-1, "Accepted", "set by the deepspeed launcher", low=-1)
 
     # New fields go last, so that positional arguments keep their meaning.
-    machines: int = 1  # as a command given to diagnose.py tells its launcher
+    machines: int = internal(1)  # as a command given to diagnose.py tells its launcher
+    declared: Layout | None = internal(None)
+    source: Source | None = internal(None)
     model_revision: str | None = flag(None, "Model", "its branch, tag or commit on the Hub (default: main)")
     save_minutes: float | None = flag(
         None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
     )
     tf32: bool = flag(False, "Memory", "float32 products in TF32, on GPUs that have it")
+
+    @property
+    def layout(self) -> Layout:
+        return self.declared or layouts.of(self.script)
+
+    @property
+    def is_edited(self) -> bool:
+        return self.source is not None and self.source.is_edited
+
+    def values(self) -> dict[str, Any]:
+        """Every flag, as JSON can hold it."""
+        return json.loads(
+            json.dumps({name: getattr(self, name) for name in flags_of(type(self))}, default=str)
+        )
+
+    def typed(self) -> dict[str, Any]:
+        """The flags that the user gave."""
+        return {name: getattr(self, name) for name in flags_of(type(self)) if name in self.given}
+
+    def with_flags(self, given: dict[str, Any]) -> "Options":
+        """The same script under another command line."""
+        changed = make_options(self.layout, given, type(self))
+        return replace(changed, source=self.source, machines=self.machines)
 
     def revision_of(self, name: str | None) -> str | None:
         """`--model_revision` is the model's, and holds for the config and tokenizer that come with it."""
@@ -161,33 +189,23 @@ class Options:
         return "float16" if self.fp16 else "bfloat16" if self.bf16 or self.low_memory else "float32"
 
 
-_ONLY_IN = {
-    "nproc_per_node": (TP, PP, DEEPSPEED),
-    "tensor_parallel_size": (TP, TPU),
-    "deepspeed": (DEEPSPEED,),
-    "lora_rank": (SINGLE, DEEPSPEED),
-    "low_memory": (SINGLE,),
-    "fp16": (SINGLE, TP, PP, DEEPSPEED),
-    "tf32": (SINGLE, TP, PP, DEEPSPEED),
-    "torch_compile": (SINGLE, TP, PP, DEEPSPEED),
-}
-
-
-def make_options(script: str, given: dict[str, Any]) -> Options:
+def make_options(script: str | Layout, given: dict[str, Any], options: type[Options] = Options) -> Options:
     """Options from typed flags. A flag that cannot be honoured is refused, never ignored."""
     # The two name the same thing, so the later one wins, as it does for a repeated flag.
     earlier = [name for name in given if name in ("train_file", "dataset_name")][:-1]
     given = {name: value for name, value in given.items() if name not in earlier}
-    opts = Options(script=script, given=frozenset(given), **given)
+    layout = layouts.of(script)
+    opts = options(script=layout.script, declared=layout, given=frozenset(given), **given)
     if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
         raise UsageError(
             "a model and data are needed",
-            f"{how_to_run(script)} --model_name_or_path EleutherAI/pythia-70m "
+            f"{how_to_run(layout.script)} --model_name_or_path EleutherAI/pythia-70m "
             "--train_file examples/lighthouse.jsonl --output_dir runs/first",
         )
-    for name, scripts in _ONLY_IN.items():
-        if getattr(opts, name) and script not in scripts:
-            raise UsageError(f"{script} cannot honour --{name}", f"drop it, or use {' or '.join(scripts)}")
+    for name in dict.fromkeys(name for each in layouts.ALL for name in each.honours):
+        if getattr(opts, name) and name not in layout.honours:
+            others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
+            raise UsageError(f"{layout.script} cannot honour --{name}", f"drop it, or use {others}")
     _refuse_contradictions(opts)
     if opts.eval_steps and "eval_strategy" not in given:
         opts = replace(opts, eval_strategy="steps")

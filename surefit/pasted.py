@@ -3,16 +3,23 @@
 import argparse
 import os
 import re
+import runpy
 import shlex
+import sys
+import traceback
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from surefit.base import cluster
+from surefit import cli, layouts
+from surefit.base import cluster, processes, shipped
 from surefit.base.commands import installed_name
-from surefit.base.errors import UsageError
+from surefit.base.errors import UsageError, UserError
 from surefit.base.flags import Parser
-from surefit.options import SCRIPTS, SINGLE, TPU, Options, make_options
+from surefit.base.source import Source
+from surefit.layouts import Layout
+from surefit.options import SCRIPTS, Options, make_options
 
 _LAUNCHERS = {
     "torchrun": "torchrun",
@@ -26,40 +33,65 @@ _WRAPPERS = r"python[\d.]*|nohup|env|time|exec|-[uBOm]"
 @dataclass
 class Command:
     flags: list[str]
-    script: str | None = None  # which of ours it is, or is a copy of
-    path: str | None = None  # as it was named
+    source: Source | None = None  # of the script, if the command names one
+    layout: Layout = layouts.ONE_DEVICE
+    declared_options: type[Options] = Options
     variables: dict[str, str] = field(default_factory=dict)
     machines: int = 1
     ranks: int | None = None  # on each machine, if the launcher is told
 
     def options(self, given: dict[str, Any]) -> Options:
         """From the script's flags, and the ranks that its launcher would start."""
-        script = self.script or SINGLE
-        if self.ranks and (self.ranks > 1 or script not in (SINGLE, TPU)):
+        if self.ranks and (self.ranks > 1 or self.layout.starts_ranks):
             given = {"nproc_per_node": self.ranks} | given
             is_alone = self.ranks * self.machines == 1  # a lone rank starts the rest
             if given["nproc_per_node"] != self.ranks and not is_alone:
                 raise cluster.disagreement(given["nproc_per_node"], self.ranks)
-        return replace(make_options(script, given), machines=self.machines)
+        opts = make_options(self.layout, given, self.declared_options)
+        return replace(opts, machines=self.machines, source=self.source)
+
+
+def _trainer_file(word: str) -> Path | None:
+    """A user's file that starts as a trainer does, or ours by its name or its installed command."""
+    path = Path(word)
+    if path.suffix == ".py" and os.path.isfile(path) and b"cli.start(" in path.read_bytes():
+        return path
+    ours = (script for script in SCRIPTS if path.name in (script, installed_name(script)))
+    return next(map(shipped.script, ours), None)
+
+
+def _declaration(path: Path) -> cli.Declaration:
+    """Run the script as far as its call of `cli.start`, which comes before its slow imports."""
+    sys.path.append(str(path.absolute().parent))  # for modules beside it
+    try:
+        with redirect_stdout(sys.stderr):
+            runpy.run_path(str(path), {cli.ASKING: True}, "__main__")
+    except cli.Declaration as declaration:
+        return declaration
+    except Exception as error:
+        cause = processes.cause(traceback.format_exc(), 1, str(path))
+        raise UserError(f"{path} fails as it starts: {cause}", "mend that line", "rehearsal") from error
+    finally:
+        sys.path.pop()
+    raise UserError(f"{path} never calls cli.start", "keep the start of the script that it was copied from")
 
 
 def script_of(word: str) -> str | None:
-    """Which trainer this is: by its name, as an installed command, or as a user's copy of it."""
-    path = Path(word)
-    for script in SCRIPTS:
-        if path.name in (script, installed_name(script)):
-            return script
-    source = path.read_bytes() if path.suffix == ".py" and os.path.isfile(path) else b""
-    return next((script for script in SCRIPTS if f'cli.start("{script}"'.encode() in source), None)
+    """Which of our trainers this is, or is a copy of."""
+    path = _trainer_file(word)
+    return _declaration(path).layout.script if path else None
 
 
 def read(argv: list[str], own: dict[str, int]) -> Command:
-    """`own` are the flags that may stand anywhere, each with the number of its values."""
+    """The command's variables take effect in this process.
+
+    `own` are the flags that may stand anywhere in it, each with the number of its values.
+    """
     words = _unquoted(argv)
-    at = next((index for index, word in enumerate(words) if script_of(word)), None)
+    at = next((index for index, word in enumerate(words) if _trainer_file(word)), None)
     if at is None:
         return Command(argv)
-    command = Command([], script_of(words[at]), words[at])
+    command = Command([])
     launchers: dict[str, list[str]] = {}
     arguments = command.flags  # of the latest launcher, once there is one
     before = iter(words[:at])
@@ -80,6 +112,14 @@ def read(argv: list[str], own: dict[str, int]) -> Command:
     for launcher, arguments in launchers.items():
         {"torchrun": _torchrun, "deepspeed": _deepspeed, "srun": _srun}[launcher](command, arguments)
     command.flags += words[at + 1 :]
+    os.environ.update(command.variables)  # before the script can import torch
+    path = cast(Path, _trainer_file(words[at]))
+    declared = _declaration(path)
+    command.source, command.layout, command.declared_options = (
+        Source.of(path),
+        declared.layout,
+        declared.options,
+    )
     return command
 
 
@@ -91,9 +131,9 @@ def _unquoted(argv: list[str]) -> list[str]:
                 inner = shlex.split(word.replace("\\\n", " "))
             except ValueError:
                 continue
-            if any(map(script_of, inner)):
+            if any(map(_trainer_file, inner)):
                 return [*argv[:index], *inner, *argv[index + 1 :]]
-        if script_of(word):
+        if _trainer_file(word):
             break
     return argv
 

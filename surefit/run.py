@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -85,7 +84,7 @@ class Run:
                 or uuid.uuid4().hex[:12],
                 "identity": identity(self.job),
                 "vocabulary": vocabulary_hash(self.job),
-                "options": {name: value for name, value in asdict(self.job.opts).items() if name != "given"},
+                "options": {"script": self.job.opts.script} | self.job.opts.values(),
                 "versions": versions(),
             }
             self._update_record()

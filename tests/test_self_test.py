@@ -11,9 +11,10 @@ import pytest
 import torch
 from running import ROOT, command, run
 
-from surefit.base import machine
+from surefit.base import machine, processes
+from surefit.layouts import ONE_DEVICE, TENSOR_PARALLEL
 from surefit.options import SCRIPTS, SINGLE, TP
-from surefit.selftest import cases, compare, processes, report
+from surefit.selftest import cases, compare, report
 from surefit.selftest.bench import Bench
 
 pytestmark = pytest.mark.slow
@@ -65,7 +66,7 @@ def test_attention_that_leaks_between_documents_fails_the_script_and_the_kernel(
     source = "surefit/kernels/attention.py"
     edited(source, 'x.split(kwargs["documents"].lengths, 2)', "[x]", source)
     bench = Bench(tmp_path, {})
-    monkeypatch.setattr(bench, "path", lambda script: shutil.copy(ROOT / script, tmp_path))
+    monkeypatch.setattr(bench, "path", lambda layout: shutil.copy(ROOT / layout.script, tmp_path))
     script, kernel = attempt(bench, SINGLE, "attention per document")
     assert script["status"] == "failed" and "the loss at step 1" in script["detail"]
     assert kernel["status"] == "failed" and "keeps the documents apart" in kernel["detail"]
@@ -74,12 +75,12 @@ def test_attention_that_leaks_between_documents_fails_the_script_and_the_kernel(
 def test_a_crash_names_its_line_and_a_hang_ends_with_its_ranks(tmp_path, monkeypatch):
     crash = edited(ROOT / SINGLE, "        run.finish()", "        run.finnish()")
     line = crash.read_text().splitlines().index("        run.finnish()") + 1
-    (failed,) = attempt(Bench(tmp_path, {SINGLE: crash}), SINGLE)
+    (failed,) = attempt(Bench(tmp_path, {ONE_DEVICE: crash}), SINGLE)
     assert re.fullmatch(rf"AttributeError: .*finnish.* \(mine.py, line {line}\)", failed["detail"])
 
     monkeypatch.setattr(processes, "TIME_LIMIT", 10)
     hang = edited(ROOT / TP, "import math\n", "import time\nprint('stuck')\ntime.sleep(600)\n", "hang.py")
-    (failed,) = attempt(Bench(tmp_path, {TP: hang}), TP)
+    (failed,) = attempt(Bench(tmp_path, {TENSOR_PARALLEL: hang}), TP)
     assert failed["detail"] == "no end within 10 s; the last output was: stuck"
     commands = [process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])]
     assert not any(str(hang.absolute()) in words for words in commands)

@@ -34,7 +34,7 @@ from safetensors.torch import load_file
 import diagnose
 from surefit import forward, models, schedule
 from surefit.base.errors import UsageError
-from surefit.base.flags import read_flags
+from surefit.base.flags import flags_of, read_flags
 from surefit.generation.options import GenerateOptions
 from surefit.options import SCRIPTS, Options
 from surefit.run import Run
@@ -75,7 +75,11 @@ def test_flags_that_cannot_be_honoured(flags, message):
 def number_flags(kind):
     hints = typing.get_type_hints(kind)
     is_number = lambda hint: bool({int, float} & {hint, *typing.get_args(hint)})  # noqa: E731
-    return [field for field in dataclasses.fields(kind) if field.metadata and is_number(hints[field.name])]
+    return [
+        field
+        for field in dataclasses.fields(kind)
+        if field.name in flags_of(kind) and is_number(hints[field.name])
+    ]
 
 
 @pytest.mark.parametrize("kind", [diagnose.Flags, GenerateOptions])

@@ -2,15 +2,23 @@
 
 import os
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from surefit.base import machine
 from surefit.base.console import counted, gib
 from surefit.base.errors import UserError
-from surefit.options import Options
 
 RANK_BYTES = 1 << 29  # about what a process holds once it has imported torch and transformers
 RANKS_PER_CORE = 8
+
+
+class Asked(Protocol):
+    """The flags that say how many ranks to start."""
+
+    @property
+    def nproc_per_node(self) -> int | None: ...
+    @property
+    def tensor_parallel_size(self) -> int | None: ...
 
 
 class Place(NamedTuple):
@@ -30,7 +38,7 @@ def _refusal(message: str, fix: str) -> UserError:
     return UserError(message, fix, "parallel-layout")
 
 
-def count_ranks(opts: Options, machines: int = 1) -> int:
+def count_ranks(opts: Asked, machines: int = 1) -> int:
     """On each machine. The launcher starts this many, and diagnose.py plans for as many."""
     on_cpu = opts.tensor_parallel_size if machines == 1 else None
     return opts.nproc_per_node or len(machine.gpus()) or on_cpu or 1

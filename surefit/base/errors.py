@@ -45,6 +45,14 @@ class Skip(Exception):
     """A check cannot run, for this reason. It is listed as skipped, and never counts as passed."""
 
 
+class Failed(AssertionError):
+    """What was to be shown does not hold, for this reason."""
+
+
+class TimedOut(Failed):
+    """A process did not end in time."""
+
+
 def collapsed_loss_scale(scale: float) -> UserError:
     return UserError(
         f"the loss scale collapsed: gradients still overflow at {scale:g}; earlier checkpoints are kept",

@@ -6,7 +6,8 @@ import difflib
 import math
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from surefit import __version__
@@ -29,6 +30,29 @@ def flag(
     """A dataclass field that is also a flag. Numbers must lie between `low` and `high`."""
     metadata = {"group": group, "help": help, "choices": choices, "low": low, "high": high, "alias": alias}
     return dataclasses.field(default=default, metadata=metadata | {"is_path": is_path})
+
+
+def internal(default: Any) -> Any:
+    """A dataclass field that is no flag."""
+    return dataclasses.field(default=default, metadata={"internal": True})
+
+
+def flags_of(options: type) -> dict[str, Mapping[str, Any]]:
+    """What `flag` was told of each flag. A plain field is one too, and a new default keeps the rest."""
+    own = flag(None, "This script", "", low=-LARGEST).metadata
+    described: dict[str, Mapping[str, Any]] = {}
+    for kind in filter(dataclasses.is_dataclass, reversed(options.__mro__)):
+        for field in dataclasses.fields(kind):
+            described[field.name] = field.metadata or described.get(field.name, own)
+    return {name: about for name, about in described.items() if not about.get("internal")}
+
+
+def as_arguments(values: Mapping[str, Any]) -> list[str]:
+    """The command line that gives these values."""
+    listed = ((name, value if isinstance(value, tuple) else [value]) for name, value in values.items())
+    return [
+        f"--{name}" if each is True else f"--{name}={each}" for name, several in listed for each in several
+    ]
 
 
 class Parser(argparse.ArgumentParser):
@@ -65,24 +89,28 @@ def _local(text: str) -> str:
     return text
 
 
-def _add(group: Any, field: dataclasses.Field, hint: Any) -> None:
-    about = field.metadata
-    kind = next(iter(typing.get_args(hint)), hint)
+def _add(group: Any, field: dataclasses.Field, about: Mapping[str, Any], hint: Any) -> None:
+    arguments = typing.get_args(hint)
+    kind = next(iter(arguments), hint)
+    choices = arguments if typing.get_origin(hint) is typing.Literal else about["choices"]
     settings: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
     if kind is bool:
         settings.update(type=_boolean, nargs="?", const=True, metavar="BOOL")
     elif kind in (int, float):
         settings.update(type=_bounded(kind, about["low"], about["high"]), metavar="N")
-    elif about["choices"]:
-        settings.update(choices=about["choices"])
+    elif choices:
+        settings.update(choices=choices, type=type(choices[0]))
     elif about.get("is_path"):
         settings.update(type=_local, metavar="PATH")
+    elif kind is Path:
+        settings.update(type=Path, metavar="PATH")
     else:
         is_text = field.name.endswith(("prompt", "column", "run_name"))
         settings.update(metavar="TEXT" if is_text else "NAME")
-    if typing.get_origin(hint) is tuple:
+    if typing.get_origin(hint) in (tuple, list):
         settings.update(action="append")
-    default = "" if field.default in (None, ()) or field.default is False else f" (default: {field.default})"
+    is_unset = field.default in (None, (), dataclasses.MISSING) or field.default is False
+    default = "" if is_unset else f" (default: {field.default})"
     names = [f"--{name}" for name in (field.name, about["alias"]) if name]
     group.add_argument(*names, help=(about["help"] + default).replace("%", "%%"), **settings)
 
@@ -104,14 +132,16 @@ def read_flags(options: type, argv: Sequence[str], program: str, about: str) -> 
     )
     parser.add_argument("--version", action="version", version=f"surefit {__version__}")
     hints = typing.get_type_hints(options)
-    fields = [field for field in dataclasses.fields(options) if field.metadata]
-    groups = {name: parser.add_argument_group(name) for name in {f.metadata["group"]: 0 for f in fields}}
-    for field in fields:
-        _add(groups[field.metadata["group"]], field, hints[field.name])
+    described = flags_of(options)
+    titles = dict.fromkeys(details["group"] for details in described.values())
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for field in dataclasses.fields(options):
+        if details := described.get(field.name):
+            _add(groups[details["group"]], field, details, hints[field.name])
     given, unknown = parser.parse_known_args([_underscored(argument) for argument in argv])
     if unknown:
         name = unknown[0].partition("=")[0]
-        near = difflib.get_close_matches(name.lstrip("-"), [field.name for field in fields], n=1)
+        near = difflib.get_close_matches(name.lstrip("-"), described, n=1)
         fix = f"did you mean --{near[0]}?" if near else "--help lists the flags"
         raise UsageError(f"unknown {'flag' if name.startswith('-') else 'argument'} {name}", fix)
     return {name: tuple(value) if isinstance(value, list) else value for name, value in vars(given).items()}

@@ -11,14 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from surefit.base import cluster, console, machine, signals
-from surefit.options import Options
 
 # The folder in which self-started ranks leave their first error. On one machine they meet there too,
 # since a file store opens no port.
 MEETING = "SUREFIT_MEETING"
 
 
-def ensure_ranks(opts: Options) -> None:
+def ensure_ranks(opts: cluster.Asked) -> None:
     """Return in a process that is a rank. In any other, run the ranks and exit as they do."""
     if MEETING in os.environ:
         threading.Thread(target=_end_with_launcher, daemon=True).start()

@@ -1,6 +1,7 @@
 """The files that come with surefit, so that the names in its messages work from any folder."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 FOLDERS = ("ds_configs", "examples")
@@ -14,3 +15,9 @@ def resolve(name: str) -> Path:
         return path
     places = (_PACKAGE / path, _PACKAGE.parent / path)  # installed, and in a clone
     return next(filter(os.path.isfile, places), path)
+
+
+def script(name: str) -> Path:
+    """One of our scripts: the one beside the running script, or else the one beside the package."""
+    found = find_spec(Path(name).stem)
+    return Path(found.origin) if found and found.origin else _PACKAGE.parent / name

@@ -6,7 +6,7 @@ from typing import Any
 
 from surefit.base import console
 from surefit.base.errors import Finding, Skip, UserError
-from surefit.checks import data, hardware, layout, model, probe, settings, tokenizer
+from surefit.checks import data, hardware, layout, model, probe, rehearsal, settings, tokenizer
 from surefit.job import Job
 
 Check = Callable[[Any], Iterable[Finding]]
@@ -76,6 +76,10 @@ def before_loading(job: Job, only: Iterable[str] = BEFORE_LOADING) -> Report:
 
 def after_loading(loaded: probe.Probe) -> Report:
     return _run(AFTER_LOADING, loaded, loaded.job)
+
+
+def rehearse(job: Job) -> Report:
+    return _run({"rehearsal": rehearsal.rehearse}, job, job)
 
 
 def _run(checks: dict[str, Check], subject: Any, job: Job) -> Report:

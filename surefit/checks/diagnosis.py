@@ -71,7 +71,8 @@ class Diagnosis:
 
     def _show_job(self, job: Job) -> None:
         opts = job.opts
-        say(f"{opts.script}: {opts.model_name_or_path or opts.config_name} ({job.config.model_type})", "bold")
+        script = opts.source.path if opts.source and opts.is_edited else opts.script
+        say(f"{script}: {opts.model_name_or_path or opts.config_name} ({job.config.model_type})", "bold")
         if job.zero:
             say(job.zero.describe())
         say(display.summary(job))

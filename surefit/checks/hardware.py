@@ -12,13 +12,12 @@ from surefit.base import cluster, machine
 from surefit.base.console import gib
 from surefit.base.errors import Finding, Severity, Skip
 from surefit.job import Job
-from surefit.options import TPU
 from surefit.output import folder
 from surefit.planning import planner, remedies
 
 
 def _own_gpus(job: Job) -> list[machine.Gpu]:
-    return [] if job.opts.script == TPU or job.gpu_memory else machine.gpus()[: _local_ranks(job)]
+    return [] if job.opts.layout.on_jax or job.gpu_memory else machine.gpus()[: _local_ranks(job)]
 
 
 def precision_unsupported(job: Job) -> Iterator[Finding]:
@@ -118,7 +117,7 @@ def tpu_findings() -> list[Finding]:
 
 
 def device(job: Job) -> Iterator[Finding]:
-    if job.opts.script != TPU:
+    if not job.opts.layout.on_jax:
         yield from gpu_findings(_own_gpus(job))
         yield from _slow_float32(job)
         return
@@ -133,7 +132,7 @@ def capacity(job: Job) -> planner.Capacity:
     """Of one device. On the CPU, the ranks share the host's memory."""
     if job.gpu_memory:
         return planner.Capacity(job.gpu_memory * 2**30, "each device", accelerator=True)
-    if job.opts.script == TPU:
+    if job.opts.layout.on_jax:
         from surefit.tpu.devices import device_memory
 
         if size := device_memory():

@@ -6,7 +6,6 @@ from surefit.architectures.families import FAMILIES, family_of, key_value_heads,
 from surefit.base import cluster
 from surefit.base.errors import Finding, UserError, first_line
 from surefit.job import Job
-from surefit.options import DEEPSPEED, PP, TP, TPU
 
 
 def _error(message: str, fix: str) -> Finding:
@@ -16,18 +15,18 @@ def _error(message: str, fix: str) -> Finding:
 def parallel_layout(job: Job) -> Iterator[Finding]:
     opts, config = job.opts, job.config
     # Live ranks have found their GPUs, and a plan is for machines that are not here.
-    if opts.script in (TP, PP, DEEPSPEED) and job.gpu_memory is None and not cluster.is_rank():
+    if opts.layout.starts_ranks and job.gpu_memory is None and not cluster.is_rank():
         try:
             cluster.check_ranks(job.devices // opts.machines)
         except UserError as error:
             yield error.finding()
-    if opts.script not in (TP, PP, TPU):
+    if not opts.layout.splits_model:
         return
     if not family_of(config):
         reason = f" ({why_plain(config)})" if config.model_type in FAMILIES else ""
         message = f"{opts.script} supports {', '.join(FAMILIES)}, and not this {config.model_type}{reason}"
         yield _error(message, "use train_deepspeed.py or train_single.py, which take any causal LM")
-    elif opts.script == PP:
+    elif opts.layout.splits == "layers":
         if job.devices > (layers := config.num_hidden_layers):
             sizes = ", ".join(map(str, range(1, layers + 1)))
             yield _error(
@@ -42,7 +41,7 @@ def parallel_layout(job: Job) -> Iterator[Finding]:
             yield Finding("parallel-layout", "note", message, fix)
     else:
         yield from _tensor_parallel_size(job)
-    if opts.script == TPU and family_of(config):
+    if opts.layout.on_jax and family_of(config):
         from surefit.tpu.features import unsupported
 
         for feature in unsupported(config):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from surefit.base import storage
+from surefit.base.flags import flags_of
 from surefit.job import Job
-from surefit.options import TPU
+from surefit.options import Options
 
 _SETTINGS = (
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
@@ -42,7 +43,7 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
         "template": parts["template"] if job.train.cache.kind == "examples" else None,
         "architecture": storage.hash_value(shapes),
         "global batch": job.global_batch,
-        "checkpoint kind": "JAX" if opts.script == TPU else "torch",
+        "checkpoint kind": "JAX" if opts.layout.on_jax else "torch",
         "columns": [name for name in columns if name],
         "--block_size": job.block_size,
         "frozen model": model if opts.lora_rank else None,  # a LoRA checkpoint does not hold it
@@ -51,7 +52,9 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
         fixed[f"--{name}"] = getattr(opts, name)
     fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": opts.lora_rank}
     settings = {"model": model, "DeepSpeed scheduler": job.zero.scheduler if job.zero else None}
-    return {"fixed": fixed, "settings": settings | {f"--{name}": getattr(opts, name) for name in _SETTINGS}}
+    values = opts.values()
+    own = [name for name in values if name not in flags_of(Options)]  # the script's
+    return {"fixed": fixed, "settings": settings | {f"--{name}": values[name] for name in (*_SETTINGS, *own)}}
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

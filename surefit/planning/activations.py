@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from surefit.architectures.families import attention_dropout, head_size, key_value_heads, mlp_size, why_plain
 from surefit.job import Job
-from surefit.options import TPU
 
 
 class Sizes(NamedTuple):
@@ -69,7 +68,7 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
     inner = attention + mlp * (2 + bool(why_plain(job.config)) if _is_like_llama(job) else 1)
     masks = 2 * width * bool(getattr(config, "resid_pdrop", 0) or getattr(config, "hidden_dropout", 0))
     total = tokens * ((inputs + inner) * number + masks * (1 if accelerator else number))
-    if job.opts.script == TPU:
+    if job.opts.layout.on_jax:
         # XLA attention, the costlier kernel, keeps its scores in float32 and its weights, with their mask.
         each = 4 + number + (1 + number) * bool(attention_dropout(config))
         total += each * config.num_attention_heads / split * tokens * job.block_size
@@ -83,6 +82,6 @@ def in_backward(job: Job, tokens: int, split: int) -> float:
     """Gradients of activations that exist at once while one block runs backward."""
     size = sizes_of(job)
     inner = 2 * mlp_size(job.sizes) * size.arithmetic
-    if job.opts.script == TPU:  # those of the attention weights and of the scores
+    if job.opts.layout.on_jax:  # those of the attention weights and of the scores
         inner += 2 * 4 * job.sizes.num_attention_heads * job.block_size
     return tokens * (inner / split + job.sizes.hidden_size * size.residual)

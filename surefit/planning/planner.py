@@ -17,7 +17,6 @@ from surefit.architectures.families import family_of, why_plain
 from surefit.base.errors import Skip
 from surefit.job import Job
 from surefit.kernels import loss
-from surefit.options import PP, TP, TPU
 from surefit.planning import activations
 from surefit.planning.stages import stage_layers
 
@@ -89,7 +88,7 @@ def estimate(job: Job, accelerator: bool) -> Estimate:
     ):
         raise Skip(f"the planner knows transformers only, and not {job.config.model_type}")
     stages = [range(job.sizes.num_hidden_layers)]
-    if job.opts.script == PP:
+    if job.opts.layout.splits == "layers":
         if not family_of(job.config) or job.devices > len(stages[0]):
             raise Skip("the layout is not possible")
         stages = stage_layers(job, job.devices)
@@ -117,7 +116,7 @@ class Share:
 
 def _share(job: Job, layers: range) -> Share:
     shape, model = job.sizes, job.skeleton
-    split = job.model_parallel if job.opts.script in (TP, TPU) else 1
+    split = job.model_parallel if job.opts.layout.splits == "tensors" else 1
     table = shape.vocab_size * shape.hidden_size / split
     embedding, head = table * (layers.start == 0), table * (layers.stop == shape.num_hidden_layers)
     tied = bool(model.all_tied_weights_keys and embedding and head)
@@ -134,7 +133,7 @@ def _share(job: Job, layers: range) -> Share:
 def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[Estimate]:
     opts, size = job.opts, activations.sizes_of(job)
     batch, micro_batches = opts.per_device_train_batch_size, opts.gradient_accumulation_steps
-    tokens = batch * job.block_size if opts.script == TPU else job.train.longest_batch(batch)
+    tokens = batch * job.block_size if opts.layout.on_jax else job.train.longest_batch(batch)
 
     # Activations. With checkpointing, a layer keeps only its input, and one layer at a time is recomputed.
     stream = tokens * job.sizes.hidden_size * size.residual
@@ -150,7 +149,7 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     # Gradients. They fill up during the backward pass, unless a micro-batch or the engine has left them
     # there.
     state, in_update = _zero_state(job, share, accelerator) if job.zero else _state(job, share)
-    is_reserved = micro_batches > 1 or opts.script == TPU or (job.zero and job.zero.stage == 3)
+    is_reserved = micro_batches > 1 or opts.layout.on_jax or (job.zero and job.zero.stage == 3)
     start = state if is_reserved else replace(state, gradients=0)
     fills_up = not (is_reserved or opts.low_memory)
     head, embedding = (0, 0) if opts.lora_rank else (share.head * size.weight, share.embedding * size.weight)
@@ -176,7 +175,7 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
     batch = opts.per_device_train_batch_size
     if not share.head:
         return 0
-    if opts.script == TPU:  # a chunk of each row: logits, probabilities and their gradient
+    if opts.layout.on_jax:  # a chunk of each row: logits, probabilities and their gradient
         return 3 * 4 * batch * min(128, job.block_size) * vocabulary
     if why_plain(job.config):  # the model's own loss keeps every token's probabilities
         return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
@@ -199,7 +198,7 @@ def _state(job: Job, share: Share) -> tuple[Estimate, float]:
     """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
     opts, size = job.opts, activations.sizes_of(job)
     is_adam = opts.optim == "adamw_torch"
-    if opts.script == TPU:  # sharded along the data axis too; the gradients' running sum stands beside them
+    if opts.layout.on_jax:  # sharded along the data axis too; the gradients' running sum stands beside them
         own = share.held / job.data_parallel
         return Estimate(4 * own + size.arithmetic * share.largest, 8 * own, 8 * own * is_adam), 0
     weights = share.held * size.weight + 4 * share.trained * bool(opts.lora_rank)

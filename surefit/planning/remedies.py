@@ -3,7 +3,7 @@
 import copy
 import shlex
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -11,8 +11,9 @@ from surefit import zero_config
 from surefit.base.commands import how_to_run
 from surefit.base.console import gib
 from surefit.base.errors import UsageError
+from surefit.base.flags import as_arguments
 from surefit.job import Job
-from surefit.options import DEEPSPEED, SINGLE, Options, make_options
+from surefit.options import Options
 from surefit.planning import planner
 
 Change = tuple[float, dict[str, Any]]  # a cost, and flags to set; None removes a flag
@@ -40,25 +41,25 @@ def _choices(job: Job, accelerator: bool, has_bf16: bool) -> Iterator[list[Chang
     half = "float16" if opts.fp16 or not has_bf16 else "bfloat16"
     sixteen = {"torch_dtype": half, "fp16" if half == "float16" else "bf16": True}
     methods: list[Change] = [(32, {"lora_rank": 16} | sixteen)]
-    if opts.script == DEEPSPEED:
+    if opts.layout.on_deepspeed:
         methods += [
             (3, {"deepspeed": "ds_configs/zero3.json"}),
             (8, {"deepspeed": "ds_configs/zero3_offload.json"}),
         ]
     else:
         methods.append((8, {"optim": "adafactor"} | _NO_ADAM))
-    if opts.script == SINGLE and has_bf16:
+    if "low_memory" in opts.layout.honours and has_bf16:
         dropped = _NO_ADAM | dict.fromkeys(("optim", "fp16", "max_grad_norm", "gradient_accumulation_steps"))
         methods.append((16, {"low_memory": True} | dropped))
     yield methods
 
 
 def _changed(job: Job, flags: dict[str, Any]) -> Job | None:
-    given = {name: getattr(job.opts, name) for name in job.opts.given} | flags
+    given = job.opts.typed() | flags
     changed = copy.copy(job)
     try:
-        changed.opts = make_options(
-            job.opts.script, {name: value for name, value in given.items() if value is not None}
+        changed.opts = job.opts.with_flags(
+            {name: value for name, value in given.items() if value is not None}
         )
     except UsageError:
         return None
@@ -73,12 +74,10 @@ def _changed(job: Job, flags: dict[str, Any]) -> Job | None:
 
 
 def command(opts: Options) -> str:
-    words = how_to_run(opts.script).split()
-    for name in (field.name for field in fields(opts) if field.name in opts.given):
-        value = getattr(opts, name)
-        for each in value if isinstance(value, tuple) else [value]:
-            words.append(f"--{name}" if each is True else f"--{name}={each}")
-    return shlex.join(words)
+    program = (
+        ["python", opts.source.path] if opts.source and opts.is_edited else how_to_run(opts.script).split()
+    )
+    return shlex.join(program + as_arguments(opts.typed()))
 
 
 def cheapest(job: Job, room: planner.Capacity, has_bf16: bool = True) -> str:

@@ -9,15 +9,15 @@ from functools import partial
 import torch
 from transformers import AutoTokenizer, LlamaConfig
 
-from surefit.base import machine
+from surefit import layouts
+from surefit.base import machine, processes, shipped
 from surefit.base.console import gib
-from surefit.base.errors import Skip
+from surefit.base.errors import Failed, Skip
 from surefit.kernels.attention import VARLEN_TOLERANCE
-from surefit.options import SCRIPTS, SINGLE, TPU
+from surefit.layouts import ONE_DEVICE, Layout
 from surefit.planning import planner
 from surefit.selftest import compare, reference, tiny
 from surefit.selftest.bench import Bench
-from surefit.selftest.compare import Failed
 
 Case = tuple[str, Callable[[Bench], str]]
 PRECISIONS = {"bfloat16": "--bf16", "float16": "--fp16", "TF32": "--tf32"}
@@ -33,17 +33,17 @@ MID_SIZED = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_head
 
 def cases(bench: Bench) -> Iterator[Case]:
     """A named script is tested alone. On real devices, each script also runs in 16 bits, and resumes."""
-    scripts = list(bench.paths) or SCRIPTS
-    for script in scripts:
-        yield script, partial(trains, script=script)
-    for script in scripts:
-        if script != SINGLE and (
-            bench.paths or (machine.has_tpu() if script == TPU else len(bench.gpus) > 1)
+    tested = list(bench.paths) or layouts.ALL
+    for layout in tested:
+        yield layout.script, partial(trains, layout=layout)
+    for layout in tested:
+        if layout != ONE_DEVICE and (
+            bench.paths or (machine.has_tpu() if layout.on_jax else len(bench.gpus) > 1)
         ):
-            kind = "bfloat16" if script == TPU or all(gpu.bf16 for gpu in bench.gpus) else "float16"
-            yield f"{script} in {kind}", partial(precision, kind=kind, script=script)
-            yield f"{script} stop and resume", partial(resumes, script=script)
-    if SINGLE in scripts:
+            kind = "bfloat16" if layout.on_jax or all(gpu.bf16 for gpu in bench.gpus) else "float16"
+            yield f"{layout.script} in {kind}", partial(precision, kind=kind, layout=layout)
+            yield f"{layout.script} stop and resume", partial(resumes, layout=layout)
+    if ONE_DEVICE in tested:
         for kind in PRECISIONS:
             yield kind, partial(precision, kind=kind)
         yield "gradient checkpointing", partial(trains, extra="--gradient_checkpointing")
@@ -59,17 +59,17 @@ def cases(bench: Bench) -> Iterator[Case]:
 
 
 def trains(
-    bench: Bench, script: str = SINGLE, extra: str = "", tolerance: compare.Tolerance | None = None
+    bench: Bench, layout: Layout = ONE_DEVICE, extra: str = "", tolerance: compare.Tolerance | None = None
 ) -> str:
-    flags = bench.flags(script, extra)
-    bench.run(script, flags)
+    flags = bench.flags(layout, extra)
+    bench.run(layout, flags)
     if not extra:
-        bench.plain_runs[script] = flags
-    return bench.judge(script, flags, tolerance or _exact(script))
+        bench.plain_runs[layout] = flags
+    return bench.judge(layout, flags, tolerance or _exact(layout))
 
 
-def _exact(script: str) -> compare.Tolerance:
-    return compare.JAX if script == TPU else compare.FLOAT32
+def _exact(layout: Layout) -> compare.Tolerance:
+    return compare.JAX if layout.on_jax else compare.FLOAT32
 
 
 def _need_bfloat16(bench: Bench) -> None:
@@ -77,12 +77,12 @@ def _need_bfloat16(bench: Bench) -> None:
         raise Skip(f"the {bench.gpus[0].name} has no bfloat16")
 
 
-def precision(bench: Bench, kind: str, script: str = SINGLE) -> str:
-    if kind == "bfloat16" and script != TPU:
+def precision(bench: Bench, kind: str, layout: Layout = ONE_DEVICE) -> str:
+    if kind == "bfloat16" and not layout.on_jax:
         _need_bfloat16(bench)
     if kind == "TF32" and not (bench.gpus and bench.gpus[0].tf32):
         raise Skip("needs a GPU that has it")
-    return trains(bench, script, PRECISIONS[kind], compare.SIXTEEN_BIT)
+    return trains(bench, layout, PRECISIONS[kind], compare.SIXTEEN_BIT)
 
 
 def lora(bench: Bench) -> str:
@@ -96,24 +96,24 @@ def low_memory(bench: Bench) -> str:
     return trains(bench, extra=extra, tolerance=compare.SIXTEEN_BIT)
 
 
-def resumes(bench: Bench, script: str = SINGLE) -> str:
+def resumes(bench: Bench, layout: Layout = ONE_DEVICE) -> str:
     """A real signal lands where it lands, so the run has no set end until then."""
-    flags = bench.flags(script, "--lr_scheduler_type constant --max_steps 100000 --save_strategy no")
-    stopped = re.search(r"stopped after step (\d+)", bench.run(script, flags, stop_at="step 1/"))
+    flags = bench.flags(layout, "--lr_scheduler_type constant --max_steps 100000 --save_strategy no")
+    stopped = re.search(r"stopped after step (\d+)", bench.run(layout, flags, stop_at="step 1/"))
     if not stopped:
         raise Failed("SIGTERM ended the run without a checkpoint")
     flags += ["--max_steps", str(int(stopped[1]) + 3)]
-    if f"after step {stopped[1]}" not in bench.run(script, flags):
+    if f"after step {stopped[1]}" not in bench.run(layout, flags):
         raise Failed(f"the run did not go on from step {stopped[1]}")
-    return f"{bench.judge(script, flags, _exact(script))}, with SIGTERM in step {stopped[1]}"
+    return f"{bench.judge(layout, flags, _exact(layout))}, with SIGTERM in step {stopped[1]}"
 
 
 def export(bench: Bench) -> str:
     """transformers must find the model that trained in the folder, and generate.py must agree with it."""
-    if SINGLE not in bench.plain_runs:
+    if ONE_DEVICE not in bench.plain_runs:
         raise Skip("train_single.py wrote none")
     bench.need("accelerate")
-    job = bench.job(SINGLE, bench.plain_runs[SINGLE])
+    job = bench.job(ONE_DEVICE, bench.plain_runs[ONE_DEVICE])
     model, tokenizer = compare.load(job.output_dir), AutoTokenizer.from_pretrained(job.output_dir)
     logged, found = (
         compare.metrics(job.output_dir, "eval_loss")[job.steps],
@@ -124,7 +124,7 @@ def export(bench: Bench) -> str:
 
     prompt, answers = tiny.sentences(1)[0], bench.folder / "answers.jsonl"
     flags = ["--model_name_or_path", str(job.output_dir), "--prompt", prompt, "--output_file", str(answers)]
-    bench.run("generate.py", [*flags, "--max_new_tokens", "8"])
+    processes.run([str(shipped.script("generate.py")), *flags, "--max_new_tokens", "8"], bench.folder)
     ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
         "input_ids"
     ]
@@ -138,7 +138,7 @@ def export(bench: Bench) -> str:
 def attention_per_document(bench: Bench) -> str:
     if not (error := bench.measure("loop_error")) < 1e-4:
         raise Failed(f"differs by {error:.1%} from attention that keeps the documents apart")
-    return f"{bench.where(SINGLE)}: within {error:.0e} of masked attention in float64"
+    return f"{bench.where(ONE_DEVICE)}: within {error:.0e} of masked attention in float64"
 
 
 def variable_length_attention(bench: Bench) -> str:
@@ -166,8 +166,8 @@ def speed(bench: Bench) -> str:
         *("--block_size", str(length), *_ONE_MICRO_BATCH.split()),
         *("--max_steps", "10", "--save_strategy", "no", "--torch_dtype", "bfloat16"),
     ]
-    peak = bench.measure("training_peak", bench.path(SINGLE), *flags)
-    job = bench.job(SINGLE, flags)
+    peak = bench.measure("training_peak", bench.path(ONE_DEVICE), *flags)
+    job = bench.job(ONE_DEVICE, flags)
     rate = statistics.median(list(compare.metrics(job.output_dir, "tokens_per_second").values())[3:])
     # Six operations per weight and token, and as many per width, layer and position for causal attention.
     tflops = rate * 6 * (job.parameters + layers * config.hidden_size * length) / 1e12

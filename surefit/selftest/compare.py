@@ -7,13 +7,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from surefit.base.errors import Failed
+
 # Five clipped steps with decay, at a rate that moves the weights enough to show a fault.
 FIVE_STEPS = "--max_steps 5 --learning_rate 1e-3 --weight_decay 0.1 --max_grad_norm 0.5 --dropout 0"
 ByStep = dict[int, float]
-
-
-class Failed(AssertionError):
-    """What was to be shown does not hold, for this reason."""
 
 
 @dataclass(frozen=True)

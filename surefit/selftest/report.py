@@ -9,17 +9,17 @@ from rich.text import Text
 from transformers.utils.logging import disable_progress_bar
 
 from surefit.base import console
-from surefit.base.errors import Skip, first_line
+from surefit.base.errors import Failed, Skip, first_line
 from surefit.checks import diagnosis
 from surefit.checks.diagnosis import Diagnosis
+from surefit.layouts import Layout
 from surefit.selftest.bench import Bench
 from surefit.selftest.cases import Case, cases
-from surefit.selftest.compare import Failed
 
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 
 
-def self_test(paths: dict[str, Path], ranks: int | None) -> Diagnosis:
+def self_test(paths: dict[Layout, Path], ranks: int | None) -> Diagnosis:
     started, result = time.monotonic(), diagnosis.of_machine()
     for name, text in result.machine.items():
         if not name.startswith(("train_", "try")):  # what the cases find out for themselves

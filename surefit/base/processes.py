@@ -13,13 +13,19 @@ from pathlib import Path
 import psutil
 
 import surefit
-from surefit.selftest.compare import Failed
+from surefit.base.errors import Failed, TimedOut
 
 TIME_LIMIT = 120  # seconds for each process
 _OF_A_LAUNCHER = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE|SIZE)|(SLURM|PET)_.*")  # each machine tests itself
 
 
-def run(arguments: Sequence[str], folder: Path, env: dict[str, str] | None = None, stop_at: str = "") -> str:
+def run(
+    arguments: Sequence[str],
+    folder: Path,
+    env: dict[str, str] | None = None,
+    stop_at: str = "",
+    cwd: Path | None = None,
+) -> str:
     """Python's output for these arguments. With `stop_at`, it gets SIGTERM once it has printed that."""
     own = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.fullmatch(name)}
     paths = [*filter(None, [own.get("PYTHONPATH")]), str(Path(surefit.__file__).parent.parent)]  # for a clone
@@ -35,11 +41,13 @@ def run(arguments: Sequence[str], folder: Path, env: dict[str, str] | None = Non
 
     with open(log, "w") as file:
         streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        process = psutil.Popen([sys.executable, *arguments], cwd=folder, env=own | (env or {}), **streams)
+        process = psutil.Popen(
+            [sys.executable, *arguments], cwd=cwd or folder, env=own | (env or {}), **streams
+        )
     try:
         while process.poll() is None:
             if time.monotonic() > deadline:
-                raise Failed(f"no end within {TIME_LIMIT} s; the last output was: {_last_line(output())}")
+                raise TimedOut(f"no end within {TIME_LIMIT} s; the last output was: {_last_line(output())}")
             if stop_at and stop_at in output():
                 stop_at = ""
                 process.terminate()
@@ -47,7 +55,7 @@ def run(arguments: Sequence[str], folder: Path, env: dict[str, str] | None = Non
     finally:
         _end(process)
     if process.returncode != expected:
-        raise Failed(_cause(output(), process.returncode, arguments[0]))
+        raise Failed(cause(output(), process.returncode, arguments[0]))
     return output()
 
 
@@ -64,7 +72,7 @@ def _last_line(output: str) -> str:
     return output.strip().rpartition("\n")[2] or "nothing"
 
 
-def _cause(output: str, code: int, script: str) -> str:
+def cause(output: str, code: int, script: str) -> str:
     if crashes := re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", output, re.MULTILINE):
         frames, error = crashes[-1]
         places = re.findall(r'File "(.+)", line (\d+)', frames)

@@ -1,0 +1,25 @@
+"""The file that a run was started from, and whether it is still as we wrote it."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+# The trainers of every release, and of this one. A test gives the new hash when one of them changes.
+UNEDITED = {
+    "0.1": "f66687995f63 38daf3f49c0a 238ba6b02a63 42bb2cfc5466 37e75299d58d",
+    "now": "dff86094e75c 41bcb592d298 a300b0454c8e bc77220a1738 9e8a2d83f39e",
+}
+
+
+class Source(NamedTuple):
+    path: str
+    hash: str
+
+    @staticmethod
+    def of(path: str | Path) -> "Source":
+        lines = Path(path).read_bytes().splitlines()  # an editor may change line ends, and nothing else
+        return Source(str(path), hashlib.sha256(b"\n".join(lines)).hexdigest()[:12])
+
+    @property
+    def is_edited(self) -> bool:
+        return not any(self.hash in hashes.split() for hashes in UNEDITED.values())

@@ -1,0 +1,102 @@
+"""Run the script itself through a step, a save, a resume and the export, on a tiny twin of the model."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils.logging import disable_progress_bar
+
+from surefit.architectures.twins import make_twin
+from surefit.base import machine, processes, shipped, storage
+from surefit.base.errors import Failed, Finding, TimedOut, first_line
+from surefit.base.flags import as_arguments
+from surefit.job import REHEARSING, Job
+from surefit.options import CHECK_IDS
+from surefit.output import folder
+
+_DROPPED = (
+    "config_name", "model_revision", "resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache",
+    "report_to", "torch_compile", "tf32", "warmup_steps",
+)  # fmt: skip
+_STAGES = {1: "in its first step, its save or its export", 2: "when it resumes"}
+
+
+def rehearse(job: Job) -> Iterator[Finding]:
+    opts = job.opts
+    script = opts.source.path if opts.source else str(shipped.script(opts.script))
+    disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="surefit-rehearsal-") as name:
+        scratch = Path(name)
+        twin = make_twin(job.config, opts.trust_remote_code)
+        twin.generation_config = GenerationConfig()
+        twin.save_pretrained(scratch / "twin")
+        flags, env = _flags(job, scratch), {REHEARSING: "1"}
+        if opts.layout.on_jax:
+            env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(flags["tensor_parallel_size"])}
+        for steps, stage in _STAGES.items():
+            try:
+                arguments = [script, *as_arguments(flags | {"max_steps": steps})]
+                processes.run(arguments, scratch, env, cwd=Path.cwd())
+                _check_output(scratch / "run", steps, opts.trust_remote_code)
+            except TimedOut as timeout:
+                message = f"on a tiny twin of the model, {script} hangs or is slow: {timeout}"
+                yield Finding("rehearsal", "warning", message, "check that all ranks make the same calls")
+                return
+            except Failed as failure:
+                cause, _, fix = str(failure).partition("; fix: ")
+                message = f"on a tiny twin of the model, {script} fails {stage}: {cause}"
+                fix = (
+                    fix or "mend that; if the edit needs the real model's sizes, add --ignore_check rehearsal"
+                )
+                yield Finding("rehearsal", "error", message, fix)
+                return
+    yield Finding(
+        "rehearsal", "note", f"{script} trained, saved, resumed and exported a tiny twin of the model"
+    )
+
+
+def _flags(job: Job, scratch: Path) -> dict[str, Any]:
+    """The user's flags and data, less what needs the real model, the real cards or much time."""
+    opts, gpus = job.opts, machine.gpus()
+    flags = opts.typed() | (job.zero.honoured if job.zero else {})
+    for name in _DROPPED:
+        flags.pop(name, None)
+    flags |= {"model_name_or_path": scratch / "twin", "output_dir": scratch / "run", "save_strategy": "steps"}
+    flags |= {"tokenizer_name": opts.tokenizer_name or opts.model_name_or_path or opts.config_name}
+    if opts.model_revision:
+        job.tokenizer.save_pretrained(scratch / "twin")
+        del flags["tokenizer_name"]
+    flags |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_steps": 1}
+    flags |= {"gradient_accumulation_steps": min(2, opts.gradient_accumulation_steps)}
+    flags |= {"logging_strategy": "steps", "logging_steps": 1}
+    flags |= {"ignore_check": CHECK_IDS}  # diagnose.py has run them on the real model
+    # Two ranks show what many would, but an edited pipeline may name each of its stages.
+    ranks = min(job.devices, len(gpus) or 8, 8 if opts.layout.splits == "layers" else 2)
+    if opts.layout.starts_ranks:
+        flags["nproc_per_node"] = ranks
+    if "tensor_parallel_size" in opts.layout.honours:
+        flags["tensor_parallel_size"] = ranks if job.model_parallel % ranks == 0 else 1
+    if job.zero:
+        flags |= {"deepspeed": scratch / "zero.json", "fp16": opts.fp16 and bool(gpus)}
+        (scratch / "zero.json").write_text(
+            json.dumps({"zero_optimization": job.zero.json.get("zero_optimization", {})})
+        )
+    return flags
+
+
+def _check_output(output: Path, steps: int, trust_remote_code: bool) -> None:
+    if steps not in folder.checkpoints(output):
+        raise Failed("it ends without a checkpoint; fix: keep `if run.should_save: run.save()` in the loop")
+    if storage.read_json(output / folder.RUN).get("finished") != steps:
+        raise Failed("it ends without exporting the model; fix: call run.finish() after the loop")
+    try:
+        _, report = AutoModelForCausalLM.from_pretrained(
+            output, output_loading_info=True, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # safetensors, JSON and the model each raise their own kinds
+        raise Failed(f"transformers cannot load its export: {first_line(error)}") from None
+    if report["missing_keys"]:
+        raise Failed(f"its export lacks {min(report['missing_keys'])}")
