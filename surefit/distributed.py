@@ -63,6 +63,7 @@ def _rendezvous(rank: int, size: int, through_file: bool) -> dist.Store:
             "and that port must be free and open on machine 0",
             "parallel-layout",
         ) from None
+    store.set_timeout(dist.default_pg_timeout)  # as init_process_group does for a store of its own making
     return store
 
 

@@ -178,8 +178,8 @@ def keep_freed_memory() -> None:
 def configure(model: Any, job: Job, device: torch.device) -> Any:
     """Apply the memory and speed flags to a model that has its weights."""
     opts = job.opts
-    if opts.tf32 and device.type == "cuda":
-        torch.set_float32_matmul_precision("high")
+    if device.type == "cuda":  # either way, since NVIDIA's containers turn TF32 on
+        torch.set_float32_matmul_precision("high" if opts.tf32 else "highest")
     path = choose_path(model, job, device)
     if job.ranks.first:
         arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")

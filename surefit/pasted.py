@@ -9,6 +9,7 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from surefit import cli, layouts
 from surefit.base import cluster, processes, shipped
 from surefit.base.commands import installed_name
 from surefit.base.errors import UsageError, UserError
-from surefit.base.flags import Parser
+from surefit.base.flags import Parser, flags_of
 from surefit.base.source import Source
 from surefit.layouts import Layout
 from surefit.options import SCRIPTS, Options, make_options
@@ -27,7 +28,7 @@ _LAUNCHERS = {
     "torch.distributed.launch": "torchrun",
 }
 _LAUNCHERS |= {"deepspeed": "deepspeed", "srun": "srun"}
-_WRAPPERS = r"python[\d.]*|nohup|env|time|exec|-[uBOm]"
+_REDIRECTION = r"\d?>.*|&>.*|[&|]|\|&"
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Command:
     variables: dict[str, str] = field(default_factory=dict)
     machines: int = 1
     ranks: int | None = None  # on each machine, if the launcher is told
+    gpus: int | None = None  # on each machine, if a scheduler is asked for some
 
     def options(self, given: dict[str, Any]) -> Options:
         """From the script's flags, and the ranks that its launcher would start."""
@@ -47,6 +49,8 @@ class Command:
             is_alone = self.ranks * self.machines == 1  # a lone rank starts the rest
             if given["nproc_per_node"] != self.ranks and not is_alone:
                 raise cluster.disagreement(given["nproc_per_node"], self.ranks)
+        if self.gpus and self.layout.starts_ranks:
+            given = {"nproc_per_node": self.gpus} | given
         opts = make_options(self.layout, given, self.declared_options)
         return replace(opts, machines=self.machines, source=self.source)
 
@@ -56,7 +60,7 @@ def _trainer_file(word: str) -> Path | None:
     path = Path(word)
     if path.suffix == ".py" and os.path.isfile(path) and b"cli.start(" in path.read_bytes():
         return path
-    ours = (script for script in SCRIPTS if path.name in (script, installed_name(script)))
+    ours = (script for script in SCRIPTS if word == script or path.name == installed_name(script))
     return next(map(shipped.script, ours), None)
 
 
@@ -90,24 +94,33 @@ def read(argv: list[str], own: dict[str, int]) -> Command:
     words = _unquoted(argv)
     at = next((index for index, word in enumerate(words) if _trainer_file(word)), None)
     if at is None:
+        if scripts := [
+            word for word in takewhile(lambda word: word[:2] != "--", words) if word.endswith(".py")
+        ]:
+            raise UsageError(f"{scripts[0]} does not exist, or is no copy of a trainer", "check its path")
         return Command(argv)
     command = Command([])
     launchers: dict[str, list[str]] = {}
-    arguments = command.flags  # of the latest launcher, once there is one
+    arguments: list[
+        str
+    ] = []  # of the latest launcher. What stands before the first, such as nohup, is dropped
     before = iter(words[:at])
     for word in before:
         name = Path(word).name
+        is_value = bool(arguments) and re.fullmatch(r"-[JpAqC]|--(job.name|partition|account)", arguments[-1])
         if (flag := word.partition("=")[0].replace("-", "_")[2:]) in own and word.startswith("--"):
             command.flags += [word, *(next(before, "") for _ in range(own[flag] * ("=" not in word)))]
-        elif assignment := re.fullmatch(r"([A-Z_][A-Z_\d]*)=(.*)", word):
+        elif assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word):
             command.variables[assignment[1]] = assignment[2]
-        elif name in _LAUNCHERS:
+        elif name in _LAUNCHERS and not is_value:
             arguments = launchers.setdefault(_LAUNCHERS[name], [])
-        elif name == "accelerate":
+        elif name == "accelerate" and not is_value:
             raise UsageError(
                 "the scripts start their own ranks", "use python and --nproc_per_node, not accelerate launch"
             )
-        elif not re.fullmatch(_WRAPPERS, name):
+        elif flag in flags_of(Options) and word.startswith("--") and not launchers:
+            raise UsageError(f"{word} stands before the script", f"move it behind {words[at]}")
+        else:
             arguments.append(word)
     for launcher, arguments in launchers.items():
         {"torchrun": _torchrun, "deepspeed": _deepspeed, "srun": _srun}[launcher](command, arguments)
@@ -132,6 +145,7 @@ def _unquoted(argv: list[str]) -> list[str]:
             except ValueError:
                 continue
             if any(map(_trainer_file, inner)):
+                inner = list(takewhile(lambda part: not re.fullmatch(_REDIRECTION, part), inner))
                 return [*argv[:index], *inner, *argv[index + 1 :]]
         if _trainer_file(word):
             break
@@ -166,8 +180,11 @@ def _srun(command: Command, arguments: list[str]) -> None:
         _count("--ntasks-per-node", given.ntasks_per_node)
         or (_count("--ntasks", given.ntasks) or 1) // command.machines
     )
-    gpus = re.search(r"(?:^|:)(\d+)$", given.gpus_per_node or given.gres or "")  # 4, a100:4 or gpu:a100:4
-    command.ranks = tasks if tasks > 1 else _count("--gpus-per-node", gpus[1]) if gpus else None
+    resources = given.gres.split(",") if given.gres else []
+    cards = given.gpus_per_node or next((entry for entry in resources if entry.startswith("gpu")), "")
+    gpus = re.search(r"(?:^|:)(\d+)$", cards)  # 4, a100:4 or gpu:a100:4
+    command.ranks = tasks if tasks > 1 else None
+    command.gpus = _count("--gpus-per-node", gpus[1]) if gpus else None
 
 
 def _deepspeed(command: Command, arguments: list[str]) -> None:

@@ -69,6 +69,12 @@ def test_srun_s_variables(environment):
     assert 1024 < int(environment["MASTER_PORT"]) < 32768
 
 
+def test_an_interactive_shell_waits_for_no_other_task(environment):
+    environment |= srun_variables(0, 4, 1) | {"SLURM_PTY_PORT": "1"}
+    cluster.adopt_srun()
+    assert "RANK" not in environment
+
+
 @pytest.mark.parametrize(
     ("variables", "flags", "message"),
     [

@@ -1,8 +1,10 @@
 """Devices that are not here. Only what torch, NVML and JAX say of the hardware is faked."""
 
+import os
 from types import SimpleNamespace
 
 import jax
+import psutil
 import pynvml
 import pytest
 import torch
@@ -126,3 +128,10 @@ def test_wandb_s_login_prompt_has_a_time_limit(zoo, pairs):
         basics(zoo["gpt2"], pairs), "--max_steps 1 --report_to wandb", prelude=report_wandb_s_login_limit
     )
     assert "the login waits 30" in result.stdout
+
+
+def test_the_first_process_of_a_container_has_no_parent(monkeypatch):
+    monkeypatch.setattr(os, "getppid", lambda: 0)
+    monkeypatch.setattr(psutil.Process, "ppid", lambda self: 0)
+    monkeypatch.setenv("RANK", "0")
+    assert list(hardware.gpu_findings([])) == []

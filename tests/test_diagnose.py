@@ -57,8 +57,13 @@ def paste(monkeypatch):
         ("deepspeed -H hosts --exclude b mine.py", 2, 4, ""),
         ("srun -N 2 --ntasks-per-node=1 --gres=gpu:a100:4 python mine.py", 2, 4, ""),
         ("srun --nodes=2 -n 6 -p long python mine.py", 2, 3, ""),
+        ("srun -J deepspeed -p accelerate --gres=gpu:2,lscratch:100 python mine.py", 1, 2, ""),
+        ("srun --gpus-per-node 4 python mine.py --nproc_per_node 2", 1, 2, ""),
+        ("https_proxy=a timeout 1h uv run python -uB -W ignore mine.py", 1, None, ""),
+        (["python mine.py --nproc_per_node 3 > log 2>&1 &"], 1, 3, ""),
+        (["python mine.py --nproc_per_node 3 2>&1 | tee log"], 1, 3, ""),
     ],
-    ids=range(17),
+    ids=range(22),
 )
 def test_a_command_is_taken_as_it_is_pasted(paste, launch, machines, ranks, visible):
     opts, *_ = paste(launch)
@@ -78,8 +83,10 @@ def test_our_own_flags_may_stand_anywhere_in_it(paste):
         ("torchrun --nnodes $NODES mine.py", "not a count"),
         ("deepspeed --hostfile absent mine.py", "cannot read the hostfile"),
         ("accelerate launch mine.py", "start their own ranks"),
+        ("python /absent/train_tp.py", "does not exist"),
+        ("--seed 1 mine.py", "stands before the script"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_pasted_command_that_cannot_work(paste, launch, message):
     with pytest.raises(UserError, match=message):

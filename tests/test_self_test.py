@@ -122,3 +122,4 @@ def test_each_part_of_an_outcome_is_compared(part, error):
 
 def test_training_flags_are_refused():
     run("diagnose.py", "--self_test --model_name_or_path m").expect(2, "takes no --model_name_or_path")
+    run("diagnose.py", "--self_test --nproc_per_node 1000").expect(1, "1,000 ranks are too many")

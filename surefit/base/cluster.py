@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple, Protocol
 
 from surefit.base import machine
-from surefit.base.console import counted, gib
+from surefit.base.console import counted, gib, say
 from surefit.base.errors import UserError
 
 RANK_BYTES = 1 << 29  # about what a process holds once it has imported torch and transformers
@@ -120,7 +120,8 @@ def _number(name: str) -> int:
 def adopt_srun() -> None:
     """Put what srun says of several tasks into torch's variables. A lone task needs none."""
     env = os.environ
-    if is_rank() or env.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+    is_in_a_shell = "SLURM_PTY_PORT" in env  # of `srun --pty bash`, whose other tasks do not run us
+    if is_rank() or is_in_a_shell or env.get("SLURM_STEP_NUM_TASKS", "1") == "1":
         return
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
     env.setdefault("MASTER_ADDR", _first_host(env["SLURM_STEP_NODELIST"]))
@@ -132,6 +133,8 @@ def adopt_srun() -> None:
     tasks = [count for count, repeats in groups for _ in range(int(repeats or 1))]
     if set(tasks) != {"1"}:  # each task is a rank. Otherwise each is a machine, and starts its own
         env.update(LOCAL_RANK=env["SLURM_LOCALID"], LOCAL_WORLD_SIZE=tasks[int(env["SLURM_NODEID"])])
+        if env["RANK"] == "0":
+            say(f"srun's {env['WORLD_SIZE']} tasks are the ranks, and meet at {env['MASTER_ADDR']}")
 
 
 def _first_host(hosts: str) -> str:

@@ -16,7 +16,8 @@ import surefit
 from surefit.base.errors import Failed, TimedOut
 
 TIME_LIMIT = 120  # seconds for each process
-_OF_A_LAUNCHER = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE|SIZE)|(SLURM|PET)_.*")  # each machine tests itself
+# Each machine tests itself, whatever launcher is around it, and float32 must be float32.
+_WITHHELD = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE|SIZE)|(SLURM|PET)_.*|.*_TF32_.*OVERRIDE")
 
 
 def run(
@@ -27,7 +28,7 @@ def run(
     cwd: Path | None = None,
 ) -> str:
     """Python's output for these arguments. With `stop_at`, it gets SIGTERM once it has printed that."""
-    own = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.fullmatch(name)}
+    own = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
     paths = [*filter(None, [own.get("PYTHONPATH")]), str(Path(surefit.__file__).parent.parent)]  # for a clone
     own |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     log, deadline, expected = (

@@ -99,7 +99,9 @@ def gpu_findings(gpus: list[machine.Gpu]) -> Iterator[Finding]:
         yield Finding("device", "error", message, fix)
     elif strangers := [gpu for gpu in gpus if not has_kernels(gpu)]:
         yield _no_kernels(strangers[0])
-    ours = {os.getpid()} | {p.pid for p in psutil.Process(os.getppid()).children() if "RANK" in os.environ}
+    parent = psutil.Process().parent()  # the first process of a container has none
+    siblings = parent.children() if parent and "RANK" in os.environ else []
+    ours = {os.getpid(), *(process.pid for process in siblings)}
     for gpu in gpus:
         others = {pid: size for pid, size in gpu.holders.items() if pid not in ours}
         # In a container the holders may be hidden. Our own CUDA context takes well under a tenth.

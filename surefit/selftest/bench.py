@@ -81,6 +81,8 @@ class Bench:
             *("--output_dir", str(self.folder / f"run-{self.outputs}")),
             *("--per_device_train_batch_size", str(size), "--gradient_accumulation_steps", str(accumulation)),
             *(["--nproc_per_node", str(self.ranks)] if layout.starts_ranks else []),
+            # At 1e-8, Adam scales the rounding noise of a near-zero gradient up to a tenth of a step.
+            *([] if "--low_memory" in extra else ["--adam_epsilon", "1e-6"]),
             *f"{compare.FIVE_STEPS} {extra}".split(),
         ]
 

@@ -37,9 +37,9 @@ def cases(bench: Bench) -> Iterator[Case]:
     for layout in tested:
         yield layout.script, partial(trains, layout=layout)
     for layout in tested:
-        if layout != ONE_DEVICE and (
-            bench.paths or (machine.has_tpu() if layout.on_jax else len(bench.gpus) > 1)
-        ):
+        gpus_needed = 1 if layout.on_deepspeed else 2  # offload makes DeepSpeed worth running on one
+        has_devices = machine.has_tpu() if layout.on_jax else len(bench.gpus) >= gpus_needed
+        if layout != ONE_DEVICE and (bench.paths or has_devices):
             kind = "bfloat16" if layout.on_jax or all(gpu.bf16 for gpu in bench.gpus) else "float16"
             yield f"{layout.script} in {kind}", partial(precision, kind=kind, layout=layout)
             yield f"{layout.script} stop and resume", partial(resumes, layout=layout)

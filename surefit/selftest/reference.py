@@ -67,7 +67,7 @@ def _optimizer(parameters: Iterable[torch.Tensor], opts: Options) -> torch.optim
         return transformers.Adafactor(
             groups, lr=opts.learning_rate, scale_parameter=False, relative_step=False
         )
-    return torch.optim.AdamW(groups, lr=opts.learning_rate)
+    return torch.optim.AdamW(groups, lr=opts.learning_rate, eps=opts.adam_epsilon)
 
 
 def _with_adapter(model: PreTrainedModel, opts: Options) -> PreTrainedModel:

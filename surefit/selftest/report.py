@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.text import Text
 from transformers.utils.logging import disable_progress_bar
 
-from surefit.base import console
+from surefit.base import cluster, console
 from surefit.base.errors import Failed, Skip, first_line
 from surefit.checks import diagnosis
 from surefit.checks.diagnosis import Diagnosis
@@ -20,6 +20,7 @@ _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 
 
 def self_test(paths: dict[Layout, Path], ranks: int | None) -> Diagnosis:
+    cluster.check_ranks(ranks or 1)
     started, result = time.monotonic(), diagnosis.of_machine()
     for name, text in result.machine.items():
         if not name.startswith(("train_", "try")):  # what the cases find out for themselves
