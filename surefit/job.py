@@ -1,24 +1,23 @@
 """Everything about a run that is known before weights load. Trainers and diagnose.py build it alike."""
 
-import copy
 import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit import schedule, zero_config
 from surefit.architectures import pretrained, weights
 from surefit.base import storage
-from surefit.base.errors import Finding, Skip, UsageError, UserError
+from surefit.base.errors import Finding, Skip
 from surefit.base.ranks import ALONE, Ranks
-from surefit.data.batches import MicroBatch, Split, all_documents, first_documents, hold_out
-from surefit.data.cache import Cache, open_cache
-from surefit.data.files import find_data
+from surefit.data.batches import MicroBatch, Split
+from surefit.data.cache import Cache
+from surefit.data.splits import open_splits
 from surefit.data.templates import Template
 from surefit.options import Options
 
@@ -48,13 +47,7 @@ class Job:
         self.tokenizer = pretrained.load_tokenizer(
             tokenizer, opts.trust_remote_code, opts.revision_of(tokenizer)
         )
-        if not (self.tokenizer.eos_token or "").strip():
-            raise UserError(
-                f"the tokenizer's end-of-text token is {self.tokenizer.eos_token!r}, "
-                "so the model could never stop",
-                "set eos_token in its tokenizer_config.json, or pass another --tokenizer_name",
-                "special-tokens",
-            )
+        pretrained.require_end_token(self.tokenizer)
         self.template = Template(self.tokenizer, opts.template)
         self.sizes = self.config.get_text_config()
         self.skeleton = self.empty_model()  # to look at, never to change
@@ -71,42 +64,9 @@ class Job:
         )
 
     def load_data(self) -> None:
-        opts = self.opts
-        train_files, validation_files = find_data(opts)
-        if not (validation_files or opts.validation_split_percentage):
-            asked = {
-                "do_eval": opts.do_eval,
-                "eval_steps": opts.eval_steps,
-                "eval_strategy": opts.eval_strategy != "no",
-            }
-            if flag := next((name for name, value in asked.items() if value), None):
-                raise UsageError(
-                    f"--{flag} needs validation data",
-                    "add --validation_file or --validation_split_percentage",
-                )
-        if opts.overwrite_cache:  # once, not once per rank
-            self.ranks.on_first(lambda: self._open_splits(train_files, validation_files, opts))
-        if self._train is None:
-            self._open_splits(train_files, validation_files, replace(opts, overwrite_cache=False))
-
-    def _open_splits(self, train_files: list[Path], validation_files: list[Path], opts: Options) -> None:
-        def opened(files: list[Path], limit: int | None) -> Cache:
-            self.caches.append(open_cache(files, self.template, opts, limit))
-            self.notes += self.caches[-1].notes
-            return self.caches[-1]
-
-        def split(cache: Cache, spans: Any, limit: int | None) -> Split:
-            return Split(cache, first_documents(spans, limit), self.block_size, opts.packing)
-
-        share = opts.validation_split_percentage
-        cache = opened(train_files, None if share else opts.max_train_samples)
-        spans, held = hold_out(cache, share) if share else (all_documents(cache), None)
-        if held:
-            self.validation = split(cache, held, opts.max_eval_samples)
-        elif validation_files:
-            other = opened(validation_files, opts.max_eval_samples)
-            self.validation = split(other, all_documents(other), None)
-        self._train = split(cache, spans, opts.max_train_samples)
+        splits = open_splits(self.opts, self.template, self.block_size, self.ranks)
+        self._train, self.validation, self.caches = splits
+        self.notes = [note for cache in self.caches for note in cache.notes]
 
     @property
     def train(self) -> Split:
@@ -159,20 +119,10 @@ class Job:
         taught = self.train.cache.kind == "examples" or self.opts.template or self.tokenizer.chat_template
         return self.template if taught else Template(self.tokenizer, "raw")
 
-    def training_config(self) -> Any:
-        config = copy.deepcopy(self.config)
-        sizes = config.get_text_config()
-        sizes.use_cache = False
-        if self.opts.dropout is not None:
-            for name, value in sizes.to_dict().items():
-                if name.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate")) and type(value) in (
-                    int,
-                    float,
-                ):
-                    setattr(sizes, name, self.opts.dropout)
-        return config
+    def training_config(self) -> PreTrainedConfig:
+        return pretrained.for_training(self.config, self.opts.dropout)
 
-    def empty_model(self) -> Any:
+    def empty_model(self) -> PreTrainedModel:
         """The model with shapes and no storage."""
         return weights.empty_model(self.training_config(), self.opts.trust_remote_code)
 

@@ -1,23 +1,20 @@
 """A run in progress: what is due at each step, and how it is logged, saved, stopped and finished."""
 
 import math
-import signal
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
 from surefit.base import console, signals, storage
 from surefit.base.errors import UserError, collapsed_loss_scale
-from surefit.base.libraries import versions
 from surefit.job import Job
 from surefit.output import folder
-from surefit.output.export import WriteFailed, on_disk
-from surefit.output.identity import identity, vocabulary_hash
+from surefit.output.export import WriteFailed
 from surefit.output.monitor import Monitor
+from surefit.output.store import Store
 
 SAMPLE_TOKENS = 48
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
@@ -40,18 +37,19 @@ class Run:
         self.monitor: Monitor | None = None
         self.step = 0  # the last one finished
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
-        self.record: dict[str, Any] = {}  # run.json, on rank 0
-        self._received = self._saved = self._overflows = 0
+        self._store = Store(job)
+        self.record = self._store.record
+        self._stop_request = signals.StopRequest(speaks=self.ranks.first)
+        self._saved = self._overflows = 0
         self._last_save_time = time.monotonic()
         self._save_is_overdue = False  # by --save_minutes; agreed on, since ranks' clocks differ
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
         with self._cleanup as cleanup:
-            resume = self.ranks.on_first(self._take_folder)
-            if resume:
-                manifest = storage.read_json(Path(resume, folder.MANIFEST))
-                self.state.load(Path(resume), manifest)
+            if resume := self._store.take(cleanup):
+                manifest = storage.read_json(resume / folder.MANIFEST)
+                self.state.load(resume, manifest)
                 self.step = manifest["step"]
                 self.say(f"resuming from {resume}, after step {self.step}")
             if self.ranks.first:
@@ -60,8 +58,7 @@ class Run:
             self._evaluated = self.ranks.on_first(
                 lambda: [row["step"] for row in logged if "eval_loss" in row]
             )
-            for number in signals.stopping():
-                cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._stop_request.listen(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -69,44 +66,6 @@ class Run:
         with self._cleanup:
             if self.monitor:
                 self.monitor.close(exit_code=int(kind is not None))
-
-    def _take_folder(self) -> str | None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._cleanup.enter_context(folder.lock(self.folder))
-            folder.check_claim(self.job)  # again: another run may have come and gone since the preflight
-            inherited, checkpoint = folder.prepare(self.job)
-            self.record = inherited | {
-                "format": folder.FORMAT,
-                "finished": None,
-                "wandb_id": inherited["wandb_id"]
-                or (checkpoint and checkpoint.manifest["wandb_id"])
-                or uuid.uuid4().hex[:12],
-                "identity": identity(self.job),
-                "vocabulary": vocabulary_hash(self.job),
-                "options": {"script": self.job.opts.script} | self.job.opts.values(),
-                "versions": versions(),
-            }
-            self._update_record()
-        except OSError as error:
-            message = f"cannot write to {self.folder}: {error.strerror}"
-            raise UserError(
-                message, "free some space, or choose another --output_dir", "output-dir"
-            ) from None
-        return str(checkpoint.path) if checkpoint else None
-
-    def _update_record(self, **changes: Any) -> None:
-        self.record |= changes
-        storage.write_json(self.folder / folder.RUN, self.record)
-
-    def _on_signal(self, number: int, _frame: Any) -> None:
-        if self._received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        console.leave_closed_terminal()
-        is_repeat, self._received = bool(self._received), self._received or number
-        if self.ranks.first and not is_repeat:
-            with suppress(RuntimeError, OSError):  # the signal may have interrupted a print
-                print("\nstopping after this step; Ctrl-C again stops without saving", file=sys.stderr)
 
     def say(self, text: str) -> None:
         if self.ranks.first:
@@ -172,7 +131,8 @@ class Run:
             raise collapsed_loss_scale(loss_scale)
         self.step = step
         received, waited = zip(
-            *self.ranks.gather([self._received, time.monotonic() - self._last_save_time]), strict=True
+            *self.ranks.gather([self._stop_request.received, time.monotonic() - self._last_save_time]),
+            strict=True,
         )
         self.stop_signal = max(received)
         self._save_is_overdue = waited[0] >= 60 * (opts.save_minutes or math.inf)
@@ -217,28 +177,10 @@ class Run:
                 answer.append(next_token((ids + answer)[-window:]))
             self.say(f"step {self.step}  sample: {prompt} → {template.decode(answer)}")
 
-    def _write(self, name: str, write: Callable[[Path], Any], commit: Callable[[Path, Any], None]) -> None:
-        """Fill a hidden folder on all ranks, then let rank 0 give it its place."""
-        partial = self.folder.absolute() / f".{name}.partial"
-        try:
-            on_disk(self.ranks, partial.mkdir)
-            result = write(partial)
-            on_disk(self.ranks, lambda: commit(partial, result))
-        finally:
-            if self.ranks.first:
-                storage.remove(partial)
-
     def save(self) -> None:
         name = f"checkpoint-{self.step}"
-
-        def commit(partial: Path, extra: dict[str, Any]) -> None:
-            shared = {key: self.record[key] for key in ("format", "identity", "vocabulary", "wandb_id")}
-            storage.seal(partial, folder.MANIFEST, shared | extra | {"step": self.step})
-            storage.commit(partial, self.folder / name)
-            folder.prune(self.folder, self.step, self.job.opts.save_total_limit)
-
         try:
-            self._write(name, self.state.save, commit)
+            self._store.write_checkpoint(self.step, self.state.save)
         except WriteFailed as failure:
             if self.monitor:
                 console.warn(f"{name} could not be written ({failure.message}); earlier checkpoints are kept")
@@ -251,26 +193,11 @@ class Run:
             self.monitor.plot()
 
     def finish(self) -> None:
-        """Export the model. Only when all of it is in place does run.json call the run finished."""
-
-        def commit(partial: Path, _: None) -> None:
-            names = sorted(path.name for path in partial.iterdir())
-            for path in partial.rglob("*"):
-                storage.sync(path)
-            stale = self.record["exported"]
-            self._update_record(exported=sorted({*stale, *names}))
-            # Without its config, a folder that holds parts of two exports cannot be taken for a model.
-            for name in sorted(stale, key=lambda name: name != "config.json"):
-                storage.remove(self.folder / Path(name).name)
-            for name in sorted(names, key=lambda name: name == "config.json"):
-                storage.commit(partial / name, self.folder / name)
-            partial.rmdir()
-            self._update_record(exported=names, finished=self.job.steps)
-
+        """Export the model."""
         if self.monitor:
             self.monitor.plot()
         try:
-            self._write("export", self.state.export, commit)
+            self._store.write_export(self.state.export)
         except WriteFailed as failure:
             raise WriteFailed(f"the model could not be written to {self.folder}: {failure.message}") from None
         self.say(f"done: the model is in {self.folder}")

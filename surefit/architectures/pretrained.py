@@ -1,12 +1,19 @@
 """Configs and tokenizers by name, with errors that a user can act on."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from surefit.architectures.families import SHAPES
 from surefit.base.errors import UserError, first_line
@@ -44,6 +51,26 @@ def load_tokenizer(name: str, trust_remote_code: bool, revision: str | None = No
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
         raise UserError(f"{Path(name)} holds no tokenizer files", fix)
     return tokenizer
+
+
+def require_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
+    if not (tokenizer.eos_token or "").strip():
+        raise UserError(
+            f"the tokenizer's end-of-text token is {tokenizer.eos_token!r}, so the model could never stop",
+            "set eos_token in its tokenizer_config.json, or pass another --tokenizer_name",
+            "special-tokens",
+        )
+
+
+def for_training(config: PreTrainedConfig, dropout: float | None) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    text_config = config.get_text_config()
+    text_config.use_cache = False
+    for name, value in text_config.to_dict().items():
+        is_dropout = name.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate"))
+        if dropout is not None and is_dropout and type(value) in (int, float):
+            setattr(text_config, name, dropout)
+    return config
 
 
 def load_generation_config(name: str | None, revision: str | None = None) -> Any:

@@ -2,13 +2,16 @@
 
 import os
 import signal
+import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import takewhile
 from pathlib import Path
 
 import psutil
+
+from surefit.base import console
 
 _LAUNCHERS = {"deepspeed", "ds", "torchrun", "deepspeed.launcher.launch", "torch.distributed.run"}
 
@@ -17,6 +20,26 @@ def stopping() -> list[signal.Signals]:
     """SIGHUP comes when a terminal closes, unless nohup has it ignored. Schedulers warn with SIGUSR1."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *([] if under_nohup else [signal.SIGHUP])]
+
+
+class StopRequest:
+    """Notes the first signal, for the loop to act on between steps. A second Ctrl-C does not wait."""
+
+    def __init__(self, speaks: bool) -> None:
+        self.received, self.speaks = 0, speaks
+
+    def listen(self, cleanup: ExitStack) -> None:
+        for number in stopping():
+            cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        console.leave_closed_terminal()
+        is_repeat, self.received = bool(self.received), self.received or number
+        if self.speaks and not is_repeat:
+            with suppress(RuntimeError, OSError):  # the signal may have interrupted a print
+                print("\nstopping after this step; Ctrl-C again stops without saving", file=sys.stderr)
 
 
 def stop_with_launcher() -> None:

@@ -1,0 +1,96 @@
+"""A run's hold on its output folder: run.json, and checkpoints and an export that appear whole or never."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from surefit.base import storage
+from surefit.base.errors import UserError
+from surefit.base.libraries import versions
+from surefit.job import Job
+from surefit.output import folder
+from surefit.output.export import on_disk
+from surefit.output.identity import identity, vocabulary_hash
+
+
+class Store:
+    """Every rank makes the same calls."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.ranks, self.folder = job, job.ranks, job.output_dir
+        self.record: dict[str, Any] = {}  # run.json, on rank 0
+
+    def take(self, cleanup: ExitStack) -> Path | None:
+        """Lock the folder until `cleanup` ends, and return the checkpoint to go on from."""
+        checkpoint = self.ranks.on_first(lambda: self._take(cleanup))
+        return Path(checkpoint) if checkpoint else None
+
+    def _take(self, cleanup: ExitStack) -> str | None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(folder.lock(self.folder))
+            folder.check_claim(self.job)  # again: another run may have come and gone since the preflight
+            inherited, checkpoint = folder.prepare(self.job)
+            wandb_id = inherited["wandb_id"] or (checkpoint and checkpoint.manifest["wandb_id"])
+            self.record |= inherited
+            self._update_record(
+                format=folder.FORMAT,
+                finished=None,
+                wandb_id=wandb_id or uuid.uuid4().hex[:12],
+                identity=identity(self.job),
+                vocabulary=vocabulary_hash(self.job),
+                options={"script": self.job.opts.script} | self.job.opts.values(),
+                versions=versions(),
+            )
+        except OSError as error:
+            fix = "free some space, or choose another --output_dir"
+            raise UserError(f"cannot write to {self.folder}: {error.strerror}", fix, "output-dir") from None
+        return str(checkpoint.path) if checkpoint else None
+
+    def _update_record(self, **changes: Any) -> None:
+        self.record |= changes
+        storage.write_json(self.folder / folder.RUN, self.record)
+
+    def _write(self, name: str, write: Callable[[Path], Any], commit: Callable[[Path, Any], None]) -> None:
+        """Fill a hidden folder on all ranks, then let rank 0 give it its place."""
+        partial = self.folder.absolute() / f".{name}.partial"
+        try:
+            on_disk(self.ranks, partial.mkdir)
+            result = write(partial)
+            on_disk(self.ranks, lambda: commit(partial, result))
+        finally:
+            if self.ranks.first:
+                storage.remove(partial)
+
+    def write_checkpoint(self, step: int, write: Callable[[Path], dict[str, Any]]) -> None:
+        """`write` fills a folder, and returns what belongs in its manifest."""
+        name = f"checkpoint-{step}"
+
+        def commit(partial: Path, extra: dict[str, Any]) -> None:
+            shared = {key: self.record[key] for key in ("format", "identity", "vocabulary", "wandb_id")}
+            storage.seal(partial, folder.MANIFEST, shared | extra | {"step": step})
+            storage.commit(partial, self.folder / name)
+            folder.prune(self.folder, step, self.job.opts.save_total_limit)
+
+        self._write(name, write, commit)
+
+    def write_export(self, write: Callable[[Path], None]) -> None:
+        """Only when all of it is in place does run.json call the run finished."""
+
+        def commit(partial: Path, _: None) -> None:
+            names = sorted(path.name for path in partial.iterdir())
+            for path in partial.rglob("*"):
+                storage.sync(path)
+            stale = self.record["exported"]
+            self._update_record(exported=sorted({*stale, *names}))
+            # Without its config, a folder that holds parts of two exports cannot be taken for a model.
+            for name in sorted(stale, key=lambda name: name != "config.json"):
+                storage.remove(self.folder / Path(name).name)
+            for name in sorted(names, key=lambda name: name == "config.json"):
+                storage.commit(partial / name, self.folder / name)
+            partial.rmdir()
+            self._update_record(exported=names, finished=self.job.steps)
+
+        self._write("export", write, commit)
