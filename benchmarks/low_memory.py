@@ -28,7 +28,7 @@ if __name__ == "__main__":
         "float32 Adafactor": held_out_losses("--optim=adafactor", "--max_grad_norm=0"),
         "--low_memory": held_out_losses("--low_memory"),
     }
-    with patch("surefit.optim.round_stochastically", lambda values: values):
+    with patch("surefit.kernels.adafactor.round_stochastically", lambda values: values):
         results["rounding to nearest"] = held_out_losses("--low_memory")
     for name, losses in results.items():
         print(
