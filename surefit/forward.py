@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from surefit.architectures.families import why_plain
+from surefit.architectures.wrappers import unwrapped
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels.attention import Documents, offsets_of
@@ -64,9 +65,16 @@ def prefetch(micro_batches: Iterable[MicroBatch], device: torch.device) -> Itera
 
 def hidden_states(model: Any, batch: Batch, inputs_embeds: torch.Tensor | None = None) -> torch.Tensor:
     inputs = {"input_ids": batch.input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
-    return model.base_model(
-        **inputs, position_ids=batch.position_ids, documents=batch.documents, use_cache=False
-    )[0]
+    # transformers takes a mask of four dimensions as ready, and so builds none of tokens × tokens.
+    unused_mask = batch.input_ids.new_empty(1, 1, 0, 0)
+    outputs = unwrapped(model).base_model(
+        **inputs,
+        position_ids=batch.position_ids,
+        attention_mask=unused_mask,
+        documents=batch.documents,
+        use_cache=False,
+    )
+    return outputs[0]
 
 
 def summed_loss(model: Any, batch: Batch) -> torch.Tensor:

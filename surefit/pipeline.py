@@ -1,6 +1,6 @@
 """One rank's stage of a pipeline: the model's own forward, with the other stages' parts passed through."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from torch.distributed.pipelining import PipelineStage
 
 from surefit import models, optim
 from surefit.architectures.families import FAMILIES
+from surefit.base.errors import UserError
 from surefit.data.batches import MicroBatch
 from surefit.distributed import total
 from surefit.forward import Batch, hidden_states, to_device
@@ -19,6 +20,14 @@ from surefit.kernels.loss import head_loss
 class PassThrough(torch.nn.Module):
     def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return hidden_states
+
+
+class Elsewhere(PassThrough):
+    """An embedding or a head that another stage holds. What an edit does to its weight does nothing here."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self)["weight"] = torch.nn.Parameter(torch.empty(0, 0))  # no parameter of the model
 
 
 class NoPositions(torch.nn.Module):
@@ -33,13 +42,22 @@ def keep_only(model: Any, layers: range) -> None:
     for index in set(range(len(blocks))) - set(layers):
         blocks[index] = PassThrough()
     if layers.start > 0:
-        model.set_input_embeddings(PassThrough())
+        model.set_input_embeddings(Elsewhere())
         others = {"wpe": NoPositions(), "drop": PassThrough(), "emb_dropout": PassThrough()}
         for name in others.keys() & dict(base.named_children()):
             setattr(base, name, others[name])
     if layers.stop < len(blocks):
         setattr(base, family.final_norm, PassThrough())
-        model.set_output_embeddings(PassThrough())
+        model.set_output_embeddings(Elsewhere())
+    if len(layers) < len(blocks):
+        model.forward = _refuse_plain_call
+
+
+def _refuse_plain_call(*_: Any, **__: Any) -> NoReturn:
+    raise UserError(
+        "model(...) and model.generate(...) need all the layers, and a pipeline stage has only some",
+        "use --sample_prompt, or run a batch through all stages with stage.relay",
+    )
 
 
 class Stage(torch.nn.Module):

@@ -59,7 +59,10 @@ def set_attention(model: Any, name: str) -> None:
         layer._merge_heads = lambda output, *_: output.flatten(2)
 
 
-def _gptj_forward(base: Any, position_ids: torch.Tensor, documents: Any, **inputs: Any) -> tuple:
+def _gptj_forward(base: Any, *arguments: Any, documents: Any = None, **inputs: Any) -> tuple:
+    if documents is None:  # a plain call
+        return type(base).forward(base, *arguments, **inputs)
+    position_ids = inputs["position_ids"]
     hidden = base.drop(
         inputs["inputs_embeds"] if "inputs_embeds" in inputs else base.wte(inputs["input_ids"])
     )
@@ -70,5 +73,8 @@ def _gptj_forward(base: Any, position_ids: torch.Tensor, documents: Any, **input
 
 
 def _gptj_attend(layer: Any, attend: Callable, query: Any, key: Any, value: Any, documents: Any) -> tuple:
+    if documents is None or isinstance(documents, torch.Tensor):  # a plain call, with its mask
+        output, weights = type(layer)._attn(layer, query, key, value, documents)
+        return output.transpose(1, 2), weights
     dropout = layer.attn_dropout.p if layer.training else 0.0
     return attend(layer, query, key, value, None, documents=documents, dropout=dropout)

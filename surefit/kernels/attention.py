@@ -6,7 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from surefit.architectures import compat
 from surefit.architectures.families import head_size, key_value_heads
@@ -38,8 +40,10 @@ def _ungrouped(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
 # which then depend on the number of tokens alone and not on how it divides into documents.
 @torch.compiler.disable
 def per_document(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **kwargs: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
+    if "documents" not in kwargs:  # a plain call of the model, or `generate`, with any padding and cache
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     if query.is_cuda:  # only the flash kernel takes grouped heads
         key, value = _ungrouped(key, query), _ungrouped(value, query)
     settings = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling"), "is_causal": True}
@@ -55,9 +59,9 @@ def per_document(
 
 @torch.compiler.disable
 def variable_length(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **kwargs: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
-    if kwargs.get("dropout"):  # the kernel has none
+    if kwargs.get("dropout") or "documents" not in kwargs:  # the kernel has no dropout
         return per_document(module, query, key, value, mask, **kwargs)
     offsets, longest = kwargs["documents"].offsets, max(kwargs["documents"].lengths)
     settings: dict[str, Any] = {"scale": kwargs.get("scaling"), "window_size": (-1, 0)}
@@ -73,6 +77,8 @@ def variable_length(
 
 AttentionInterface.register(LOOP, per_document)
 AttentionInterface.register(VARLEN, variable_length)
+AttentionMaskInterface.register(LOOP, sdpa_mask)
+AttentionMaskInterface.register(VARLEN, sdpa_mask)
 
 
 def choose_kernel(model: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> str:
