@@ -1,6 +1,6 @@
 """From a micro-batch to its loss, on the fast path or the plain one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels.attention import Documents, offsets_of
 from surefit.kernels.loss import head_loss
+from surefit.kernels.token_loss import Formula, cross_entropy, head_losses, is_plain
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,35 @@ def hidden_states(model: Any, batch: Batch, inputs_embeds: torch.Tensor | None =
 
 
 def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """The cross-entropy of all targets. It forms its gradient at once, and so is the fastest loss."""
     if why_plain(model.config):
         return _plain_loss(model, batch)
+    if not is_plain(model.get_output_embeddings()):
+        return token_losses(model, batch).sum()
     hidden = hidden_states(model, batch)[0, batch.predictors]
     return head_loss(hidden, model.get_output_embeddings(), batch.targets)
+
+
+def token_losses(model: Any, batch: Batch, formula: Formula = cross_entropy, *others: Any) -> torch.Tensor:
+    """`formula(logits, targets, *logits of the other models)` for each of `batch.targets`."""
+    models = (model, *others)
+    if any(why_plain(each.config) for each in models):
+        return _plain_token_losses(models, batch, formula)
+    hidden = [hidden_states(each, batch)[0, batch.predictors] for each in models]
+    return head_losses(hidden, [each.get_output_embeddings() for each in models], batch.targets, formula)
+
+
+def _plain_token_losses(models: Sequence[Any], batch: Batch, formula: Formula) -> torch.Tensor:
+    losses = []
+    documents = batch.input_ids.split(batch.micro.lengths, 1)
+    for ids, (_, labels) in zip(documents, batch.micro.documents(), strict=True):
+        learned = np.flatnonzero(labels != IGNORED)
+        predictors, targets = (torch.from_numpy(x).to(ids.device) for x in (learned - 1, labels[learned]))
+        outputs = (model(input_ids=ids, use_cache=False) for model in models)
+        own, *others = (output.logits[0, predictors].float() for output in outputs)
+        with torch.autocast(ids.device.type, enabled=False):
+            losses.append(formula(own, targets, *others))
+    return torch.cat(losses)
 
 
 def _plain_loss(model: Any, batch: Batch) -> torch.Tensor:
@@ -103,6 +129,8 @@ def next_logits(model: Any, batch: Batch) -> torch.Tensor:
     if why_plain(model.config):
         return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]
     hidden, head = hidden_states(model, batch)[0, batch.predictors].float(), model.get_output_embeddings()
+    if not is_plain(head):
+        return head(hidden.to(head.weight.dtype))[0]
     with torch.autocast(hidden.device.type, enabled=False):  # 16 bits may not tell large logits apart
         if head.weight.dtype == torch.float32:
             return head(hidden)[0]

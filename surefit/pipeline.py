@@ -15,6 +15,7 @@ from surefit.distributed import total
 from surefit.forward import Batch, hidden_states, to_device
 from surefit.job import Job
 from surefit.kernels.loss import head_loss
+from surefit.kernels.token_loss import Formula, cross_entropy, head_losses, is_plain
 
 
 class PassThrough(torch.nn.Module):
@@ -94,8 +95,19 @@ class Stage(torch.nn.Module):
         return F.pad(hidden, (0, 0, 0, self.capacity - tokens))  # older engines check the last stage's too
 
     def summed_loss(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        head = self.model.get_output_embeddings()
+        if not is_plain(head):
+            return self.token_losses(hidden, batch).sum()
         with models.autocast(self.job, self.device):
-            return head_loss(hidden[0, batch.predictors], self.model.get_output_embeddings(), batch.targets)
+            return head_loss(hidden[0, batch.predictors], head, batch.targets)
+
+    def token_losses(
+        self, hidden: torch.Tensor, batch: Batch, formula: Formula = cross_entropy
+    ) -> torch.Tensor:
+        """As `forward.token_losses`, from what the last stage put out."""
+        head = self.model.get_output_embeddings()
+        with models.autocast(self.job, self.device):
+            return head_losses([hidden[0, batch.predictors]], [head], batch.targets, formula)
 
     def relay(self, micro: MicroBatch) -> tuple[torch.Tensor, Batch]:
         """A forward pass of any length through all stages, for evaluation. The last stage has the result."""

@@ -71,10 +71,14 @@ class _HeadLoss(torch.autograd.Function):
 
 def _centred(weight: torch.Tensor, dtype: torch.dtype, group: Any) -> torch.Tensor:
     """Without the mean row, which softmax ignores. It puts pythia's logits where bfloat16 counts in 8s."""
+    return torch.sub(weight, mean_row(weight, group), out=torch.empty_like(weight, dtype=dtype))
+
+
+def mean_row(weight: torch.Tensor, group: Any) -> torch.Tensor:
     mean = weight.mean(0)
     if group:
         dist.all_reduce(mean.div_(group.size()), group=group)
-    return torch.sub(weight, mean, out=torch.empty_like(weight, dtype=dtype))
+    return mean
 
 
 def _to_gradient(logits: torch.Tensor, targets: torch.Tensor, group: Any) -> torch.Tensor:

@@ -95,6 +95,12 @@ def _dropout(rate: float, key: Array | None, salt: int) -> Callable[[Array], Arr
     return lambda x: x * jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, x.shape) / (1 - rate)
 
 
+def cross_entropy(logits: Array, targets: Array) -> Array:
+    # A masked sum, unlike a gather, leaves the vocabulary sharded.
+    picked = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)
+    return jax.nn.logsumexp(logits, -1) - picked
+
+
 class Decoder(nnx.Module):
     """Weights, norms and the residual stream are float32; `dtype` is that of the matrix products."""
 
@@ -137,7 +143,20 @@ class Decoder(nnx.Module):
         return logits + self._get("lm_head.bias", 0.0)
 
     def summed_loss(self, ids: Array, positions: Array, labels: Array, key: Array | None = None) -> Array:
-        """A chunk of positions at a time, recomputed in the backward pass, so that all logits never exist."""
+        return self.token_losses(ids, positions, labels, key).sum()
+
+    def token_losses(
+        self,
+        ids: Array,
+        positions: Array,
+        labels: Array,
+        key: Array | None = None,
+        formula: Callable[[Array, Array], Array] = cross_entropy,
+    ) -> Array:
+        """`formula(logits, targets)` in the shape of `labels`, and zero where nothing is learned.
+
+        It goes a chunk of positions at a time, again in the backward pass, so that all logits never exist.
+        """
 
         def chunks(x: Array, filler: int) -> Array:
             padding = [(0, 0), (0, -x.shape[1] % LOSS_CHUNK)] + [(0, 0)] * (x.ndim - 2)
@@ -145,14 +164,16 @@ class Decoder(nnx.Module):
             return x.reshape(x.shape[0], -1, LOSS_CHUNK, *x.shape[2:]).swapaxes(0, 1)
 
         @jax.checkpoint
-        def chunk_loss(chunk: tuple[Array, Array]) -> Array:
-            logits, targets = self._by_rows(self.logits(self._by_rows(chunk[0])), "model"), chunk[1]
-            # A masked sum, unlike a gather, leaves the vocabulary sharded.
-            picked = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)
-            return jnp.where(targets != IGNORED, jax.nn.logsumexp(logits, -1) - picked, 0).sum()
+        def of_chunk(chunk: tuple[Array, Array]) -> Array:
+            hidden, targets = chunk
+            logits = self._by_rows(self.logits(self._by_rows(hidden)), "model")
+            return jnp.where(targets != IGNORED, formula(logits, targets), 0)
 
         hidden = self(ids, positions, key)
-        return jax.lax.map(chunk_loss, (chunks(hidden[:, :-1], 0), chunks(labels[:, 1:], IGNORED))).sum()
+        losses = jax.lax.map(of_chunk, (chunks(hidden[:, :-1], 0), chunks(labels[:, 1:], IGNORED)))
+        rows, length = labels.shape
+        by_row = losses.swapaxes(0, 1).reshape(rows, -1)[:, : length - 1]
+        return jnp.pad(by_row, [(0, 0), (1, 0)])  # nothing predicts a row's first token
 
     def _get(self, name: str, absent: Any = None) -> Any:
         return self.weights[name][...] if name in self.weights else absent
