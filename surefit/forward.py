@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Batch:
     targets: torch.Tensor
     documents: Documents
     step_targets: int
+    columns: dict[str, torch.Tensor] = field(default_factory=dict)  # by --keep_column, for each target
 
 
 def _on_host(micro: MicroBatch, device: torch.device) -> tuple[MicroBatch, list[torch.Tensor]]:
@@ -33,7 +34,8 @@ def _on_host(micro: MicroBatch, device: torch.device) -> tuple[MicroBatch, list[
     micro = micro if len(micro.input_ids) > 1 else micro.with_filler([2])
     learned = np.flatnonzero(micro.labels != IGNORED)  # found here: on the device it would force a wait
     arrays = (micro.input_ids[None], micro.position_ids[None], learned - 1, micro.labels[learned])
-    tensors = [*map(torch.from_numpy, arrays), offsets_of(micro.lengths)]
+    columns = [values[learned] for values in micro.columns.values()]
+    tensors = [offsets_of(micro.lengths), *map(torch.from_numpy, [*arrays, *columns])]
     if device.type == "cuda":
         with torch.cuda.device(device):  # a new thread starts out on GPU 0
             tensors = [tensor.pin_memory() for tensor in tensors]
@@ -44,10 +46,10 @@ def _moved(micro: MicroBatch, tensors: list[torch.Tensor], device: torch.device)
     # MPS keeps a buffer for every size that it has seen, and no two batches have the same length.
     if device.type == "mps" and torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory() / 2:
         torch.mps.empty_cache()
-    ids, positions, predictors, targets, offsets = (x.to(device, non_blocking=x.is_pinned()) for x in tensors)
-    return Batch(
-        micro, ids, positions, predictors, targets, Documents(micro.lengths, offsets), micro.step_targets
-    )
+    moved = (tensor.to(device, non_blocking=tensor.is_pinned()) for tensor in tensors)
+    offsets, ids, positions, predictors, targets, *numbers = moved
+    documents, columns = Documents(micro.lengths, offsets), dict(zip(micro.columns, numbers, strict=True))
+    return Batch(micro, ids, positions, predictors, targets, documents, micro.step_targets, columns)
 
 
 def to_device(micro: MicroBatch, device: torch.device) -> Batch:

@@ -156,6 +156,9 @@ class Options:
         None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
     )
     tf32: bool = flag(False, "Memory", "float32 products in TF32, on GPUs that have it")
+    keep_column: tuple[str, ...] = flag(
+        (), "Data", "a column of numbers that an edited script finds in batch.columns; repeatable"
+    )
 
     @property
     def layout(self) -> Layout:

@@ -51,6 +51,11 @@ def bad_data(job: Job) -> Iterator[Finding]:
     if unread := passed_over(job.opts.train_file or job.opts.dataset_name or ""):
         message = f"{len(unread):,} files of unknown kinds are left out, such as {unread[0]}"
         yield Finding("bad-data", "warning", message, "unpack or rename them, or name them in a .list")
+    if job.opts.keep_column and not job.opts.is_edited:
+        message = (
+            f"{job.opts.script} is unedited, and does nothing with --keep_column {job.opts.keep_column[0]}"
+        )
+        yield Finding("bad-data", "warning", message, "use batch.columns in a copy's loss, or drop the flag")
     for count, where, _ in flaws(job, "empty-row"):
         yield Finding("bad-data", "note", f"{count:,} empty rows are left out (first: {where})")
     for count, where, _ in flaws(job, "empty-answer"):

@@ -1,8 +1,8 @@
 """From cached documents to sequences and micro-batches, as a function of data, seed and step alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class MicroBatch:
     position_ids: np.ndarray
     lengths: list[int]
     step_targets: int  # of the whole step, over all micro-batches and ranks: the divisor of the loss
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # by --keep_column, for each token
 
     @staticmethod
     def of(documents: list[tuple[np.ndarray, np.ndarray]], step_targets: int = 0) -> "MicroBatch":
@@ -49,7 +50,9 @@ class MicroBatch:
     def with_filler(self, lengths: list[int]) -> "MicroBatch":
         """Append documents that teach nothing, for engines that need a fixed shape or something to run on."""
         filler = [(np.zeros(length, np.int64), np.full(length, IGNORED)) for length in lengths if length]
-        return replace(MicroBatch.of(self.documents() + filler), step_targets=self.step_targets)
+        columns = {name: np.pad(values, (0, sum(lengths))) for name, values in self.columns.items()}
+        longer = MicroBatch.of(self.documents() + filler)
+        return replace(longer, step_targets=self.step_targets, columns=columns)
 
 
 class Split:
@@ -90,9 +93,19 @@ class Split:
     def batch(self, sequences: np.ndarray, step_targets: int = 0) -> MicroBatch:
         pieces = [piece for s in sequences for piece in range(self.bounds[s], self.bounds[s + 1])]
         spans = [slice(self.starts[piece], self.starts[piece] + self.lengths[piece]) for piece in pieces]
-        return MicroBatch.of(
-            [(self.cache.ids[span], self.cache.labels[span]) for span in spans], step_targets
-        )
+        documents = [(self.cache.ids[span], self.cache.labels[span]) for span in spans]
+        return replace(MicroBatch.of(documents, step_targets), columns=self._columns(pieces))
+
+    def _columns(self, pieces: list[int]) -> dict[str, np.ndarray]:
+        if not self.cache.columns:
+            return {}
+        rows = np.searchsorted(self._row_ends, self.starts[pieces], side="right")
+        row_of_token = np.repeat(rows, self.lengths[pieces])
+        return {name: np.array(values[row_of_token]) for name, values in self.cache.columns.items()}
+
+    @cached_property
+    def _row_ends(self) -> np.ndarray:
+        return np.array(self.cache.documents["end"])
 
     def micro_batches(
         self, sequences: np.ndarray, size: int, rank: int = 0, ranks: int = 1

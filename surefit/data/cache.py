@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,10 @@ class Cache:
         self.labels = self.ids if self.kind == "text" else np.memmap(self.folder / "labels.bin", "<i4", "r")
         self.documents = np.memmap(self.folder / "documents.bin", DOCUMENT, "r")
         self.counts = np.fromfile(self.folder / "counts.bin", "<i8")  # uses of each token
+        self.columns: dict[str, np.ndarray] = {}  # a number for each document
+        if names := self.manifest.get("kept"):
+            table = np.memmap(self.folder / "columns.bin", "<f4", "r").reshape(-1, len(names))
+            self.columns = dict(zip(names, table.T, strict=True))
 
     def where(self, file: int, line: int) -> str:
         return f"{self.files[file]}, line {line}" if line else str(self.files[file])
@@ -95,17 +99,15 @@ def _parts(files: list[Path], template: Template, opts: Options, limit: int | No
         raise bad_data(
             f"{error.filename} cannot be read: {error.strerror}", "check its permissions"
         ) from None
+    columns = [opts.text_column, opts.prompt_column, opts.response_column]
+    options = [columns, opts.train_on_prompt, opts.encoding, limit, *opts.keep_column]
     return {
         "data": storage.hash_value(data),
         "tokenizer": template.tokenizer_hash(),
         "template": storage.hash_value([template.source, template.tokenizer.special_tokens_map]),
-        "options": storage.hash_value([astuple(_columns(opts)), opts.train_on_prompt, opts.encoding, limit]),
+        "options": storage.hash_value(options),
         "format": FORMAT,
     }
-
-
-def _columns(opts: Options) -> Columns:
-    return Columns(opts.text_column, opts.prompt_column, opts.response_column)
 
 
 def _reusable(folder: Path, source: list[str], parts: dict, notes: list[Finding]) -> dict[str, Any] | None:
@@ -140,6 +142,7 @@ def _build(folder: Path, files: list[Path], template: Template, opts: Options, l
         open(folder / "ids.bin", "wb") as ids_file,
         open(folder / "labels.bin", "wb") as labels_file,
         open(folder / "documents.bin", "wb") as documents_file,
+        open(folder / "columns.bin", "wb") as columns_file,
     ):
         for example, (ids, labels) in _tokenized(_examples(files, opts, limit, notes), template, opts):
             number = numbers[example.path]
@@ -148,6 +151,9 @@ def _build(folder: Path, files: list[Path], template: Template, opts: Options, l
             ):
                 survey.note("empty-row", number, example.line)
                 continue
+            if example.whole_file and opts.keep_column:
+                message = f"{example.path} is running text, and has no column {opts.keep_column[0]!r}"
+                raise bad_data(message, "drop --keep_column, or give rows with a text and that column")
             kind = kind or example.kind
             if example.kind != kind:
                 raise bad_data(
@@ -163,17 +169,26 @@ def _build(folder: Path, files: list[Path], template: Template, opts: Options, l
             if example.last:
                 entry = (end, content.intdigest(), number, 0 if example.whole_file else example.line)
                 documents_file.write(np.array([entry], DOCUMENT).tobytes())
+                columns_file.write(np.array(example.numbers, "<f4").tobytes())
                 content.reset()
     if not end:
         raise bad_data(f"every row of {files[0]} is empty", "check --text_column, or fill the file")
     (folder / "counts.bin").write_bytes(survey.counts.tobytes())
-    return {"format": FORMAT, "kind": kind, "survey": survey.summary(), "notes": [asdict(n) for n in notes]}
+    findings = [asdict(note) for note in notes]
+    return {
+        "format": FORMAT,
+        "kind": kind,
+        "kept": opts.keep_column,
+        "survey": survey.summary(),
+        "notes": findings,
+    }
 
 
 def _examples(files: list[Path], opts: Options, limit: int | None, notes: list[Finding]) -> Iterator[Example]:
     rows = 0
+    columns = Columns(opts.text_column, opts.prompt_column, opts.response_column, opts.keep_column)
     for path in files:
-        for example in read_examples(path, _columns(opts), opts.encoding, notes):
+        for example in read_examples(path, columns, opts.encoding, notes):
             yield example
             rows += example.last
             if rows == limit:

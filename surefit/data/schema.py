@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from surefit.base.errors import UserError, bad_data
 
 IGNORED = -100  # the label of a token that is not learned
 _PAIRS = (("instruction", "output"), ("prompt", "completion"), ("question", "answer"))
+_LARGEST_FLOAT32 = 3.4e38
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -28,6 +30,7 @@ class Example:
     whole_file: bool = False
     context: str = ""  # the end of the piece before this one
     last: bool = True  # whether the document ends here
+    numbers: tuple[float, ...] = ()  # of the kept columns
 
     @property
     def where(self) -> str:
@@ -49,6 +52,7 @@ class Columns:
     text: str | None = None
     prompt: str | None = None
     response: str | None = None
+    kept: tuple[str, ...] = field(default=(), compare=False)  # they change nothing of what is learned
 
     def match(self, names: Iterable[str]) -> tuple[str, ...] | None:
         """The columns that will be read, or None. Columns are chosen by name, never by position."""
@@ -91,6 +95,12 @@ def to_example(
     def text(name: str) -> str:
         return _string(cell(name), example.where, name)
 
+    if absent := [name for name in columns.kept if _plain(name) not in map(_plain, row)]:
+        message = (
+            f"{example.where} has no column {absent[0]!r}, only {', '.join(repr(key[:40]) for key in row)}"
+        )
+        raise bad_data(message, "give every training row that column, or correct --keep_column")
+    example.numbers = tuple(_number(cell(name), example.where, name) for name in columns.kept)
     if columns.text or schema == ("text",):
         example.text = text(schema[0])
     elif schema == ("input_ids",):
@@ -115,6 +125,20 @@ def to_example(
             {"role": "assistant", "content": text(schema[1])},
         ]
     return example
+
+
+def _number(value: Any, where: str, name: str) -> float:
+    text = str(getattr(value, "number", value)).strip().lower()
+    text = {"true": "1", "false": "0"}.get(text, text)
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+        message = f"{where}: in {name!r}, the comma of {text} may mark thousands or decimals"
+        raise bad_data(message, f"write {text.replace(',', '')} or {text.replace(',', '.')}")
+    with suppress(ValueError):
+        number = float(text.replace(",", "."))  # Russian spreadsheets write 0,5
+        if abs(number) <= _LARGEST_FLOAT32:
+            return number
+    shown = "empty" if value is None or not text else repr(value)[:40]
+    raise bad_data(f"{where}: {name!r} is {shown}, not a finite number", "give it one, or remove the row")
 
 
 def _string(value: Any, where: str, name: str) -> str:

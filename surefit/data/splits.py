@@ -59,6 +59,7 @@ def _open(
     if held_out:
         return Splits(train, split(cache, held_out, opts.max_eval_samples), [cache])
     if validation_files:
-        other = open_cache(validation_files, template, opts, opts.max_eval_samples)
+        # Evaluation is by the plain loss, so these rows need no weights.
+        other = open_cache(validation_files, template, replace(opts, keep_column=()), opts.max_eval_samples)
         return Splits(train, split(other, all_documents(other), None), [cache, other])
     return Splits(train, None, [cache])

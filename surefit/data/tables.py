@@ -90,6 +90,10 @@ def read_xlsx(
         yield from _named(path, rows(sheet), is_header, notes, blank="")
 
 
+class _Formatted(str):
+    number: float  # before its format rounded it, for --keep_column
+
+
 def _shown(cell: Any) -> str:
     """A cell as the spreadsheet shows it. Excel stores a typed 1.50 or 007 as a number and a format."""
     value = cell.value
@@ -104,7 +108,10 @@ def _shown(cell: Any) -> str:
             return f"{value:.15g}" if isinstance(value, float) else str(value)
         decimals = len(shape[3] or "")
         width = len(shape[2]) + (decimals and decimals + 1)
-        return f"{value * (100 if shape[4] else 1):0{width}{',' if shape[1] else ''}.{decimals}f}{shape[4]}"
+        thousands, percent = "," if shape[1] else "", shape[4]
+        shown = _Formatted(f"{value * (100 if percent else 1):0{width}{thousands}.{decimals}f}{percent}")
+        shown.number = value
+        return shown
     return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
 
 

@@ -1,4 +1,4 @@
-"""Any formula of the logits, for each target token. Each chunk of logits is computed again for its gradient."""
+"""Any formula of the logits, for each target. A chunk of logits is computed again for its gradient."""
 
 from collections.abc import Callable, Sequence
 

@@ -13,7 +13,7 @@ from surefit.options import Options
 _SETTINGS = (
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
     "adam_beta2", "adam_epsilon", "max_grad_norm", "dropout", "fp16", "bf16", "low_memory", "torch_dtype",
-    "tf32",
+    "tf32", "keep_column",
 )  # fmt: skip
 
 

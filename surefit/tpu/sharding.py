@@ -1,8 +1,8 @@
 """Place weights, optimizer state and batches on the data × model mesh. Each host supplies its own part."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain, islice, repeat
+from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -77,46 +77,62 @@ def row_length(job: Job) -> int:
     return min(job.block_size, -(-max(split.longest_batch(1) for split in job.splits) // 128) * 128)
 
 
-def _rows(micro_batches: Iterable[MicroBatch], length: int) -> Iterator[np.ndarray]:
-    """Fill rows of ids, positions and labels with documents, in order. A sequence never needs two."""
-    row, at = _padding(length), 0
-    for ids, labels in (document for micro in micro_batches for document in micro.documents()):
-        if at + len(ids) > length:
-            yield row
-            row, at = _padding(length), 0
-        row[:, at : at + len(ids)] = ids, np.arange(len(ids)), labels
-        at += len(ids)
+def _rows(
+    micro_batches: Iterable[MicroBatch], length: int, columns: Sequence[str] = ()
+) -> Iterator[np.ndarray]:
+    """Fill rows of ids, positions, labels and columns with documents. A sequence never needs two rows."""
+    row, at = _padding(length, columns), 0
+    for micro in micro_batches:
+        kept = [micro.columns[name] for name in columns]
+        parts = np.stack([micro.input_ids, micro.position_ids, micro.labels, *kept])
+        for start, end in pairwise(accumulate(micro.lengths, initial=0)):
+            if at + end - start > length:
+                yield row
+                row, at = _padding(length, columns), 0
+            row[:, at : at + end - start] = parts[:, start:end]
+            at += end - start
     yield row
 
 
-def _padding(length: int) -> np.ndarray:
-    """Documents of one token, with no target."""
-    return np.array([[0], [0], [IGNORED]], np.int32).repeat(length, 1)
+def _padding(length: int, columns: Sequence[str]) -> np.ndarray:
+    """Documents of one token, with no target. float64 holds both ids and numbers exactly."""
+    return np.array([[0], [0], [IGNORED], *([0] for _ in columns)], np.float64).repeat(length, 1)
 
 
-def _place(mesh: Mesh, shape: Shape, rows_of: Callable[[int], Iterable[np.ndarray]]) -> Rows:
+def _place(
+    mesh: Mesh, shape: Shape, rows_of: Callable[[int], Iterable[np.ndarray]], columns: Sequence[str] = ()
+) -> tuple[Rows, dict[str, Array]]:
+    micro_batches, batch_size, length = shape
+
     @cache
     def of_rank(rank: int) -> np.ndarray:
-        rows = islice(chain(rows_of(rank), repeat(_padding(shape[2]))), shape[0] * shape[1])
-        return np.stack(list(rows), 1).reshape(3, *shape)
+        rows = islice(chain(rows_of(rank), repeat(_padding(length, columns))), micro_batches * batch_size)
+        return np.stack(list(rows), 1).reshape(-1, *shape)
 
-    def array(part: int) -> Array:
+    def array(part: int, dtype: type) -> Array:
         def own(index: Any) -> np.ndarray:
-            return of_rank((index[1].start or 0) // shape[1])[part]
+            return of_rank((index[1].start or 0) // batch_size)[part].astype(dtype)
 
-        whole = (shape[0], shape[1] * mesh.shape["data"], shape[2])
+        whole = (micro_batches, batch_size * mesh.shape["data"], length)
         return jax.make_array_from_callback(whole, NamedSharding(mesh, P(None, "data")), own)
 
-    return Rows(*map(array, range(3)))
+    tokens = Rows(*(array(part, np.int32) for part in range(3)))
+    return tokens, {name: array(part, np.float32) for part, name in enumerate(columns, 3)}
 
 
 def feed(mesh: Mesh, shape: Shape, micro_batches: Callable[[int], Iterable[MicroBatch]]) -> Rows:
+    return feed_with_columns(mesh, shape, micro_batches, ())[0]
+
+
+def feed_with_columns(
+    mesh: Mesh, shape: Shape, micro_batches: Callable[[int], Iterable[MicroBatch]], columns: Sequence[str]
+) -> tuple[Rows, dict[str, Array]]:
     """A training step. Only this host's data ranks are asked for their micro-batches."""
-    return _place(mesh, shape, lambda rank: _rows(micro_batches(rank), shape[2]))
+    return _place(mesh, shape, lambda rank: _rows(micro_batches(rank), shape[2], columns), columns)
 
 
 def spread(mesh: Mesh, shape: Shape, micro_batches: Iterable[MicroBatch]) -> Iterator[Rows]:
     """Any amount of evaluation data, in batches of one shape."""
     rows, ranks = _rows(micro_batches, shape[2]), mesh.shape["data"]
     while group := list(islice(rows, shape[1] * ranks)):
-        yield _place(mesh, shape, lambda rank: group[rank::ranks])  # noqa: B023
+        yield _place(mesh, shape, lambda rank: group[rank::ranks])[0]  # noqa: B023
