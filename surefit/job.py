@@ -48,6 +48,7 @@ class Job:
             tokenizer, opts.trust_remote_code, opts.revision_of(tokenizer)
         )
         pretrained.require_end_token(self.tokenizer)
+        self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
         self.template = Template(self.tokenizer, opts.template)
         self.sizes = self.config.get_text_config()
         self.skeleton = self.empty_model()  # to look at, never to change
@@ -94,6 +95,10 @@ class Job:
             return self.zero.learning_rate(step, self.steps)
         return schedule.learning_rate(self.opts, step, self.steps)
 
+    def rate_factor(self, step: int) -> float:
+        """The schedule: what each base rate is multiplied by in this step."""
+        return self.learning_rate(step) / self.opts.learning_rate if self.opts.learning_rate else 0.0
+
     def sequences(self, step: int) -> np.ndarray:
         return self.train.step(step, self.global_batch, self.opts.seed) if len(self.train) else np.arange(0)
 
@@ -124,7 +129,10 @@ class Job:
 
     def empty_model(self) -> PreTrainedModel:
         """The model with shapes and no storage."""
-        return weights.empty_model(self.training_config(), self.opts.trust_remote_code)
+        model = weights.empty_model(self.training_config(), self.opts.trust_remote_code)
+        if self.opts.layout.splits_model:
+            model.resize_token_embeddings = weights.refuse_resizing
+        return model
 
     @property
     def export_dtype(self) -> str:

@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from surefit.architectures import compat, lora, pretrained
 from surefit.architectures.families import family_of, why_plain
 from surefit.architectures.weights import Source, starting_weights
+from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
 from surefit.base.errors import UserError
 from surefit.job import Job
@@ -52,6 +53,7 @@ def load_whole(job: Job, device: torch.device) -> Any:
         return load_with_transformers(job, weight_dtype(job), device_map={"": device}).to(device)
     model = job.empty_model().to(weight_dtype(job))
     materialize(model, device, initial_weights(job))
+    torch.manual_seed(job.opts.seed)  # for weights that the script adds
     return model
 
 
@@ -123,7 +125,7 @@ def copy_whole(parameter: torch.Tensor, whole: torch.Tensor) -> None:
 def materialize(model: Any, device: torch.device, source: Source, fill: Callable = copy_whole) -> None:
     """Give storage and values to the parameters that an empty model still has. Tied ones stay tied."""
     for name, parameter in list(model.named_parameters()):
-        real = torch.nn.Parameter(torch.empty_like(parameter, device=device))
+        real = torch.nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
         vars(real).update(vars(parameter))
         torch.utils.swap_tensors(parameter, real)
         fill(parameter, source(name))
@@ -177,7 +179,7 @@ def keep_freed_memory() -> None:
 
 def configure(model: Any, job: Job, device: torch.device) -> Any:
     """Apply the memory and speed flags to a model that has its weights."""
-    opts = job.opts
+    opts, given, model = job.opts, model, unwrapped(model)
     if device.type == "cuda":  # either way, since NVIDIA's containers turn TF32 on
         torch.set_float32_matmul_precision("high" if opts.tf32 else "highest")
     path = choose_path(model, job, device)
@@ -192,4 +194,5 @@ def configure(model: Any, job: Job, device: torch.device) -> Any:
         # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
         for block in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]:
             block.compile(dynamic=True)
-    return model.train()
+    torch.manual_seed(opts.seed)  # so that weights which the script adds are the same on every rank and rerun
+    return given.train()

@@ -16,43 +16,66 @@ from surefit.options import Options
 GROWTH_INTERVAL = 2000  # steps without overflow after which the loss scale doubles, as in GradScaler
 
 
+def is_matrix(parameter: torch.Tensor) -> bool:
+    return len(getattr(parameter, "ds_shape", parameter.shape)) > 1  # ZeRO-3 empties the shape
+
+
+def can_fuse(opts: Options, device: torch.device) -> bool:
+    """Whether AdamW may be fused: in float16, it must then skip an overflowed step by itself."""
+    return not opts.fp16 or compat.fused_adamw_skips_overflows(device)
+
+
 def parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """Matrices decay; biases and norms do not. Fused kernels cannot mix DTensors with plain tensors."""
     groups: dict[tuple[bool, bool], list] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1  # ZeRO-3 empties the shape
-            groups.setdefault((is_matrix, isinstance(parameter, DTensor)), []).append(parameter)
-    return [{"params": group, "weight_decay": weight_decay * decays} for (decays, _), group in groups.items()]
+            groups.setdefault((is_matrix(parameter), isinstance(parameter, DTensor)), []).append(parameter)
+    listed = [
+        {"params": group, "weight_decay": weight_decay * decays} for (decays, _), group in groups.items()
+    ]
+    return listed or [{"params": []}]  # a pipeline stage may be frozen whole
 
 
 def make_optimizer(model: torch.nn.Module, opts: Options) -> Any:
-    """At a rate of zero: the loop sets it at each step, and an engine's trial step must change nothing."""
+    """What the scripts build, but at a rate of zero, for `set_learning_rate` to set at each step."""
     groups = parameter_groups(model, opts.weight_decay)
     if opts.optim == "adafactor":
         return Adafactor(groups, 0.0, in_backward=opts.low_memory)
-    betas = (opts.adam_beta1, opts.adam_beta2)
-    fused = not opts.fp16 or compat.fused_adamw_skips_overflows(next(model.parameters()).device)
+    betas, fused = (opts.adam_beta1, opts.adam_beta2), can_fuse(opts, next(model.parameters()).device)
     return torch.optim.AdamW(groups, 0.0, betas, opts.adam_epsilon, fused=fused)
+
+
+def note_base_rates(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    """For `set_learning_rate`: a group that was given a rate of its own keeps it, in proportion.
+
+    The optimizer's default rate stands for --learning_rate, unless a group has that rate by name.
+    """
+    rates, default = {group.get("lr") for group in optimizer.param_groups}, optimizer.defaults.get("lr")
+    for group in optimizer.param_groups if len(rates) > 1 and learning_rate else ():
+        follows_flag = group["lr"] == default and (not default or learning_rate not in rates)
+        group.setdefault("rate_scale", 1.0 if follows_flag else float(group["lr"]) / learning_rate)
 
 
 def set_learning_rate(optimizer: Any, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group.get("rate_scale", 1.0)
 
 
 def squared_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
     """Of the gradients of these parameters, as far as this rank holds them."""
-    return (
-        torch.nn.utils.get_total_norm([shard_of(p.grad).local for p in parameters if p.grad is not None]) ** 2
-    )
+    parameters = list(parameters)
+    gradients = [shard_of(p.grad).local for p in parameters if p.grad is not None]
+    device = parameters[0].device if parameters else None  # frozen ones leave no gradient to tell it
+    return torch.nn.utils.get_total_norm(gradients).to(device) ** 2
 
 
 def unscale_and_clip(model: torch.nn.Module, norm: float, max_norm: float, loss_scale: float) -> None:
     """`norm` is that of the whole model's unscaled gradient, which no single rank could compute."""
     factor = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
-    torch._foreach_mul_(gradients, factor / loss_scale)
+    if gradients:
+        torch._foreach_mul_(gradients, factor / loss_scale)
 
 
 class LossScale:

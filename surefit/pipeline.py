@@ -92,7 +92,8 @@ class Stage(torch.nn.Module):
         batch = self.batches[int(number)]
         tokens = batch.input_ids.shape[1]
         hidden = self._hidden_states(batch, None if self.is_first else received[:, :tokens])
-        return F.pad(hidden, (0, 0, 0, self.capacity - tokens))  # older engines check the last stage's too
+        padded = F.pad(hidden, (0, 0, 0, self.capacity - tokens))  # older engines check the last stage's too
+        return padded.requires_grad_()  # the engine expects it of a frozen stage as well
 
     def summed_loss(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
         head = self.model.get_output_embeddings()
@@ -122,7 +123,8 @@ class Stage(torch.nn.Module):
 
     def sum_tied_gradient(self) -> None:
         for weight in self.tied:
-            dist.all_reduce(weight.grad, group=self.ends)
+            if weight.requires_grad:
+                dist.all_reduce(weight.grad, group=self.ends)
 
     def gradient_norm(self) -> float:
         """Of the whole model, with the tied embedding counted once."""

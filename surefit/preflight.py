@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from surefit import checks
-from surefit.architectures import weights
+from surefit.architectures import lora, weights
 from surefit.base import console, storage
 from surefit.base.errors import Finding, UserError, bad_data
 from surefit.base.ranks import ALONE, Ranks
@@ -66,7 +66,15 @@ def _download(opts: Options) -> None:
 def check_loaded_model(job: Job, summed_loss: Callable[[MicroBatch], float], model: Any = None) -> None:
     """Judge the model's losses before the first update. Every rank calls it: a loss may need them all."""
     job.ranks.wait()  # for a rank that loads from a slow disk, which NCCL would give ten minutes
+    if job.opts.layout.splits == "tensors" and model is not None and lora.has_adapter(model):
+        raise UserError(
+            "an adapter cannot train on sharded layers", "use train_single.py or train_deepspeed.py"
+        )
     report = checks.after_loading(Probe(job, summed_loss, model))
+    if len(job.tokenizer) != job.tokenized_with:
+        message = "the script added tokens after the data was tokenized, so the data holds none of them"
+        fix = "save that tokenizer, and pass it as --tokenizer_name, with --ignore_check vocab-mismatch"
+        report.add(checks.Report([Finding("stale-cache", "warning", message, fix)]))
     job.ranks.on_first(lambda: _judge(job, report))
 
 

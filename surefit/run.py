@@ -46,6 +46,8 @@ class Run:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
+        if check := getattr(self.state, "check", None):  # a script's own kind of state may have none
+            check()
         with self._cleanup as cleanup:
             if resume := self._store.take(cleanup):
                 manifest = storage.read_json(resume / folder.MANIFEST)

@@ -1,4 +1,4 @@
-"""Move a torch run's weights and optimizer state to and from the one checkpoint format.
+"""Move what a torch model and its optimizer really hold to and from the one checkpoint format.
 
 Files hold whole tensors under Hugging Face's names and layout, so they say nothing of how the run was
 spread over devices. A layout only has to say how one of its tensors becomes whole, and back.
@@ -9,92 +9,198 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from surefit import optim
 from surefit.architectures import lora
 from surefit.architectures.families import name_on_disk
 from surefit.architectures.weights import TensorFiles
+from surefit.architectures.wrappers import unwrapped
+from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.job import Job
-from surefit.optim import GROWTH_INTERVAL
-from surefit.output import export
+from surefit.output import export, readiness, trial
 
 WEIGHT = "weight"
+OUTSIDE = "outside_the_model"  # the name of a parameter that only the optimizer knows
+_OTHER_SCRIPT = "resume with the script that wrote it, or start from its weights with --model_name_or_path"
 
 
 class State:
-    """For a model whose tensors are whole on the rank that has them: one device, or a pipeline stage."""
+    """For a model whose tensors are whole on the rank that has them: one device, or a pipeline stage.
+
+    `optimizer` may be a list of several.
+    """
 
     def __init__(self, job: Job, model: Any, optimizer: Any, scaler: Any) -> None:
-        self.job, self.model, self.optimizer, self.scaler = job, model, optimizer, scaler
-        # A stage's copy of a tied weight goes by the name of the original, and only the original is written.
-        self.original = job.skeleton.all_tied_weights_keys
-        every = model.state_dict(keep_vars=True)
-        self.tensors = {name: tensor for name, tensor in every.items() if name not in self.original}
-        self.copies = {name: p for name, p in model.named_parameters() if name in self.original}
+        self.job, self.model, self.optimizer, self.scaler = job, unwrapped(model), optimizer, scaler
         self.writes = True
+        self.config = export.config_of(job, self.model)
+        self._skeleton = export.skeleton_of(job, self.config)
+
+        # A stage's copy of a tied weight goes by the name of the original, and only the original is written.
+        self.original = self._skeleton.all_tied_weights_keys
+        every = self.model.state_dict(keep_vars=True)
+        self.tensors = {name: tensor for name, tensor in every.items() if name not in self.original}
+        self.copies = {name: p for name, p in self.model.named_parameters() if name in self.original}
+        self._has_adapter = any(job.ranks.gather(lora.has_adapter(self.model)))
+
+        self._optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        self._groups: dict[torch.Tensor, dict[str, Any]] = {}
+        self._owners: dict[torch.Tensor, Optimizer] = {}
+        for each in self._optimizers:
+            optim.note_base_rates(each, job.opts.learning_rate)
+            for group in each.param_groups:
+                self._groups |= dict.fromkeys(group["params"], group)
+                self._owners |= dict.fromkeys(group["params"], each)
+        self._first_settings = {id(group): _settings(group) for group in self._groups.values()}
+        self._known_kinds: set[str] | None = None  # of the optimizers' state, once `check` has seen them
+
+    # What a layout changes
+
+    def shape(self, parameter: Any) -> tuple[int, ...]:
+        """Of the whole tensor, as files hold it."""
+        return tuple(parameter.shape)
+
+    def is_optimized(self, parameter: Any) -> bool:
+        return parameter in self._groups
+
+    def outside(self) -> dict[str, Any]:
+        """Parameters that train beside the model, such as a loss's temperature."""
+        inside = set(self.model.parameters())
+        strays = [parameter for parameter in self._groups if parameter not in inside and parameter.numel()]
+        stage = self.job.ranks.rank if self.job.opts.layout.splits == "layers" else 0
+        return {f"{OUTSIDE}.{stage}.{index}": parameter for index, parameter in enumerate(strays)}
 
     def kinds(self, parameter: Any) -> list[str]:
-        """The optimizer's tensors for this parameter."""
-        return sorted(self.optimizer.state.get(parameter, ()))
+        """What the optimizer keeps for this parameter."""
+        return sorted(self._owners[parameter].state.get(parameter, ())) if parameter in self._owners else []
 
-    def get(self, parameter: Any, kind: str) -> torch.Tensor:
-        return parameter.detach() if kind == WEIGHT else self.optimizer.state[parameter][kind]
+    def get(self, parameter: Any, kind: str) -> Any:
+        return parameter.detach() if kind == WEIGHT else self._owners[parameter].state[parameter][kind]
 
-    def set(self, parameter: Any, kind: str, whole: torch.Tensor) -> None:
+    def set(self, parameter: Any, kind: str, whole: Any) -> None:
         if kind == WEIGHT:
             parameter.copy_(whole)
-        else:
-            on_host = kind == "step" and self.job.opts.optim == "adafactor"
-            self.optimizer.state[parameter][kind] = whole.to(
-                "cpu" if on_host else parameter.device, copy=True
-            )
+            return
+        if isinstance(whole, torch.Tensor):
+            group = self._groups[parameter]
+            on_host = kind == "step" and not (group.get("fused") or group.get("capturable"))  # torch's rule
+            whole = whole.to("cpu" if on_host else parameter.device, copy=True)
+        self._owners[parameter].state[parameter][kind] = whole
 
     def get_loss_scale(self) -> dict[str, float] | None:
         state = self.scaler.state_dict()
         return {"scale": state["scale"], "good_steps": state["_growth_tracker"]} if state else None
 
     def set_loss_scale(self, saved: dict[str, float]) -> None:
-        known = {
-            "scale": saved["scale"],
-            "_growth_tracker": saved["good_steps"] % GROWTH_INTERVAL,
-        }
+        known = {"scale": saved["scale"], "_growth_tracker": saved["good_steps"] % optim.GROWTH_INTERVAL}
         self.scaler.load_state_dict(self.scaler.state_dict() | known)
+
+    def try_optimizers(self) -> list[str] | None:
+        """The kinds of their state, if a trial step shows them."""
+        found = [trial.kinds_of_state(optimizer) for optimizer in self._optimizers]
+        return None if None in found else [kind for kinds in found for kind in kinds or ()]
+
+    # What `Run` calls
+
+    def check(self) -> None:
+        """Refuse now what could not be saved, resumed or exported later."""
+        ranks = self.job.ranks
+        ranks.on_each(self._check_model)
+        plain_names = ((lora.name_when_merged(name), tensor) for name, tensor in self.tensors.items())
+        shapes = {name: self.shape(tensor) for name, tensor in plain_names if name and self.writes}
+        readiness.check_export(self._skeleton, ranks.gather(shapes), ranks.first)
+        originals = {name: self.tensors[name] for name in self.original.values() if name in self.tensors}
+        copies = {self.original[name]: copy for name, copy in self.copies.items()}
+        if self.job.opts.layout.splits == "layers":
+            readiness.agree_on_tied_copies(ranks, originals | copies, self._groups)
+
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        idle = [name for name, parameter in trained.items() if not self.is_optimized(parameter)]
+        if (idle := [name for own in ranks.gather(idle) for name in own]) and ranks.first:
+            console.warn(
+                f"{console.counted(len(idle), 'weight')}, such as {idle[0]}, would get gradients, but no "
+                "optimizer that is saved has them: freeze them, or give State a list of all the optimizers"
+            )
+        kinds = ranks.on_each(self.try_optimizers)
+        self._known_kinds = None if None in kinds else {kind for own in kinds for kind in own or ()}
+
+    def _check_model(self) -> None:
+        if reason := lora.why_unmergeable(self.model, {*self.original, *self.original.values()}):
+            fix = "use plain LoRA on linear layers; to train a layer in full, call its requires_grad_()"
+            raise UserError(f"this adapter could not be merged into the export: {reason}", fix)
+        readiness.check_ties(self._skeleton, self.model.state_dict(keep_vars=True))
 
     def _changing(self, tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         for name, tensor in tensors.items():
-            if tensor.requires_grad or not self.job.opts.lora_rank:
-                yield name_on_disk(self.job.config, self.original.get(name, name)), tensor
+            if tensor.requires_grad or not self._has_adapter:
+                yield name_on_disk(self.config, self.original.get(name, name)), tensor
 
     @torch.no_grad()
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tensors of a checkpoint, and return what belongs in its manifest."""
-        job, saved = self.job, list(self._changing(self.tensors))
-        weights = ((name, self.get(tensor, WEIGHT)) for name, tensor in saved)
-        moments = (
-            (f"{name}/{kind}", self.get(tensor, kind))
-            for name, tensor in saved
-            for kind in self.kinds(tensor)
-        )
+        ranks, inside, outside = self.job.ranks, dict(self._changing(self.tensors)), self.outside()
+        numbers: dict[str, Any] = {}  # state that is no tensor
+        groups: dict[str, Any] = {}  # what has changed in each parameter's group
+
+        def optimizer_tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            yield from ((name, self.get(parameter, WEIGHT)) for name, parameter in outside.items())
+            for name, parameter in (inside | outside).items():
+                if changed := self._changed_settings(parameter):
+                    groups[name] = changed
+                for kind in self.kinds(parameter):
+                    value = self.get(parameter, kind)
+                    if isinstance(value, torch.Tensor):
+                        yield f"{name}/{kind}", value
+                    else:
+                        numbers[f"{name}/{kind}"] = value
+
+        weights = ((name, self.get(tensor, WEIGHT)) for name, tensor in inside.items())
         hashes = export.write_shards(
-            folder, "adapter" if job.opts.lora_rank else "model", weights, job.ranks, self.writes
+            folder, "adapter" if self._has_adapter else "model", weights, ranks, self.writes
         )
-        hashes |= export.write_shards(folder, "optimizer", moments, job.ranks, self.writes)
-        if not job.opts.lora_rank:  # so that generate.py can open the checkpoint as a model
-            export.on_disk(job.ranks, lambda: export.write_description(folder, job, "float32"))
-        return {"loss_scale": self.get_loss_scale(), "files": hashes}
+        hashes |= export.write_shards(folder, "optimizer", optimizer_tensors(), ranks, self.writes)
+        if not self._has_adapter:  # so that generate.py can open the checkpoint as a model
+            export.on_disk(ranks, lambda: export.write_description(folder, self.job, "float32", self.config))
+        for own_numbers, own_groups in ranks.gather([numbers, groups]):
+            numbers, groups = numbers | own_numbers, groups | own_groups
+        return {"loss_scale": self.get_loss_scale(), "files": hashes, "numbers": numbers, "groups": groups}
+
+    def _changed_settings(self, parameter: Any) -> dict[str, Any]:
+        """Some optimizers count their steps or estimate a rate in the group itself."""
+        if (group := self._groups.get(parameter)) is None:
+            return {}
+        first = self._first_settings[id(group)]
+        return {name: value for name, value in _settings(group).items() if value != first.get(name)}
 
     @torch.no_grad()
     def load(self, folder: Path, manifest: dict[str, Any]) -> None:
         files = TensorFiles([folder / name for name in manifest["files"] if name.endswith(".safetensors")])
+        numbers, groups = manifest.get("numbers", {}), manifest.get("groups", {})
         kinds: dict[str, list[str]] = {}
-        for name, slash, kind in (key.partition("/") for key in sorted(files.shapes)):
-            kinds.setdefault(name, []).extend([kind] if slash else [])
-        for name, tensor in self._changing(self.tensors | self.copies):
+        for name, _, kind in (key.partition("/") for key in sorted([*files.shapes, *numbers]) if "/" in key):
+            kinds.setdefault(name, []).append(kind)
+        saved_kinds = {kind for own in kinds.values() for kind in own}
+        if self._known_kinds is not None and (foreign := sorted(saved_kinds - self._known_kinds)):
+            message = f"{folder} is of another optimizer, which kept {', '.join(foreign)}"
+            raise UserError(message, _OTHER_SCRIPT)
+
+        tensors = dict(self._changing(self.tensors | self.copies))
+        tensors |= {name: parameter for name, parameter in self.outside().items() if name in files.shapes}
+        for name, tensor in tensors.items():
             if name not in files.shapes:
-                raise UserError(f"{folder} lacks the weight {name}", "resume with the model that wrote it")
+                raise UserError(f"{folder} lacks the weight {name}", _OTHER_SCRIPT)
+            if files.shapes[name] != self.shape(tensor):
+                message = (
+                    f"{name} has the shape {files.shapes[name]} in {folder}, and {self.shape(tensor)} now"
+                )
+                raise UserError(message, _OTHER_SCRIPT)
             self.set(tensor, WEIGHT, files[name])
-            for kind in kinds[name]:
-                self.set(tensor, kind, files[f"{name}/{kind}"])
+            for kind in kinds.get(name, []) if self.is_optimized(tensor) else []:
+                key = f"{name}/{kind}"
+                self.set(tensor, kind, numbers[key] if key in numbers else files[key])
+            self._groups.get(tensor, {}).update(groups.get(name, {}))
         if manifest["loss_scale"] and self.job.opts.fp16:
             self.set_loss_scale(manifest["loss_scale"])
 
@@ -103,11 +209,25 @@ class State:
         def whole(name: str) -> torch.Tensor:
             return self.get(self.tensors[name], WEIGHT)
 
-        job = self.job
-        export.write_model(folder, job, lora.merged(self.model, list(self.tensors), whole), self.writes)
-        if job.opts.lora_rank:
-            adapter = {name: whole(name).cpu().contiguous() for name in self.tensors if ".lora_" in name}
-            base = job.opts.model_name_or_path, job.opts.model_revision
+        job, opts = self.job, self.job.opts
+        export.write_model(
+            folder, job, lora.merged(self.model, list(self.tensors), whole), self.writes, self.config
+        )
+        if self._has_adapter and not opts.layout.splits_model:
+            trained = [
+                name for name, tensor in self.tensors.items() if ".lora_" in name or tensor.requires_grad
+            ]
+            adapter = {name: whole(name).cpu().contiguous() for name in trained}
+            base = opts.model_name_or_path, opts.model_revision
             export.on_disk(
                 job.ranks, lambda: lora.save_adapter(folder / "adapter", self.model, adapter, *base)
             )
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Less the rate, which the loop sets at each step."""
+    return {
+        name: value
+        for name, value in group.items()
+        if name not in ("lr", "params") and trial.is_plain_value(value)
+    }

@@ -7,7 +7,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
 from transformers.pytorch_utils import Conv1D
 
 from surefit import optim
@@ -33,22 +38,15 @@ class VocabularyShard(torch.nn.Module):
         return DTensor.from_local(found, self.weight.device_mesh, [Partial()]).full_tensor()  # type: ignore[attr-defined]
 
 
-def shard(model: Any, mesh: DeviceMesh) -> None:
-    """Shard an empty model. Each rank gets some heads, a slice of each MLP and some of the vocabulary."""
+def shard(model: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle] | None = None) -> None:
+    """Shard an empty model: each block by `plan`, and the embedding and the head by vocabulary."""
     family = FAMILIES[model.config.model_type]
-    plan: dict[str, Any] = dict.fromkeys(family.widening, ColwiseParallel())
-    plan |= dict.fromkeys(family.narrowing, RowwiseParallel())
+    if plan is None:
+        plan = dict.fromkeys(family.widening, ColwiseParallel())
+        plan |= dict.fromkeys(family.narrowing, RowwiseParallel())
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     for block in getattr(model.base_model, family.blocks):
-        converted = [name for name in plan if isinstance(block.get_submodule(name), Conv1D)]
-        for name in converted:
-            inputs, outputs = block.get_submodule(name).weight.shape
-            block.set_submodule(name, torch.nn.Linear(inputs, outputs, device="meta"))
-        parallelize_module(block, mesh, plan, src_data_rank=None)
-        if converted:  # GPT-2: `_reorder` maps between its layout on disk and this one
-            block.attn.split_size //= mesh.size()
-            for name in converted:
-                block.get_submodule(name).weight.transposed = True
-            block.attn.c_attn.weight.fused = block.attn.c_attn.bias.fused = True
+        _shard_block(block, mesh, plan)
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight is head.weight
@@ -56,6 +54,32 @@ def shard(model: Any, mesh: DeviceMesh) -> None:
     parallelize_module(head, mesh, ColwiseParallel(output_layouts=Replicate()), src_data_rank=None)
     weight = head.weight if tied else torch.nn.Parameter(torch.empty_like(head.weight))
     model.set_input_embeddings(VocabularyShard(weight, embedding.padding_idx))
+    for name, parameter in model.named_parameters():  # they are new ones
+        parameter.requires_grad_(name not in frozen)
+
+
+def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
+    # GPT-2's layers are no Linear. `_reorder` maps between their layout on disk and this one.
+    converted = [name for name in plan if isinstance(block.get_submodule(name), Conv1D)]
+    for name in converted:
+        inputs, outputs = block.get_submodule(name).weight.shape
+        block.set_submodule(name, torch.nn.Linear(inputs, outputs, device="meta"))
+    parallelize_module(block, mesh, plan, src_data_rank=None)
+    for name in converted:
+        block.get_submodule(name).weight.transposed = True
+    if "attn.c_attn" in converted:
+        block.attn.split_size //= mesh.size()
+        block.attn.c_attn.weight.fused = block.attn.c_attn.bias.fused = True
+
+
+def unmixed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each group as two, since an optimizer's kernels cannot mix DTensors with plain tensors."""
+    parts = []
+    for group in groups:
+        parameters = list(group["params"])
+        for is_sharded in (True, False):
+            parts.append(group | {"params": [p for p in parameters if isinstance(p, DTensor) == is_sharded]})
+    return parts
 
 
 def _reorder(parameter: Any, tensor: torch.Tensor, to_disk: bool, by_output: bool = True) -> torch.Tensor:
@@ -80,10 +104,9 @@ def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
 def sum_gradients(model: Any, mesh: DeviceMesh) -> None:
     """Over data-parallel replicas. A sum, not a mean: each loss was divided by the whole step's targets."""
     if mesh.size() > 1:
-        gradients = [shard_of(parameter.grad).local for parameter in model.parameters()]
-        for work in [
-            dist.all_reduce(gradient, group=mesh.get_group(), async_op=True) for gradient in gradients
-        ]:
+        gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
+        pending = [dist.all_reduce(gradient, group=mesh.get_group(), async_op=True) for gradient in gradients]
+        for work in pending:
             work.wait()
 
 
@@ -106,21 +129,26 @@ class ShardedState(State):
         swapped = {"exp_avg_sq_row": "exp_avg_sq_col", "exp_avg_sq_col": "exp_avg_sq_row"}
         return swapped.get(kind, kind) if getattr(parameter, "transposed", False) else kind
 
-    def get(self, parameter: Any, kind: str) -> torch.Tensor:
+    def shape(self, parameter: Any) -> tuple[int, ...]:
+        return tuple(parameter.shape)[:: -1 if getattr(parameter, "transposed", False) else 1]
+
+    def get(self, parameter: Any, kind: str) -> Any:
         kind = self._in_memory(parameter, kind)
-        tensor = super().get(parameter, kind)
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        value = super().get(parameter, kind)
+        if not isinstance(value, torch.Tensor):
+            return value
+        whole = value.full_tensor() if isinstance(value, DTensor) else value
         return _reorder(parameter, whole, to_disk=True, by_output=kind != "exp_avg_sq_col")
 
-    def set(self, parameter: Any, kind: str, whole: torch.Tensor) -> None:
+    def set(self, parameter: Any, kind: str, whole: Any) -> None:
         kind = self._in_memory(parameter, kind)
         if kind == WEIGHT:
             fill(parameter, whole)
-        elif kind == "step" or self.job.opts.optim == "adafactor":  # these are whole on every rank
-            super().set(
-                parameter, kind, _reorder(parameter, whole, False, by_output=kind != "exp_avg_sq_col")
-            )
+        elif not isinstance(whole, torch.Tensor) or not whole.ndim:
+            super().set(parameter, kind, whole)
+        elif isinstance(self._owners[parameter], optim.Adafactor):  # its state is whole on every rank
+            super().set(parameter, kind, _reorder(parameter, whole, False, kind != "exp_avg_sq_col"))
         else:
-            moment = self.optimizer.state[parameter][kind] = torch.empty_like(parameter)
+            moment = self._owners[parameter].state[parameter][kind] = torch.empty_like(parameter)
             vars(moment).update(vars(parameter))
             fill(moment, whole)

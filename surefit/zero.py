@@ -1,7 +1,10 @@
 """A model under DeepSpeed's engine: loading it partitioned, and reaching its state."""
 
+import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import deepspeed
@@ -15,12 +18,13 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 from surefit import forward, models
 from surefit.architectures import lora
 from surefit.architectures.families import family_of, why_plain
-from surefit.base.errors import collapsed_loss_scale
+from surefit.base.errors import UserError, collapsed_loss_scale
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.state import WEIGHT, State
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADAMS = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")
 
 
 def connect(job: Job, device: torch.device) -> dict[str, Any]:
@@ -41,8 +45,10 @@ class Objective(torch.nn.Module):
         self.model = model
         self.config = model.config
 
-    def forward(self, batch: forward.Batch, predict: bool = False) -> torch.Tensor:
-        return (forward.next_logits if predict else forward.summed_loss)(self.model, batch)
+    def forward(self, batch: forward.Batch, predict: bool = False, compute: Callable | None = None) -> Any:
+        """`compute(model, batch)`, which is the summed loss unless given."""
+        compute = compute or (forward.next_logits if predict else forward.summed_loss)
+        return compute(self.model, batch)
 
 
 @torch.no_grad()
@@ -51,27 +57,33 @@ def _fill(parameter: Any, whole: torch.Tensor) -> None:
         parameter.copy_(whole)
 
 
+@contextmanager
+def _partitioning(config: dict[str, Any]) -> Iterator[None]:
+    """transformers minds ZeRO-3's shards only while one of these objects lives."""
+    live = HfDeepSpeedConfig(config)
+    yield
+    del live
+
+
 def load_model(job: Job, config: dict[str, Any], device: torch.device) -> Any:
     """Under ZeRO-3, each module is partitioned as it is built, so the whole model never exists."""
     dtype = getattr(torch, job.opts.arithmetic)
-    partitioning = HfDeepSpeedConfig(config)  # transformers looks for a live one
-    if family_of(job.config):
-        with no_init_weights():
-            model = AutoModelForCausalLM.from_config(job.training_config(), dtype=dtype)
-        model.tie_weights()
-        source = models.initial_weights(job)
-        for name, parameter in model.named_parameters():
-            _fill(parameter, source(name))
-        models.rebuild_rotary(model, device)  # GPT-J's was just computed in 16 bits
-    else:
-        model = models.load_with_transformers(job, dtype)
-    del partitioning
+    with _partitioning(config):
+        if family_of(job.config):
+            with no_init_weights():
+                model = AutoModelForCausalLM.from_config(job.training_config(), dtype=dtype)
+            model.tie_weights()
+            source = models.initial_weights(job)
+            for name, parameter in model.named_parameters():
+                _fill(parameter, source(name))
+            models.rebuild_rotary(model, device)  # GPT-J's was just computed in 16 bits
+        else:
+            model = models.load_with_transformers(job, dtype)
+    model.resize_token_embeddings = _partitioning(config)(model.resize_token_embeddings)
     if job.opts.lora_rank:
         lora.add_adapter(model, job.opts)
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(
-                dtype
-            )  # peft makes float32 adapters; the engine keeps that copy
+        for parameter in model.parameters():  # peft makes float32 adapters; the engine keeps that copy
+            parameter.data = parameter.data.to(dtype)
     job.ranks.wait()  # the engine starts with a broadcast, which would not wait for a slow disk
     return models.configure(model, job, device)
 
@@ -93,29 +105,48 @@ def _forgotten_scale(engine: Any) -> float:
     return engine.optimizer.loss_scale_config.cur_scale if is_affected else 1.0
 
 
+def loss_multiplier(engine: Any) -> float:
+    """Gradients must add up over the ranks, where the engine would average them."""
+    return engine.dp_world_size * _forgotten_scale(engine)
+
+
 def backward(engine: Any, loss: torch.Tensor) -> None:
-    """Gradients must add up over ranks and micro-batches, where the engine would average them."""
-    engine.backward(loss * (engine.dp_world_size * _forgotten_scale(engine)), scale_wrt_gas=False)
+    engine.backward(loss * loss_multiplier(engine), scale_wrt_gas=False)
+
+
+@dataclass
+class Update:
+    grad_norm: float = math.inf  # before clipping; infinite if float16 overflowed and the step was skipped
+
+
+@contextmanager
+def measured(engine: Any) -> Iterator[Update]:
+    """Around `engine.step()`, since each stage and precision reports the gradient's norm in its own way."""
+    update = Update()
+    if not (engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled()):
+        # ZeRO-0 in float32 reports no norm, so the gradients are reduced early to measure it.
+        engine.buffered_allreduce_fallback()
+        gradients = [p.grad for p in engine.parameters() if p.grad is not None]
+        update.grad_norm = float(torch.nn.utils.get_total_norm(gradients))
+        engine.enable_backward_allreduce = False
+        yield update
+        engine.enable_backward_allreduce = True
+        return
+    scale = _forgotten_scale(engine)
+    try:
+        yield update
+    except Exception as error:  # DeepSpeed raises the base class
+        if "already at minimum" in str(error):
+            raise collapsed_loss_scale(engine.optimizer.cur_scale) from None
+        raise
+    if engine.was_step_applied():
+        update.grad_norm = float(engine.get_global_grad_norm()) / scale
 
 
 def clip_and_step(engine: Any) -> float:
-    """Update the weights, and return the gradient's norm before clipping."""
-    if engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled():
-        scale = _forgotten_scale(engine)
-        try:
-            engine.step()
-        except Exception as error:  # DeepSpeed raises the base class
-            if "already at minimum" in str(error):
-                raise collapsed_loss_scale(engine.optimizer.cur_scale) from None
-            raise
-        return float(engine.get_global_grad_norm()) / scale if engine.was_step_applied() else torch.inf
-    # ZeRO-0 in float32 reports no norm, so the gradients are reduced early to measure it.
-    engine.buffered_allreduce_fallback()
-    norm = torch.nn.utils.get_total_norm([p.grad for p in engine.parameters() if p.grad is not None])
-    engine.enable_backward_allreduce = False
-    engine.step()
-    engine.enable_backward_allreduce = True
-    return float(norm)
+    with measured(engine) as update:
+        engine.step()
+    return update.grad_norm
 
 
 class ZeroState(State):
@@ -129,29 +160,80 @@ class ZeroState(State):
             *(getattr(engine.optimizer, name, []) for name in ("fp16_groups", "fp32_groups")), strict=False
         )
         self.twins = {low: high for lows, highs in pairs for low, high in zip(lows, highs, strict=True)}
+        if engine.zero_optimization():
+            self._start_adam()
+        elif self.twins:  # leave no trace of the step that the engine has tried
+            self.optimizer.state.clear()
+            for low, high in self.twins.items():
+                high.data.copy_(low.data)
+        if job.opts.arithmetic != "float32" and family_of(job.config) and not self._has_adapter:
+            self._undo_rounding()
 
-        # Fresh state now, so that there is something to restore into, and no trace of ZeRO-0's trial step.
+    def _start_adam(self) -> None:
+        """Fresh state now, so that there is something to restore into."""
+        name = type(self.optimizer).__name__
+        if name not in _ADAMS or self.optimizer.defaults.get("amsgrad"):
+            raise UserError(
+                f"from ZeRO's flat shards, only Adam's two moments can be saved, and not {name}'s state",
+                "use torch.optim.AdamW, or ds_configs/zero0.json, or another script",
+            )
+        if left_out := [
+            n for n, p in self.model.named_parameters() if p.requires_grad and not self._is_sharded(p)
+        ]:
+            raise UserError(
+                f"{left_out[0]} gets gradients, but is in no optimizer group", "add it, or freeze it"
+            )
         for flat in self._optimized():
             state = {kind: torch.zeros_like(flat, requires_grad=False) for kind in MOMENTS}
             self.optimizer.state[flat] = state | {"step": torch.zeros((), device=flat.device)}
-        if engine.zero_optimization_stage() in (1, 2):
-            engine.optimizer._relink_hp_params_optimizer_state()  # or the accessors miss the second group
-        if job.opts.arithmetic != "float32" and family_of(job.config) and not job.opts.lora_rank:
-            source = models.initial_weights(job)  # the float32 copies were made from rounded weights
-            for name, parameter in self.model.named_parameters():
-                self.set(parameter, WEIGHT, source(name))
+        if self.engine.zero_optimization_stage() < 3:
+            self.engine.optimizer._relink_hp_params_optimizer_state()  # or the accessors miss a group
+
+    @staticmethod
+    def _is_sharded(parameter: Any) -> bool:
+        return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+
+    def _undo_rounding(self) -> None:
+        """The float32 weights were made from 16-bit ones. What the script has changed since stays."""
+        source, dtype = models.initial_weights(self.job), getattr(torch, self.job.opts.arithmetic)
+        for name, _ in self.job.skeleton.named_parameters():
+            parameter = self.tensors.get(name)
+            if parameter is None or not parameter.requires_grad:
+                continue
+            weight = self.get(parameter, WEIGHT).to(torch.float32, copy=True)
+            exact = source(name)[: len(weight)].to(weight.device)
+            rows = weight[: len(exact)]  # an embedding may have been resized
+            if rows.shape == exact.shape:
+                rows.copy_(torch.where(rows == exact.to(dtype), exact, rows))
+                self.set(parameter, WEIGHT, weight)
 
     def _optimized(self) -> list[torch.Tensor]:
         if self.engine.zero_optimization_stage() == 3:
             return self.engine.optimizer.fp32_partitioned_groups_flat
         return [flat for group in self.optimizer.param_groups for flat in group["params"]]
 
+    def shape(self, parameter: Any) -> tuple[int, ...]:
+        return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+    def is_optimized(self, parameter: Any) -> bool:
+        if self.engine.zero_optimization():
+            return parameter.requires_grad
+        return super().is_optimized(self.twins.get(parameter, parameter))
+
+    def outside(self) -> dict[str, Any]:
+        return {}  # the engine reduces and updates only what its module holds
+
+    def try_optimizers(self) -> list[str] | None:
+        return [*MOMENTS, "step"] if self.engine.zero_optimization() else super().try_optimizers()
+
     def kinds(self, parameter: Any) -> list[str]:
+        if not self.engine.zero_optimization():
+            return super().kinds(self.twins.get(parameter, parameter))
         return [*MOMENTS, "step"] if parameter.requires_grad else []
 
-    def get(self, parameter: Any, kind: str) -> torch.Tensor:
-        if kind == "step":
-            return self.optimizer.state[self._optimized()[0]]["step"].clone()
+    def get(self, parameter: Any, kind: str) -> Any:
+        if kind == "step" and self.engine.zero_optimization():
+            return torch.as_tensor(self.optimizer.state[self._optimized()[0]]["step"]).clone()
         if not parameter.requires_grad:
             with deepspeed.zero.GatheredParameters(parameter):
                 return parameter.detach().clone()
@@ -162,7 +244,7 @@ class ZeroState(State):
         return ds.safe_get_full_optimizer_state(parameter, kind)
 
     @torch.no_grad()
-    def set(self, parameter: Any, kind: str, whole: torch.Tensor) -> None:
+    def set(self, parameter: Any, kind: str, whole: Any) -> None:
         if kind == WEIGHT:
             _fill(parameter, whole)
         if not parameter.requires_grad:
@@ -171,7 +253,7 @@ class ZeroState(State):
             super().set(self.twins.get(parameter, parameter), kind, whole)
         elif kind == "step":
             for flat in self._optimized():
-                self.optimizer.state[flat]["step"].copy_(whole)
+                self.optimizer.state[flat]["step"].fill_(float(whole))
         elif self.engine.zero_optimization_stage() == 3:
             # Its setter for whole tensors fails on a size that does not divide among the ranks.
             size = parameter.ds_tensor.numel()
@@ -204,11 +286,9 @@ class ZeroState(State):
     def set_loss_scale(self, saved: dict[str, float]) -> None:
         if self.engine.dynamic_loss_scale():
             scaler = self._loss_scaler
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = (
-                saved["scale"],
-                saved["good_steps"],
-                -1,
-            )
+            scaler.cur_scale = saved["scale"]
+            scaler.cur_iter = saved["good_steps"]
+            scaler.last_overflow_iter = -1
             scaler.cur_hysteresis = saved.get("hysteresis", scaler.cur_hysteresis)
 
     def loss_scale(self) -> float:

@@ -134,6 +134,7 @@ class ZeroConfig:
             "bf16": config.get("bf16", {}) | {"enabled": opts.bf16},
             "zero_optimization": buckets | config.get("zero_optimization", {}),
             "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+            "zero_allow_untested_optimizer": True,  # ZeroState refuses it, and says what would work
         }
 
     def report(self, severity: Severity, message: str, fix: str) -> None:

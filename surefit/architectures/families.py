@@ -10,8 +10,8 @@ class Family:
 
     blocks: str
     final_norm: str
-    widening: tuple[str, ...]  # projections into heads or into the MLP
-    narrowing: tuple[str, ...]  # and back out
+    widening: tuple[str, ...]  # projections into heads or into the MLP, which are split column-wise
+    narrowing: tuple[str, ...]  # and back out, which are split row-wise
 
 
 FAMILIES = {

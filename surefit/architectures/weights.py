@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -33,6 +33,13 @@ def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
             f"{config.model_type} config: {first_line(error)}",
             "use a decoder such as GPT-2, GPT-J, GPT-NeoX or Llama",
         ) from None
+
+
+def refuse_resizing(*_: object, **__: object) -> NoReturn:
+    raise UserError(
+        "resize_token_embeddings needs the whole embedding and head, and this script splits the model",
+        "resize it once with transformers, save_pretrained it, and pass that folder as --model_name_or_path",
+    )
 
 
 class TensorFiles:

@@ -33,6 +33,12 @@ class Probe:
     summed_loss: Callable[[MicroBatch], float]
     model: Any = None  # if it is a torch module, an overflow can be traced to its layer
 
+    @property
+    def vocabulary_size(self) -> int:
+        """The script may have resized it."""
+        config = getattr(self.model, "config", self.job.config)
+        return config.get_text_config().vocab_size
+
     def mean_loss(self, windows: list[np.ndarray]) -> float:
         """In batches no larger than training's, which is what the device is known to hold."""
         size = max(1, self.job.block_size // WINDOW)
@@ -111,7 +117,7 @@ def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
     job = probe.job
     if is_fresh(job):
         raise Skip(UNTRAINED)
-    chance = math.log(job.sizes.vocab_size)
+    chance = math.log(probe.vocabulary_size)
     windows = _windows(job)
     loss, conflict = probe.mean_loss(windows), vocabulary_conflict(job)
     if not math.isfinite(loss):
@@ -120,7 +126,7 @@ def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
         return
 
     random = np.random.RandomState(0)
-    noise = probe.mean_loss([random.randint(job.sizes.vocab_size, size=len(window)) for window in windows])
+    noise = probe.mean_loss([random.randint(probe.vocabulary_size, size=len(window)) for window in windows])
     if noise < chance + 0.5:  # a trained model is confident, and so does far worse than chance on noise
         raise Skip(UNTRAINED)
     if conflict:

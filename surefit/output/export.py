@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from surefit.architectures import pretrained
 from surefit.architectures.families import family_of, name_on_disk
-from surefit.architectures.weights import TensorFiles
+from surefit.architectures.weights import TensorFiles, empty_model
 from surefit.base import storage
 from surefit.base.errors import UserError, first_line
 from surefit.base.ranks import Ranks
 from surefit.job import Job
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
+Shapes = Mapping[str, Sequence[int]]
+_SET_BY_LOADING = ("dtype", "architectures", "transformers_version")
 SHARD_BYTES = 1 << 29  # what a writer holds in host memory, beyond one tensor
 
 
@@ -60,7 +62,9 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
         if writes and not failure:
             if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
                 broken = broken or [name, str(tensor.dtype)]
-            held[name] = tensor.detach().to("cpu").contiguous()
+            tensor = tensor.detach().to("cpu").contiguous()
+            is_shared = any(tensor.data_ptr() == other.data_ptr() for other in held.values())
+            held[name] = tensor.clone() if is_shared else tensor  # safetensors refuses shared memory
         size += tensor.nbytes
         if size >= SHARD_BYTES:
             size = 0
@@ -134,46 +138,75 @@ def _name_shards(folder: Path, stem: str, files: list[tuple[str, list[str]]]) ->
         storage.write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
-def write_model(folder: Path, job: Job, weights: Tensors, writes: bool) -> None:
+def config_of(job: Job, model: PreTrainedModel) -> PreTrainedConfig:
+    """The starting config, with what the script has changed in the model's, such as its vocabulary size."""
+    before, after = (vars(each.config.get_text_config()) for each in (job.skeleton, model))
+    changes = {
+        name: value
+        for name, value in after.items()
+        if value != before.get(name) and not name.startswith("_") and name not in _SET_BY_LOADING
+    }
+    if not changes:
+        return job.config
+    config = copy.deepcopy(job.config)
+    vars(config.get_text_config()).update(changes)
+    return config
+
+
+def skeleton_of(job: Job, config: PreTrainedConfig) -> PreTrainedModel:
+    return job.skeleton if config is job.config else empty_model(config, job.opts.trust_remote_code)
+
+
+def write_model(
+    folder: Path, job: Job, weights: Tensors, writes: bool, config: PreTrainedConfig | None = None
+) -> None:
     """Weights in `--torch_dtype`, checked against the architecture, with config and tokenizer."""
-    dtype = getattr(torch, job.export_dtype)
+    config = config or job.config
+    dtype, skeleton = getattr(torch, job.export_dtype), skeleton_of(job, config)
     weights = ((name, tensor.to(dtype) if tensor.is_floating_point() else tensor) for name, tensor in weights)
-    if family_of(job.config):
-        named = ((name_on_disk(job.config, name), tensor) for name, tensor in weights)
+
+    def verify(shapes: Shapes) -> None:
+        if gap := first_gap(skeleton, shapes):
+            fix = "the checkpoints are intact; check any edit to how the model is wrapped"
+            raise UserError(f"the export is not whole: {gap}", fix)
+
+    def save_with_transformers(whole: dict[str, torch.Tensor]) -> None:
+        verify({name: tuple(tensor.shape) for name, tensor in whole.items()})
+        model = empty_model(config, job.opts.trust_remote_code)
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(folder, state_dict=whole)
+
+    if family_of(config):
+        named = ((name_on_disk(config, name), tensor) for name, tensor in weights)
         write_shards(folder, "model", named, job.ranks, writes)
-        on_disk(
-            job.ranks, lambda: _verify(job, TensorFiles(sorted(folder.glob("model*.safetensors"))).shapes)
-        )
+        on_disk(job.ranks, lambda: verify(TensorFiles(sorted(folder.glob("model*.safetensors"))).shapes))
     else:  # only transformers knows how other architectures are laid out on disk, and it needs them whole
         whole = {name: tensor.detach().cpu() for name, tensor in weights if writes}
-        on_disk(job.ranks, lambda: _save_with_transformers(folder, job, whole))
-    on_disk(job.ranks, lambda: write_description(folder, job, job.export_dtype))
+        on_disk(job.ranks, lambda: save_with_transformers(whole))
+    on_disk(job.ranks, lambda: write_description(folder, job, job.export_dtype, config))
 
 
-def _save_with_transformers(folder: Path, job: Job, weights: dict[str, torch.Tensor]) -> None:
-    _verify(job, {name_on_disk(job.config, name): tuple(tensor.shape) for name, tensor in weights.items()})
-    model = job.empty_model()
-    model.generation_config = GenerationConfig()
-    model.save_pretrained(folder, state_dict=weights)
+def first_gap(skeleton: PreTrainedModel, shapes: Shapes) -> str | None:
+    """Why transformers could not fill this model from tensors of these names and shapes."""
+    for name, parameter in skeleton.named_parameters():
+        found = shapes.get(name, shapes.get(name_on_disk(skeleton.config, name)))
+        if found is None:
+            return f"the config asks for {name}, which the model lacks"
+        if tuple(found) != parameter.shape:
+            return f"{name} has the shape {tuple(found)}, and the config asks for {tuple(parameter.shape)}"
+    return None
 
 
-def _verify(job: Job, shapes: dict[str, tuple[int, ...]]) -> None:
-    for name, parameter in job.skeleton.named_parameters():
-        if (found := shapes.get(name_on_disk(job.config, name))) != parameter.shape:
-            message = f"the export is not whole: {name} has the shape {found}, not {tuple(parameter.shape)}"
-            raise UserError(message, "the checkpoints are intact; check any edit to how the model is wrapped")
-
-
-def write_description(folder: Path, job: Job, dtype: str) -> None:
+def write_description(folder: Path, job: Job, dtype: str, config: PreTrainedConfig | None = None) -> None:
     """Config, generation config and tokenizer, set for serving and not for training."""
     tokenizer = job.serving.saved_tokenizer() if job.serving is job.template else job.tokenizer
     tokenizer.save_pretrained(folder)
-    config = copy.deepcopy(job.config)
+    config = copy.deepcopy(config or job.config)
     config.architectures, config.dtype = [type(job.skeleton).__name__], dtype
-    sizes = config.get_text_config()
-    sizes.use_cache, sizes.eos_token_id = True, tokenizer.eos_token_id
+    text_config = config.get_text_config()
+    text_config.use_cache, text_config.eos_token_id = True, tokenizer.eos_token_id
     if not job.opts.model_name_or_path:
-        sizes.bos_token_id = tokenizer.bos_token_id
+        text_config.bos_token_id = tokenizer.bos_token_id
     config.save_pretrained(folder)
     _generation_config(job).save_pretrained(folder)
 

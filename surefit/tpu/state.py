@@ -13,10 +13,10 @@ import torch
 from jax import Array
 from jax.experimental import multihost_utils
 
-from surefit.base.errors import first_line
+from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.options import Options
-from surefit.output import export
+from surefit.output import export, readiness
 
 
 def make_optimizer(opts: Options) -> optax.GradientTransformation:
@@ -47,6 +47,10 @@ class TrainState:
     def _tree(self) -> dict[str, Any]:
         return {"weights": self.weights, "optimizer": self.moments}
 
+    def check(self) -> None:
+        shapes = {name: weight.shape for name, weight in self.weights.items()}
+        readiness.check_export(self.job.skeleton, [shapes], self.job.ranks.first)
+
     def save(self, folder: Path) -> dict[str, Any]:
         if broken := [name for name, finite in _finite(self.weights).items() if not finite]:
             raise export.not_finite(broken[0], "float32")
@@ -65,7 +69,11 @@ class TrainState:
         layout = jax.tree.map(ocp.utils.to_shape_dtype_struct, self._tree())
         self.weights, self.moments = {}, None  # make room first
         with ocp.StandardCheckpointer() as checkpointer:
-            tree = checkpointer.restore(folder.absolute() / "arrays", layout)
+            try:
+                tree = checkpointer.restore(folder.absolute() / "arrays", layout)
+            except ValueError as error:
+                message = f"{folder} holds other weights or another optimizer's state: {first_line(error)}"
+                raise UserError(message, "resume with the script that wrote it") from None
         self.weights, self.moments = tree["weights"], tree["optimizer"]
 
     def export(self, folder: Path) -> None:

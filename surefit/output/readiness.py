@@ -1,0 +1,53 @@
+"""Refuse, before step 1, an edited model that could not be saved, resumed or exported as it trains."""
+
+from collections import Counter
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from surefit.base import console
+from surefit.base.errors import UserError
+from surefit.base.ranks import Ranks
+from surefit.output.export import Shapes, first_gap
+
+
+def check_export(skeleton: PreTrainedModel, own_shapes: list[Shapes], speaks: bool) -> None:
+    """`own_shapes` are those that each writing rank would export."""
+    shapes = {name: shape for own in own_shapes for name, shape in own.items()}
+    if gap := first_gap(skeleton, shapes):
+        fix = "keep the model's layers as its config describes them, or change model.config to match"
+        raise UserError(f"this model could not be exported: {gap}", fix)
+    holders = Counter(name for own in own_shapes for name in own)
+    if twice := [name for name, _ in skeleton.named_parameters() if holders[name] > 1]:
+        raise UserError(f"two stages hold {twice[0]}", "give each layer to one stage")
+    if (added := sorted(shapes.keys() - skeleton.state_dict().keys())) and speaks:
+        console.warn(f"{added[0]} is not part of this architecture: it is saved, but transformers ignores it")
+
+
+def check_ties(skeleton: PreTrainedModel, tensors: dict[str, Any]) -> None:
+    for copy, original in skeleton.all_tied_weights_keys.items():
+        if copy in tensors and original in tensors and tensors[copy] is not tensors[original]:
+            raise UserError(
+                f"the config ties {copy} to {original}, but the model does not: the export would lose it",
+                "set model.config.tie_word_embeddings = False",
+            )
+
+
+def agree_on_tied_copies(ranks: Ranks, copies: dict[str, Any], groups: dict[Any, dict[str, Any]]) -> None:
+    """Two stages hold a tied weight, and must treat it as one: frozen on either, it is frozen on both."""
+
+    def treatment(parameter: Any) -> str | None:
+        settings = {name: value for name, value in groups.get(parameter, {}).items() if name != "params"}
+        return repr(settings) if parameter.requires_grad else None
+
+    told = ranks.gather({name: treatment(parameter) for name, parameter in copies.items()})
+    for name in sorted({name for own in told for name in own}):
+        treatments = {own[name] for own in told if name in own}
+        if None in treatments:
+            if name in copies:
+                copies[name].requires_grad_(False)
+        elif len(treatments) > 1:
+            raise UserError(
+                f"the head is tied to {name}, but the first and the last stage would update it differently",
+                "put the embedding and the head in the same optimizer group",
+            )

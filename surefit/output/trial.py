@@ -1,0 +1,76 @@
+"""Learn what an optimizer keeps, before the run depends on saving it."""
+
+import copy
+import json
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from surefit.base.errors import UserError, first_line
+from surefit.kernels.shards import shard_of
+
+
+class Sample(NamedTuple):
+    parameter: torch.Tensor
+    state: dict[str, Any]
+
+
+def is_plain_value(value: Any) -> bool:
+    """Whether it comes back from JSON as it went in, lists for tuples aside."""
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
+def kinds_of_state(optimizer: torch.optim.Optimizer) -> set[str] | None:
+    """The names under which it keeps state, if a trial shows them. Refuses state that cannot be saved."""
+    name, chosen = type(optimizer).__name__, [_samples(group["params"]) for group in optimizer.param_groups]
+    try:
+        samples = _trial_step(optimizer, chosen)
+    except Exception as error:  # each optimizer fails in its own way
+        if not any(isinstance(parameter, DTensor) for group in chosen for parameter in group):
+            return None  # it may need the loop's own calls; if not, step 1 shows the same error
+        raise UserError(
+            f"{name} cannot update sharded weights: {first_line(error)}",
+            "give it tensor_parallel.unmixed(groups); or use an elementwise optimizer, or optim.Adafactor",
+        ) from None
+    for parameter, state in samples:
+        for kind, value in state.items():
+            if not (isinstance(value, torch.Tensor) or is_plain_value(value)):
+                message = f"{name} keeps a {type(value).__name__} as {kind!r}, which no checkpoint can hold"
+                raise UserError(message, "use an optimizer whose state is tensors and numbers")
+            if isinstance(value, DTensor) and value.ndim and value.shape != parameter.shape:
+                message = f"{name} keeps {kind!r} sharded in a shape of its own, which could not be resumed"
+                raise UserError(message, "use an elementwise optimizer, or optim.Adafactor")
+    return {kind for _, state in samples for kind in state}
+
+
+def _samples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The smallest of each sort that an optimizer may treat in its own way."""
+    trained = sorted((p for p in parameters if p.requires_grad and p.numel()), key=lambda p: -p.numel())
+    return list({(parameter.ndim, type(parameter)): parameter for parameter in trained}.values())
+
+
+@torch.no_grad()
+def _trial_step(optimizer: torch.optim.Optimizer, chosen: list[list[torch.Tensor]]) -> list[Sample]:
+    """A real step of the chosen parameters, of which nothing stays."""
+    parameters = [parameter for group in chosen for parameter in group]
+    originals = [shard_of(parameter).local.to("cpu", copy=True) for parameter in parameters]
+    gradients = [parameter.grad for parameter in parameters]
+    attributes, groups, state = dict(vars(optimizer)), optimizer.param_groups, optimizer.state
+    try:
+        optimizer.param_groups = [group | {"params": own} for group, own in zip(groups, chosen, strict=True)]
+        optimizer.state = defaultdict(dict, {p: copy.deepcopy(state[p]) for p in parameters if p in state})
+        for parameter in parameters:
+            parameter.grad = torch.full_like(parameter, 1e-3)
+        optimizer.step()
+        return [Sample(parameter, optimizer.state[parameter]) for parameter in parameters]
+    finally:
+        vars(optimizer).update(attributes)
+        for parameter, original, gradient in zip(parameters, originals, gradients, strict=True):
+            shard_of(parameter).local.copy_(original)
+            parameter.grad = gradient
