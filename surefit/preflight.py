@@ -34,6 +34,7 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
     def examine() -> bool:
         if folder.is_finished(job):
             folder.check_claim(job)
+            console.show_findings(filter(None, [folder.change_of_script(job)]))
             console.say(f"this run is finished: the model is in {job.output_dir}")
             return True
         report = checks.before_loading(job)

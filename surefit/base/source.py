@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The trainers of every release, and of this one. A test gives the new hash when one of them changes.
 UNEDITED = {
@@ -23,3 +23,13 @@ class Source(NamedTuple):
     @property
     def is_edited(self) -> bool:
         return not any(self.hash in hashes.split() for hashes in UNEDITED.values())
+
+    def as_record(self) -> dict[str, Any]:
+        return {"name": Path(self.path).name, "hash": self.hash, "edited": self.is_edited}
+
+
+def differs(then: dict[str, Any] | None, now: Source | None) -> bool:
+    """Whether another script wrote this record. Unedited ones all train the same model, and count as one."""
+    if not (then and now) or then["hash"] == now.hash:
+        return False
+    return then["edited"] or now.is_edited

@@ -85,6 +85,8 @@ def output_dir(job: Job) -> Iterator[Finding]:
     if (job.output_dir / folder.LOCK).exists():
         folder.lock(job.output_dir).close()
     folder.check_claim(job)
+    if change := folder.change_of_script(job):
+        yield change
     if folder.is_finished(job):
         yield Finding(
             "output-dir", "note", f"{job.output_dir} holds this run, finished: there is nothing to train"

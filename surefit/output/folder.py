@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from surefit.base import cluster, console, machine, storage
-from surefit.base.errors import UserError
+from surefit.base import cluster, console, machine, source, storage
+from surefit.base.errors import Finding, UserError
 from surefit.job import Job
 from surefit.output.identity import differences, identity
 
@@ -130,6 +130,36 @@ def _check_same_run(job: Job, record: dict[str, Any], asked: Path | None) -> Non
         changed += differences(then["settings"], now["settings"])
     if changed:
         raise _refusal(f"{folder} holds another run: {'; '.join(changed)}", fix)
+    if is_finished(job) and source.differs(record.get("source"), job.opts.source):
+        raise _refusal(
+            f"{folder} holds the finished result of {_other_script(job, record['source'])}",
+            f"{_ELSEWHERE}, or pass --overwrite_output_dir to delete it and train anew",
+        )
+
+
+def _other_script(job: Job, then: dict[str, Any]) -> str:
+    is_same_file = job.opts.source and Path(job.opts.source.path).name == then["name"]
+    return f"{then['name']} as it was before an edit" if is_same_file else f"another script, {then['name']}"
+
+
+def change_of_script(job: Job) -> Finding | None:
+    """If this run goes on from what another script trained, or cannot tell."""
+    opts, record, asked = job.opts, read_record(job.output_dir), _asked_checkpoint(job)
+    kept = checkpoints(job.output_dir) if _is_rerun(job, record) and not opts.overwrite_output_dir else {}
+    if is_finished(job):
+        where, written = job.output_dir, record
+    elif start := (kept[max(kept)] if kept else asked):
+        where, written = start, storage.read_json(start / MANIFEST)
+    else:
+        return None
+    fix = f"for a model of this script alone, {_ELSEWHERE} and start anew"
+    if source.differs(written.get("source"), opts.source):
+        message = f"going on from {where}, which was trained by {_other_script(job, written['source'])}"
+    elif written and not written.get("source") and opts.is_edited:
+        message = f"{where} does not say which script trained it, so it may lack this one's edits"
+    else:
+        return None
+    return Finding("output-dir", "warning", message, fix)
 
 
 def _check_checkpoint(job: Job, path: Path, manifest: dict[str, Any]) -> None:

@@ -14,6 +14,8 @@ from surefit.output import folder
 from surefit.output.export import on_disk
 from surefit.output.identity import identity, vocabulary_hash
 
+_IN_CHECKPOINTS = ("format", "identity", "vocabulary", "wandb_id", "source")  # of run.json's entries
+
 
 class Store:
     """Every rank makes the same calls."""
@@ -34,6 +36,7 @@ class Store:
             folder.check_claim(self.job)  # again: another run may have come and gone since the preflight
             inherited, checkpoint = folder.prepare(self.job)
             wandb_id = inherited["wandb_id"] or (checkpoint and checkpoint.manifest["wandb_id"])
+            source = self.job.opts.source
             self.record |= inherited
             self._update_record(
                 format=folder.FORMAT,
@@ -42,6 +45,7 @@ class Store:
                 identity=identity(self.job),
                 vocabulary=vocabulary_hash(self.job),
                 options={"script": self.job.opts.script} | self.job.opts.values(),
+                source=source.as_record() if source else None,
                 versions=versions(),
             )
         except OSError as error:
@@ -69,7 +73,7 @@ class Store:
         name = f"checkpoint-{step}"
 
         def commit(partial: Path, extra: dict[str, Any]) -> None:
-            shared = {key: self.record[key] for key in ("format", "identity", "vocabulary", "wandb_id")}
+            shared = {key: self.record[key] for key in _IN_CHECKPOINTS}
             storage.seal(partial, folder.MANIFEST, shared | extra | {"step": step})
             storage.commit(partial, self.folder / name)
             folder.prune(self.folder, step, self.job.opts.save_total_limit)
