@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import cast
 from unittest.mock import patch
 
 import train_single
@@ -18,7 +19,8 @@ from surefit.options import SINGLE, Options, make_options
 def held_out_losses(*flags: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         argv = [*sys.argv[1:], *flags, "--dropout=0", "--save_strategy=no", "--output_dir", folder]
-        train_single.train(make_options(SINGLE, read_flags(Options, argv, SINGLE, "")))
+        opts = make_options(SINGLE, read_flags(Options, argv, SINGLE, ""), train_single.ScriptOptions)
+        train_single.train(cast(train_single.ScriptOptions, opts))
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         return [row["eval_loss"] for row in rows if "eval_loss" in row]
 

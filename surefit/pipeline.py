@@ -1,7 +1,9 @@
 """One rank's stage of a pipeline: the model's own forward, with the other stages' parts passed through."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -83,6 +85,12 @@ class Stage(torch.nn.Module):
         hidden = torch.empty(1, self.capacity, self.job.sizes.hidden_size, device="meta", requires_grad=True)
         inputs = torch.empty(1, dtype=torch.long, device="meta") if self.is_first else hidden
         return PipelineStage(self, self.index, self.count, self.device, input_args=inputs, output_args=hidden)
+
+    def load(self, micro_batches: Iterable[MicroBatch], count: int) -> None:
+        """Take a step's micro-batches, and empty ones up to the `count` that the schedule is built for."""
+        given = list(micro_batches)
+        empty = self.job.train.batch(np.arange(0))
+        self.batches = [to_device(micro, self.device) for micro in given + [empty] * (count - len(given))]
 
     def _hidden_states(self, batch: Batch, received: torch.Tensor | None) -> torch.Tensor:
         with models.autocast(self.job, self.device):

@@ -3,13 +3,14 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
 from surefit.base import console, signals, storage
 from surefit.base.errors import UserError, collapsed_loss_scale
+from surefit.base.libraries import versions as versions  # released under this name
 from surefit.job import Job
 from surefit.output import folder
 from surefit.output.export import WriteFailed
@@ -18,6 +19,8 @@ from surefit.output.store import Store
 
 SAMPLE_TOKENS = 48
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
+_NEEDED = ("loss", "grad_norm", "learning_rate")
+_OURS = ("step", "tokens", "tokens_per_second", "eval_loss", "perplexity")
 
 
 class Savable(Protocol):
@@ -118,55 +121,65 @@ class Run:
             and not self.stop_signal
         )
 
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """`loss`, `grad_norm` and `learning_rate`, `loss_scale` if there is one, and any other numbers."""
+        extra = _numbers(metrics)
+        if lacking := [name for name in _NEEDED if name not in extra]:
+            raise UserError(
+                f"run.log was given no {lacking[0]!r}", f"keep {', '.join(_NEEDED)} in the metrics"
+            )
+        loss, grad_norm, rate = (extra.pop(name) for name in _NEEDED)
+        self.log_step(step, loss, grad_norm, rate, extra.pop("loss_scale", 1.0), extra)
+
     def log_step(
-        self, step: int, loss: float, grad_norm: float, rate: float, loss_scale: float = 1.0
+        self,
+        step: int,
+        loss: float,
+        grad_norm: float,
+        rate: float,
+        loss_scale: float = 1.0,
+        extra: Mapping[str, float] | None = None,
     ) -> None:
         """Record a step, or end the run if it has diverged, before anything of that step is saved."""
         job, opts = self.job, self.job.opts
         seconds = time.perf_counter() - self._started
-        kept = "nothing of this step was saved, and earlier checkpoints are kept"
-        if not math.isfinite(loss) or not (opts.fp16 or math.isfinite(grad_norm)):
-            fix = "lower --learning_rate" + (", or use --bf16 in place of --fp16" if opts.fp16 else "")
+        self._refuse_divergence(step, loss, grad_norm, loss_scale)
+        self.step = step
+        self._agree_on_stopping()
+        if not self.monitor:
+            return
+        left = self.monitor.advance(step, seconds)
+        is_first = step == 1 and opts.logging_first_step
+        if is_first or self._is_time(opts.logging_strategy, opts.logging_steps):
+            tokens = int(job.train.sequence_lengths[job.sequences(step)].sum())
+            row = {"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate}
+            row |= {"tokens": tokens, "tokens_per_second": tokens / seconds}
+            row |= {"loss_scale": loss_scale} if opts.fp16 else {}
+            self.monitor.log_step(row, extra or {}, left)
+
+    def _refuse_divergence(self, step: int, loss: float, grad_norm: float, loss_scale: float) -> None:
+        fp16 = self.job.opts.fp16
+        if not math.isfinite(loss) or not (fp16 or math.isfinite(grad_norm)):
+            kept = "nothing of this step was saved, and earlier checkpoints are kept"
+            fix = "lower --learning_rate" + (", or use --bf16 in place of --fp16" if fp16 else "")
             raise UserError(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); {kept}", fix)
         self._overflows = 0 if math.isfinite(grad_norm) else self._overflows + 1
         if self._overflows and (loss_scale <= 1 or self._overflows >= MOST_OVERFLOWS):
             raise collapsed_loss_scale(loss_scale)
-        self.step = step
-        received, waited = zip(
-            *self.ranks.gather([self._stop_request.received, time.monotonic() - self._last_save_time]),
-            strict=True,
-        )
-        self.stop_signal = max(received)
-        self._save_is_overdue = waited[0] >= 60 * (opts.save_minutes or math.inf)
-        if not self.monitor:
-            return
-        left = self.monitor.advance(step, seconds)
-        if self._is_time(opts.logging_strategy, opts.logging_steps) or (
-            step == 1 and opts.logging_first_step
-        ):
-            tokens = int(job.train.sequence_lengths[job.sequences(step)].sum())
-            row = {
-                "step": step,
-                "loss": loss,
-                "grad_norm": grad_norm,
-                "learning_rate": rate,
-                "tokens": tokens,
-            }
-            row |= {"tokens_per_second": tokens / seconds} | ({"loss_scale": loss_scale} if opts.fp16 else {})
-            norm = f"grad norm {grad_norm:.3g}" if math.isfinite(grad_norm) else "overflow, step skipped"
-            line = (
-                f"step {step}/{job.steps}  loss {loss:.4f}  {norm}  rate "
-                f"{rate:.2e}  {tokens / seconds:,.0f} tokens/s"
-            )
-            self.monitor.log(row, line if console.out.is_terminal else f"{line}  {left}")
 
-    def log_evaluation(self, summed_loss: float) -> None:
+    def _agree_on_stopping(self) -> None:
+        own = [self._stop_request.received, time.monotonic() - self._last_save_time]
+        received, waited = zip(*self.ranks.gather(own), strict=True)
+        self.stop_signal = max(received)
+        self._save_is_overdue = waited[0] >= 60 * (self.job.opts.save_minutes or math.inf)
+
+    def log_evaluation(self, summed_loss: float, extra: Mapping[str, Any] | None = None) -> None:
+        """The loss is summed over all the validation data. Other numbers are logged as they are."""
         assert self.job.validation is not None
         loss = summed_loss / max(1, int(self.job.validation.targets.sum()))
-        perplexity = math.exp(loss) if loss < 700 else math.inf
+        numbers = _numbers(extra or {})
         if self.monitor:
-            line = f"step {self.step}  eval loss {loss:.4f}  perplexity {perplexity:,.2f}"
-            self.monitor.log({"step": self.step, "eval_loss": loss, "perplexity": perplexity}, line)
+            self.monitor.log_evaluation(self.step, loss, numbers)
 
     def log_samples(self, next_token: Callable[[list[int]], int]) -> None:
         """Greedy answers to the sample prompts, through the forward pass that trains, in any layout."""
@@ -203,3 +216,15 @@ class Run:
         except WriteFailed as failure:
             raise WriteFailed(f"the model could not be written to {self.folder}: {failure.message}") from None
         self.say(f"done: the model is in {self.folder}")
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        if name in _OURS:
+            raise UserError(f"surefit logs {name!r} itself", "give that metric another name")
+        try:
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"the metric {name!r} is not one number", "log its sum or its mean") from None
+    return numbers

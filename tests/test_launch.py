@@ -31,7 +31,7 @@ from running import (
     words,
 )
 
-from surefit import optim
+from surefit import models
 from surefit.kernels.shards import shard_of
 from surefit.planning.stages import stage_layers
 from surefit.run import Run
@@ -157,14 +157,14 @@ def test_jax_on_two_processes(zoo, pairs):
 
 
 def report_parameters():
-    original = optim.make_optimizer
+    original = models.configure
 
-    def reporting(model, opts):
+    def reporting(model, *arguments):
         held = sum(shard_of(getattr(p, "ds_tensor", p)).local.numel() for p in model.parameters())
         Path(f"held-{os.environ['RANK']}").write_text(str(held))
-        return original(model, opts)
+        return original(model, *arguments)
 
-    optim.make_optimizer = reporting
+    models.configure = reporting
 
 
 @pytest.mark.parametrize(
@@ -186,17 +186,17 @@ def test_stages_count_the_embedding_and_the_head(pairs):
 
 
 def overflow_once_on(rank):
-    original, calls = optim.make_optimizer, []
+    original, calls = models.configure, []
 
-    def spoiled(model, opts):
+    def spoiled(model, *arguments):
         parameter = next(p for p in model.parameters() if p.ndim > 1)
         if dist.get_rank() == rank:
             parameter.register_post_accumulate_grad_hook(
                 lambda p: calls.append(calls or shard_of(p.grad).local.fill_(torch.inf))
             )
-        return original(model, opts)
+        return original(model, *arguments)
 
-    optim.make_optimizer = spoiled
+    models.configure = spoiled
 
 
 @pytest.mark.parametrize("script", ["train_tp.py", "train_pp.py"])

@@ -1,6 +1,6 @@
 """The little that framework-neutral code must know about the other processes of a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,6 +26,14 @@ class Ranks:
     def wait(self) -> None:
         """Until all are here. Unlike a collective on the GPUs, this may take hours."""
         self.gather(None)
+
+    def add_up(self, numbers: Mapping[str, Any], copies: int = 1) -> dict[str, float]:
+        """The sum of each over the ranks. Of `copies` neighbours that did the same work, one counts."""
+        totals: dict[str, float] = {}
+        for own in self.gather({name: float(value) for name, value in numbers.items()})[::copies]:
+            for name, value in own.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return totals
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 while the others wait. All get its result, or its UserError."""

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -78,10 +78,28 @@ class Monitor:
         self.bar.update(self.task, completed=step, description=left)
         return left
 
+    def log_step(self, row: dict[str, Any], extra: Mapping[str, float], left: str) -> None:
+        norm = row["grad_norm"]
+        parts = [
+            f"step {row['step']}/{self.job.steps}",
+            f"loss {row['loss']:.4f}",
+            *_described(extra),
+            f"grad norm {norm:.3g}" if math.isfinite(norm) else "overflow, step skipped",
+            f"rate {row['learning_rate']:.2e}",
+            f"{row['tokens_per_second']:,.0f} tokens/s",
+        ]
+        if not console.out.is_terminal:  # where the bar shows it
+            parts.append(left)
+        self.log({**row, **extra}, "  ".join(parts))
+
+    def log_evaluation(self, step: int, loss: float, extra: Mapping[str, float]) -> None:
+        perplexity = math.exp(loss) if loss < 700 else math.inf
+        parts = [f"step {step}", f"eval loss {loss:.4f}", f"perplexity {perplexity:,.2f}", *_described(extra)]
+        self.log({**extra, "step": step, "eval_loss": loss, "perplexity": perplexity}, "  ".join(parts))
+
     def log(self, row: dict[str, Any], line: str) -> None:
-        row = {
-            name: value if math.isfinite(value) else None for name, value in row.items()
-        }  # JSON has no inf
+        # JSON has no infinity.
+        row = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self.rows.append(row)
         console.say(line)
         if METRICS in self.failed:
@@ -119,3 +137,7 @@ class Monitor:
         if self.wandb:
             with self._optional("wandb"):
                 self.wandb.finish(exit_code)
+
+
+def _described(numbers: Mapping[str, float]) -> list[str]:
+    return [f"{name} {value:.4g}" for name, value in numbers.items()]
