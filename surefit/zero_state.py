@@ -1,0 +1,169 @@
+"""Reach the whole weights and optimizer state inside DeepSpeed's engine."""
+
+from typing import Any
+
+import deepspeed
+import torch
+import torch.nn.functional as F
+from deepspeed import utils as ds
+
+from surefit import models
+from surefit.architectures.families import family_of
+from surefit.base.errors import UserError
+from surefit.job import Job
+from surefit.state import WEIGHT, State
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADAMS = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")
+
+
+@torch.no_grad()
+def fill(parameter: Any, whole: torch.Tensor) -> None:
+    with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+        parameter.copy_(whole)
+
+
+class ZeroState(State):
+    """Through DeepSpeed's accessors, which are exact at any stage and number of ranks."""
+
+    def __init__(self, job: Job, engine: Any) -> None:
+        super().__init__(job, engine.module.model, engine.basic_optimizer, engine.optimizer)
+        self.engine, self.writes = engine, job.ranks.first
+        # ZeRO-0 is not covered by the accessors. In 16 bits, it keeps one float32 twin per parameter.
+        pairs = zip(
+            *(getattr(engine.optimizer, name, []) for name in ("fp16_groups", "fp32_groups")), strict=False
+        )
+        self.twins = {low: high for lows, highs in pairs for low, high in zip(lows, highs, strict=True)}
+        if engine.zero_optimization():
+            self._start_adam()
+        elif self.twins:  # leave no trace of the step that the engine has tried
+            self.optimizer.state.clear()
+            for low, high in self.twins.items():
+                high.data.copy_(low.data)
+        if job.opts.arithmetic != "float32" and family_of(job.config) and not self._has_adapter:
+            self._undo_rounding()
+
+    def _start_adam(self) -> None:
+        """Fresh state now, so that there is something to restore into."""
+        name = type(self.optimizer).__name__
+        if name not in _ADAMS or self.optimizer.defaults.get("amsgrad"):
+            raise UserError(
+                f"from ZeRO's flat shards, only Adam's two moments can be saved, and not {name}'s state",
+                "use torch.optim.AdamW, or ds_configs/zero0.json, or another script",
+            )
+        if left_out := [
+            n for n, p in self.model.named_parameters() if p.requires_grad and not self._is_sharded(p)
+        ]:
+            raise UserError(
+                f"{left_out[0]} gets gradients, but is in no optimizer group", "add it, or freeze it"
+            )
+        for flat in self._optimized():
+            state = {kind: torch.zeros_like(flat, requires_grad=False) for kind in MOMENTS}
+            self.optimizer.state[flat] = state | {"step": torch.zeros((), device=flat.device)}
+        if self.engine.zero_optimization_stage() < 3:
+            self.engine.optimizer._relink_hp_params_optimizer_state()  # or the accessors miss a group
+
+    @staticmethod
+    def _is_sharded(parameter: Any) -> bool:
+        return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+
+    def _undo_rounding(self) -> None:
+        """The float32 weights were made from 16-bit ones. What the script has changed since stays."""
+        source, dtype = models.initial_weights(self.job), getattr(torch, self.job.opts.arithmetic)
+        for name, _ in self.job.skeleton.named_parameters():
+            parameter = self.tensors.get(name)
+            if parameter is None or not parameter.requires_grad:
+                continue
+            weight = self.get(parameter, WEIGHT).to(torch.float32, copy=True)
+            exact = source(name)[: len(weight)].to(weight.device)
+            rows = weight[: len(exact)]  # an embedding may have been resized
+            if rows.shape == exact.shape:
+                rows.copy_(torch.where(rows == exact.to(dtype), exact, rows))
+                self.set(parameter, WEIGHT, weight)
+
+    def _optimized(self) -> list[torch.Tensor]:
+        if self.engine.zero_optimization_stage() == 3:
+            return self.engine.optimizer.fp32_partitioned_groups_flat
+        return [flat for group in self.optimizer.param_groups for flat in group["params"]]
+
+    def shape(self, parameter: Any) -> tuple[int, ...]:
+        return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+    def is_optimized(self, parameter: Any) -> bool:
+        if self.engine.zero_optimization():
+            return parameter.requires_grad
+        return super().is_optimized(self.twins.get(parameter, parameter))
+
+    def outside(self) -> dict[str, Any]:
+        return {}  # the engine reduces and updates only what its module holds
+
+    def try_optimizers(self) -> list[str] | None:
+        return [*MOMENTS, "step"] if self.engine.zero_optimization() else super().try_optimizers()
+
+    def kinds(self, parameter: Any) -> list[str]:
+        if not self.engine.zero_optimization():
+            return super().kinds(self.twins.get(parameter, parameter))
+        return [*MOMENTS, "step"] if parameter.requires_grad else []
+
+    def get(self, parameter: Any, kind: str) -> Any:
+        if kind == "step" and self.engine.zero_optimization():
+            return torch.as_tensor(self.optimizer.state[self._optimized()[0]]["step"]).clone()
+        if not parameter.requires_grad:
+            with deepspeed.zero.GatheredParameters(parameter):
+                return parameter.detach().clone()
+        if not self.engine.zero_optimization():
+            return super().get(self.twins.get(parameter, parameter), kind)
+        if kind == WEIGHT:
+            return ds.safe_get_full_fp32_param(parameter)
+        return ds.safe_get_full_optimizer_state(parameter, kind)
+
+    @torch.no_grad()
+    def set(self, parameter: Any, kind: str, whole: Any) -> None:
+        if kind == WEIGHT:
+            fill(parameter, whole)
+        if not parameter.requires_grad:
+            return
+        if not self.engine.zero_optimization():
+            super().set(self.twins.get(parameter, parameter), kind, whole)
+        elif kind == "step":
+            for flat in self._optimized():
+                self.optimizer.state[flat]["step"].fill_(float(whole))
+        elif self.engine.zero_optimization_stage() == 3:
+            # Its setter for whole tensors fails on a size that does not divide among the ranks.
+            size = parameter.ds_tensor.numel()
+            part = whole.flatten()[self.job.ranks.rank * size :][:size].float()
+            part = F.pad(part, (0, size - len(part)))
+            if kind == WEIGHT:
+                ds.safe_set_local_fp32_param(parameter, part)
+            else:
+                ds.safe_set_local_optimizer_state(parameter, part, kind)
+        elif kind == WEIGHT:
+            ds.safe_set_full_fp32_param(parameter, whole.float())
+        else:
+            ds.safe_set_full_optimizer_state(parameter, whole, kind)
+
+    @property
+    def _loss_scaler(self) -> Any:
+        return getattr(self.scaler, "loss_scale_config", None) or self.scaler.loss_scaler
+
+    def get_loss_scale(self) -> dict[str, float] | None:
+        if not self.job.opts.fp16:
+            return None
+        scaler = self._loss_scaler
+        good_steps = getattr(scaler, "cur_iter", 0) - getattr(scaler, "last_overflow_iter", -1) - 1
+        return {
+            "scale": scaler.cur_scale,
+            "good_steps": good_steps,
+            "hysteresis": getattr(scaler, "cur_hysteresis", 1),
+        }
+
+    def set_loss_scale(self, saved: dict[str, float]) -> None:
+        if self.engine.dynamic_loss_scale():
+            scaler = self._loss_scaler
+            scaler.cur_scale = saved["scale"]
+            scaler.cur_iter = saved["good_steps"]
+            scaler.last_overflow_iter = -1
+            scaler.cur_hysteresis = saved.get("hysteresis", scaler.cur_hysteresis)
+
+    def loss_scale(self) -> float:
+        return (self.get_loss_scale() or {"scale": 1.0})["scale"]
