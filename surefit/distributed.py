@@ -94,6 +94,6 @@ def _no_network(message: str) -> UserError:
     return UserError(message, fix, "parallel-layout")
 
 
-def total(value: torch.Tensor, group: Any = None) -> torch.Tensor:
+def total(value: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     dist.all_reduce(value, group=group)
     return value

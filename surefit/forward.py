@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from surefit.architectures.families import why_plain
 from surefit.architectures.wrappers import unwrapped
@@ -66,7 +66,9 @@ def prefetch(micro_batches: Iterable[MicroBatch], device: torch.device) -> Itera
             yield _moved(*ready, device)
 
 
-def hidden_states(model: Any, batch: Batch, inputs_embeds: torch.Tensor | None = None) -> torch.Tensor:
+def hidden_states(
+    model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None
+) -> torch.Tensor:
     inputs = {"input_ids": batch.input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
     # transformers takes a mask of four dimensions as ready, and so builds none of tokens × tokens.
     unused_mask = batch.input_ids.new_empty(1, 1, 0, 0)
@@ -80,7 +82,7 @@ def hidden_states(model: Any, batch: Batch, inputs_embeds: torch.Tensor | None =
     return outputs[0]
 
 
-def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
+def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """The cross-entropy of all targets. It forms its gradient at once, and so is the fastest loss."""
     if why_plain(model.config):
         return _plain_loss(model, batch)
@@ -90,7 +92,9 @@ def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
     return head_loss(hidden, model.get_output_embeddings(), batch.targets)
 
 
-def token_losses(model: Any, batch: Batch, formula: Formula = cross_entropy, *others: Any) -> torch.Tensor:
+def token_losses(
+    model: PreTrainedModel, batch: Batch, formula: Formula = cross_entropy, *others: PreTrainedModel
+) -> torch.Tensor:
     """`formula(logits, targets, *logits of the other models)` for each of `batch.targets`."""
     models = (model, *others)
     if any(why_plain(each.config) for each in models):
@@ -99,7 +103,7 @@ def token_losses(model: Any, batch: Batch, formula: Formula = cross_entropy, *ot
     return head_losses(hidden, [each.get_output_embeddings() for each in models], batch.targets, formula)
 
 
-def _plain_token_losses(models: Sequence[Any], batch: Batch, formula: Formula) -> torch.Tensor:
+def _plain_token_losses(models: Sequence[PreTrainedModel], batch: Batch, formula: Formula) -> torch.Tensor:
     losses = []
     documents = batch.input_ids.split(batch.micro.lengths, 1)
     for ids, (_, labels) in zip(documents, batch.micro.documents(), strict=True):
@@ -112,7 +116,7 @@ def _plain_token_losses(models: Sequence[Any], batch: Batch, formula: Formula) -
     return torch.cat(losses)
 
 
-def _plain_loss(model: Any, batch: Batch) -> torch.Tensor:
+def _plain_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """Each document alone through the model's own forward, with whatever it does to its logits and loss."""
     losses = []
     for ids, (_, labels) in zip(
@@ -126,7 +130,7 @@ def _plain_loss(model: Any, batch: Batch) -> torch.Tensor:
     return torch.stack(losses).sum()
 
 
-def next_logits(model: Any, batch: Batch) -> torch.Tensor:
+def next_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """For `MicroBatch.of_prompt`: the logits of the token after the prompt."""
     if why_plain(model.config):
         return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]

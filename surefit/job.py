@@ -86,9 +86,9 @@ class Job:
     @property
     def steps(self) -> int:
         opts = self.opts
-        return (
-            opts.max_steps if opts.max_steps > 0 else math.ceil(opts.num_train_epochs * self.steps_per_epoch)
-        )
+        if opts.max_steps > 0:
+            return opts.max_steps
+        return math.ceil(opts.num_train_epochs * self.steps_per_epoch)
 
     def learning_rate(self, step: int) -> float:
         if self.zero and self.zero.scheduler:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -38,9 +38,9 @@ def autocast(job: Job, device: torch.device) -> AbstractContextManager:
 
 def weight_dtype(job: Job) -> torch.dtype:
     opts = job.opts
-    return getattr(
-        torch, "bfloat16" if opts.low_memory else job.export_dtype if opts.lora_rank else "float32"
-    )
+    if opts.low_memory:
+        return torch.bfloat16
+    return getattr(torch, job.export_dtype) if opts.lora_rank else torch.float32
 
 
 def initial_weights(job: Job) -> Source:
@@ -48,7 +48,7 @@ def initial_weights(job: Job) -> Source:
     return starting_weights(job.skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
 
 
-def load_whole(job: Job, device: torch.device) -> Any:
+def load_whole(job: Job, device: torch.device) -> PreTrainedModel:
     if not family_of(job.config):
         return load_with_transformers(job, weight_dtype(job), device_map={"": device}).to(device)
     model = job.empty_model().to(weight_dtype(job))
@@ -57,7 +57,7 @@ def load_whole(job: Job, device: torch.device) -> Any:
     return model
 
 
-def load_model(job: Job, device: torch.device) -> Any:
+def load_model(job: Job, device: torch.device) -> PreTrainedModel:
     """The whole model on one device, ready to train."""
     model = load_whole(job, device)
     if job.opts.lora_rank:
@@ -65,7 +65,7 @@ def load_model(job: Job, device: torch.device) -> Any:
     return configure(model, job, device)
 
 
-def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> Any:
+def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> PreTrainedModel:
     """Any architecture. Only transformers knows how its files map to its modules."""
     opts, name = job.opts, job.opts.model_name_or_path
     settings: dict[str, Any] = {"dtype": dtype, "trust_remote_code": opts.trust_remote_code}
@@ -81,7 +81,7 @@ def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> An
 
 def load_for_generation(
     name: str, dtype: str | None, trust_remote_code: bool, revision: str | None = None
-) -> Any:
+) -> PreTrainedModel:
     device, config = best_device(), pretrained.load_config(name, trust_remote_code, revision)
     settings: dict[str, Any] = {
         "dtype": dtype or ("float32" if device.type == "cpu" else "auto"),
@@ -91,7 +91,7 @@ def load_for_generation(
     return _from_pretrained(name, True, **settings).eval()
 
 
-def _from_pretrained(name: str, strict: bool, **settings: Any) -> Any:
+def _from_pretrained(name: str, strict: bool, **settings: Any) -> PreTrainedModel:
     libraries.require(f"loading {name} straight onto its device", "accelerate")
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -122,7 +122,9 @@ def copy_whole(parameter: torch.Tensor, whole: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def materialize(model: Any, device: torch.device, source: Source, fill: Callable = copy_whole) -> None:
+def materialize(
+    model: PreTrainedModel, device: torch.device, source: Source, fill: Callable = copy_whole
+) -> None:
     """Give storage and values to the parameters that an empty model still has. Tied ones stay tied."""
     for name, parameter in list(model.named_parameters()):
         real = torch.nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
@@ -132,7 +134,7 @@ def materialize(model: Any, device: torch.device, source: Source, fill: Callable
     rebuild_rotary(model, device)
 
 
-def rebuild_rotary(model: Any, device: torch.device) -> None:
+def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
     """Its tables are computed, not stored, and must be float32."""
     if hasattr(model.base_model, "rotary_emb"):
         model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
@@ -149,7 +151,7 @@ def _gated_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
     )
 
 
-def choose_path(model: Any, job: Job, device: torch.device) -> str:
+def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     """Set the model up for the fast path where that is right for it, and say which path it takes."""
     opts = job.opts
     if reason := why_plain(job.config):
@@ -177,7 +179,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def configure(model: Any, job: Job, device: torch.device) -> Any:
+def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrainedModel:
     """Apply the memory and speed flags to a model that has its weights."""
     opts, given, model = job.opts, model, unwrapped(model)
     if device.type == "cuda":  # either way, since NVIDIA's containers turn TF32 on

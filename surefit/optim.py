@@ -57,7 +57,7 @@ def note_base_rates(optimizer: torch.optim.Optimizer, learning_rate: float) -> N
         group.setdefault("rate_scale", 1.0 if follows_flag else float(group["lr"]) / learning_rate)
 
 
-def set_learning_rate(optimizer: Any, rate: float) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("rate_scale", 1.0)
 

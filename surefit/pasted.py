@@ -101,9 +101,8 @@ def read(argv: list[str], own: dict[str, int]) -> Command:
         return Command(argv)
     command = Command([])
     launchers: dict[str, list[str]] = {}
-    arguments: list[
-        str
-    ] = []  # of the latest launcher. What stands before the first, such as nohup, is dropped
+    # Of the latest launcher. What stands before the first, such as nohup, is dropped.
+    arguments: list[str] = []
     before = iter(words[:at])
     for word in before:
         name = Path(word).name
@@ -128,11 +127,9 @@ def read(argv: list[str], own: dict[str, int]) -> Command:
     os.environ.update(command.variables)  # before the script can import torch
     path = cast(Path, _trainer_file(words[at]))
     declared = _declaration(path)
-    command.source, command.layout, command.declared_options = (
-        Source.of(path),
-        declared.layout,
-        declared.options,
-    )
+    command.source = Source.of(path)
+    command.layout = declared.layout
+    command.declared_options = declared.options
     return command
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.pipelining import PipelineStage
+from transformers import PreTrainedModel
 
 from surefit import models, optim
 from surefit.architectures.families import FAMILIES
@@ -38,7 +39,7 @@ class NoPositions(torch.nn.Module):
         return torch.zeros((), device=position_ids.device)
 
 
-def keep_only(model: Any, layers: range) -> None:
+def keep_only(model: PreTrainedModel, layers: range) -> None:
     """Cut an empty model down to one stage. What is left keeps its name, so checkpoints need no renaming."""
     base, family = model.base_model, FAMILIES[model.config.model_type]
     blocks = getattr(base, family.blocks)
@@ -46,9 +47,10 @@ def keep_only(model: Any, layers: range) -> None:
         blocks[index] = PassThrough()
     if layers.start > 0:
         model.set_input_embeddings(Elsewhere())
-        others = {"wpe": NoPositions(), "drop": PassThrough(), "emb_dropout": PassThrough()}
-        for name in others.keys() & dict(base.named_children()):
-            setattr(base, name, others[name])
+        if family.position_embedding:
+            setattr(base, family.position_embedding, NoPositions())
+        if family.embedding_dropout:
+            setattr(base, family.embedding_dropout, PassThrough())
     if layers.stop < len(blocks):
         setattr(base, family.final_norm, PassThrough())
         model.set_output_embeddings(Elsewhere())
@@ -66,7 +68,7 @@ def _refuse_plain_call(*_: Any, **__: Any) -> NoReturn:
 class Stage(torch.nn.Module):
     """The engine fixes the shape of what stages send. So the buffers are padded, and the work is not."""
 
-    def __init__(self, job: Job, model: Any, device: torch.device) -> None:
+    def __init__(self, job: Job, model: PreTrainedModel, device: torch.device) -> None:
         super().__init__()
         self.job, self.model, self.device = job, model, device
         self.index, self.count = job.ranks.rank, job.ranks.size

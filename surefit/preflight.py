@@ -3,7 +3,7 @@
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from surefit import checks
 from surefit.architectures import lora, weights
@@ -17,6 +17,9 @@ from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.options import Options
 from surefit.output import folder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> Job:
@@ -64,7 +67,9 @@ def _download(opts: Options) -> None:
             raise UserError(f"on {socket.gethostname()}: {error.message}", error.fix, error.check) from None
 
 
-def check_loaded_model(job: Job, summed_loss: Callable[[MicroBatch], float], model: Any = None) -> None:
+def check_loaded_model(
+    job: Job, summed_loss: Callable[[MicroBatch], float], model: "PreTrainedModel" = None
+) -> None:
     """Judge the model's losses before the first update. Every rank calls it: a loss may need them all."""
     job.ranks.wait()  # for a rank that loads from a slow disk, which NCCL would give ten minutes
     if job.opts.layout.splits == "tensors" and model is not None and lora.has_adapter(model):

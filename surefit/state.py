@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from surefit import optim
 from surefit.architectures import lora
@@ -32,7 +33,7 @@ class State:
     `optimizer` may be a list of several.
     """
 
-    def __init__(self, job: Job, model: Any, optimizer: Any, scaler: Any) -> None:
+    def __init__(self, job: Job, model: PreTrainedModel, optimizer: Any, scaler: Any) -> None:
         self.job, self.model, self.optimizer, self.scaler = job, unwrapped(model), optimizer, scaler
         self.writes = True
         self.config = export.config_of(job, self.model)
@@ -58,11 +59,11 @@ class State:
 
     # What a layout changes
 
-    def shape(self, parameter: Any) -> tuple[int, ...]:
+    def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
         """Of the whole tensor, as files hold it."""
         return tuple(parameter.shape)
 
-    def is_optimized(self, parameter: Any) -> bool:
+    def is_optimized(self, parameter: torch.Tensor) -> bool:
         return parameter in self._groups
 
     def outside(self) -> dict[str, Any]:
@@ -72,14 +73,14 @@ class State:
         stage = self.job.ranks.rank if self.job.opts.layout.splits == "layers" else 0
         return {f"{OUTSIDE}.{stage}.{index}": parameter for index, parameter in enumerate(strays)}
 
-    def kinds(self, parameter: Any) -> list[str]:
+    def kinds(self, parameter: torch.Tensor) -> list[str]:
         """What the optimizer keeps for this parameter."""
         return sorted(self._owners[parameter].state.get(parameter, ())) if parameter in self._owners else []
 
-    def get(self, parameter: Any, kind: str) -> Any:
+    def get(self, parameter: torch.Tensor, kind: str) -> Any:
         return parameter.detach() if kind == WEIGHT else self._owners[parameter].state[parameter][kind]
 
-    def set(self, parameter: Any, kind: str, whole: Any) -> None:
+    def set(self, parameter: torch.Tensor, kind: str, whole: Any) -> None:
         if kind == WEIGHT:
             parameter.copy_(whole)
             return
@@ -167,7 +168,7 @@ class State:
             numbers, groups = numbers | own_numbers, groups | own_groups
         return {"loss_scale": self.get_loss_scale(), "files": hashes, "numbers": numbers, "groups": groups}
 
-    def _changed_settings(self, parameter: Any) -> dict[str, Any]:
+    def _changed_settings(self, parameter: torch.Tensor) -> dict[str, Any]:
         """Some optimizers count their steps or estimate a rate in the group itself."""
         if (group := self._groups.get(parameter)) is None:
             return {}

@@ -1,6 +1,6 @@
 """Split a model's matrices among the ranks of a mesh, as DTensors."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from surefit import optim
@@ -38,12 +39,12 @@ class VocabularyShard(torch.nn.Module):
         return DTensor.from_local(found, self.weight.device_mesh, [Partial()]).full_tensor()  # type: ignore[attr-defined]
 
 
-def shard(model: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle] | None = None) -> None:
+def shard(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle] | None = None) -> None:
     """Shard an empty model: each block by `plan`, and the embedding and the head by vocabulary."""
     family = FAMILIES[model.config.model_type]
     if plan is None:
-        plan = dict.fromkeys(family.widening, ColwiseParallel())
-        plan |= dict.fromkeys(family.narrowing, RowwiseParallel())
+        plan = dict.fromkeys(family.columnwise, ColwiseParallel())
+        plan |= dict.fromkeys(family.rowwise, RowwiseParallel())
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     for block in getattr(model.base_model, family.blocks):
         _shard_block(block, mesh, plan)
@@ -82,13 +83,15 @@ def unmixed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return parts
 
 
-def _reorder(parameter: Any, tensor: torch.Tensor, to_disk: bool, by_output: bool = True) -> torch.Tensor:
+def _reorder(
+    parameter: torch.Tensor, tensor: torch.Tensor, to_disk: bool, by_output: bool = True
+) -> torch.Tensor:
     """GPT-2 stores [in, out] with outputs q | k | v. Each rank needs [out, in], and its own q, k and v."""
     transposed = tensor.ndim == 2 and getattr(parameter, "transposed", False)
     if transposed and not to_disk:
         tensor = tensor.T
     if by_output and tensor.ndim and getattr(parameter, "fused", False):
-        ranks = parameter.device_mesh.size()
+        ranks = cast(DTensor, parameter).device_mesh.size()
         tensor = (
             tensor.unflatten(0, (ranks, 3, -1) if to_disk else (3, ranks, -1)).transpose(0, 1).flatten(0, 2)
         )
@@ -101,7 +104,7 @@ def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
     own.local.copy_(own.part_of(_reorder(parameter, whole, to_disk=False)))
 
 
-def sum_gradients(model: Any, mesh: DeviceMesh) -> None:
+def sum_gradients(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     """Over data-parallel replicas. A sum, not a mean: each loss was divided by the whole step's targets."""
     if mesh.size() > 1:
         gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
@@ -110,7 +113,7 @@ def sum_gradients(model: Any, mesh: DeviceMesh) -> None:
             work.wait()
 
 
-def gradient_norm(model: Any, mesh: DeviceMesh) -> float:
+def gradient_norm(model: PreTrainedModel, mesh: DeviceMesh) -> float:
     """Shards add up over the ranks; what every rank holds whole counts once."""
     counted = [p for p in model.parameters() if shard_of(p).dim is not None or mesh.get_local_rank() == 0]
     return total(optim.squared_norm(counted), mesh.get_group()).sqrt().item()
@@ -119,20 +122,20 @@ def gradient_norm(model: Any, mesh: DeviceMesh) -> float:
 class ShardedState(State):
     """Every rank helps to make one tensor whole at a time, and rank 0 writes it."""
 
-    def __init__(self, job: Job, model: Any, optimizer: Any, scaler: Any) -> None:
+    def __init__(self, job: Job, model: PreTrainedModel, optimizer: Any, scaler: Any) -> None:
         super().__init__(job, model, optimizer, scaler)
         self.writes = job.ranks.first
 
     @staticmethod
-    def _in_memory(parameter: Any, kind: str) -> str:
+    def _in_memory(parameter: torch.Tensor, kind: str) -> str:
         """The rows of a transposed weight are the file's columns, and Adafactor's factors swap with them."""
         swapped = {"exp_avg_sq_row": "exp_avg_sq_col", "exp_avg_sq_col": "exp_avg_sq_row"}
         return swapped.get(kind, kind) if getattr(parameter, "transposed", False) else kind
 
-    def shape(self, parameter: Any) -> tuple[int, ...]:
+    def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
         return tuple(parameter.shape)[:: -1 if getattr(parameter, "transposed", False) else 1]
 
-    def get(self, parameter: Any, kind: str) -> Any:
+    def get(self, parameter: torch.Tensor, kind: str) -> Any:
         kind = self._in_memory(parameter, kind)
         value = super().get(parameter, kind)
         if not isinstance(value, torch.Tensor):
@@ -140,7 +143,7 @@ class ShardedState(State):
         whole = value.full_tensor() if isinstance(value, DTensor) else value
         return _reorder(parameter, whole, to_disk=True, by_output=kind != "exp_avg_sq_col")
 
-    def set(self, parameter: Any, kind: str, whole: Any) -> None:
+    def set(self, parameter: torch.Tensor, kind: str, whole: Any) -> None:
         kind = self._in_memory(parameter, kind)
         if kind == WEIGHT:
             fill(parameter, whole)

@@ -9,7 +9,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
@@ -37,7 +37,7 @@ def connect(job: Job, device: torch.device) -> dict[str, Any]:
 class Objective(torch.nn.Module):
     """ZeRO-3 gathers a weight only inside a forward pass, so the use of the head must be inside one."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
         self.config = model.config
@@ -56,7 +56,7 @@ def _partitioning(config: dict[str, Any]) -> Iterator[None]:
     del live
 
 
-def load_model(job: Job, config: dict[str, Any], device: torch.device) -> Any:
+def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTrainedModel:
     """Under ZeRO-3, each module is partitioned as it is built, so the whole model never exists."""
     dtype = getattr(torch, job.opts.arithmetic)
     with _partitioning(config):
@@ -90,18 +90,18 @@ def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatc
     ]
 
 
-def _forgotten_scale(engine: Any) -> float:
+def _forgotten_scale(engine: deepspeed.DeepSpeedEngine) -> float:
     """ZeRO-0 divides gradients by the fp16 loss scale, but never multiplies the loss by it."""
     is_affected = engine.fp16_enabled() and not engine.zero_optimization()
     return engine.optimizer.loss_scale_config.cur_scale if is_affected else 1.0
 
 
-def loss_multiplier(engine: Any) -> float:
+def loss_multiplier(engine: deepspeed.DeepSpeedEngine) -> float:
     """Gradients must add up over the ranks, where the engine would average them."""
     return engine.dp_world_size * _forgotten_scale(engine)
 
 
-def backward(engine: Any, loss: torch.Tensor) -> None:
+def backward(engine: deepspeed.DeepSpeedEngine, loss: torch.Tensor) -> None:
     engine.backward(loss * loss_multiplier(engine), scale_wrt_gas=False)
 
 
@@ -111,7 +111,7 @@ class Update:
 
 
 @contextmanager
-def measured(engine: Any) -> Iterator[Update]:
+def measured(engine: deepspeed.DeepSpeedEngine) -> Iterator[Update]:
     """Around `engine.step()`, since each stage and precision reports the gradient's norm in its own way."""
     update = Update()
     if not (engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled()):
@@ -134,7 +134,7 @@ def measured(engine: Any) -> Iterator[Update]:
         update.grad_norm = float(engine.get_global_grad_norm()) / scale
 
 
-def clip_and_step(engine: Any) -> float:
+def clip_and_step(engine: deepspeed.DeepSpeedEngine) -> float:
     with measured(engine) as update:
         engine.step()
     return update.grad_norm

@@ -26,13 +26,13 @@ def fill(parameter: Any, whole: torch.Tensor) -> None:
 class ZeroState(State):
     """Through DeepSpeed's accessors, which are exact at any stage and number of ranks."""
 
-    def __init__(self, job: Job, engine: Any) -> None:
+    def __init__(self, job: Job, engine: deepspeed.DeepSpeedEngine) -> None:
         super().__init__(job, engine.module.model, engine.basic_optimizer, engine.optimizer)
         self.engine, self.writes = engine, job.ranks.first
         # ZeRO-0 is not covered by the accessors. In 16 bits, it keeps one float32 twin per parameter.
-        pairs = zip(
-            *(getattr(engine.optimizer, name, []) for name in ("fp16_groups", "fp32_groups")), strict=False
-        )
+        rounded = getattr(engine.optimizer, "fp16_groups", [])
+        master_weights = getattr(engine.optimizer, "fp32_groups", [])
+        pairs = zip(rounded, master_weights, strict=False)
         self.twins = {low: high for lows, highs in pairs for low, high in zip(lows, highs, strict=True)}
         if engine.zero_optimization():
             self._start_adam()

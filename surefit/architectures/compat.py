@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
@@ -26,7 +27,7 @@ def fused_adamw_skips_overflows(device: torch.device) -> bool:
     return weight.item() == 1
 
 
-def enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: PreTrainedModel) -> None:
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     model.disable_input_require_grads()  # only re-entrant checkpointing needs that hook
@@ -36,17 +37,17 @@ def enable_checkpointing(model: Any) -> None:
 # in each layer.
 
 
-def _older_gptj_attention(model: Any) -> list[Any]:
+def _older_gptj_attention(model: PreTrainedModel) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "_get_embed_positions")]
 
 
-def rebuild_position_tables(model: Any, device: torch.device) -> None:
+def rebuild_position_tables(model: PreTrainedModel, device: torch.device) -> None:
     for layer in _older_gptj_attention(model):
         create = inspect.getmodule(layer).create_sinusoidal_positions  # type: ignore[union-attr]
         layer.embed_positions = create(layer.max_positions, layer.pos_embd_dim).to(device)
 
 
-def set_attention(model: Any, name: str) -> None:
+def set_attention(model: PreTrainedModel, name: str) -> None:
     """Have every layer call the attention function that is registered under `name`."""
     layers = _older_gptj_attention(model)
     if not layers:
@@ -59,7 +60,7 @@ def set_attention(model: Any, name: str) -> None:
         layer._merge_heads = lambda output, *_: output.flatten(2)
 
 
-def _gptj_forward(base: Any, *arguments: Any, documents: Any = None, **inputs: Any) -> tuple:
+def _gptj_forward(base: PreTrainedModel, *arguments: Any, documents: Any = None, **inputs: Any) -> tuple:
     if documents is None:  # a plain call
         return type(base).forward(base, *arguments, **inputs)
     position_ids = inputs["position_ids"]

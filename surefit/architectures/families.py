@@ -1,7 +1,10 @@
 """The four architectures that every script supports, and the named shapes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True)
@@ -10,8 +13,23 @@ class Family:
 
     blocks: str
     final_norm: str
-    widening: tuple[str, ...]  # projections into heads or into the MLP, which are split column-wise
-    narrowing: tuple[str, ...]  # and back out, which are split row-wise
+    widening: tuple[str, ...]  # the released names of `columnwise`
+    narrowing: tuple[str, ...]  # and of `rowwise`
+    prefix: str = "model"  # the base model's own name
+    embedding: str = "embed_tokens"
+    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # before attention, and the MLP
+    position_embedding: str | None = None
+    embedding_dropout: str | None = None
+
+    @property
+    def columnwise(self) -> tuple[str, ...]:
+        """The projections into the heads and into the MLP."""
+        return self.widening
+
+    @property
+    def rowwise(self) -> tuple[str, ...]:
+        """The projections back out."""
+        return self.narrowing
 
 
 FAMILIES = {
@@ -20,13 +38,30 @@ FAMILIES = {
         "final_layer_norm",
         ("attention.query_key_value", "mlp.dense_h_to_4h"),
         ("attention.dense", "mlp.dense_4h_to_h"),
+        prefix="gpt_neox",
+        embedding="embed_in",
+        embedding_dropout="emb_dropout",
     ),
-    "gpt2": Family("h", "ln_f", ("attn.c_attn", "mlp.c_fc"), ("attn.c_proj", "mlp.c_proj")),
+    "gpt2": Family(
+        "h",
+        "ln_f",
+        ("attn.c_attn", "mlp.c_fc"),
+        ("attn.c_proj", "mlp.c_proj"),
+        prefix="transformer",
+        embedding="wte",
+        norms=("ln_1", "ln_2"),
+        position_embedding="wpe",
+        embedding_dropout="drop",
+    ),
     "gptj": Family(
         "h",
         "ln_f",
         ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in"),
         ("attn.out_proj", "mlp.fc_out"),
+        prefix="transformer",
+        embedding="wte",
+        norms=("ln_1", "ln_1"),
+        embedding_dropout="drop",
     ),
     "llama": Family(
         "layers",
@@ -53,7 +88,7 @@ SHAPES = {
 }
 
 
-def why_plain(config: Any) -> str | None:
+def why_plain(config: "PreTrainedConfig") -> str | None:
     """Why the fast path might be wrong for this model, or None if it is right."""
     if not type(config).__module__.startswith("transformers."):
         return "it brings its own code"
@@ -70,23 +105,23 @@ def why_plain(config: Any) -> str | None:
     return None
 
 
-def family_of(config: Any) -> Family | None:
+def family_of(config: "PreTrainedConfig") -> Family | None:
     return None if why_plain(config) else FAMILIES.get(config.model_type)
 
 
-def name_on_disk(config: Any, name: str) -> str:
+def name_on_disk(config: "PreTrainedConfig", name: str) -> str:
     return name.replace("lm_head.", "embed_out.") if config.model_type == "gpt_neox" else name
 
 
-def key_value_heads(config: Any) -> int:
+def key_value_heads(config: "PreTrainedConfig") -> int:
     return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
 
 
-def head_size(config: Any) -> int:
+def head_size(config: "PreTrainedConfig") -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def mlp_size(config: Any) -> int:
+def mlp_size(config: "PreTrainedConfig") -> int:
     return (
         getattr(config, "intermediate_size", None)
         or getattr(config, "n_inner", None)
@@ -94,5 +129,5 @@ def mlp_size(config: Any) -> int:
     )
 
 
-def attention_dropout(config: Any) -> float:
+def attention_dropout(config: "PreTrainedConfig") -> float:
     return getattr(config, "attn_pdrop", None) or getattr(config, "attention_dropout", None) or 0.0

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from surefit.architectures.weights import Source, generator_for
@@ -22,7 +22,7 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     )
 
 
-def add_adapter(model: Any, opts: Options) -> None:
+def add_adapter(model: PreTrainedModel, opts: Options) -> None:
     """Freeze the model, and add an adapter in place to every linear layer but the head."""
     from peft import LoraConfig, get_peft_model
 
@@ -65,7 +65,7 @@ def name_when_merged(name: str) -> str | None:
     return None if ".lora_" in name else name.replace(".base_layer.", ".")
 
 
-def merged(model: Any, names: list[str], whole: Source) -> Iterator[tuple[str, torch.Tensor]]:
+def merged(model: PreTrainedModel, names: list[str], whole: Source) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights of the plain model, one at a time, with the adapter added in at its own scale."""
     for name in names:
         if not (plain_name := name_when_merged(name)):
@@ -82,7 +82,11 @@ def merged(model: Any, names: list[str], whole: Source) -> Iterator[tuple[str, t
 
 
 def save_adapter(
-    folder: Path, model: Any, tensors: dict[str, torch.Tensor], base: str | None, revision: str | None = None
+    folder: Path,
+    model: PreTrainedModel,
+    tensors: dict[str, torch.Tensor],
+    base: str | None,
+    revision: str | None = None,
 ) -> None:
     """In peft's layout. peft's own writer cannot gather ZeRO-3's shards."""
     ((adapter, config),) = model.peft_config.items()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from transformers import (
     AutoConfig,
@@ -31,7 +30,7 @@ def loading(what: str, name: str, fix: str) -> Iterator[None]:
         raise UserError(f"cannot load the {what} of {name}: {first_line(error)}", fix) from error
 
 
-def load_config(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
+def load_config(name: str, trust_remote_code: bool, revision: str | None = None) -> PreTrainedConfig:
     if name in SHAPES and not os.path.exists(name):
         return AutoConfig.for_model(**SHAPES[name])
     fix = "give a Hub name, or a folder that holds a config.json"
@@ -39,7 +38,9 @@ def load_config(name: str, trust_remote_code: bool, revision: str | None = None)
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
+def load_tokenizer(
+    name: str, trust_remote_code: bool, revision: str | None = None
+) -> PreTrainedTokenizerBase:
     fix = "pass --tokenizer_name with a Hub name, or a folder that holds the tokenizer's files"
     if name in SHAPES and not os.path.exists(name):
         raise UserError(f"{name} is a shape, and has no tokenizer", fix)
@@ -73,7 +74,7 @@ def for_training(config: PreTrainedConfig, dropout: float | None) -> PreTrainedC
     return config
 
 
-def load_generation_config(name: str | None, revision: str | None = None) -> Any:
+def load_generation_config(name: str | None, revision: str | None = None) -> GenerationConfig:
     try:
         return (
             GenerationConfig.from_pretrained(name, revision=revision or "main")
@@ -84,14 +85,14 @@ def load_generation_config(name: str | None, revision: str | None = None) -> Any
         return GenerationConfig()
 
 
-def position_limit(config: Any) -> int | None:
+def position_limit(config: PreTrainedConfig) -> int | None:
     """For positions that are rows of a table, as GPT-2's and GPT-J's are. Computed ones go on for ever."""
     sizes = config.get_text_config()
     is_computed = getattr(sizes, "rope_parameters", None) or getattr(sizes, "alibi", False)
     return None if is_computed else trained_positions(config)
 
 
-def trained_positions(config: Any) -> int | None:
+def trained_positions(config: PreTrainedConfig) -> int | None:
     sizes = config.get_text_config()
     return getattr(sizes, "max_position_embeddings", None) or getattr(sizes, "max_seq_len", None)
 

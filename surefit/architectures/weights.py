@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from surefit.architectures.families import name_on_disk
 from surefit.base import storage
@@ -21,7 +21,7 @@ from surefit.base.errors import UserError, first_line
 Source = Callable[[str], torch.Tensor]  # from a parameter's name to its whole value, in Hugging Face's layout
 
 
-def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(
@@ -70,7 +70,7 @@ class TensorFiles:
         with safe_open(self.paths[name], "pt") as file:
             return file.get_tensor(name)
 
-    def key_for(self, model: Any, name: str) -> str | None:
+    def key_for(self, model: PreTrainedModel, name: str) -> str | None:
         """Older files lack the base model's prefix, and a tied weight may stand under either of its names."""
         names = [name, *(other for other, first in model.all_tied_weights_keys.items() if first == name)]
         spellings = [
@@ -127,7 +127,9 @@ def require_files(name: str, revision: str | None = None) -> TensorFiles:
     )
 
 
-def starting_weights(model: Any, name: str | None, seed: int, revision: str | None = None) -> Source:
+def starting_weights(
+    model: PreTrainedModel, name: str | None, seed: int, revision: str | None = None
+) -> Source:
     """For the four families: the pretrained weights, or random ones that are the same in every layout."""
     files = require_files(name, revision) if name else None
     shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
@@ -145,7 +147,7 @@ def generator_for(name: str, seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(storage.hash_value([seed, name])[:8], 16))
 
 
-def _random(config: Any, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+def _random(config: PreTrainedConfig, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     """transformers' initialisation, seeded by name, so that each tensor can be made alone."""
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)

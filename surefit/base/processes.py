@@ -31,11 +31,9 @@ def run(
     own = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
     paths = [*filter(None, [own.get("PYTHONPATH")]), str(Path(surefit.__file__).parent.parent)]  # for a clone
     own |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-    log, deadline, expected = (
-        folder / "log",
-        time.monotonic() + TIME_LIMIT,
-        128 + signal.SIGTERM if stop_at else 0,
-    )
+    log = folder / "log"
+    deadline = time.monotonic() + TIME_LIMIT
+    expected = 128 + signal.SIGTERM if stop_at else 0
 
     def output() -> str:
         return log.read_text("utf-8", "replace")

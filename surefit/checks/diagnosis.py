@@ -63,9 +63,8 @@ class Diagnosis:
         say()
         console.show_findings(self.report.findings)
         self.report.show_skipped()
-        errors, warnings = (
-            sum(f.severity == kind for f in self.report.findings) for kind in ("error", "warning")
-        )
+        severities = [finding.severity for finding in self.report.findings]
+        errors, warnings = severities.count("error"), severities.count("warning")
         verdict = "" if self.machine else ": this run would be refused" if errors else ": ready to train"
         say(f"{counted(errors, 'error')}, {counted(warnings, 'warning')}{verdict}", "bold")
 

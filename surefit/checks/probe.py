@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from surefit.base import storage
 from surefit.base.errors import Finding, Skip
@@ -31,7 +32,7 @@ _ORDINARY = (
 class Probe:
     job: Job
     summed_loss: Callable[[MicroBatch], float]
-    model: Any = None  # if it is a torch module, an overflow can be traced to its layer
+    model: PreTrainedModel = None  # if it is a torch module, an overflow can be traced to its layer
 
     @property
     def vocabulary_size(self) -> int:

@@ -68,9 +68,8 @@ class Split:
             targets = _count_targets(cache, starts, lengths)
             self.cut = self.rows[(targets > 0) & (targets < _count_targets(cache, starts, ends - starts))]
             self.unlearned = self.rows[targets == 0]
-            self.starts, self.lengths, self.targets = (
-                values[targets > 0] for values in (starts, lengths, targets)
-            )
+            kept = targets > 0
+            self.starts, self.lengths, self.targets = starts[kept], lengths[kept], targets[kept]
             self.bounds = _pack(self.lengths, block_size) if packing else np.arange(len(self.lengths) + 1)
         else:
             self.starts, self.lengths, self.bounds = _blocks(starts, self.document_lengths, block_size)
@@ -147,9 +146,8 @@ def _count_targets(cache: Cache, starts: np.ndarray, lengths: np.ndarray) -> np.
         labels = np.fromfile(cache.folder / "labels.bin", "<i4", chunk, offset=4 * at)
         before = np.append(0, np.cumsum(labels != IGNORED))
         near = slice(np.searchsorted(starts + lengths, at), np.searchsorted(starts, at + chunk))
-        first, last = (
-            np.clip(edge - at, 0, len(labels)) for edge in (starts[near] + 1, starts[near] + lengths[near])
-        )
+        first = np.clip(starts[near] + 1 - at, 0, len(labels))
+        last = np.clip(starts[near] + lengths[near] - at, 0, len(labels))
         counts[near] += before[last] - before[first]
     return counts
 
@@ -182,8 +180,6 @@ def hold_out(cache: Cache, percentage: float) -> tuple[Spans, Spans]:
             f"--validation_split_percentage {percentage:g} leaves nothing of {cache.files[0]} to train on",
             "add data, or drop the flag",
         )
-    return (numbers[train], starts[train], borders[train]), (
-        numbers[validation],
-        borders[validation],
-        ends[validation],
-    )
+    train_spans = numbers[train], starts[train], borders[train]
+    validation_spans = numbers[validation], borders[validation], ends[validation]
+    return train_spans, validation_spans

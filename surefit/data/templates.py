@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jinja2
 import numpy as np
@@ -12,6 +12,9 @@ import numpy as np
 from surefit.base.errors import UserError, bad_data, first_line
 from surefit.base.storage import hash_value
 from surefit.data.schema import IGNORED, Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Messages = list[dict[str, str]]
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and the labels aligned with them
@@ -45,7 +48,7 @@ def _jinja(name: str, starts: bool) -> str:
 class Template:
     """A tokenizer and a way to lay out turns."""
 
-    def __init__(self, tokenizer: Any, name: str | None) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", name: str | None) -> None:
         self.tokenizer = tokenizer
         self.name = name or ("chat" if tokenizer.chat_template else "alpaca")
         self.eos, self.eos_id = tokenizer.eos_token or "", tokenizer.eos_token_id
@@ -74,7 +77,7 @@ class Template:
         rules = self.backend.to_str() if self.backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
         return hash_value([rules, self.eos, self.start, tokenizer.split_special_tokens])
 
-    def saved_tokenizer(self) -> Any:
+    def saved_tokenizer(self) -> "PreTrainedTokenizerBase":
         tokenizer = copy.copy(self.tokenizer)
         if self.name != "chat":
             tokenizer.chat_template = self.source

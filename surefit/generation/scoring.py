@@ -44,9 +44,8 @@ def score(outputs: list[str], references: list[str], stopped: list[bool]) -> dic
     """All from 0 to 100."""
     from sacrebleu.metrics import BLEU, CHRF  # optional: generating works without it
 
-    outputs, references = (
-        [unicodedata.normalize("NFC", t) for t in texts] for texts in (outputs, references)
-    )
+    outputs = [unicodedata.normalize("NFC", text) for text in outputs]
+    references = [unicodedata.normalize("NFC", text) for text in references]
     # "intl" splits off « » and — too. Without effective order, answers of under four words would score 0.
     bleu = BLEU(tokenize="intl", effective_order=True)
     return {

@@ -24,7 +24,7 @@ class Adafactor(torch.optim.Optimizer):
             for parameter in group["params"]:
                 parameter.register_post_accumulate_grad_hook(lambda p, group=group: self._consume(p, group))
 
-    def _consume(self, parameter: Any, group: dict[str, Any]) -> None:
+    def _consume(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
         self._norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
         self._update(parameter, group)
         parameter.grad = None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -81,13 +81,17 @@ AttentionMaskInterface.register(LOOP, sdpa_mask)
 AttentionMaskInterface.register(VARLEN, sdpa_mask)
 
 
-def choose_kernel(model: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> str:
+def choose_kernel(
+    model: PreTrainedModel, device: torch.device, dtype: torch.dtype, lengths: list[int]
+) -> str:
     if device.type != "cuda" or dtype == torch.float32:
         return LOOP
     return checked_kernel(model.config, device, dtype, lengths)
 
 
-def checked_kernel(config: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> str:
+def checked_kernel(
+    config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, lengths: list[int]
+) -> str:
     """The GPU kernel, if its output and gradients match the loop's for these documents and heads."""
     try:
         error = varlen_error(config, device, dtype, lengths)
@@ -100,7 +104,9 @@ def checked_kernel(config: Any, device: torch.device, dtype: torch.dtype, length
     return LOOP
 
 
-def varlen_error(config: Any, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> float:
+def varlen_error(
+    config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, lengths: list[int]
+) -> float:
     """The relative difference between the two kernels' outputs and gradients, on random inputs."""
     documents = Documents(lengths, offsets_of(lengths).to(device))
     generator = torch.Generator().manual_seed(0)

@@ -64,24 +64,25 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple:  # type: ignore[override]
         gradients, ctx.gradients = ctx.gradients, None
-        return *(
-            None if gradient is None else gradient.mul_(scale / ctx.lift) for gradient in gradients
-        ), None
+        scaled = [None if gradient is None else gradient.mul_(scale / ctx.lift) for gradient in gradients]
+        return *scaled, None
 
 
-def _centred(weight: torch.Tensor, dtype: torch.dtype, group: Any) -> torch.Tensor:
+def _centred(weight: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup | None) -> torch.Tensor:
     """Without the mean row, which softmax ignores. It puts pythia's logits where bfloat16 counts in 8s."""
     return torch.sub(weight, mean_row(weight, group), out=torch.empty_like(weight, dtype=dtype))
 
 
-def mean_row(weight: torch.Tensor, group: Any) -> torch.Tensor:
+def mean_row(weight: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
     mean = weight.mean(0)
     if group:
         dist.all_reduce(mean.div_(group.size()), group=group)
     return mean
 
 
-def _to_gradient(logits: torch.Tensor, targets: torch.Tensor, group: Any) -> torch.Tensor:
+def _to_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, group: dist.ProcessGroup | None
+) -> torch.Tensor:
     """Return the summed loss, and turn `logits` in place into its gradient: softmax minus one-hot."""
     here = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
     index = targets.clamp(0, logits.shape[1] - 1)[:, None]

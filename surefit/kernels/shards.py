@@ -1,8 +1,9 @@
 """One view of a tensor, whether it is whole or a DTensor's shard."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 
 
@@ -10,7 +11,7 @@ class Local(NamedTuple):
     local: torch.Tensor
     dim: int | None = None  # the dimension that is split, if any
     start: int = 0  # of this rank's part, along it
-    group: Any = None  # the ranks that hold the parts
+    group: dist.ProcessGroup | None = None  # the ranks that hold the parts
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole if self.dim is None else whole.narrow(self.dim, self.start, self.local.shape[self.dim])

@@ -3,10 +3,9 @@
 import copy
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -102,7 +101,7 @@ def _shard_name(stem: str, index: int, count: int) -> str:
     return f"{stem}-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else f"{stem}.safetensors"
 
 
-def on_disk(ranks: Ranks, write: Any) -> None:
+def on_disk(ranks: Ranks, write: Callable[[], object]) -> None:
     """Let rank 0 write, and have all ranks learn of a failure."""
 
     def attempt() -> str | None:
@@ -211,7 +210,7 @@ def write_description(folder: Path, job: Job, dtype: str, config: PreTrainedConf
     _generation_config(job).save_pretrained(folder)
 
 
-def _generation_config(job: Job) -> Any:
+def _generation_config(job: Job) -> GenerationConfig:
     tokenizer = job.tokenizer
     inherited = pretrained.load_generation_config(job.opts.model_name_or_path, job.opts.model_revision)
     own_stops = [i for i in pretrained.as_list(inherited.eos_token_id) if i in tokenizer.added_tokens_decoder]

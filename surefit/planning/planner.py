@@ -124,9 +124,8 @@ def _share(job: Job, layers: range) -> Share:
     positions = sum(p.numel() for name, p in model.named_parameters() if ".wpe." in name and embedding)
     block = sum(in_blocks) / shape.num_hidden_layers
     held = block * len(layers) + embedding + head * (not tied) + positions
-    trained, largest = (
-        (trainable_parameters(job), 0) if job.opts.lora_rank else (held, max(embedding, head, *in_blocks))
-    )
+    trained = trainable_parameters(job) if job.opts.lora_rank else held
+    largest = 0 if job.opts.lora_rank else max(embedding, head, *in_blocks)
     return Share(len(layers), split, block, embedding, head, tied, held, trained, largest)
 
 

@@ -115,10 +115,8 @@ def export(bench: Bench) -> str:
     bench.need("accelerate")
     job = bench.job(ONE_DEVICE, bench.plain_runs[ONE_DEVICE])
     model, tokenizer = compare.load(job.output_dir), AutoTokenizer.from_pretrained(job.output_dir)
-    logged, found = (
-        compare.metrics(job.output_dir, "eval_loss")[job.steps],
-        reference.held_out_loss(model, job),
-    )
+    logged = compare.metrics(job.output_dir, "eval_loss")[job.steps]
+    found = reference.held_out_loss(model, job)
     if not abs(found - logged) <= compare.FLOAT32.loss:
         raise Failed(f"its held-out loss is {found:.6f}, and the run logged {logged:.6f}")
 

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from transformers import PreTrainedConfig
 
 from surefit.architectures.families import FAMILIES, head_size, key_value_heads
 from surefit.data.schema import IGNORED
@@ -49,32 +50,27 @@ class Design:
     residual_dropout: float
 
     @staticmethod
-    def of(config: Any) -> "Design":
+    def of(config: PreTrainedConfig) -> "Design":
         family, size = config.model_type, head_size(config)
         rope = getattr(config, "rope_parameters", None) or {}
         rotary = int(size * rope.get("partial_rotary_factor", 1.0))
-        norms = ("input_layernorm", "post_attention_layernorm")
-        own: dict[str, Any]
         if family == "llama":
-            own = {"prefix": "model", "embedding": "embed_tokens", "norms": norms, "parallel": False}
-            own |= {"rotary_size": size, "epsilon": config.rms_norm_eps}
+            parallel, rotary_size, epsilon = False, size, config.rms_norm_eps
             dropouts = (0.0, config.attention_dropout, 0.0)
         elif family == "gpt_neox":
-            own = {"prefix": "gpt_neox", "embedding": "embed_in", "norms": norms}
-            own |= {
-                "parallel": config.use_parallel_residual,
-                "rotary_size": rotary,
-                "epsilon": config.layer_norm_eps,
-            }
+            parallel, rotary_size, epsilon = config.use_parallel_residual, rotary, config.layer_norm_eps
             dropouts = (config.hidden_dropout, config.attention_dropout, config.hidden_dropout)
         else:
-            is_j = family == "gptj"
-            own = {"prefix": "transformer", "embedding": "wte", "norms": ("ln_1", "ln_1" if is_j else "ln_2")}
-            own |= {"parallel": is_j, "rotary_size": is_j and (config.rotary_dim or size)}
-            own |= {"epsilon": config.layer_norm_epsilon}
+            parallel, epsilon = family == "gptj", config.layer_norm_epsilon
+            rotary_size = (config.rotary_dim or size) if family == "gptj" else 0
             dropouts = (config.embd_pdrop, config.attn_pdrop, config.resid_pdrop)
+        parts = FAMILIES[family]
         return Design(
             family=family,
+            prefix=parts.prefix,
+            embedding=parts.embedding,
+            norms=parts.norms,
+            parallel=parallel,
             layers=config.num_hidden_layers,
             heads=config.num_attention_heads,
             key_value_heads=key_value_heads(config),
@@ -85,7 +81,8 @@ class Design:
             embedding_dropout=dropouts[0],
             attention_dropout=dropouts[1],
             residual_dropout=dropouts[2],
-            **own,
+            rotary_size=rotary_size,
+            epsilon=epsilon,
         )
 
 
@@ -106,7 +103,7 @@ class Decoder(nnx.Module):
 
     def __init__(
         self,
-        config: Any,
+        config: PreTrainedConfig,
         weights: dict[str, Array],
         dtype: str = "float32",
         attention: Attention = xla_attention,
@@ -123,8 +120,8 @@ class Decoder(nnx.Module):
         x = self._by_rows(self._get(f"{design.prefix}.{design.embedding}.weight")[ids])
         if design.padding_id is not None:
             x = jnp.where((ids == design.padding_id)[..., None], jax.lax.stop_gradient(x), x)
-        if design.family == "gpt2":
-            x += self._get("transformer.wpe.weight")[positions]
+        if family.position_embedding:
+            x += self._get(f"{design.prefix}.{family.position_embedding}.weight")[positions]
         x = _dropout(design.embedding_dropout, key, design.layers)(x)
         for layer in range(design.layers):
             block = partial(self._block, f"{design.prefix}.{family.blocks}.{layer}.")
@@ -186,7 +183,7 @@ class Decoder(nnx.Module):
     def _linear(self, name: str, x: Array) -> Array:
         weight = self._get(f"{name}.weight").astype(self.dtype)
         y = x.astype(self.dtype) @ (weight if self.design.family == "gpt2" else weight.T)
-        y = self._by_rows(y, None if name.endswith(FAMILIES[self.design.family].narrowing) else "model")
+        y = self._by_rows(y, None if name.endswith(FAMILIES[self.design.family].rowwise) else "model")
         return y + jnp.asarray(self._get(f"{name}.bias", 0.0), self.dtype)
 
     def _norm(self, name: str, x: Array) -> Array:
@@ -205,7 +202,7 @@ class Decoder(nnx.Module):
 
     def _attend(self, block: str, x: Array, positions: Array, drop: Callable[[Array], Array]) -> Array:
         design, family = self.design, FAMILIES[self.design.family]
-        parts = [self._linear(block + name, x) for name in family.widening if not name.startswith("mlp")]
+        parts = [self._linear(block + name, x) for name in family.columnwise if not name.startswith("mlp")]
         if design.family == "gpt2":  # all queries, all keys, all values
             parts = jnp.split(parts[0], 3, -1)
         elif design.family == "gpt_neox":  # query, key and value of each head in turn
@@ -216,7 +213,7 @@ class Decoder(nnx.Module):
             first = (jnp.arange(positions.shape[1]) - positions)[:, None, :, None]
             k -= jax.lax.stop_gradient(jnp.take_along_axis(k, first, 2))
         mixed = self.attention(q.astype(v.dtype), k.astype(v.dtype), v, jnp.cumsum(positions == 0, 1), drop)
-        return self._linear(block + family.narrowing[0], mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
+        return self._linear(block + family.rowwise[0], mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
     def _rotate(self, x: Array, positions: Array) -> Array:
         """Only dot products of queries with keys matter, so both may come back in another order."""
@@ -227,16 +224,16 @@ class Decoder(nnx.Module):
             1 / self.design.rotary_base ** (jnp.arange(0, size, 2) / size)
         )
         cos, sin = jnp.cos(angles), jnp.sin(angles)
-        # GPT-J pairs neighbours; the others pair the two halves.
-        a, b = (
-            (x[..., 0:size:2], x[..., 1:size:2])
-            if self.design.family == "gptj"
-            else jnp.split(x[..., :size], 2, -1)
-        )
+        if self.design.family == "gptj":  # it pairs neighbours; the others pair the two halves
+            a, b = x[..., 0:size:2], x[..., 1:size:2]
+        else:
+            a, b = jnp.split(x[..., :size], 2, -1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., size:]], -1)
 
     def _mlp(self, block: str, x: Array) -> Array:
         family = FAMILIES[self.design.family]
-        inner, *gated = (self._linear(block + name, x) for name in family.widening if name.startswith("mlp"))
+        inner, *gated = (
+            self._linear(block + name, x) for name in family.columnwise if name.startswith("mlp")
+        )
         inner = _EXACT.get(self.design.activation, jax.nn.gelu)(inner)  # type: ignore[operator]
-        return self._linear(block + family.narrowing[1], inner * gated[0] if gated else inner)
+        return self._linear(block + family.rowwise[1], inner * gated[0] if gated else inner)

@@ -37,8 +37,10 @@ def _spec(family: str, name: str, shape: tuple[int, ...], mesh: Mesh) -> P:
     if len(shape) == 1:
         return P()
     layer = name.removesuffix(".weight")
-    narrows, widens = layer.endswith(FAMILIES[family].narrowing), layer.endswith(FAMILIES[family].widening)
-    inner = int(widens if family == "gpt2" else narrows)  # GPT-2 stores [in, out]
+    parts = FAMILIES[family]
+    # GPT-2 stores [in, out], and the others [out, in].
+    is_second_split = layer.endswith(parts.columnwise if family == "gpt2" else parts.rowwise)
+    inner = 1 if is_second_split else 0
     axes: list[list[str]] = [[], []]
     for axis, preferred in (("model", inner), ("data", 1 - inner)):
         for dim in (preferred, 1 - preferred):  # an odd vocabulary divides among no one
