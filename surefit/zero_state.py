@@ -51,9 +51,7 @@ class ZeroState(State):
                 f"from ZeRO's flat shards, only Adam's two moments can be saved, and not {name}'s state",
                 "use torch.optim.AdamW, or ds_configs/zero0.json, or another script",
             )
-        if left_out := [
-            n for n, p in self.model.named_parameters() if p.requires_grad and not self._is_sharded(p)
-        ]:
+        if left_out := self._left_out():
             raise UserError(
                 f"{left_out[0]} gets gradients, but is in no optimizer group", "add it, or freeze it"
             )
@@ -63,9 +61,13 @@ class ZeroState(State):
         if self.engine.zero_optimization_stage() < 3:
             self.engine.optimizer._relink_hp_params_optimizer_state()  # or the accessors miss a group
 
-    @staticmethod
-    def _is_sharded(parameter: Any) -> bool:
-        return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+    def _left_out(self) -> list[str]:
+        """Weights that are not frozen, and that the engine's optimizer does not hold."""
+        if self.engine.zero_optimization_stage() == 3:
+            held = {parameter for group in self.engine.optimizer.fp16_groups for parameter in group}
+        else:
+            held = {parameter for parameter in self.model.parameters() if hasattr(parameter, "_hp_mapping")}
+        return [name for name, p in self.model.named_parameters() if p.requires_grad and p not in held]
 
     def _undo_rounding(self) -> None:
         """The float32 weights were made from 16-bit ones. What the script has changed since stays."""

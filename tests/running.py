@@ -32,24 +32,17 @@ from surefit.selftest.compare import (  # noqa: F401
     metrics,
     outcome_of,
 )
+from surefit.selftest.tiny import FAMILIES
 
 ROOT = Path(__file__).parent.parent
 TIME_LIMIT = int(os.environ.get("SUREFIT_TEST_SECONDS", 300))
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        "pytest",
-        "surefit.preflight",
-        "surefit.run",
-        "surefit.pipeline",
-        "surefit.tensor_parallel",
-        "surefit.zero",
-        "peft",
-    ]
-    + [
-        "matplotlib.figure",
-        "matplotlib.backends.backend_agg",
-        "transformers.models.gpt_neox.modeling_gpt_neox",
+        *("pytest", "peft", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+        *(f"surefit.{name}" for name in ("preflight", "run", "pipeline", "tensor_parallel", "zero")),
+        *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+        "deepspeed.runtime.zero.muon.muon_optimizer",  # every ZeRO engine imports it, and it torch's compiler
     ]
 )
 

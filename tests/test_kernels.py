@@ -1,5 +1,6 @@
 """The fast path's parts against their plain forms."""
 
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from surefit import forward, models, optim
 from surefit.architectures import compat
 from surefit.data.batches import MicroBatch
-from surefit.kernels import attention, loss, matmul
+from surefit.kernels import attention, loss, matmul, token_loss
 from surefit.options import Options
 from surefit.run import Run
 
@@ -30,10 +31,28 @@ def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn):
         torch.randn(tokens, 12, requires_grad=True),
         torch.randint(51, (tokens,)),
     )
-    losses = loss.head_loss(hidden, head, targets), F.cross_entropy(head(hidden), targets, reduction="sum")
-    torch.testing.assert_close(
-        *((each, torch.autograd.grad(0.3 * each, [hidden, *head.parameters()])) for each in losses)
+    expected, summed, by_token = (
+        (each, torch.autograd.grad(0.3 * each, [hidden, *head.parameters()]))
+        for each in (
+            F.cross_entropy(head(hidden), targets, reduction="sum"),
+            loss.head_loss(hidden, head, targets),
+            token_loss.head_losses([hidden], [head], targets, token_loss.cross_entropy).sum(),
+        )
     )
+    torch.testing.assert_close([summed, by_token], [expected, expected])
+
+
+def test_token_losses_keep_no_logits(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK", 8)
+    head, hidden, made = torch.nn.Linear(4, 999), torch.randn(40, 4, requires_grad=True), []
+
+    def formula(logits, targets):
+        assert not any(reference() is not None for reference in made)
+        made.append(weakref.ref(logits.untyped_storage()))
+        return logits.logsumexp(-1)
+
+    token_loss.head_losses([hidden], [head], torch.zeros(40), formula).sum().backward()
+    assert len(made) == 10, "five chunks, and each again for its gradient"
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
@@ -47,6 +66,8 @@ def test_a_large_offset_that_logits_share_survives_bfloat16(zoo, pairs, weights)
     exact = forward.summed_loss(model, batch).item()
     with models.autocast(job, CPU):
         assert forward.summed_loss(model.to(weights), batch).item() == pytest.approx(exact, rel=2e-3)
+        assert forward.token_losses(model, batch).sum().item() == pytest.approx(exact, rel=2e-3)
+        assert forward.token_losses(model, batch, lambda logits, _: logits.mean(-1)).min() > 1000
         assert forward.next_logits(model, forward.to_device(MicroBatch.of_prompt([3, 4]), CPU)).argmax() == 7
 
 

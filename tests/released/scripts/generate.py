@@ -1,0 +1,186 @@
+"""Generate with a trained model, through the template that it was trained with.
+
+python generate.py --model_name_or_path runs/first --prompt "When is the lamp lit?"
+python generate.py --model_name_or_path runs/first --prompt_file prompts.txt --compare BASE
+python generate.py --model_name_or_path runs/first --validation_file test.jsonl     scores
+python generate.py --model_name_or_path runs/first                                  a chat
+"""
+
+import sys
+
+from surefit import cli
+from surefit.generate_options import GenerateOptions, read_options
+
+if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
+    cli.set_up()
+    with cli.messages():
+        command_line = read_options(sys.argv[1:], __doc__)
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+from transformers import TextStreamer
+
+from surefit import console, models, pretrained, scoring
+from surefit.data.templates import Messages, Template
+from surefit.errors import UserError
+from surefit.prompts import Request, open_output, read_requests
+
+
+class Answer(NamedTuple):
+    text: str
+    stopped: bool  # by itself, and not at the length limit
+
+
+class Speaker:
+    """A model with its template."""
+
+    def __init__(self, name: str, tokenizer: Any, opts: GenerateOptions) -> None:
+        self.name, self.opts = name, opts
+        self.template = Template(tokenizer, opts.template or ("chat" if tokenizer.chat_template else "raw"))
+        self.model = models.load_for_generation(name, opts.torch_dtype, opts.trust_remote_code)
+        self.stops = self.template.stop_ids + pretrained.as_list(self.model.generation_config.eos_token_id)
+        self.positions = pretrained.position_limit(self.model.config) or sys.maxsize
+
+    def room_after(self, prompt: str | Messages) -> int:
+        return self.positions - len(self.template.prompt_ids(prompt))
+
+    def answer(self, prompts: Sequence[str | Messages], streamer: Any = None) -> list[Answer]:
+        room = min(self.opts.max_new_tokens, *map(self.room_after, prompts))
+        if room < 1:
+            raise UserError(f"a prompt fills all the model's {self.positions} positions", "shorten it")
+        if room < self.opts.max_new_tokens and len(prompts) > 1:  # a long prompt must not cut others short
+            return [self.answer([prompt])[0] for prompt in prompts]
+
+        # Padded on the left, so that answers follow prompts directly; and with each prompt's own first token,
+        # because --repetition_penalty would count a stop token used as padding against stopping.
+        rows = [self.template.prompt_ids(prompt) for prompt in prompts]
+        width = max(map(len, rows))
+        ids = torch.tensor([row[:1] * (width - len(row)) + row for row in rows])
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        outputs = self.model.generate(
+            ids.to(self.model.device),
+            attention_mask=mask.to(self.model.device),
+            eos_token_id=self.stops or None,
+            pad_token_id=self.stops[0] if self.stops else 0,
+            use_cache=True,
+            streamer=streamer,
+            **self.opts.decoding() | {"max_new_tokens": room},
+        )
+        answers = []
+        for new in outputs[:, width:].tolist():
+            end = next((index for index, token in enumerate(new) if token in self.stops), None)
+            answers.append(Answer(self.template.decode(new[:end]).strip(), stopped=end is not None))
+        return answers
+
+    def answer_all(self, requests: list[Request]) -> Iterator[Answer]:
+        size = self.opts.batch_size
+        for start in range(0, len(requests), size):
+            yield from self.answer([request.prompt for request in requests[start : start + size]])
+
+
+def load_speakers(opts: GenerateOptions) -> list[Speaker]:
+    """The model, after the one that it is compared with, if any."""
+    name = opts.model_name_or_path
+    tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or name, opts.trust_remote_code)
+    speakers = [Speaker(name, tokenizer, opts)]
+    if opts.compare:
+        base_tokenizer = pretrained.load_tokenizer(opts.compare, opts.trust_remote_code)
+        base_tokenizer.chat_template = base_tokenizer.chat_template or tokenizer.chat_template
+        speakers.insert(0, Speaker(opts.compare, base_tokenizer, opts))
+    return speakers
+
+
+def show(prompt: object, speakers: list[Speaker], answers: Sequence[Answer]) -> None:
+    texts = [answer.text if answer.stopped else f"{answer.text} […]" for answer in answers]
+    console.say(f"> {prompt}", "bold")
+    if len(speakers) == 1:
+        console.say(f"{texts[0]}\n")
+        return
+    table = Table(expand=True)
+    for when, speaker in zip(("before", "after"), speakers, strict=True):
+        table.add_column(Text(f"{when}: {speaker.name}"), ratio=1, overflow="fold")
+    table.add_row(*(Text(console.visible(text)) for text in texts))
+    console.out.print(table, soft_wrap=False)
+
+
+class SafeStreamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        console.say(text, end="\n" if stream_end else "")
+
+
+def chat(speakers: list[Speaker], opts: GenerateOptions) -> None:
+    console.say("Type a message. /reset forgets the conversation; /exit or Ctrl-D ends it.", "dim")
+    speaker = speakers[-1]
+    history: Messages = []
+    with suppress(EOFError):
+        while (said := input("> " if sys.stdin.isatty() else "").strip()) not in ("/exit", "/quit"):
+            if said == "/reset" or speaker.template.name == "raw":  # continued text has no turns to remember
+                history = []
+            if said in ("", "/reset"):
+                continue
+            history.append({"role": "user", "content": said})
+            while len(history) > 1 and speaker.room_after(history) < opts.max_new_tokens:
+                del history[:2]
+            if opts.num_beams > 1 or opts.compare:  # the best beam is not known until the end
+                answers = [each.answer([history])[0] for each in speakers]
+                show(said, speakers, answers)
+            else:
+                streamer = SafeStreamer(
+                    speaker.template.tokenizer, skip_prompt=True, skip_special_tokens=True
+                )
+                answers = speaker.answer([history], streamer)
+            history.append({"role": "assistant", "content": answers[-1].text})
+
+
+def as_json(request: Request, answers: Sequence[Answer]) -> str:
+    row = {"prompt": request.prompt, "output": answers[-1].text, "stopped": answers[-1].stopped}
+    if request.reference is not None:
+        row["reference"] = request.reference
+    if len(answers) > 1:
+        row["base_output"] = answers[0].text
+    return json.dumps(row, ensure_ascii=False)
+
+
+def show_scores(name: str, requests: list[Request], answers: Sequence[Answer]) -> None:
+    references = [request.reference or "" for request in requests]
+    scores = scoring.score([each.text for each in answers], references, [each.stopped for each in answers])
+    listed = ", ".join(f"{metric} {value:.1f}" for metric, value in scores.items())
+    console.say(f"{name}, {len(answers)} rows: {listed} %")
+
+
+def main(opts: GenerateOptions) -> None:
+    requests = read_requests(opts)
+    speakers = load_speakers(opts)
+    torch.manual_seed(opts.seed)
+    if not requests:
+        chat(speakers, opts)
+        return
+
+    is_scoring, results = bool(opts.validation_file), []
+    answered = zip(requests, *(speaker.answer_all(requests) for speaker in speakers), strict=True)
+    no_bar = not (is_scoring and console.out.is_terminal)
+    with ExitStack() as stack:
+        output = stack.enter_context(open_output(opts)) if opts.output_file or is_scoring else None
+        for request, *answers in track(answered, "generating", len(requests), transient=True, disable=no_bar):
+            results.append(answers)
+            if output:
+                print(as_json(request, answers), file=output)
+            if not is_scoring:
+                show(request.prompt, speakers, answers)
+    if is_scoring:
+        for index, speaker in enumerate(speakers):
+            show_scores(speaker.name, requests, [answers[index] for answers in results])
+    if output:
+        console.say(f"the outputs are in {output.name}")
+
+
+if __name__ == "__main__":
+    with cli.messages("try a smaller --batch_size, fewer --num_beams, or --torch_dtype bfloat16"):
+        main(command_line)

@@ -1,0 +1,86 @@
+"""A run knows which script made it, and diagnose.py rehearses an edited one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from editing import RELEASED, documented, edited, flags
+from running import ROOT, metrics, run, train
+
+SINGLE = "train_single.py"
+DOUBLED = {"/ batch.step_targets\n": "/ batch.step_targets * 2\n"}
+
+
+@pytest.mark.parametrize("folder", [ROOT, RELEASED], ids=["now", "0.1"])
+def test_a_finished_run_is_not_an_edited_script_s_result(zoo, pairs, folder):
+    own = flags(SINGLE, zoo["gpt2"], pairs)
+    train(own, script=edited(folder / SINGLE))
+    first = metrics()
+    assert "this run is finished" in train(own).stdout, "unedited scripts count as one"
+    script = edited(folder / SINGLE, DOUBLED)
+    run(script, own).expect(
+        1, "finished result of mine.py as it was before an edit", "--overwrite_output_dir"
+    )
+    assert metrics() == first
+
+    run(script, own, "--max_steps 6").expect(
+        0, "going on from out/checkpoint-5, which was trained by mine.py"
+    )
+    run(script, own, "--max_steps 6").expect(0, "this run is finished")
+    run(SINGLE, own, "--max_steps 6").expect(1, "finished result of another script, mine.py")
+    assert "going on" not in train(own, "--overwrite_output_dir", script=script).text
+    assert metrics()[1] == pytest.approx(2 * first[1])
+
+
+def rehearsal(code, *arguments):
+    result = run("diagnose.py", *arguments, "--json").expect(code)
+    assert not Path("out").exists()
+    (finding,) = (each for each in json.loads(result.stdout)["findings"] if each["id"] == "rehearsal")
+    return f"{finding['severity']}: {finding['message']}; {finding['fix']}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "old", "new", "told"),
+    [
+        (RELEASED, "run.finish()", "run.finnish()", "no attribute 'finnish'"),
+        (
+            ROOT,
+            "        evaluate(run)\n        for",
+            "        1 / (run.step - 1)\n        for",
+            "when it resumes",
+        ),
+        (ROOT, "import torch\n", "import torch(\n", "SyntaxError"),
+    ],
+    ids=["after the loop", "on resuming", "syntax"],
+)
+def test_a_rehearsal_names_the_failing_line(zoo, pairs, folder, old, new, told):
+    script = edited(folder / SINGLE, {old: new})
+    line = script.read_text().partition(new)[0].count("\n") + 1
+    finding = rehearsal(1, script, flags(SINGLE, zoo["gpt2"], pairs))
+    assert finding.startswith("error") and told in finding and f"mine.py, line {line}" in finding
+
+
+@pytest.mark.slow
+def test_a_rehearsal_notices_a_missing_export(zoo, pairs):
+    script = edited(ROOT / SINGLE, {"        run.finish()\n": ""})
+    assert "call run.finish()" in rehearsal(1, script, flags(SINGLE, zoo["gpt2"], pairs))
+
+
+@pytest.mark.slow
+def test_a_sound_edit_passes_with_its_own_flags(zoo, pairs):
+    script = edited(ROOT / SINGLE, documented("A flag of your own"))
+    finding = rehearsal(0, script, flags(SINGLE, zoo["llama"], pairs), "--label_smoothing 0.1")
+    assert finding.startswith("note") and "trained, saved, resumed and exported" in finding
+
+
+@pytest.mark.slow
+def test_an_unedited_script_is_rehearsed_on_request(zoo, pairs):
+    own = (
+        shutil.copy(ROOT / "train_pp.py", "renamed.py"),
+        flags("train_pp.py", zoo["gptj"], pairs),
+        "--nproc_per_node 2",
+    )
+    assert "rehearsal" not in run("diagnose.py", *own).expect(0).text
+    assert rehearsal(0, *own, "--rehearse").startswith("note")
