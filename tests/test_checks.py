@@ -27,8 +27,11 @@ def examine(model, data, *flags, script="train_single.py", gpu_memory=None):
 
 
 def found(check, *arguments, **settings):
-    """The worst finding of a check as "severity: message; fix", or nothing. Notes count."""
-    findings = [f for f in examine(*arguments, **settings).findings if f.id == check]
+    """The worst finding of a check as "severity: message; fix", or nothing if it ran and found none."""
+    report = examine(*arguments, **settings)
+    findings = [f for f in report.findings if f.id == check]
+    skips = [skip["reason"] for skip in report.skipped if skip["id"] == check]
+    assert findings or not skips, f"{check} did not run: {skips}"
     return f"{findings[0].severity}: {findings[0].message}; {findings[0].fix}" if findings else ""
 
 
@@ -63,7 +66,9 @@ def test_healthy_oddities_raise_nothing(zoo):
     roomy = tiny.save(Path("roomy"), tiny.make_model("gpt2", vocab_size=448), tokenizer)
     rows = [row | {"url": "x"} for row in tiny.pair_rows(9)] + [{"prompt": "뷁 Щ", "completion": "ёж 똠"}]
     for model in (roomy, zoo["trained"]):
-        assert examine(model, tiny.write_rows(Path(f"{model.name}.jsonl"), rows)).findings == []
+        report = examine(model, tiny.write_rows(Path(f"{model.name}.jsonl"), rows))
+        assert report.findings == []
+    assert report.skipped == [], "on a trained model, every check has run"
 
 
 def test_vocab_mismatch(zoo, pairs):

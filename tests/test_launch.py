@@ -77,7 +77,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(zoo, pairs):
     wait_until(lambda: len(psutil.Process(launcher.pid).children()) == 2)
     ranks = psutil.Process(launcher.pid).children()
     launcher.kill()
-    launcher.wait()
+    assert launcher.wait() == -signal.SIGKILL
     wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks))
 
 

@@ -157,12 +157,14 @@ def test_kills_at_seeded_moments(zoo, pairs, script):
     flags, generator = (LONG, layout, "--save_steps 1"), random.Random(1)
     train(basics(zoo["llama"], pairs, "unbroken"), *flags, script=script, ranks=ranks)
     for step in (2, 5):
-        started = Started(script, basics(zoo["llama"], pairs), *flags, ranks=ranks)
+        # It waits in the step after next, so that a late kill cannot find it finished.
+        waiting = partial(signal_in_step, step + 2, signal.SIGSTOP)
+        started = Started(script, basics(zoo["llama"], pairs), *flags, ranks=ranks, prelude=waiting)
         wait_until(lambda: f"step {step}/8" in started.output())  # noqa: B023
         time.sleep(generator.uniform(0, 0.05))
         started.signal(signal.SIGKILL)
-        started.wait()
-    train(basics(zoo["llama"], pairs), *flags, script=script, ranks=ranks)
+        assert started.wait().code == -signal.SIGKILL and not Path("out/config.json").exists()
+    train(basics(zoo["llama"], pairs), *flags, script=script, ranks=ranks).expect(0, "resuming from")
     assert_identical("out", "unbroken")
 
 
