@@ -246,11 +246,9 @@ def _take_batch_size(config: ZeroConfig, ranks: int) -> Iterator[str]:
 def _take_scheduler(config: ZeroConfig) -> Iterator[str]:
     if "scheduler" not in config.json:
         return
-    opts, kind, length = (
-        config.opts,
-        config.get("scheduler.type"),
-        config.get("scheduler.params.total_num_steps"),
-    )
+    opts = config.opts
+    kind = config.get("scheduler.type")
+    length = config.get("scheduler.params.total_num_steps")
     if kind not in _SCHEDULERS:
         yield f"scheduler.type {kind} is not one of {', '.join(_SCHEDULERS)}"
         return

@@ -197,17 +197,18 @@ def _state(job: Job, share: Share) -> tuple[Estimate, float]:
     """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
     opts, size = job.opts, activations.sizes_of(job)
     is_adam = opts.optim == "adamw_torch"
+    moments = 8 if is_adam else 0  # bytes for each trained parameter
     if opts.layout.on_jax:  # sharded along the data axis too; the gradients' running sum stands beside them
         own = share.held / job.data_parallel
-        return Estimate(4 * own + size.arithmetic * share.largest, 8 * own, 8 * own * is_adam), 0
-    weights = share.held * size.weight + 4 * share.trained * bool(opts.lora_rank)
-    gradients = 2 * share.largest * (not share.tied) if opts.low_memory else 4 * share.trained
-    rounding = opts.low_memory * (
-        4 * min(share.largest, optim.ROUNDED_AT_ONCE) + 2 * share.largest * share.tied
-    )
-    return Estimate(weights, gradients, 8 * share.trained * is_adam), 4 * share.largest * (
-        not is_adam
-    ) + rounding
+        return Estimate(4 * own + size.arithmetic * share.largest, 8 * own, moments * own), 0
+    adapter = 4 * share.trained if opts.lora_rank else 0
+    gradients = 4 * share.trained
+    temporaries = 0 if is_adam else 4 * share.largest  # Adafactor's update of one parameter
+    if opts.low_memory:  # one gradient at a time, and the random bits that round its update
+        gradients = 0 if share.tied else 2 * share.largest
+        temporaries += 4 * min(share.largest, optim.ROUNDED_AT_ONCE)
+        temporaries += 2 * share.largest if share.tied else 0
+    return Estimate(share.held * size.weight + adapter, gradients, moments * share.trained), temporaries
 
 
 def _zero_state(job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
