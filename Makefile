@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO := --model_name_or_path $(DEMO_MODEL) --train_file examples/lighthouse.jsonl --output_dir runs/demo \
 	--num_train_epochs 4 --learning_rate 3e-4 --logging_steps 4 --save_strategy no --overwrite_output_dir
 
-.PHONY: install demo test test-oldest test-oldest-transformers lint
+.PHONY: install demo smoke test test-oldest test-oldest-transformers lint
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ demo: .venv/installed
 	$(BIN)/python train_single.py $(DEMO)
 	$(BIN)/python generate.py --model_name_or_path runs/demo --compare $(DEMO_MODEL) \
 		--prompt_file examples/prompts.txt --max_new_tokens 48
+
+smoke: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m smoke
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2

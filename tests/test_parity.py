@@ -37,7 +37,7 @@ def compare(model, data, script, ranks, layout, *shared, adafactor=False, loss=1
 @pytest.mark.parametrize(
     ("family", "ranks", "layout", "adafactor"),
     [
-        ("gpt_neox", 2, batch(2, 2), False),
+        pytest.param("gpt_neox", 2, batch(2, 2), False, marks=pytest.mark.smoke),
         ("gpt2", 2, batch(4), True),
         ("gptj", 2, batch(4) + " --gradient_checkpointing", True),
         ("llama", 4, batch(4), True),
@@ -66,7 +66,7 @@ def test_tensor_parallel(zoo, pairs, family, ranks, layout, adafactor):
         ("gpt2", 2, batch(2, 2) + " --gradient_checkpointing", False),
         ("gptj", 3, batch(1, 4), False),
         ("llama", 3, batch(2, 2), True),  # fewer micro-batches than stages
-        ("llama", 2, batch(4), False),
+        pytest.param("llama", 2, batch(4), False, marks=pytest.mark.smoke),
         ("gpt2", 3, batch(1, 4), True),
         ("gpt_neox", 1, batch(2, 2), False),
     ],
@@ -95,7 +95,7 @@ def test_zero3_with_a_rank_that_has_no_data_in_the_last_step(zoo, pairs, kind):
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.smoke)])
 def test_lora_under_zero3(zoo, pairs, family):
     compare(zoo[family], pairs, "train_deepspeed.py", 2, batch(2), "--lora_rank 4")
 

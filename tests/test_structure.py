@@ -1,10 +1,81 @@
 """The shape of the package and of the scripts."""
 
+import ast
+import runpy
+
+import pytest
 from running import ROOT
 
+from surefit.architectures.families import FAMILIES
 from surefit.base.source import UNEDITED, Source
 from surefit.options import SCRIPTS
+
+# From the bottom up. A part of the package imports only from the rows above its own.
+LAYERS = """
+old_names __version__
+__init__ base layouts
+options
+architectures data schedule cli distributed
+kernels zero_config generation pasted
+job forward optim
+models output planning
+state run tpu pipeline
+tensor_parallel zero_state checks
+zero preflight selftest
+"""
+LAYER = {part: number for number, row in enumerate(LAYERS.splitlines()) for part in row.split()}
+MODULES = sorted((ROOT / "surefit").rglob("*.py"))
+
+
+def imports(path, anywhere=True):
+    tree = ast.parse(path.read_text("utf-8"))
+    for node in ast.walk(tree) if anywhere else tree.body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def part_of(path):
+    return path.relative_to(ROOT / "surefit").parts[0].removesuffix(".py")
+
+
+def test_imports_run_one_way():
+    for path in MODULES:
+        parts = {name.split(".")[1] for name in imports(path) if name.startswith("surefit.")}
+        upward = [part for part in parts - {part_of(path)} if LAYER[part] >= LAYER[part_of(path)]]
+        assert not upward, f"{path} imports {upward}"
+
+
+def test_the_base_and_the_data_need_no_torch():
+    for path in (path for path in MODULES if part_of(path) in ("base", "data", "options", "cli")):
+        assert not {name.split(".")[0] for name in imports(path, anywhere=False)} & {"torch", "transformers"}
 
 
 def test_our_scripts_are_known_as_unedited():
     assert UNEDITED["now"] == " ".join(Source.of(ROOT / script).hash for script in SCRIPTS)
+    assert UNEDITED["0.1"] == " ".join(Source.of(ROOT / "tests/released/scripts" / s).hash for s in SCRIPTS)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_scripts_are_short_and_in_one_order(script):
+    text = (ROOT / script).read_text()
+    parts = (
+        "class ScriptOptions",
+        "def make_optimizer",
+        "def objective",
+        "# Preflight",
+        "# Model",
+        "# Optimizer",
+    )
+    places = [text.index(part) for part in (*parts, "# Evaluation", "# The loop", "metrics = {")]
+    assert places == sorted(places) and len(text.splitlines()) < 200
+
+
+def test_the_script_s_plans_are_those_that_jax_and_released_copies_use():
+    plans = runpy.run_path(ROOT / "train_tp.py")["PLANS"]
+    assert plans.keys() == FAMILIES.keys()
+    for name, family in FAMILIES.items():
+        expected = dict.fromkeys(family.columnwise, "ColwiseParallel")
+        expected |= dict.fromkeys(family.rowwise, "RowwiseParallel")
+        assert {layer: type(style).__name__ for layer, style in plans[name].items()} == expected
