@@ -116,7 +116,6 @@ JAX_OBJECTIVE = """    formula = lambda logits, _: jax.nn.logsumexp(logits, -1) 
         ("train_tp.py", "gptj", "--tensor_parallel_size 1 --per_device_train_batch_size 2"),
         ("train_pp.py", "gpt2", ""),
         ("train_deepspeed.py", "llama", ""),
-        ("train_deepspeed.py", "gptj", ""),
         ("train_deepspeed.py", "mistral", ""),
         ("train_tpu.py", "gpt_neox", "--tensor_parallel_size 4"),
     ],

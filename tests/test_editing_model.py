@@ -27,8 +27,12 @@ def cases(*rows):
     return [pytest.param(*row, marks=[pytest.mark.slow] * (row[0] != SINGLE)) for row in rows]
 
 
-def assert_trains_and_resumes(source, model_folder, data, *layout, resume=True, **edit):
-    script, ranks, expected = edited(source, **edit), RANKS[source.name], plain(model_folder, data, **edit)[0]
+def assert_trains_and_resumes(source, model_folder, data, *layout, resume=True, changes=(), **edit):
+    script, ranks, expected = (
+        edited(source, changes, **edit),
+        RANKS[source.name],
+        plain(model_folder, data, **edit)[0],
+    )
     adafactor = "Adafactor" in edit.get("optimizer", "")
     train(flags(source.name, model_folder, data), "--save_steps 3", *layout, script=script, ranks=ranks)
     assert_same_outcome(outcome_of("out"), expected, FLOAT32, adafactor)
@@ -50,7 +54,7 @@ optimizer = torch.optim.AdamW([{"params": body}, {"params": list(head), "lr": 1e
 
 
 @both_releases
-@pytest.mark.parametrize("script", cases([SINGLE], [TP], [PP], [ZERO]))
+@pytest.mark.parametrize("script", cases([SINGLE], [TP], [PP]))
 def test_a_group_keeps_its_rate(zoo, pairs, folder, script):
     assert_trains_and_resumes(folder / script, zoo["gpt_neox"], pairs, resume=False, optimizer=SLOW_HEAD)
 
@@ -76,7 +80,6 @@ def adapter(settings, wrap=False):
     cases(
         (SINGLE, "llama", "target_modules='all-linear', use_rslora=True"),
         (SINGLE, "gptj", "target_modules=['q_proj', 'lm_head'], bias='all', alpha_pattern={'lm_head': 2}"),
-        (ZERO, "gpt2", "fan_in_fan_out=True"),
     ),
 )
 def test_an_own_adapter_is_exported_at_its_scale(zoo, pairs, folder, script, family, settings):
@@ -115,7 +118,6 @@ torch.save([logits, answers], f"called-{job.ranks.rank}.pt")"""
         (SINGLE, ROOT, "llama"),
         (TP, RELEASED, "llama"),
         (TP, ROOT, "gptj"),
-        (ZERO, ROOT, "llama"),
     ),
     ids=lambda value: getattr(value, "name", value),
 )
@@ -198,8 +200,6 @@ UNTIE = "model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
         (SINGLE, ROOT, "gptj", RESIZE.format(410)),
         (SINGLE, RELEASED, "llama", RESIZE.format(410)),
         (SINGLE, RELEASED, "gemma2", RESIZE.format(410)),
-        (ZERO, RELEASED, "llama", RESIZE.format(410)),
-        (ZERO, ROOT, "gpt_neox", RESIZE.format(410)),
         (SINGLE, ROOT, "llama", f"{UNTIE}\nmodel.config.tie_word_embeddings = False"),
         (SINGLE, ROOT, "llama", "del model.model.layers[3]\nmodel.config.num_hidden_layers = 3"),
     ),
@@ -236,12 +236,30 @@ FREEZE_A_STAGE = f"{FREEZE}\nmodel.base_model.layers[:3].requires_grad_(False)"
         (PP, RELEASED, "gpt_neox", FREEZE_A_STAGE),
         (PP, ROOT, "gpt_neox", FREEZE_A_STAGE),
         (TP, RELEASED, "llama", FREEZE_A_STAGE),
-        (ZERO, ROOT, "llama", FREEZE_A_STAGE),
     ),
     ids=lambda value: str(getattr(value, "name", value))[-18:],
 )
 def test_frozen_layers(zoo, pairs, script, folder, family, edit):
     assert_trains_and_resumes(folder / script, zoo[family], pairs, resume=folder == ROOT, model=edit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("folder", "family"), [(ROOT, "llama"), (RELEASED, "gpt_neox")], ids=["now", "0.1"])
+def test_under_zero_3_a_resize_frozen_layers_a_group_s_rate_and_a_plain_call(zoo, pairs, folder, family):
+    """In one run, since each takes long."""
+    model = f"{RESIZE.format(410)}\nmodel.base_model.layers[:2].requires_grad_(False)"
+    plain(zoo[family], pairs, model=f"{model}\n{CALLS}")
+    answers = torch.load(Path("called-0.pt").rename("expected.pt"))
+    calls = {"    # The loop": indented(CALLS) + "    # The loop"}
+    edit = {"changes": calls, "model": model, "optimizer": SLOW_HEAD}
+    assert_trains_and_resumes(folder / ZERO, zoo[family], pairs, resume=folder == ROOT, **edit)
+    torch.testing.assert_close(torch.load("called-0.pt"), answers, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_own_adapter_under_zero_3(zoo, pairs):
+    own = adapter("fan_in_fan_out=True", wrap=True)
+    assert_trains_and_resumes(RELEASED / ZERO, zoo["gpt2"], pairs, resume=False, model=own)
 
 
 @pytest.mark.slow
