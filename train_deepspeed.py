@@ -72,7 +72,6 @@ def train(opts: ScriptOptions) -> None:
     # Optimizer. The engine shards it, and does the loss scaling and the clipping.
     optimizer = make_optimizer(model, opts, device)
     engine, *_ = deepspeed.initialize(model=zero.Objective(model), optimizer=optimizer, config=config)
-    base_rates = [group["lr"] for group in optimizer.param_groups]
     state = zero.ZeroState(job, engine)
 
     # Evaluation and samples. ZeRO-3 gathers weights only inside a call of the engine, so all goes through it.
@@ -102,7 +101,8 @@ def train(opts: ScriptOptions) -> None:
         for step in run.steps():
             engine.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
-            for group, base_rate in zip(optimizer.param_groups, base_rates, strict=True):
+            for group in optimizer.param_groups:
+                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward. The engine would average over ranks and micro-batches; ours must add up.

@@ -80,7 +80,6 @@ def train(opts: ScriptOptions) -> None:
 
     # Optimizer
     optimizer = make_optimizer(model, opts, device)
-    base_rates = [group["lr"] for group in optimizer.param_groups]
     scaler = optim.LossScale(enabled=opts.fp16)
 
     # The schedule: one forward, one backward, in turn. It hands the stages the numbers of the micro-batches,
@@ -125,7 +124,8 @@ def train(opts: ScriptOptions) -> None:
         for step in run.steps():
             model.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
-            for group, base_rate in zip(optimizer.param_groups, base_rates, strict=True):
+            for group in optimizer.param_groups:
+                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward of all micro-batches, interleaved across the stages

@@ -69,7 +69,6 @@ def train(opts: ScriptOptions) -> None:
 
     # Optimizer
     optimizer = make_optimizer(model, opts, device)
-    base_rates = [group["lr"] for group in optimizer.param_groups]
     scaler = torch.amp.GradScaler(device.type, enabled=opts.fp16)
 
     # Evaluation and samples
@@ -97,7 +96,8 @@ def train(opts: ScriptOptions) -> None:
         for step in run.steps():
             model.train()
             torch.manual_seed(job.step_seed(step))
-            for group, base_rate in zip(optimizer.param_groups, base_rates, strict=True):
+            for group in optimizer.param_groups:
+                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward

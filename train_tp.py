@@ -113,7 +113,6 @@ def train(opts: ScriptOptions) -> None:
 
     # Optimizer
     optimizer = make_optimizer(model, opts, device)
-    base_rates = [group["lr"] for group in optimizer.param_groups]
     scaler = optim.LossScale(enabled=opts.fp16)
 
     # Evaluation and samples
@@ -143,7 +142,8 @@ def train(opts: ScriptOptions) -> None:
             model.train()
             # One seed for each model group: its ranks must drop the same units, or their activations differ.
             torch.manual_seed(job.step_seed(step, data_rank))
-            for group, base_rate in zip(optimizer.param_groups, base_rates, strict=True):
+            for group in optimizer.param_groups:
+                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward

@@ -1,6 +1,6 @@
 """One rank's stage of a pipeline: the model's own forward, with the other stages' parts passed through."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,11 +27,15 @@ class PassThrough(torch.nn.Module):
 
 
 class Elsewhere(PassThrough):
-    """An embedding or a head that another stage holds. What an edit does to its weight does nothing here."""
+    """An embedding or a head that another stage runs. An edit of it reaches what is tied to it here."""
 
-    def __init__(self) -> None:
+    def __init__(self, tied: torch.nn.Parameter | None) -> None:
         super().__init__()
-        vars(self)["weight"] = torch.nn.Parameter(torch.empty(0, 0))  # no parameter of the model
+        # Not registered, so that it is no second parameter of the model.
+        vars(self)["weight"] = torch.nn.Parameter(torch.empty(0, 0)) if tied is None else tied
+
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        yield vars(self)["weight"]
 
 
 class NoPositions(torch.nn.Module):
@@ -45,15 +49,18 @@ def keep_only(model: PreTrainedModel, layers: range) -> None:
     blocks = getattr(base, family.blocks)
     for index in set(range(len(blocks))) - set(layers):
         blocks[index] = PassThrough()
+    head = model.get_output_embeddings().weight
+    is_end = layers.start == 0 or layers.stop == len(blocks)
+    tied = head if is_end and head is model.get_input_embeddings().weight else None
     if layers.start > 0:
-        model.set_input_embeddings(Elsewhere())
+        model.set_input_embeddings(Elsewhere(tied))
         if family.position_embedding:
             setattr(base, family.position_embedding, NoPositions())
         if family.embedding_dropout:
             setattr(base, family.embedding_dropout, PassThrough())
     if layers.stop < len(blocks):
         setattr(base, family.final_norm, PassThrough())
-        model.set_output_embeddings(Elsewhere())
+        model.set_output_embeddings(Elsewhere(tied))
     if len(layers) < len(blocks):
         model.forward = _refuse_plain_call
 

@@ -17,7 +17,6 @@ from surefit.architectures import lora
 from surefit.architectures.families import name_on_disk
 from surefit.architectures.weights import TensorFiles
 from surefit.architectures.wrappers import unwrapped
-from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.output import export, readiness, trial
@@ -47,15 +46,26 @@ class State:
         self._has_adapter = any(job.ranks.gather(lora.has_adapter(self.model)))
 
         self._optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-        self._groups: dict[torch.Tensor, dict[str, Any]] = {}
-        self._owners: dict[torch.Tensor, Optimizer] = {}
         for each in self._optimizers:
             optim.note_base_rates(each, job.opts.learning_rate)
-            for group in each.param_groups:
-                self._groups |= dict.fromkeys(group["params"], group)
-                self._owners |= dict.fromkeys(group["params"], each)
-        self._first_settings = {id(group): _settings(group) for group in self._groups.values()}
+        self._first_settings: dict[int, dict[str, Any]] = {}
+        self._find_groups()
+        self._peft_types = {config.peft_type.value for config in getattr(model, "peft_config", {}).values()}
         self._known_kinds: set[str] | None = None  # of the optimizers' state, once `check` has seen them
+
+    def _find_groups(self) -> None:
+        """Again at each save, since the loop may add a group."""
+        self._groups: dict[torch.Tensor, dict[str, Any]] = {}
+        self._owners: dict[torch.Tensor, Optimizer] = {}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                self._groups |= dict.fromkeys(group["params"], group)
+                self._owners |= dict.fromkeys(group["params"], optimizer)
+                self._first_settings.setdefault(id(group), _settings(group))
+
+    def owner(self, parameter: torch.Tensor) -> Optimizer:
+        """The first optimizer also keeps the state of weights that the loop has yet to give it again."""
+        return self._owners.get(parameter, self._optimizers[0])
 
     # What a layout changes
 
@@ -70,25 +80,24 @@ class State:
         """Parameters that train beside the model, such as a loss's temperature."""
         inside = set(self.model.parameters())
         strays = [parameter for parameter in self._groups if parameter not in inside and parameter.numel()]
-        stage = self.job.ranks.rank if self.job.opts.layout.splits == "layers" else 0
-        return {f"{OUTSIDE}.{stage}.{index}": parameter for index, parameter in enumerate(strays)}
+        return {f"{OUTSIDE}.{index}": parameter for index, parameter in enumerate(strays)}
 
     def kinds(self, parameter: torch.Tensor) -> list[str]:
         """What the optimizer keeps for this parameter."""
-        return sorted(self._owners[parameter].state.get(parameter, ())) if parameter in self._owners else []
+        return sorted(self.owner(parameter).state.get(parameter, ()))
 
     def get(self, parameter: torch.Tensor, kind: str) -> Any:
-        return parameter.detach() if kind == WEIGHT else self._owners[parameter].state[parameter][kind]
+        return parameter.detach() if kind == WEIGHT else self.owner(parameter).state[parameter][kind]
 
     def set(self, parameter: torch.Tensor, kind: str, whole: Any) -> None:
         if kind == WEIGHT:
             parameter.copy_(whole)
             return
         if isinstance(whole, torch.Tensor):
-            group = self._groups[parameter]
+            group = self._groups.get(parameter, self.owner(parameter).defaults)
             on_host = kind == "step" and not (group.get("fused") or group.get("capturable"))  # torch's rule
             whole = whole.to("cpu" if on_host else parameter.device, copy=True)
-        self._owners[parameter].state[parameter][kind] = whole
+        self.owner(parameter).state[parameter][kind] = whole
 
     def get_loss_scale(self) -> dict[str, float] | None:
         state = self.scaler.state_dict()
@@ -119,18 +128,22 @@ class State:
 
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         idle = [name for name, parameter in trained.items() if not self.is_optimized(parameter)]
-        if (idle := [name for own in ranks.gather(idle) for name in own]) and ranks.first:
-            console.warn(
-                f"{console.counted(len(idle), 'weight')}, such as {idle[0]}, would get gradients, but no "
-                "optimizer that is saved has them: freeze them, or give State a list of all the optimizers"
-            )
+        readiness.warn_of_unsaved_state(ranks, idle, self._groups.values())
         kinds = ranks.on_each(self.try_optimizers)
         self._known_kinds = None if None in kinds else {kind for own in kinds for kind in own or ()}
 
     def _check_model(self) -> None:
-        if reason := lora.why_unmergeable(self.model, {*self.original, *self.original.values()}):
+        tied, others = {*self.original, *self.original.values()}, self._peft_types - {"LORA"}
+        if reason := f"it is {min(others)}" if others else lora.why_unmergeable(self.model, tied):
             fix = "use plain LoRA on linear layers; to train a layer in full, call its requires_grad_()"
             raise UserError(f"this adapter could not be merged into the export: {reason}", fix)
+        if self.outside() and self.job.opts.layout.starts_ranks:
+            message = (
+                "the optimizer has a parameter that the model lacks, and so the ranks would not share it"
+            )
+            raise UserError(message, "make it an attribute of the model")
+        if self.config is not self.job.config:
+            readiness.check_config(self.config)
         readiness.check_ties(self._skeleton, self.model.state_dict(keep_vars=True))
 
     def _changing(self, tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -141,6 +154,7 @@ class State:
     @torch.no_grad()
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tensors of a checkpoint, and return what belongs in its manifest."""
+        self._find_groups()
         ranks, inside, outside = self.job.ranks, dict(self._changing(self.tensors)), self.outside()
         numbers: dict[str, Any] = {}  # state that is no tensor
         groups: dict[str, Any] = {}  # what has changed in each parameter's group
@@ -166,7 +180,11 @@ class State:
             export.on_disk(ranks, lambda: export.write_description(folder, self.job, "float32", self.config))
         for own_numbers, own_groups in ranks.gather([numbers, groups]):
             numbers, groups = numbers | own_numbers, groups | own_groups
-        return {"loss_scale": self.get_loss_scale(), "files": hashes, "numbers": numbers, "groups": groups}
+        optimizers = {"optimizers": self._optimizer_names(), "numbers": numbers, "groups": groups}
+        return {"loss_scale": self.get_loss_scale(), "files": hashes} | optimizers
+
+    def _optimizer_names(self) -> list[str]:
+        return [type(optimizer).__name__ for optimizer in self._optimizers]
 
     def _changed_settings(self, parameter: torch.Tensor) -> dict[str, Any]:
         """Some optimizers count their steps or estimate a rate in the group itself."""
@@ -183,7 +201,8 @@ class State:
         for name, _, kind in (key.partition("/") for key in sorted([*files.shapes, *numbers]) if "/" in key):
             kinds.setdefault(name, []).append(kind)
         saved_kinds = {kind for own in kinds.values() for kind in own}
-        if self._known_kinds is not None and (foreign := sorted(saved_kinds - self._known_kinds)):
+        foreign = [] if self._known_kinds is None else sorted(saved_kinds - self._known_kinds)
+        if foreign and manifest.get("optimizers") != self._optimizer_names():
             message = f"{folder} is of another optimizer, which kept {', '.join(foreign)}"
             raise UserError(message, _OTHER_SCRIPT)
 
@@ -198,7 +217,7 @@ class State:
                 )
                 raise UserError(message, _OTHER_SCRIPT)
             self.set(tensor, WEIGHT, files[name])
-            for kind in kinds.get(name, []) if self.is_optimized(tensor) else []:
+            for kind in kinds.get(name, []):
                 key = f"{name}/{kind}"
                 self.set(tensor, kind, numbers[key] if key in numbers else files[key])
             self._groups.get(tensor, {}).update(groups.get(name, {}))
@@ -230,5 +249,5 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in group.items()
-        if name not in ("lr", "params") and trial.is_plain_value(value)
+        if name not in ("params", "lr", "base_lr") and trial.is_plain_value(value)
     }

@@ -149,9 +149,9 @@ class ShardedState(State):
             fill(parameter, whole)
         elif not isinstance(whole, torch.Tensor) or not whole.ndim:
             super().set(parameter, kind, whole)
-        elif isinstance(self._owners[parameter], optim.Adafactor):  # its state is whole on every rank
+        elif isinstance(self.owner(parameter), optim.Adafactor):  # its state is whole on every rank
             super().set(parameter, kind, _reorder(parameter, whole, False, kind != "exp_avg_sq_col"))
         else:
-            moment = self._owners[parameter].state[parameter][kind] = torch.empty_like(parameter)
+            moment = self.owner(parameter).state[parameter][kind] = torch.empty_like(parameter)
             vars(moment).update(vars(parameter))
             fill(moment, whole)

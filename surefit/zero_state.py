@@ -97,7 +97,10 @@ class ZeroState(State):
         return super().is_optimized(self.twins.get(parameter, parameter))
 
     def outside(self) -> dict[str, Any]:
-        return {}  # the engine reduces and updates only what its module holds
+        if self.engine.zero_optimization():  # it fails by itself on a parameter that its module lacks
+            return {}
+        master_weights = set(self.twins.values())
+        return {name: p for name, p in super().outside().items() if p not in master_weights}
 
     def try_optimizers(self) -> list[str] | None:
         return [*MOMENTS, "step"] if self.engine.zero_optimization() else super().try_optimizers()

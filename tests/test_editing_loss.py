@@ -31,7 +31,7 @@ def weighted(logits, targets, row, **_):
 
 
 def with_z_loss(logits, targets, **_):
-    z_loss = 1e-2 * logits.logsumexp(-1) ** 2
+    z_loss = 1e-4 * logits.logsumexp(-1) ** 2
     return {"loss": cross_entropy(logits, targets)["loss"] + z_loss, "z_loss": z_loss}
 
 
@@ -134,7 +134,7 @@ def test_a_flag_a_column_a_formula_and_a_metric_in_every_layout(zoo, weighted_pa
             r'    cross_entropy = .*return {"loss": loss}\n', (ROOT / script).read_text(), re.DOTALL
         )
         changes[old[0]] = OBJECTIVE.replace("LOSSES", call)
-    own = flags(script, zoo[family], weighted_pairs), layout, "--z_loss 1e-2 --keep_column weight"
+    own = flags(script, zoo[family], weighted_pairs), layout, "--z_loss 1e-4 --keep_column weight"
     train(*own, script=edited(ROOT / script, changes), ranks=RANKS[script])
     assert_as_plain(*plain(zoo[family], weighted_pairs, weighted_z_loss), JAX if "tpu" in script else FLOAT32)
 

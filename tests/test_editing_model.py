@@ -132,6 +132,13 @@ def test_the_model_answers_a_plain_call_and_generate(zoo, pairs, script, folder,
 
 ADAFACTOR = """import transformers
 optimizer = transformers.Adafactor(model.parameters(), 1e-3, scale_parameter=False, relative_step=False)"""
+WRAPPER = """class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.state, self.param_groups = inner, inner.state, inner.param_groups
+    def step(self):
+        self.inner.step()
+optimizer = Wrapper(torch.optim.AdamW(model.parameters(), 1e-3))"""
 COUNTING = """class Counting(torch.optim.SGD):  # as Prodigy does, it keeps a number in its group
     def step(self):
         for group in self.param_groups:
@@ -148,6 +155,7 @@ optimizer = Counting(model.parameters(), 1e-3)"""
         (SINGLE, ROOT, ADAFACTOR),
         (SINGLE, RELEASED, ADAFACTOR),
         (SINGLE, ROOT, "optimizer = torch.optim.Adagrad(model.parameters(), 1e-3, eps=1e-6)"),
+        (SINGLE, RELEASED, WRAPPER),
         (PP, RELEASED, ADAFACTOR),
         (TP, ROOT, COUNTING),
         (ZERO, RELEASED, ADAFACTOR),
@@ -176,18 +184,38 @@ def test_a_second_optimizer_and_a_parameter_beside_the_model_resume(zoo, pairs):
     assert metrics()[5] < 0.7 * metrics()[1] and metrics("resumed") == {4: metrics()[4], 5: metrics()[5]}
 
 
+@both_releases
+def test_a_group_that_the_loop_adds_resumes(zoo, pairs, folder):
+    adding = """        for step in run.steps():
+            if step >= 2 and not first.weight.requires_grad:
+                optimizer.add_param_group({"params": first.requires_grad_().parameters(), "lr": 1e-3})
+"""
+    frozen = "first = model.transformer.h[0].mlp.c_fc.requires_grad_(False)"
+    script = edited(folder / SINGLE, {"        for step in run.steps():\n": adding}, model=frozen)
+    train(flags(SINGLE, zoo["gpt2"], pairs), "--save_steps 3", script=script)
+    train(
+        flags(SINGLE, zoo["gpt2"], pairs, "resumed"),
+        "--resume_from_checkpoint out/checkpoint-3",
+        script=script,
+    )
+    assert_same_weights(load("resumed"), load("out"), 0)
+
+
 def test_a_checkpoint_of_another_optimizer_is_refused(zoo, pairs):
     own = flags(SINGLE, zoo["gpt2"], pairs)
     train(own, "--max_steps 1")
     run(edited(ROOT / SINGLE, optimizer=ADAFACTOR), own).expect(1, "another optimizer, which kept exp_avg")
 
 
-def test_weights_that_no_optimizer_holds_are_named(zoo, pairs):
+def test_idle_weights_and_a_scheduler_that_would_restart_are_named(zoo, pairs):
     script = edited(
-        ROOT / SINGLE, optimizer="optimizer = torch.optim.AdamW(model.transformer.h.parameters())"
+        ROOT / SINGLE,
+        optimizer="optimizer = torch.optim.AdamW(model.transformer.h.parameters())\n"
+        "torch.optim.lr_scheduler.StepLR(optimizer, 1)",
     )
     shown = train(flags(SINGLE, zoo["gpt2"], pairs), script=script).text
     assert "4 weights, such as transformer.wte.weight, would get gradients" in shown
+    assert "no checkpoint holds a torch scheduler" in shown
 
 
 RESIZE = "model.resize_token_embeddings({})"
@@ -232,7 +260,8 @@ FREEZE_A_STAGE = f"{FREEZE}\nmodel.base_model.layers[:3].requires_grad_(False)"
     ("script", "folder", "family", "edit"),
     cases(
         (PP, RELEASED, "llama", FREEZE),  # tied to the head
-        (PP, ROOT, "llama", FREEZE),
+        (PP, RELEASED, "llama", "for n, p in model.named_parameters(): p.requires_grad = 'embed' not in n"),
+        (PP, ROOT, "llama", "model.requires_grad_(False).get_input_embeddings().requires_grad_(True)"),
         (PP, RELEASED, "gpt_neox", FREEZE_A_STAGE),
         (PP, ROOT, "gpt_neox", FREEZE_A_STAGE),
         (TP, RELEASED, "llama", FREEZE_A_STAGE),
@@ -286,7 +315,12 @@ def test_zero_in_16_bits_keeps_an_edit_of_the_weights(zoo, pairs):
 HISTORY = COUNTING.replace(
     'self.state[p]["seen"] = ', 'self.state[p]["past"] = [p.grad]; self.state[p]["seen"] = '
 )
-SLOW_BY_NAME = SLOW_HEAD.replace("model.get_output_embeddings().parameters()", "model.lm_head.parameters()")
+SLOW_BY_NAME = SLOW_HEAD.replace(
+    "{*model.get_output_embeddings().parameters()}", "{p for n, p in model.named_parameters() if 'head' in n}"
+)
+PROMPT = """import peft
+model = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))"""
+BESIDE = "optimizer = torch.optim.SGD([*model.parameters(), torch.ones(1, requires_grad=True)])"
 
 
 @pytest.mark.parametrize(
@@ -295,6 +329,14 @@ SLOW_BY_NAME = SLOW_HEAD.replace("model.get_output_embeddings().parameters()", "
         (SINGLE, ROOT, {"optimizer": HISTORY}, "keeps a list as 'past'"),
         (SINGLE, RELEASED, {"model": UNTIE}, "tie_word_embeddings = False"),
         (SINGLE, ROOT, {"model": "del model.model.layers[3]"}, "asks for model.layers.3."),
+        (SINGLE, ROOT, {"model": PROMPT}, "it is PROMPT_TUNING"),
+        (
+            SINGLE,
+            ROOT,
+            {"model": "model.config.layer_types = ['full_attention']"},
+            "config could not be saved",
+        ),
+        (TP, ROOT, {"optimizer": BESIDE}, "make it an attribute"),
         (TP, RELEASED, {"optimizer": ADAFACTOR}, "Adafactor cannot update sharded weights"),
         (ZERO, RELEASED, {"optimizer": ADAFACTOR}, "only Adam's two moments"),
         (

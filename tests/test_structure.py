@@ -1,11 +1,11 @@
 """The shape of the package and of the scripts."""
 
 import ast
-import runpy
 
 import pytest
 from running import ROOT
 
+import train_tp
 from surefit.architectures.families import FAMILIES
 from surefit.base.source import UNEDITED, Source
 from surefit.options import SCRIPTS
@@ -73,7 +73,7 @@ def test_the_scripts_are_short_and_in_one_order(script):
 
 
 def test_the_script_s_plans_are_those_that_jax_and_released_copies_use():
-    plans = runpy.run_path(ROOT / "train_tp.py")["PLANS"]
+    plans = train_tp.PLANS
     assert plans.keys() == FAMILIES.keys()
     for name, family in FAMILIES.items():
         expected = dict.fromkeys(family.columnwise, "ColwiseParallel")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 # The trainers of every release, and of this one. A test gives the new hash when one of them changes.
 UNEDITED = {
     "0.1": "f66687995f63 38daf3f49c0a 238ba6b02a63 42bb2cfc5466 37e75299d58d",
-    "now": "158e8ab9e921 9223a83fc8ca dfa222f85c23 32b34fb7a768 553605b27d70",
+    "now": "cb0bb85bd400 c602dc00defc 30ca7bbf09fe c345ac5dff88 553605b27d70",
 }
 
 

@@ -37,13 +37,13 @@ def head_losses(
 
 
 def is_plain(head: torch.nn.Module) -> bool:
-    """Whether its weight and bias are all that it is. One with an adapter must be called."""
-    return isinstance(head, torch.nn.Linear)
+    """Whether its weight and bias are all that it is. An adapter, or a script's own class, must be called."""
+    return isinstance(head, torch.nn.Linear) and type(head).__module__.startswith(("torch.", "surefit."))
 
 
 def _projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Callable[[Tensor], Tensor]:
     """From hidden states to float32 logits of the whole vocabulary, even if the head is sharded."""
-    if not isinstance(head, torch.nn.Linear):
+    if not (isinstance(head, torch.nn.Linear) and is_plain(head)):
         return lambda hidden: head(hidden).float()
     weight: Tensor = head.weight
     dtype = autocast_dtype or weight.dtype

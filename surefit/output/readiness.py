@@ -1,9 +1,11 @@
 """Refuse, before step 1, an edited model that could not be saved, resumed or exported as it trains."""
 
+import tempfile
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit.base import console
 from surefit.base.errors import UserError
@@ -46,8 +48,34 @@ def agree_on_tied_copies(ranks: Ranks, copies: dict[str, Any], groups: dict[Any,
         if None in treatments:
             if name in copies:
                 copies[name].requires_grad_(False)
+            if len(treatments) > 1 and ranks.first:
+                console.warn(f"{name} and the head are one weight, frozen on one stage, and now on both")
         elif len(treatments) > 1:
             raise UserError(
                 f"the head is tied to {name}, but the first and the last stage would update it differently",
                 "put the embedding and the head in the same optimizer group",
             )
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            config.save_pretrained(folder)
+        except Exception as error:  # each architecture validates in its own way
+            cause = " ".join(str(error).split())
+            raise UserError(f"the edited config could not be saved: {cause}", "mend model.config") from None
+
+
+def warn_of_unsaved_state(ranks: Ranks, idle: list[str], groups: Iterable[dict[str, Any]]) -> None:
+    """These are no errors, since the script may restore them by itself. `idle` weights have no optimizer."""
+    idle = [name for own in ranks.gather(idle) for name in own]
+    if idle and ranks.first:
+        console.warn(
+            f"{console.counted(len(idle), 'weight')}, such as {idle[0]}, would get gradients, but no "
+            "optimizer that is saved has them: freeze them, or give State a list of all the optimizers"
+        )
+    if any("initial_lr" in group for group in groups) and ranks.first:
+        console.warn(
+            "no checkpoint holds a torch scheduler, and a resumed run would start it again: "
+            "compute the rate from the step, as job.rate_factor does"
+        )

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -61,16 +60,26 @@ def _trial_step(optimizer: torch.optim.Optimizer, chosen: list[list[torch.Tensor
     parameters = [parameter for group in chosen for parameter in group]
     originals = [shard_of(parameter).local.to("cpu", copy=True) for parameter in parameters]
     gradients = [parameter.grad for parameter in parameters]
-    attributes, groups, state = dict(vars(optimizer)), optimizer.param_groups, optimizer.state
-    try:
-        optimizer.param_groups = [group | {"params": own} for group, own in zip(groups, chosen, strict=True)]
-        optimizer.state = defaultdict(dict, {p: copy.deepcopy(state[p]) for p in parameters if p in state})
+    attributes, state = dict(vars(optimizer)), dict(optimizer.state)
+    groups = [dict(group) for group in optimizer.param_groups]
+    try:  # all in place, since a wrapper shares its groups and state with the optimizer inside it
+        for group, own in zip(optimizer.param_groups, chosen, strict=True):
+            group["params"] = own
+        optimizer.state.update({p: copy.deepcopy(state[p]) for p in parameters if p in state})
         for parameter in parameters:
             parameter.grad = torch.full_like(parameter, 1e-3)
         optimizer.step()
-        return [Sample(parameter, optimizer.state[parameter]) for parameter in parameters]
+        return [Sample(parameter, optimizer.state.get(parameter, {})) for parameter in parameters]
     finally:
         vars(optimizer).update(attributes)
+        _restore(optimizer.state, state)
+        for group, before in zip(optimizer.param_groups, groups, strict=True):
+            _restore(group, before)
         for parameter, original, gradient in zip(parameters, originals, gradients, strict=True):
             shard_of(parameter).local.copy_(original)
             parameter.grad = gradient
+
+
+def _restore(changed: dict, before: dict) -> None:
+    changed.clear()
+    changed.update(before)
