@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NoReturn, TypeVar, cast
+from typing import NoReturn, TypeVar, cast, get_type_hints
 
 from surefit import layouts
 from surefit.base import libraries
@@ -56,6 +56,8 @@ def start(script: str | Layout, about: str | None, options: type[OptionsT] = Opt
     """
     layout, caller = layouts.of(script), sys._getframe(1).f_globals
     if caller.get(ASKING):
+        # Annotations that are strings can be read only while the script's module exists.
+        options.__annotations__ = get_type_hints(options)
         raise Declaration(layout, options)
     set_up()
     with messages():

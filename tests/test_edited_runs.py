@@ -44,7 +44,7 @@ def rehearsal(code, *arguments):
 @pytest.mark.parametrize(
     ("folder", "old", "new", "told"),
     [
-        (RELEASED, "run.finish()", "run.finnish()", "no attribute 'finnish'"),
+        (RELEASED, "run.finish()", "run.finish(), run.log_evaluation(0)", "AssertionError"),
         (
             ROOT,
             "        evaluate(run)\n        for",
@@ -58,19 +58,23 @@ def rehearsal(code, *arguments):
 def test_a_rehearsal_names_the_failing_line(zoo, pairs, folder, old, new, told):
     script = edited(folder / SINGLE, {old: new})
     line = script.read_text().partition(new)[0].count("\n") + 1
-    finding = rehearsal(1, script, flags(SINGLE, zoo["gpt2"], pairs))
+    finding = rehearsal(1, script.name, flags(SINGLE, zoo["gpt2"], pairs))
     assert finding.startswith("error") and told in finding and f"mine.py, line {line}" in finding
 
 
 @pytest.mark.slow
 def test_a_rehearsal_notices_a_missing_export(zoo, pairs):
     script = edited(ROOT / SINGLE, {"        run.finish()\n": ""})
-    assert "call run.finish()" in rehearsal(1, script, flags(SINGLE, zoo["gpt2"], pairs))
+    run("diagnose.py", script, flags(SINGLE, zoo["gpt2"], pairs)).expect(
+        1, "call run.finish()", "run would fail"
+    )
 
 
 @pytest.mark.slow
 def test_a_sound_edit_passes_with_its_own_flags(zoo, pairs):
-    script = edited(ROOT / SINGLE, documented("A flag of your own"))
+    postponed = {"from dataclasses": "from __future__ import annotations\nimport typing\nfrom dataclasses"}
+    literal = {"(Options):\n": '(Options):\n    kind: typing.Literal["a", "b"] = "a"\n'}
+    script = edited(ROOT / SINGLE, documented("A flag of your own") | postponed | literal)
     finding = rehearsal(0, script, flags(SINGLE, zoo["llama"], pairs), "--label_smoothing 0.1")
     assert finding.startswith("note") and "trained, saved, resumed and exported" in finding
 

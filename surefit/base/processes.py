@@ -26,13 +26,17 @@ def run(
     env: dict[str, str] | None = None,
     stop_at: str = "",
     cwd: Path | None = None,
+    patient: bool = False,
 ) -> str:
-    """Python's output for these arguments. With `stop_at`, it gets SIGTERM once it has printed that."""
+    """Python's output for these arguments. With `stop_at`, it gets SIGTERM once it has printed that.
+
+    With `patient`, the time limit counts from its latest output, up to ten times over.
+    """
     own = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
     paths = [*filter(None, [own.get("PYTHONPATH")]), str(Path(surefit.__file__).parent.parent)]  # for a clone
     own |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     log = folder / "log"
-    deadline = time.monotonic() + TIME_LIMIT
+    started = time.time()
     expected = 128 + signal.SIGTERM if stop_at else 0
 
     def output() -> str:
@@ -45,7 +49,8 @@ def run(
         )
     try:
         while process.poll() is None:
-            if time.monotonic() > deadline:
+            since = min(log.stat().st_mtime, started + 9 * TIME_LIMIT) if patient else started
+            if time.time() > since + TIME_LIMIT:
                 raise TimedOut(f"no end within {TIME_LIMIT} s; the last output was: {_last_line(output())}")
             if stop_at and stop_at in output():
                 stop_at = ""
@@ -75,7 +80,7 @@ def cause(output: str, code: int, script: str) -> str:
     if crashes := re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", output, re.MULTILINE):
         frames, error = crashes[-1]
         places = re.findall(r'File "(.+)", line (\d+)', frames)
-        in_script = [place for place in places if place[0] == script]
+        in_script = [place for place in places if os.path.abspath(place[0]) == os.path.abspath(script)]
         where = dict.fromkeys(
             f"{Path(file).name}, line {line}" for file, line in in_script[-1:] + places[-1:]
         )

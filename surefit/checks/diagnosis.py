@@ -65,8 +65,17 @@ class Diagnosis:
         self.report.show_skipped()
         severities = [finding.severity for finding in self.report.findings]
         errors, warnings = severities.count("error"), severities.count("warning")
-        verdict = "" if self.machine else ": this run would be refused" if errors else ": ready to train"
+        verdict = "" if self.machine else f": {self._verdict()}"
         say(f"{counted(errors, 'error')}, {counted(warnings, 'warning')}{verdict}", "bold")
+
+    def _verdict(self) -> str:
+        found = {(finding.id, finding.severity) for finding in self.report.findings}
+        if errors := {name for name, severity in found if severity == "error"}:
+            return "this run would fail" if errors == {"rehearsal"} else "this run would be refused"
+        is_unrehearsed = any(skip["id"] == "rehearsal" for skip in self.report.skipped)
+        if is_unrehearsed or ("rehearsal", "warning") in found:
+            return "the checks pass, but the script is not known to reach its end"
+        return "ready to train"
 
     def _show_job(self, job: Job) -> None:
         opts = job.opts

@@ -21,7 +21,7 @@ _DROPPED = (
     "config_name", "model_revision", "resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache",
     "report_to", "torch_compile", "tf32", "warmup_steps",
 )  # fmt: skip
-_STAGES = {1: "in its first step, its save or its export", 2: "when it resumes"}
+_STAGES = {1: "in its first step, its save or its export", 3: "when it resumes"}
 
 
 def rehearse(job: Job) -> Iterator[Finding]:
@@ -39,11 +39,13 @@ def rehearse(job: Job) -> Iterator[Finding]:
         for steps, stage in _STAGES.items():
             try:
                 arguments = [script, *as_arguments(flags | {"max_steps": steps})]
-                processes.run(arguments, scratch, env, cwd=Path.cwd())
+                processes.run(arguments, scratch, env, cwd=Path.cwd(), patient=True)
                 _check_output(scratch / "run", steps, opts.trust_remote_code)
             except TimedOut as timeout:
-                message = f"on a tiny twin of the model, {script} hangs or is slow: {timeout}"
-                yield Finding("rehearsal", "warning", message, "check that all ranks make the same calls")
+                message = f"on a tiny twin of the model, {script} was not rehearsed to its end: {timeout}"
+                yield Finding(
+                    "rehearsal", "warning", message, "if it hangs, have all ranks make the same calls"
+                )
                 return
             except Failed as failure:
                 cause, _, fix = str(failure).partition("; fix: ")
