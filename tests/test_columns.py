@@ -82,6 +82,14 @@ def test_what_is_no_number_is_named(zoo, weight, told):
         make_job(basics(zoo["gpt2"], table("1", weight)), "--keep_column weight")
 
 
+def test_thousands_are_read_where_they_are_clear(zoo):
+    for spellings in (["1,250.5", "1.250,5", "1\u00a0250,5"], ["１２５０.５", "1250,500", "1250.500"]):
+        job = make_job(basics(zoo["gpt2"], table(*spellings)), "--keep_column weight")
+        assert job.train.cache.columns["weight"].tolist() == [1250.5] * 3
+    job = make_job(basics(zoo["gpt2"], table("1.250", "-0,250", "1,000,000")), "--keep_column weight")
+    assert job.train.cache.columns["weight"].tolist() == [1.25, -0.25, 1e6]
+
+
 def test_a_column_that_is_absent_or_unused(zoo, pairs):
     with pytest.raises(UserError, match="no column 'wieght', only 'text', ' Weight'"):
         make_job(basics(zoo["gpt2"], table("1")), "--keep_column wieght")

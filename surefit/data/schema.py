@@ -128,11 +128,15 @@ def to_example(
 
 
 def _number(value: Any, where: str, name: str) -> float:
-    text = str(getattr(value, "number", value)).strip().lower()
+    text = unicodedata.normalize("NFKC", str(getattr(value, "number", value))).strip().lower()
     text = {"true": "1", "false": "0"}.get(text, text)
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         message = f"{where}: in {name!r}, the comma of {text} may mark thousands or decimals"
         raise bad_data(message, f"write {text.replace(',', '')} or {text.replace(',', '.')}")
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([ ,.])\d{3}(\1\d{3})*(?!\1)([,.]\d+)?", text):
+        is_decimal_point = grouped[1] == "." and not (grouped[2] or grouped[3])
+        is_decimal_comma = grouped[1] == "," and text.lstrip("+-").startswith("0")
+        text = text if is_decimal_point or is_decimal_comma else text.replace(grouped[1], "")
     with suppress(ValueError):
         number = float(text.replace(",", "."))  # Russian spreadsheets write 0,5
         if abs(number) <= _LARGEST_FLOAT32:
