@@ -1,16 +1,25 @@
 """The recipes as written, on tiny models; and whether each fits its card at full size."""
 
+import os
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from running import ROOT, basics, command, load, metrics
+from running import ROOT, basics, command, load, metrics, run
 
 from benchmarks import recipe_memory
 
 pytestmark = pytest.mark.slow
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").iterdir())
+
+
+def command_of(recipe, flags):
+    """What the recipe hands to Python, so that it can start from a fork."""
+    Path("python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    Path("python").chmod(0o755)
+    path = {"PATH": f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}"}
+    return command(ROOT / f"recipes/{recipe}.sh", flags, env=path).expect(0).stdout.splitlines()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -36,7 +45,9 @@ def test_a_recipe_trains_a_tiny_model(recipe):
         flags += ["--fp16", "false", "--bf16"]
     if "zero3" in recipe:
         flags += ["--nproc_per_node=2"]
-    result = command(ROOT / f"recipes/{recipe}.sh", flags).expect(0, "done")
+    script, *arguments = command_of(recipe, flags)
+    ranks = [int(word.partition("=")[2]) for word in arguments if word.startswith("--nproc_per_node")]
+    result = run(script, arguments, ranks=ranks[-1] if ranks else None).expect(0, "done")
     assert 2 in metrics()
     if "zero3" in recipe:
         assert "steps of 128 sequences" in result.stdout

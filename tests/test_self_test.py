@@ -31,7 +31,8 @@ def test_everything_that_a_cpu_can_show_passes():
     skipped = {name for name, test in tests.items() if test["status"] != "passed"}
     assert skipped == {"TF32", "variable-length attention", "speed and memory", "bandwidth"}
     assert set(SCRIPTS) < set(tests) and all(test["detail"] for test in tests.values())
-    assert not list(Path().iterdir())
+    left = [path for path in Path().rglob("*") if path.is_file()]
+    assert all(path.parent == Path("cache/matplotlib") for path in left), "only that library's list of fonts"
 
 
 @pytest.mark.gpu
