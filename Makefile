@@ -31,8 +31,10 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2
 
 # The quick tests, with the oldest transformers laid over the pinned stack.
+# It brings an older huggingface_hub, which lacks the pytest plugin that the pinned one declares.
 test-oldest-transformers: .venv/installed-dev .venv/oldest-transformers
-	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(BIN)/python -m pytest -n 2 -m "not slow"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.venv/oldest-transformers \
+		$(BIN)/python -m pytest -p xdist.plugin -n 2 -m "not slow"
 
 .venv/oldest-transformers: requirements-oldest.txt | .venv/installed-dev
 	rm -rf $@
