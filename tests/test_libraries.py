@@ -87,7 +87,8 @@ def test_a_release_that_cannot_work_is_named(monkeypatch, module, version, is_re
 
 
 def test_a_python_with_no_libraries_gets_one_install_command():
-    command("python -S", ROOT / "train_single.py").expect(1, "fix: pip install 'torch>=2.11' 'transformers>=")
+    bare = command("python -S", ROOT / "train_single.py", env={"PYTHONPATH": ""})
+    bare.expect(1, "fix: pip install 'torch>=2.11' 'transformers>=")
 
 
 @pytest.mark.slow
