@@ -121,9 +121,9 @@ class State:
         plain_names = ((lora.name_when_merged(name), tensor) for name, tensor in self.tensors.items())
         shapes = {name: self.shape(tensor) for name, tensor in plain_names if name and self.writes}
         readiness.check_export(self._skeleton, ranks.gather(shapes), ranks.first)
-        originals = {name: self.tensors[name] for name in self.original.values() if name in self.tensors}
-        copies = {self.original[name]: copy for name, copy in self.copies.items()}
         if self.job.opts.layout.splits == "layers":
+            originals = {name: self.tensors[name] for name in self.original.values() if name in self.tensors}
+            copies = {self.original[name]: copy for name, copy in self.copies.items()}
             readiness.agree_on_tied_copies(ranks, originals | copies, self._groups)
 
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -133,8 +133,10 @@ class State:
         self._known_kinds = None if None in kinds else {kind for own in kinds for kind in own or ()}
 
     def _check_model(self) -> None:
-        tied, others = {*self.original, *self.original.values()}, self._peft_types - {"LORA"}
-        if reason := f"it is {min(others)}" if others else lora.why_unmergeable(self.model, tied):
+        tied = {*self.original, *self.original.values()}
+        other_methods = self._peft_types - {"LORA"}
+        reason = f"it is {min(other_methods)}" if other_methods else lora.why_unmergeable(self.model, tied)
+        if reason:
             fix = "use plain LoRA on linear layers; to train a layer in full, call its requires_grad_()"
             raise UserError(f"this adapter could not be merged into the export: {reason}", fix)
         if self.outside() and self.job.opts.layout.starts_ranks:
