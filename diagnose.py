@@ -159,7 +159,14 @@ def diagnose(opts: Options, gpu_memory: float | None, rehearse: bool = False) ->
 @torch.no_grad()
 def run_model(job: Job, result: Diagnosis) -> None:
     """On the CPU, which leaves the GPUs to whoever is using them."""
-    blocking = {"missing-weights", "vocab-mismatch", "context-length", "setup"}
+    blocking = {
+        "missing-weights",
+        "quantized-model",
+        "architecture",
+        "vocab-mismatch",
+        "context-length",
+        "setup",
+    }
     if failed := [f.id for f in result.report.findings if f.id in blocking and f.severity == "error"]:
         raise Skip(f"the model cannot run until {failed[0]} is mended")
     if reason := probe.why_not_runnable(job):
@@ -169,6 +176,7 @@ def run_model(job: Job, result: Diagnosis) -> None:
     if not can_probe(job):
         raise Skip("the model is too large to run here; the trainer judges its first loss before any update")
     device = torch.device("cpu")
+    job.follow_weight_files()
     model = models.load_whole(job, device).eval()
     models.choose_path(model, job, device)
 

@@ -110,7 +110,7 @@ def train(opts: ScriptOptions) -> None:
             for batch in forward.prefetch(zero.in_step(job, job.micro_batches(step, ranks.rank)), device):
                 terms = engine(batch, compute=partial(objective, opts=opts))
                 engine.backward(terms["loss"] * zero.loss_multiplier(engine), scale_wrt_gas=False)
-                for name, value in terms.items():
+                for name, value in (terms | batch.side_losses).items():  # such as a router's
                     totals[name] = totals.get(name, 0) + value.detach()
 
             # Update. It is skipped on all ranks if float16 gradients overflowed on any.

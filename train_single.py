@@ -106,7 +106,7 @@ def train(opts: ScriptOptions) -> None:
                 with models.autocast(job, device):
                     terms = objective(model, batch, opts)
                 scaler.scale(terms["loss"]).backward()
-                for name, value in terms.items():
+                for name, value in (terms | batch.side_losses).items():  # such as a router's
                     totals[name] = totals.get(name, 0) + value.detach()
 
             # Update

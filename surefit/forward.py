@@ -1,19 +1,23 @@
 """From a micro-batch to its loss, on the fast path or the plain one."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from transformers import PreTrainedModel
 
-from surefit.architectures.families import why_plain
+from surefit.architectures import routers
+from surefit.architectures.parts import decoder_of
 from surefit.architectures.wrappers import unwrapped
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
-from surefit.kernels.attention import Documents, offsets_of
-from surefit.kernels.loss import head_loss
+from surefit.kernels.attention import Documents, as_mask, offsets_of
+from surefit.kernels.loss import BARE, Finish, head_loss
 from surefit.kernels.token_loss import Formula, cross_entropy, head_losses, is_plain
 
 
@@ -27,6 +31,7 @@ class Batch:
     documents: Documents
     step_targets: int
     columns: dict[str, torch.Tensor] = field(default_factory=dict)  # by --keep_column, for each target
+    side_losses: dict[str, torch.Tensor] = field(default_factory=dict)  # a router's share, once it has run
 
 
 def _on_host(micro: MicroBatch, device: torch.device) -> tuple[MicroBatch, list[torch.Tensor]]:
@@ -66,30 +71,49 @@ def prefetch(micro_batches: Iterable[MicroBatch], device: torch.device) -> Itera
             yield _moved(*ready, device)
 
 
-def hidden_states(
-    model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None
-) -> torch.Tensor:
+def is_fast(model: PreTrainedModel) -> bool:
+    """Whether `fast_path.prepare` has set it up for packed documents."""
+    return hasattr(unwrapped(model), "logit_finish")
+
+
+def finish_of(model: PreTrainedModel) -> Finish:
+    return getattr(unwrapped(model), "logit_finish", BARE)
+
+
+def _decoded(model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None) -> Any:
     inputs = {"input_ids": batch.input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
-    # transformers takes a mask of four dimensions as ready, and so builds none of tokens × tokens.
-    unused_mask = batch.input_ids.new_empty(1, 1, 0, 0)
-    outputs = unwrapped(model).base_model(
+    return decoder_of(unwrapped(model))(
         **inputs,
         position_ids=batch.position_ids,
-        attention_mask=unused_mask,
+        attention_mask=as_mask(batch.documents),
         documents=batch.documents,
         use_cache=False,
     )
-    return outputs[0]
+
+
+def hidden_states(
+    model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None
+) -> torch.Tensor:
+    return _decoded(model, batch, inputs_embeds)[0]
 
 
 def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    """The cross-entropy of all targets. It forms its gradient at once, and so is the fastest loss."""
-    if why_plain(model.config):
+    """The cross-entropy of all targets. It forms its gradient at once, and so is the fastest loss.
+
+    A router's loss adds to the gradient, and not to the value: that goes to `batch.side_losses`.
+    """
+    if not is_fast(model):
         return _plain_loss(model, batch)
-    if not is_plain(model.get_output_embeddings()):
-        return token_losses(model, batch).sum()
-    hidden = hidden_states(model, batch)[0, batch.predictors]
-    return head_loss(hidden, model.get_output_embeddings(), batch.targets)
+    outputs = _decoded(model, batch)
+    loss = loss_of_hidden(model, outputs[0], batch)
+    return _with_router_loss(loss, _router_losses(model, outputs, batch), batch)
+
+
+def loss_of_hidden(model: PreTrainedModel, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+    head, hidden = model.get_output_embeddings(), hidden[0, batch.predictors]
+    if is_plain(head):
+        return head_loss(hidden, head, batch.targets, finish_of(model))
+    return head_losses([hidden], [head], batch.targets, cross_entropy, [finish_of(model)]).sum()
 
 
 def token_losses(
@@ -97,47 +121,80 @@ def token_losses(
 ) -> torch.Tensor:
     """`formula(logits, targets, *logits of the other models)` for each of `batch.targets`."""
     models = (model, *others)
-    if any(why_plain(each.config) for each in models):
+    if not all(map(is_fast, models)):
         return _plain_token_losses(models, batch, formula)
-    hidden = [hidden_states(each, batch)[0, batch.predictors] for each in models]
-    return head_losses(hidden, [each.get_output_embeddings() for each in models], batch.targets, formula)
+    outputs = [_decoded(each, batch) for each in models]
+    hidden = [output[0][0, batch.predictors] for output in outputs]
+    heads = [each.get_output_embeddings() for each in models]
+    losses = head_losses(hidden, heads, batch.targets, formula, [finish_of(each) for each in models])
+    return _with_router_loss(losses, _router_losses(model, outputs[0], batch), batch)
+
+
+def _router_losses(model: PreTrainedModel, outputs: Any, batch: Batch) -> list[torch.Tensor]:
+    """Each document's own, so that how a step is split does not matter."""
+    if not routers.asks_for_loss(model.config):
+        return []
+    by_layer = (logits.flatten(0, -2).split(batch.micro.lengths) for logits in outputs.router_logits)
+    return [routers.balancing_loss(unwrapped(model), logits) for logits in zip(*by_layer, strict=True)]
+
+
+def _with_router_loss(losses: torch.Tensor, by_document: list[torch.Tensor], batch: Batch) -> torch.Tensor:
+    """Each target bears its document's router loss, in its gradient alone."""
+    if not by_document:
+        return losses
+    counts = [int((labels != IGNORED).sum()) for _, labels in batch.micro.documents()]
+    by_target = torch.cat([loss.float().expand(n) for loss, n in zip(by_document, counts, strict=True)])
+    batch.side_losses["router_loss"] = by_target.detach().sum() / max(1, batch.step_targets)
+    gradient_only = by_target - by_target.detach()
+    if losses.ndim < 2:
+        return losses + (gradient_only if losses.ndim else gradient_only.sum())
+    columns = math.prod(losses.shape[1:])  # of a formula's terms, the first bears it
+    return losses + F.pad(gradient_only[:, None], (0, columns - 1)).view(losses.shape)
 
 
 def _plain_token_losses(models: Sequence[PreTrainedModel], batch: Batch, formula: Formula) -> torch.Tensor:
-    losses = []
+    losses, router_losses = [], []
     documents = batch.input_ids.split(batch.micro.lengths, 1)
     for ids, (_, labels) in zip(documents, batch.micro.documents(), strict=True):
         learned = np.flatnonzero(labels != IGNORED)
         predictors, targets = (torch.from_numpy(x).to(ids.device) for x in (learned - 1, labels[learned]))
-        outputs = (model(input_ids=ids, use_cache=False) for model in models)
+        outputs = [model(input_ids=ids, use_cache=False) for model in models]
         own, *others = (output.logits[0, predictors].float() for output in outputs)
         with torch.autocast(ids.device.type, enabled=False):
             losses.append(formula(own, targets, *others))
-    return torch.cat(losses)
+        if (router_loss := routers.loss_in(outputs[0], models[0].config)) is not None:
+            router_losses.append(router_loss)
+    return _with_router_loss(torch.cat(losses), router_losses, batch)
 
 
 def _plain_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """Each document alone through the model's own forward, with whatever it does to its logits and loss."""
-    losses = []
-    for ids, (_, labels) in zip(
-        batch.input_ids.split(batch.micro.lengths, 1), batch.micro.documents(), strict=True
-    ):
+    losses, router_losses = [], []
+    documents = batch.input_ids.split(batch.micro.lengths, 1)
+    for ids, (_, labels) in zip(documents, batch.micro.documents(), strict=True):
         if targets := int((labels != IGNORED).sum()):
             on_device = torch.from_numpy(labels)[None].to(ids.device, non_blocking=ids.is_cuda)
-            losses.append(model(input_ids=ids, labels=on_device, use_cache=False).loss.float() * targets)
+            output = model(input_ids=ids, labels=on_device, use_cache=False)
+            loss = output.loss.float()
         else:  # the mean of no targets is not a number
-            losses.append(model(input_ids=ids, use_cache=False).logits[0, 0, 0].float() * 0)
-    return torch.stack(losses).sum()
+            output = model(input_ids=ids, use_cache=False)
+            loss = output.logits[0, 0, 0].float()
+        if (router_loss := routers.loss_in(output, model.config)) is not None:
+            router_losses.append(router_loss)
+            loss = loss - router_loss
+        losses.append(loss * targets)
+    return _with_router_loss(torch.stack(losses).sum(), router_losses, batch)
 
 
 def next_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """For `MicroBatch.of_prompt`: the logits of the token after the prompt."""
-    if why_plain(model.config):
+    if not is_fast(model):
         return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]
     hidden, head = hidden_states(model, batch)[0, batch.predictors].float(), model.get_output_embeddings()
+    finish = finish_of(model)
     if not is_plain(head):
-        return head(hidden.to(head.weight.dtype))[0]
+        return finish(head(hidden.to(head.weight.dtype))[0])
     with torch.autocast(hidden.device.type, enabled=False):  # 16 bits may not tell large logits apart
         if head.weight.dtype == torch.float32:
-            return head(hidden)[0]
-        return head.weight.float() @ hidden[0] + (0 if head.bias is None else head.bias)
+            return finish(head(hidden)[0])
+        return finish(head.weight.float() @ hidden[0] + (0 if head.bias is None else head.bias))

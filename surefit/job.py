@@ -1,8 +1,10 @@
 """Everything about a run that is known before weights load. Trainers and diagnose.py build it alike."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from surefit import schedule, zero_config
-from surefit.architectures import pretrained, weights
+from surefit import fast_path, schedule, zero_config
+from surefit.architectures import pretrained, quantized, weights
 from surefit.base import storage
-from surefit.base.errors import Finding, Skip
+from surefit.base.errors import Finding, Skip, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch, Split
 from surefit.data.cache import Cache
@@ -39,6 +41,9 @@ class Job:
         model = opts.model_name_or_path or opts.config_name or ""
         config, tokenizer = opts.config_name or model, opts.tokenizer_name or model
         self.config = pretrained.load_config(config, opts.trust_remote_code, opts.revision_of(config))
+        self.declared_config = copy.deepcopy(self.config)  # as its file has it
+        quantization = quantized.take_settings(self.config)
+        self.quantization = quantization if opts.model_name_or_path else None
         if opts.lora_rank and not self.zero and opts.arithmetic == "float32":
             # Frozen 16-bit weights make the arithmetic 16-bit, and float16 then needs its loss scaling.
             self.opts = opts = replace(
@@ -50,9 +55,12 @@ class Job:
         pretrained.require_end_token(self.tokenizer)
         self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
         self.template = Template(self.tokenizer, opts.template)
+        self.tokenizer_as_loaded = pretrained.state_of(self.tokenizer)
         self.sizes = self.config.get_text_config()
         self.skeleton = self.empty_model()  # to look at, never to change
-        self.parameters = sum(parameter.numel() for parameter in self.skeleton.parameters())
+        self._has_seen_weights = False
+        self.follow_weight_files()
+        self.parameters = self.skeleton.num_parameters()
         self.positions = pretrained.trained_positions(self.config)
         self.block_size = opts.block_size or min(1024, self.positions or 1024)
 
@@ -63,6 +71,24 @@ class Job:
         self.global_batch = (
             opts.per_device_train_batch_size * opts.gradient_accumulation_steps * self.data_parallel
         )
+
+    def follow_weight_files(self) -> None:
+        """Once they are here: a head of their own stays its own, whatever the config says."""
+        name, revision = self.opts.model_name_or_path, self.opts.model_revision
+        if not name or self._has_seen_weights or not self.skeleton.all_tied_weights_keys:
+            return
+        with suppress(UserError):  # `missing-weights` tells of files that cannot be read
+            files = weights.pretrained_files(name, download=False, revision=revision)
+            self._has_seen_weights = files is not None
+            if files and weights.has_own_head(self.skeleton, files):
+                self.config.tie_word_embeddings = self.sizes.tie_word_embeddings = False
+                self.skeleton = self.empty_model()
+                self.parameters = self.skeleton.num_parameters()
+
+    @cached_property
+    def verdict(self) -> fast_path.Verdict:
+        """Which path the model takes. In a run, every rank is given the first one's."""
+        return fast_path.judge(self.skeleton)
 
     def load_data(self) -> None:
         splits = open_splits(self.opts, self.template, self.block_size, self.ranks)
@@ -136,5 +162,7 @@ class Job:
 
     @property
     def export_dtype(self) -> str:
-        own = str(self.config.dtype or "float32").removeprefix("torch.")
+        own = str(self.config.dtype or self.config.get_text_config().dtype or "float32").removeprefix(
+            "torch."
+        )
         return own if self.opts.torch_dtype == "auto" else self.opts.torch_dtype or "float32"

@@ -4,22 +4,21 @@ import ctypes
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from surefit.architectures import compat, lora, pretrained
-from surefit.architectures.families import family_of, why_plain
-from surefit.architectures.weights import Source, starting_weights
+from surefit import fast_path
+from surefit.architectures import compat, lora, pretrained, quantized, routers
+from surefit.architectures.families import family_of
+from surefit.architectures.parts import auto_class, beside_language, freeze_beside_language, has_own_code
+from surefit.architectures.weights import Source, empty_model, starting_weights
 from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
-from surefit.base.errors import UserError
+from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.kernels import attention, matmul
 
@@ -33,7 +32,7 @@ def best_device() -> torch.device:
 def autocast(job: Job, device: torch.device) -> AbstractContextManager:
     dtype = torch.float16 if job.opts.fp16 else torch.bfloat16
     # Cached 16-bit weights would outlive a checkpointed block. Only the plain path uses a weight twice.
-    return torch.autocast(device.type, dtype, job.opts.fp16 or job.opts.bf16, bool(why_plain(job.config)))
+    return torch.autocast(device.type, dtype, job.opts.fp16 or job.opts.bf16, bool(job.verdict.reason))
 
 
 def weight_dtype(job: Job) -> torch.dtype:
@@ -43,13 +42,22 @@ def weight_dtype(job: Job) -> torch.dtype:
     return getattr(torch, job.export_dtype) if opts.lora_rank else torch.float32
 
 
+def is_read_by_tensor(job: Job) -> bool:
+    """Whether each starting weight can be had alone. If not, transformers must build the whole model."""
+    if not job.opts.model_name_or_path:
+        return family_of(job.config) is not None
+    return not (has_own_code(job.skeleton) or job.quantization)
+
+
 def initial_weights(job: Job) -> Source:
     opts = job.opts
+    if not is_read_by_tensor(job):
+        return load_with_transformers(job, torch.float32).state_dict().__getitem__
     return starting_weights(job.skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
 
 
 def load_whole(job: Job, device: torch.device) -> PreTrainedModel:
-    if not family_of(job.config):
+    if not (family_of(job.config) and is_read_by_tensor(job)):
         return load_with_transformers(job, weight_dtype(job), device_map={"": device}).to(device)
     model = job.empty_model().to(weight_dtype(job))
     materialize(model, device, initial_weights(job))
@@ -65,18 +73,28 @@ def load_model(job: Job, device: torch.device) -> PreTrainedModel:
     return configure(model, job, device)
 
 
-def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> PreTrainedModel:
-    """Any architecture. Only transformers knows how its files map to its modules."""
-    opts, name = job.opts, job.opts.model_name_or_path
-    settings: dict[str, Any] = {"dtype": dtype, "trust_remote_code": opts.trust_remote_code}
+def build_settings(job: Job, dtype: torch.dtype) -> dict[str, Any]:
+    settings = {"dtype": dtype, "trust_remote_code": job.opts.trust_remote_code}
     if getattr(job.sizes, "attn_logit_softcapping", None):
-        settings["attn_implementation"] = "eager"  # the fused kernels leave the cap out
+        return settings | {"attn_implementation": "eager"}  # the fused kernels leave the cap out
+    return settings
+
+
+def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> PreTrainedModel:
+    """Any architecture, whole."""
+    opts, name, settings = job.opts, job.opts.model_name_or_path, build_settings(job, dtype)
     torch.manual_seed(opts.seed)
+    config = job.training_config()
     if not name:
-        return AutoModelForCausalLM.from_config(job.training_config(), **settings)
+        return freeze_beside_language(auto_class(config).from_config(config, **settings))
+    if job.quantization:
+        config.quantization_config = quantized.dequantizing(name, job.quantization)
     strict = "missing-weights" not in opts.ignore_check
-    settings |= {"config": job.training_config(), "revision": opts.model_revision}
-    return _from_pretrained(name, strict, **settings, **placement)
+    settings |= {"config": config, "revision": opts.model_revision}
+    # Kernels from the Hub would be swapped in at every train() and eval(), past all checks.
+    settings["use_kernels"] = False
+    model = _from_pretrained(name, strict, **settings, **placement)
+    return freeze_beside_language(model.to(dtype) if job.quantization else model)
 
 
 def load_for_generation(
@@ -94,9 +112,13 @@ def load_for_generation(
 def _from_pretrained(name: str, strict: bool, **settings: Any) -> PreTrainedModel:
     libraries.require(f"loading {name} straight onto its device", "accelerate")
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(settings["config"]).from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **settings
         )
+    except ImportError as error:
+        if not getattr(settings["config"], "quantization_config", None):
+            raise UserError(f"{name} needs another library: {first_line(error)}", "install it") from None
+        raise quantized.refusal(name, f"reading it needs another library: {first_line(error)}") from None
     except (OSError, ValueError, SafetensorError):
         with pretrained.loading(
             "weights", name, "name a finished output folder, or download the model again"
@@ -131,41 +153,56 @@ def materialize(
         vars(real).update(vars(parameter))
         torch.utils.swap_tensors(parameter, real)
         fill(parameter, source(name))
+    fill_buffers(model, device, source, only_empty=True)  # the script may have added its own
+
+
+def fill_buffers(
+    model: PreTrainedModel, device: torch.device, source: Source, only_empty: bool = False
+) -> None:
+    """Some are stored with the weights, such as a router's bias. The others are computed."""
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers()):
+        if name in stored and (buffer.is_meta or not only_empty):
+            owner, _, attribute = name.rpartition(".")
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            setattr(model.get_submodule(owner), attribute, source(name).to(device, dtype, copy=True))
     rebuild_rotary(model, device)
 
 
+@torch.no_grad()
 def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
-    """Its tables are computed, not stored, and must be float32."""
-    if hasattr(model.base_model, "rotary_emb"):
-        model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
+    """Its tables, and any other buffer that is not stored, in float32. As from_pretrained computes them."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True  # transformers' initialisation passes these by
+
+    def visit(module: torch.nn.Module, owner: PreTrainedModel) -> None:
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        own = dict(module.named_buffers(recurse=False))
+        computed = own.keys() & module._non_persistent_buffers_set
+        for name in computed:
+            buffer = torch.zeros_like(own[name], device=device) if own[name].is_meta else own[name].to(device)
+            setattr(module, name, buffer.float() if buffer.is_floating_point() else buffer)
+        if computed:
+            owner._init_weights(module)
+        for child in module.children():
+            visit(child, owner)
+
+    visit(model, model)
     compat.rebuild_position_tables(model, device)
-
-
-# Elementwise work is cheap to do again in the backward pass, and Llama's takes a quarter of its activations.
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-
-
-def _gated_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
-    return mlp.down_proj(
-        _recomputed(lambda gate, up: mlp.act_fn(gate) * up, mlp.gate_proj(x), mlp.up_proj(x))
-    )
 
 
 def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     """Set the model up for the fast path where that is right for it, and say which path it takes."""
     opts = job.opts
-    if reason := why_plain(job.config):
-        return f"plain path, one document at a time through the model's own loss, because {reason}"
+    is_as_judged = fast_path.design_of(model.config) == fast_path.design_of(job.skeleton.config)
+    verdict = (
+        job.verdict if is_as_judged else fast_path.judge(empty_model(model.config, opts.trust_remote_code))
+    )
+    if verdict.reason:
+        return f"plain path, one document at a time through the model's own loss, because {verdict.reason}"
     first_batch = job.train.batch(job.sequences(1)[: opts.per_device_train_batch_size])
     kernel = attention.choose_kernel(model, device, getattr(torch, opts.arithmetic), first_batch.lengths)
-    compat.set_attention(model, kernel)
-    for name, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation | FastGELUActivation):  # one kernel in place of eight
-            model.set_submodule(name, torch.nn.GELU("tanh"))
-        elif hasattr(module, "gate_proj") and not opts.torch_compile:
-            module.forward = partial(_gated_mlp, module)
-        elif type(module).__name__.endswith("RMSNorm") and not opts.torch_compile:
-            module.forward = partial(_recomputed, module.forward)
+    fast_path.prepare(model, verdict, kernel, recompute=not opts.torch_compile)
     if device.type == "cpu" and opts.arithmetic == "float32" and not opts.torch_compile:
         matmul.speed_up(model)
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"
@@ -188,6 +225,11 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     if job.ranks.first:
         arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")
         console.say(f"{job.config.model_type} on {device.type} in {arithmetic}, {path}")
+        if router_loss := routers.describe(model.config):
+            console.say(router_loss)
+        if frozen := sum(job.skeleton.get_parameter(name).numel() for name in beside_language(job.skeleton)):
+            trained = job.parameters - frozen
+            console.say(f"the language model has {trained:,} parameters; the other {frozen:,} stay frozen")
     if device.type == "cpu":
         keep_freed_memory()
     if opts.gradient_checkpointing:

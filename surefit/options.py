@@ -23,7 +23,7 @@ CHECK_IDS = (
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
     "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
-    "rehearsal",
+    "rehearsal", "architecture", "quantized-model",
 )  # fmt: skip
 
 

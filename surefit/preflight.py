@@ -14,6 +14,7 @@ from surefit.checks import display
 from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe
 from surefit.data.batches import MicroBatch
+from surefit.fast_path import Verdict
 from surefit.job import Job
 from surefit.options import Options
 from surefit.output import folder
@@ -55,6 +56,8 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
         sys.exit(0)
     if ranks.size > 1:
         ranks.on_each(lambda: _download(opts))
+    job.follow_weight_files()
+    job.verdict = Verdict._make(ranks.on_first(lambda: list(job.verdict)))
     return job
 
 

@@ -15,11 +15,13 @@ from transformers import PreTrainedModel
 from surefit import optim
 from surefit.architectures import lora
 from surefit.architectures.families import name_on_disk
+from surefit.architectures.parts import beside_language
 from surefit.architectures.weights import TensorFiles
 from surefit.architectures.wrappers import unwrapped
 from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.output import export, readiness, trial
+from surefit.output.identity import released_skeleton
 
 WEIGHT = "weight"
 OUTSIDE = "outside_the_model"  # the name of a parameter that only the optimizer knows
@@ -179,7 +181,8 @@ class State:
         )
         hashes |= export.write_shards(folder, "optimizer", optimizer_tensors(), ranks, self.writes)
         if not self._has_adapter:  # so that generate.py can open the checkpoint as a model
-            export.on_disk(ranks, lambda: export.write_description(folder, self.job, "float32", self.config))
+            dtype = "bfloat16" if self.job.opts.low_memory else "float32"
+            export.on_disk(ranks, lambda: export.write_description(folder, self.job, dtype, self.config))
         for own_numbers, own_groups in ranks.gather([numbers, groups]):
             numbers, groups = numbers | own_numbers, groups | own_groups
         optimizers = {"optimizers": self._optimizer_names(), "numbers": numbers, "groups": groups}
@@ -210,7 +213,10 @@ class State:
 
         tensors = dict(self._changing(self.tensors | self.copies))
         tensors |= {name: parameter for name, parameter in self.outside().items() if name in files.shapes}
-        for name, tensor in tensors.items():
+        for own_name, tensor in tensors.items():
+            name = own_name if own_name in files.shapes else _as_released(own_name, self.job, files)
+            if not name:
+                continue
             if name not in files.shapes:
                 raise UserError(f"{folder} lacks the weight {name}", _OTHER_SCRIPT)
             if files.shapes[name] != self.shape(tensor):
@@ -244,6 +250,19 @@ class State:
             export.on_disk(
                 job.ranks, lambda: lora.save_adapter(folder / "adapter", self.model, adapter, *base)
             )
+
+
+def _as_released(name: str, job: Job, files: TensorFiles) -> str:
+    """Where release 0.1 kept this weight, or "" if it had no such weight.
+
+    It built some multimodal models as their language model alone, and tied what the config called tied.
+    """
+    skeleton = released_skeleton(job)
+    if type(skeleton) is not type(job.skeleton):
+        if name in beside_language(job.skeleton):
+            return ""
+        name = name.replace("language_model.", "")
+    return name if name in files.shapes else skeleton.all_tied_weights_keys.get(name, name)
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

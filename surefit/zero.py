@@ -9,13 +9,13 @@ from typing import Any
 
 import deepspeed
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from surefit import forward, models
 from surefit.architectures import lora
-from surefit.architectures.families import family_of, why_plain
+from surefit.architectures.parts import auto_class, blocks_of, freeze_beside_language, recurrent_layers
 from surefit.base.errors import collapsed_loss_scale
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
@@ -59,17 +59,20 @@ def _partitioning(config: dict[str, Any]) -> Iterator[None]:
 def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTrainedModel:
     """Under ZeRO-3, each module is partitioned as it is built, so the whole model never exists."""
     dtype = getattr(torch, job.opts.arithmetic)
+    # Dequantized weights exist whole on each rank's host for a while; transformers will not partition them.
+    source = models.initial_weights(job) if models.is_read_by_tensor(job) or job.quantization else None
     with _partitioning(config):
-        if family_of(job.config):
+        if source:
             with no_init_weights():
-                model = AutoModelForCausalLM.from_config(job.training_config(), dtype=dtype)
+                settings = models.build_settings(job, dtype)
+                model = auto_class(job.config).from_config(job.training_config(), **settings)
             model.tie_weights()
-            source = models.initial_weights(job)
-            for name, parameter in model.named_parameters():
+            for name, parameter in freeze_beside_language(model).named_parameters():
                 fill(parameter, source(name))
-            models.rebuild_rotary(model, device)  # GPT-J's was just computed in 16 bits
         else:
             model = models.load_with_transformers(job, dtype)
+    if source:
+        models.fill_buffers(model, device, source)  # they were just computed in 16 bits
     model.resize_token_embeddings = _partitioning(config)(model.resize_token_embeddings)
     if job.opts.lora_rank:
         lora.add_adapter(model, job.opts)
@@ -80,8 +83,8 @@ def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTra
 
 
 def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatch]:
-    """On the plain path each document is a forward pass, and ZeRO-3's ranks must make equally many."""
-    if not why_plain(job.config):
+    """The plain path and recurrent layers run once per document; ZeRO-3's ranks must run equally often."""
+    if not (job.verdict.reason or recurrent_layers(blocks_of(job.skeleton))):
         return micro_batches
     own = [micro if len(micro.input_ids) > 1 else micro.with_filler([2]) for micro in micro_batches]
     most = map(max, zip(*job.ranks.gather([len(micro.lengths) for micro in own]), strict=True))

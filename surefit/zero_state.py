@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from deepspeed import utils as ds
 
 from surefit import models
-from surefit.architectures.families import family_of
 from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.state import WEIGHT, State
@@ -40,7 +39,7 @@ class ZeroState(State):
             self.optimizer.state.clear()
             for low, high in self.twins.items():
                 high.data.copy_(low.data)
-        if job.opts.arithmetic != "float32" and family_of(job.config) and not self._has_adapter:
+        if job.opts.arithmetic != "float32" and models.is_read_by_tensor(job) and not self._has_adapter:
             self._undo_rounding()
 
     def _start_adam(self) -> None:

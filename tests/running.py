@@ -41,7 +41,10 @@ _FORKS.set_forkserver_preload(
     [
         *("pytest", "peft", "matplotlib.figure", "matplotlib.backends.backend_agg"),
         *(f"surefit.{name}" for name in ("preflight", "run", "pipeline", "tensor_parallel", "zero")),
-        *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+        *(
+            f"transformers.models.{name}.modeling_{name}"
+            for name in (*FAMILIES, "qwen3", "gemma3", "mixtral")
+        ),
         "deepspeed.runtime.zero.muon.muon_optimizer",  # every ZeRO engine imports it, and it torch's compiler
     ]
 )

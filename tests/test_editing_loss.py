@@ -59,7 +59,7 @@ STEADY = ADAMW.replace("opts.learning_rate", "opts.learning_rate, eps=1e-6")
 EDITS = {  # by title: the model, the flags, and the same in plain torch
     "A flag of your own": ("gpt_neox", "--label_smoothing 0.1", {"terms": smoothed}),
     "A weighted loss": ("gpt2", "--keep_column weight", {"terms": weighted}),
-    "A z-loss": ("gemma2", "", {"terms": with_z_loss}),  # on the plain path
+    "A z-loss": ("bloom", "", {"terms": with_z_loss}),  # on the plain path
     "A KL term against the frozen model": ("llama", "", {}),
     # A key bias has no true gradient, and at 1e-8, Adam would scale its noise up to whole steps.
     "An extra metric": ("trained", "--adam_epsilon 1e-6", {"terms": with_accuracy, "optimizer": STEADY}),
@@ -116,7 +116,7 @@ JAX_OBJECTIVE = """    formula = lambda logits, _: jax.nn.logsumexp(logits, -1) 
         ("train_tp.py", "gptj", "--tensor_parallel_size 1 --per_device_train_batch_size 2"),
         ("train_pp.py", "gpt2", ""),
         ("train_deepspeed.py", "llama", ""),
-        ("train_deepspeed.py", "mistral", ""),
+        ("train_deepspeed.py", "bloom", ""),
         ("train_tpu.py", "gpt_neox", "--tensor_parallel_size 4"),
     ],
 )

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import huggingface_hub
 import pytest
 import tiny
-from running import FIVE_STEPS, assert_same_run, basics, run, train
+from running import FIVE_STEPS, ROOT, assert_same_run, basics, command, run, train
 
 NAME = "someone/model"
 
@@ -69,3 +71,32 @@ def test_every_machine_fetches_the_weights_before_any_loads_them(zoo, pairs):
     (publish("hub1", "main", zoo["gpt2"]) / "model.safetensors").unlink()
     result = run("train_tp.py", basics(NAME, pairs), ranks=2, prelude=a_cache_for_each_machine)
     assert "fast path" not in result.expect(1, "error [missing-weights]: on ").stdout
+
+
+class Gate(BaseHTTPRequestHandler):
+    """A Hub on which "gated" is, and everything else is private."""
+
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "advice"), [("gated", "accept its terms at"), ("secret", "if the model is private")]
+)
+def test_a_gated_or_private_model(pairs, name, advice):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        env = {
+            "HF_HUB_OFFLINE": "0",
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": "hf",
+        }
+        result = command("python", ROOT / "train_single.py", basics(f"someone/{name}", pairs), env=env)
+        server.shutdown()
+    result.expect(1, advice, "hf auth login")

@@ -20,9 +20,10 @@ from surefit.run import Run
 CPU = torch.device("cpu")
 
 
+@pytest.mark.parametrize("finish", [loss.BARE, loss.Finish(0.25, 0.5)])
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("tokens", [0, 1, 23])
-def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn):
+def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn, finish):
     monkeypatch.setattr(loss, "CHUNK", 8)
     monkeypatch.setattr(loss, "TILE", 16)
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
@@ -34,9 +35,9 @@ def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn):
     expected, summed, by_token = (
         (each, torch.autograd.grad(0.3 * each, [hidden, *head.parameters()]))
         for each in (
-            F.cross_entropy(head(hidden), targets, reduction="sum"),
-            loss.head_loss(hidden, head, targets),
-            token_loss.head_losses([hidden], [head], targets, token_loss.cross_entropy).sum(),
+            F.cross_entropy(finish(head(hidden)), targets, reduction="sum"),
+            loss.head_loss(hidden, head, targets, finish),
+            token_loss.head_losses([hidden], [head], targets, token_loss.cross_entropy, [finish]).sum(),
         )
     )
     torch.testing.assert_close([summed, by_token], [expected, expected])
@@ -84,9 +85,10 @@ def test_a_large_offset_that_keys_share_costs_no_digits():
 
 def stand_in_kernel(q, k, v, offsets, _offsets, longest, _longest, *, scale, window_size, enable_gqa):
     """varlen_attn has no CPU kernel. This one keeps its signature and its [tokens, heads, size] layout."""
-    assert window_size == (-1, 0) and offsets.dtype == torch.int32 and longest == offsets.diff().max()
+    assert window_size[1] == 0 and offsets.dtype == torch.int32 and longest == offsets.diff().max()
     document = torch.bucketize(torch.arange(len(q)), offsets, right=True)
     mask = (document[:, None] == document).tril()
+    mask = mask if window_size[0] == -1 else mask.triu(-window_size[0])
     heads = (x.transpose(0, 1) for x in (q, k, v))
     return F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
 
@@ -99,6 +101,11 @@ def leaking_kernel(q, k, v, offsets, *_, **settings):
     return kernel_without_grouped_heads(q, k, v, offsets[[0, -1]], None, len(q), None, **settings)
 
 
+def kernel_with_a_wider_window(*arguments, scale, window_size):
+    wider = (window_size[0] + (window_size[0] >= 0), 0)
+    return kernel_without_grouped_heads(*arguments, scale=scale, window_size=wider)
+
+
 @pytest.mark.parametrize(
     ("kernel", "chosen", "message"),
     [
@@ -106,13 +113,14 @@ def leaking_kernel(q, k, v, offsets, *_, **settings):
         (kernel_without_grouped_heads, attention.VARLEN, ""),
         (lambda q, k, v: q, attention.LOOP, "does not run here"),
         (leaking_kernel, attention.LOOP, "differs"),
+        (kernel_with_a_wider_window, attention.LOOP, "differs"),
         (attention.varlen_attn, attention.LOOP, "does not run here"),
     ],
 )
 def test_the_gpu_kernel_is_checked_and_falls_back(monkeypatch, capsys, kernel, chosen, message):
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     assert (
-        attention.checked_kernel(tiny.make_model("llama").config, CPU, torch.bfloat16, [9, 1, 30]) == chosen
+        attention.checked_kernel(tiny.make_model("mistral").config, CPU, torch.bfloat16, [9, 1, 30]) == chosen
     )
     shown = capsys.readouterr().out
     assert message in shown and bool(shown) == bool(message)
@@ -122,7 +130,8 @@ def test_the_gpu_kernel_accepts_our_arguments_in_this_torch():
     with FakeTensorMode():
         q, k, v = (torch.empty(1, heads, 9, 8, dtype=torch.bfloat16) for heads in (4, 2, 2))
         documents = attention.Documents([4, 5], attention.offsets_of([4, 5]))
-        assert attention.variable_length(None, q, k, v, None, documents=documents)[0].shape == (1, 9, 4, 8)
+        output, _ = attention.variable_length(None, q, k, v, None, documents=documents, sliding_window=3)
+        assert output.shape == (1, 9, 4, 8)
 
 
 @pytest.mark.parametrize("obeys", [True, False])
@@ -165,7 +174,7 @@ def test_compiled_blocks_train_the_same_and_do_not_recompile_for_new_lengths(zoo
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma3", "qwen3_5", "mixtral"])
 @pytest.mark.parametrize("flags", ["--fp16", "--bf16 --torch_compile", "--low_memory --max_grad_norm 0"])
 def test_on_a_gpu_the_fast_path_follows_the_cpu(zoo, pairs, family, flags):
     train(

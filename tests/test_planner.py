@@ -33,6 +33,9 @@ CASES = [
     ("llama", "train_single.py", f"{LONG} --bf16"),
     ("llama", "train_single.py", f"{LONG} --low_memory"),
     ("llama", "train_single.py", f"{LONG} --lora_rank 8 --bf16 --torch_dtype bfloat16"),
+    ("gemma3", "train_single.py", LONG),
+    ("mixtral", "train_single.py", LONG),
+    ("qwen3_5_text", "train_single.py", LONG),
     ("gpt_neox", "train_tp.py", f"{LONG} --bf16"),
     ("llama", "train_tp.py", f"{SHORT} --optim adafactor"),
     ("llama", "train_pp.py", f"{LONG} --gradient_accumulation_steps 3"),
@@ -54,9 +57,14 @@ CASES = [
 @pytest.mark.parametrize(("family", "script", "flags"), CASES, ids=range(len(CASES)))
 def test_within_a_tenth_of_the_measured_peak(family, script, flags):
     sizes = {"hidden_size": 128, "num_hidden_layers": 6, "vocab_size": 3001}
+    modern = {"intermediate_size": 384, "head_dim": 32}
     sizes |= {
         "llama": {"intermediate_size": 384, "head_dim": 16},
         "gpt_neox": {"intermediate_size": 512},
+        "gemma3": modern | {"layer_types": ["sliding_attention", "full_attention"] * 3},
+        "mixtral": modern,
+        "qwen3_5_text": modern
+        | {"layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2},
     }.get(family, {})
     Path("book.txt").write_text(" ".join(tiny.sentences(600)), "utf-8")
     arguments = (basics(tiny.save(Path("model"), tiny.make_model(family, **sizes)), "book.txt"), flags)

@@ -4,12 +4,13 @@ import pytest
 import tiny
 from running import FIVE_STEPS, basics, batch, make_job, train
 
+from surefit import fast_path
 from surefit.selftest import compare, reference
 
 
-def check(folder, data, *flags, adafactor=False):
+def check(folder, data, *flags, adafactor=False, prelude=None):
     arguments = (basics(folder, data), FIVE_STEPS, *flags, "--optim adafactor" * adafactor)
-    result = train(*arguments)
+    result = train(*arguments, prelude=prelude)
     job = make_job(*arguments)
     expected = reference.train(job)
     assert max(expected.grad_norms.values()) > job.opts.max_grad_norm, "the clipping must bite"
@@ -46,13 +47,38 @@ def test_running_text_equals_the_reference(zoo, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "mixtral", "mamba"])
-def test_other_architectures_take_the_plain_path(zoo, pairs, kind):
-    assert "plain path" in check(zoo[kind], pairs, batch(2, 2)).stdout
+def test_the_plain_path(zoo, pairs):
+    assert "plain path" in check(zoo["bloom"], pairs, batch(2, 2)).stdout
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "mistral"])
-def test_relatives_of_llama_take_the_fast_path(pairs, tmp_path, kind):
-    folder = tiny.save(tmp_path / "model", tiny.make_model(kind, sliding_window=None))
-    assert "fast path" in check(folder, pairs, batch(2, 2)).stdout
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("gemma2", "--gradient_checkpointing"),
+        ("gpt_oss", ""),
+        ("granite", "--lora_rank 4 --learning_rate 1e-2 --max_grad_norm 0.01"),
+        ("qwen3_5", "--gradient_checkpointing"),
+        ("mamba", "--gradient_checkpointing"),
+    ],
+)
+def test_caps_sinks_scales_and_recurrent_layers_in_training_and_evaluation(zoo, pairs, kind, flags):
+    assert "fast path" in check(zoo[kind], pairs, batch(2, 2), flags, "--validation_file", pairs).stdout
+
+
+def on_the_plain_path():
+    fast_path.judge = lambda _: fast_path.Verdict("a test says so")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prelude", [None, on_the_plain_path])
+def test_the_router_loss_trains_and_is_logged_apart(pairs, tmp_path, prelude):
+    folder = tiny.save(tmp_path / "model", tiny.make_model("mixtral", router_aux_loss_coef=0.1))
+    check(folder, pairs, batch(2, 2), "--validation_file", pairs, prelude=prelude).expect(
+        0, "router loss is on"
+    )
+    job = make_job(basics(folder, pairs), batch(2, 2))
+    _, expected = reference.mean_losses(compare.load(folder), job.train.batch(job.sequences(1)))
+    assert (
+        compare.metrics(key="router_loss")[1] == pytest.approx(expected.item(), abs=1e-6) and expected > 0.1
+    )

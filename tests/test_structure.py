@@ -17,7 +17,9 @@ __init__ base layouts
 options
 architectures data schedule cli distributed
 kernels zero_config generation pasted
-job forward optim
+forward optim
+fast_path
+job
 models output planning
 state run tpu pipeline
 tensor_parallel zero_state checks

@@ -1,16 +1,20 @@
 """The self-test's tiny models and data, and those that only the tests need."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
+from surefit.architectures.parts import auto_class
+from surefit.selftest import tiny as shipped
 from surefit.selftest.tiny import (  # noqa: F401
     EOS,
     FAMILIES,
     VOCABULARY,
     byte_tokenizer,
-    make_model,
     pair_rows,
+    roughened,
     save,
     sentences,
     write_rows,
@@ -20,6 +24,68 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+
+
+MODERN = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 1}
+WINDOWED = MODERN | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SCALED = {
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.2,
+}
+LINEAR = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+GEMMA_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+}
+OTHERS = {  # every window is shorter than any row of `pair_rows`
+    "qwen2": WINDOWED | {"use_sliding_window": True},
+    "qwen3": WINDOWED | {"use_sliding_window": True},
+    "mistral": MODERN | {"sliding_window": 5},
+    "gemma2": WINDOWED | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5},
+    "gemma3_text": WINDOWED | {"rope_parameters": GEMMA_ROPE, "query_pre_attn_scalar": 12},
+    "exaone4": WINDOWED,
+    "smollm3": MODERN | {"no_rope_layers": [1, 0]},
+    "granite": MODERN | SCALED,
+    # As Granite 4.0 350M is: no experts and no Mamba layer, and an MLP whose gate and values are one matrix.
+    "granitemoehybrid": MODERN
+    | SCALED
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 64, "mamba_n_heads": 8},
+    "phi3": MODERN,
+    "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": MODERN | {"num_local_experts": 4, "output_router_logits": True},
+    "lfm2": MODERN | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": MODERN | LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "bloom": {},  # it has attention code of its own, and so takes the plain path
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+MULTIMODAL = {  # the language model, and the tower
+    "gemma3": ("gemma3_text", _TOWER | {"image_size": 32}),
+    "mistral3": ("mistral", _TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    ),
+}
+
+
+def make_model(kind, **changes):
+    if kind not in MULTIMODAL:
+        return shipped.make_model(kind, **copy.deepcopy(OTHERS.get(kind, {})) | changes)
+    language, tower = MULTIMODAL[kind]
+    text_config = make_model(language, **changes).config.to_dict()
+    config = AutoConfig.for_model(
+        kind, text_config=text_config, vision_config=dict(tower), mm_tokens_per_image=4
+    )
+    return roughened(auto_class(config).from_config(config))
 
 
 def piece_tokenizer(texts, spaces=True, normalizer=None):

@@ -9,6 +9,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from surefit.architectures.parts import decoder_of
+
 
 @cache
 def takes_grouped_heads(varlen_attn: Callable) -> bool:
@@ -51,7 +53,10 @@ def set_attention(model: PreTrainedModel, name: str) -> None:
     """Have every layer call the attention function that is registered under `name`."""
     layers = _older_gptj_attention(model)
     if not layers:
-        model.set_attn_implementation(name)
+        decoder = decoder_of(model)
+        decoder.set_attn_implementation(name)
+        if decoder.config._attn_implementation != name:
+            raise NotImplementedError("it has attention code of its own")
         return
     model.base_model.forward = partial(_gptj_forward, model.base_model)
     for layer in layers:

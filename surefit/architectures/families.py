@@ -1,6 +1,7 @@
-"""The four architectures that every script supports, and the named shapes."""
+"""What a config says of a model's sizes, the parts of four older architectures, and the named shapes."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -70,7 +71,6 @@ FAMILIES = {
         ("self_attn.o_proj", "mlp.down_proj"),
     ),
 }
-_LIKE_LLAMA = ("mistral", "qwen2", "qwen3")  # as far as the fast path is concerned
 
 
 def _shape(model_type: str, hidden: int, layers: int, heads: int) -> dict[str, Any]:
@@ -89,28 +89,29 @@ SHAPES = {
 
 
 def why_plain(config: "PreTrainedConfig") -> str | None:
-    """Why the fast path might be wrong for this model, or None if it is right."""
-    if not type(config).__module__.startswith("transformers."):
-        return "it brings its own code"
-    if getattr(config, "final_logit_softcapping", None):
-        return "its logits are soft-capped"
-    if getattr(config, "sliding_window", None):
-        return "its attention has a sliding window"
-    if config.model_type not in (*FAMILIES, *_LIKE_LLAMA):
-        return f"the fast path is not proven for {config.model_type}"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "its rotary scaling depends on the longest document in the batch"
-    if getattr(config, "add_cross_attention", False):
-        return "it has cross-attention"
-    return None
+    """For programs written against 0.1, which have only a config. The package asks `job.verdict`."""
+    build = import_module("surefit.architectures.weights").empty_model  # both modules stand on this one
+    skeleton = build(config, trust_remote_code=not is_native(config))  # or the config would not have loaded
+    return import_module("surefit.fast_path").judge(skeleton).reason
+
+
+def is_native(config: "PreTrainedConfig") -> bool:
+    """Whether its code is transformers' own."""
+    return type(config).__module__.startswith("transformers.")
 
 
 def family_of(config: "PreTrainedConfig") -> Family | None:
-    return None if why_plain(config) else FAMILIES.get(config.model_type)
+    is_usual = is_native(config) and not getattr(config, "add_cross_attention", False)
+    return FAMILIES.get(config.model_type) if is_usual else None
 
 
 def name_on_disk(config: "PreTrainedConfig", name: str) -> str:
     return name.replace("lm_head.", "embed_out.") if config.model_type == "gpt_neox" else name
+
+
+def layer_configs(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
+    """Sizes that differ from layer to layer, as Gemma 4's heads do, can be read only from these."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 def key_value_heads(config: "PreTrainedConfig") -> int:
@@ -122,11 +123,8 @@ def head_size(config: "PreTrainedConfig") -> int:
 
 
 def mlp_size(config: "PreTrainedConfig") -> int:
-    return (
-        getattr(config, "intermediate_size", None)
-        or getattr(config, "n_inner", None)
-        or 4 * config.hidden_size
-    )
+    size = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
+    return max(size) if isinstance(size, list) else size or 4 * config.hidden_size
 
 
 def attention_dropout(config: "PreTrainedConfig") -> float:

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from surefit.architectures.parts import beside_language
 from surefit.architectures.weights import Source, generator_for
 from surefit.options import Options
 
@@ -31,6 +32,7 @@ def add_adapter(model: PreTrainedModel, opts: Options) -> None:
         r=opts.lora_rank,
         lora_alpha=SCALING * opts.lora_rank,
         target_modules="all-linear",
+        exclude_modules=sorted({name.rpartition(".")[0] for name in beside_language(model)}) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     get_peft_model(model, config)

@@ -5,7 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -18,6 +21,18 @@ from surefit.architectures.families import SHAPES
 from surefit.base.errors import UserError, first_line
 
 
+def access_fix(error: BaseException | None, name: str) -> str | None:
+    """If the Hub refused. transformers wraps its error in one of its own."""
+    login = "log in with `hf auth login`, or set HF_TOKEN"
+    if isinstance(error, GatedRepoError):
+        return f"it is gated: accept its terms at https://huggingface.co/{name}, then {login}"
+    if isinstance(error, RepositoryNotFoundError):  # the Hub does not say which
+        return (
+            f"check the name; if the model is private or gated, get access or accept its terms, then {login}"
+        )
+    return error and access_fix(error.__cause__, name)  # type: ignore[return-value]
+
+
 @contextmanager
 def loading(what: str, name: str, fix: str) -> Iterator[None]:
     if name.startswith(("/", ".")) and not os.path.exists(name):
@@ -27,7 +42,16 @@ def loading(what: str, name: str, fix: str) -> Iterator[None]:
     except Exception as error:  # the Hub, JSON, tokenizers and the config classes each raise their own kinds
         if "trust_remote_code" in str(error):
             fix = "read the model's code, and pass --trust_remote_code if you trust it"
-        raise UserError(f"cannot load the {what} of {name}: {first_line(error)}", fix) from error
+        message = f"cannot load the {what} of {name}: {first_line(error)}"
+        raise UserError(message, access_fix(error, name) or fix) from error
+
+
+def local_file(name: str, file: str, revision: str | None = None) -> Path | None:
+    """In a folder, or in the Hub's cache."""
+    if os.path.isdir(name):
+        return Path(name, file) if Path(name, file).is_file() else None
+    cached = try_to_load_from_cache(name, file, revision=revision)
+    return Path(cached) if isinstance(cached, str) else None
 
 
 def load_config(name: str, trust_remote_code: bool, revision: str | None = None) -> PreTrainedConfig:
@@ -35,7 +59,9 @@ def load_config(name: str, trust_remote_code: bool, revision: str | None = None)
         return AutoConfig.for_model(**SHAPES[name])
     fix = "give a Hub name, or a folder that holds a config.json"
     with loading("config", name, f"check that it has the revision {revision}" if revision else fix):
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        config.get_text_config()  # which some configs cannot name
+    return config
 
 
 def load_tokenizer(
@@ -52,6 +78,12 @@ def load_tokenizer(
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
         raise UserError(f"{Path(name)} holds no tokenizer files", fix)
     return tokenizer
+
+
+def state_of(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
+    """What a script may change in it."""
+    settings = (tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.model_max_length)
+    return [len(tokenizer), tokenizer.padding_side, *copy.deepcopy(settings)]
 
 
 def require_end_token(tokenizer: PreTrainedTokenizerBase) -> None:

@@ -12,26 +12,30 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from surefit.architectures.families import name_on_disk
+from surefit.architectures.conversion import Conversion
+from surefit.architectures.parts import auto_class, freeze_beside_language
+from surefit.architectures.pretrained import access_fix
 from surefit.base import storage
 from surefit.base.errors import UserError, first_line
 
 Source = Callable[[str], torch.Tensor]  # from a parameter's name to its whole value, in Hugging Face's layout
+_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            model = auto_class(config).from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
             )
-    except ValueError as error:
+        return freeze_beside_language(model)
+    except Exception as error:  # each architecture objects in its own way
         raise UserError(
             "no causal language model can be built from this "
             f"{config.model_type} config: {first_line(error)}",
-            "use a decoder such as GPT-2, GPT-J, GPT-NeoX or Llama",
+            "use a decoder such as Llama, Qwen or Gemma; a new one may need a newer transformers",
         ) from None
 
 
@@ -48,14 +52,18 @@ class TensorFiles:
     def __init__(self, paths: list[Path]) -> None:
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}  # as safetensors names them
         self._legacy = lru_cache(maxsize=1)(_legacy)  # the oldest kind of .bin can only be read whole
         for path in paths:
             try:
                 if path.suffix == ".bin":
-                    shapes = {name: tuple(tensor.shape) for name, tensor in self._legacy(path).items()}
+                    tensors = self._legacy(path).items()
+                    shapes = {name: tuple(tensor.shape) for name, tensor in tensors}
+                    self.dtypes |= {name: _DTYPES.get(t.dtype, str(t.dtype)) for name, t in tensors}
                 else:
                     with safe_open(path, "pt") as file:
                         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                        self.dtypes |= {name: file.get_slice(name).get_dtype() for name in shapes}
             except Exception as error:  # safetensors, zip and unpickling errors share no base
                 fix = "download it again; in a Git clone, run `git lfs pull`"
                 raise UserError(
@@ -71,18 +79,9 @@ class TensorFiles:
             return file.get_tensor(name)
 
     def key_for(self, model: PreTrainedModel, name: str) -> str | None:
-        """Older files lack the base model's prefix, and a tied weight may stand under either of its names."""
-        names = [name, *(other for other, first in model.all_tied_weights_keys.items() if first == name)]
-        spellings = [
-            spelling
-            for each in names
-            for spelling in (
-                name_on_disk(model.config, each),
-                each,
-                each.removeprefix(f"{model.base_model_prefix}."),
-            )
-        ]
-        return next((spelling for spelling in spellings if spelling in self.shapes), None)
+        """Where a weight stands, if it is stored as one tensor."""
+        conversion = Conversion(model, self.shapes)
+        return conversion.key_of(conversion.holder(name))
 
 
 def _legacy(path: Path) -> dict[str, torch.Tensor]:
@@ -98,13 +97,12 @@ def pretrained_files(name: str, download: bool = True, revision: str | None = No
             return Path(name, file) if Path(name, file).is_file() else None
         try:
             return Path(hf_hub_download(name, file, revision=revision, local_files_only=not download))
-        except EntryNotFoundError:
-            return None
-        except OSError as error:
+        except (OSError, EntryNotFoundError) as error:
+            if isinstance(error, EntryNotFoundError) and not access_fix(error, name):
+                return None
             message = f"cannot download {file} of {name}: {first_line(error)}"
-            raise UserError(
-                message, "check the network, the disk and your access", "missing-weights"
-            ) from None
+            fix = access_fix(error, name) or "check the network, the disk and your access"
+            raise UserError(message, fix, "missing-weights") from None
 
     for whole in ("model.safetensors", "pytorch_model.bin"):
         if path := find(whole):
@@ -130,17 +128,27 @@ def require_files(name: str, revision: str | None = None) -> TensorFiles:
 def starting_weights(
     model: PreTrainedModel, name: str | None, seed: int, revision: str | None = None
 ) -> Source:
-    """For the four families: the pretrained weights, or random ones that are the same in every layout."""
-    files = require_files(name, revision) if name else None
-    shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
+    """The pretrained weights; or for the four families, random ones that are the same in every layout."""
+    files = require_files(name, revision) if name else TensorFiles([])
+    conversion = Conversion(model, files.shapes)
+    shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
 
     def source(key: str) -> torch.Tensor:
         key = model.all_tied_weights_keys.get(key, key)
-        if files and (on_disk := files.key_for(model, key)) and files.shapes[on_disk] == shapes[key]:
-            return files[on_disk]
-        return _random(model.config, key, shapes[key], seed)  # only if `missing-weights` was ignored
+        if (holder := conversion.holder(key)) and conversion.shapes[holder] == shapes[key]:
+            return conversion.read(holder, files.__getitem__)
+        return _random(model.config.get_text_config(), key, shapes[key], seed)
 
     return source
+
+
+def has_own_head(model: PreTrainedModel, files: TensorFiles) -> bool:
+    """Whether the files hold different values for two weights that the config ties."""
+    conversion = Conversion(model, files.shapes)
+    pairs = [pair for pair in model.all_tied_weights_keys.items() if set(pair) <= conversion.shapes.keys()]
+    return any(
+        not torch.equal(*(conversion.read(name, files.__getitem__) for name in pair)) for pair in pairs
+    )
 
 
 def generator_for(name: str, seed: int) -> torch.Generator:
@@ -149,9 +157,9 @@ def generator_for(name: str, seed: int) -> torch.Generator:
 
 def _random(config: PreTrainedConfig, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     """transformers' initialisation, seeded by name, so that each tensor can be made alone."""
-    if len(shape) == 1:
+    if len(shape) <= 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    std = config.initializer_range
+    std = getattr(config, "initializer_range", None) or 0.02
     if name.endswith("c_proj.weight"):  # GPT-2 scales down what it adds to the residual stream
         std /= math.sqrt(2 * config.num_hidden_layers)
     return torch.empty(shape, dtype=torch.float32).normal_(0, std, generator=generator_for(name, seed))

@@ -23,6 +23,8 @@ BEFORE_LOADING: dict[str, Check] = {  # each takes the Job
     "round-trip": tokenizer.round_trip,
     "unknown-tokens": tokenizer.unknown_tokens,
     "tokenizer-mismatch": model.other_vocabulary,
+    "architecture": model.architecture,
+    "quantized-model": model.quantized_model,
     "missing-weights": model.missing_weights,
     "untrained-tokens": model.untrained_tokens,
     "context-length": settings.context_length,
@@ -42,7 +44,7 @@ AFTER_LOADING: dict[str, Check] = {  # each takes a Probe of the loaded model
     "tokenizer-mismatch": probe.tokenizer_mismatch,
 }
 # Ignoring these errors would destroy another run, or leave nothing that can run.
-BINDING = ("output-dir", "truncation", "parallel-layout")
+BINDING = ("output-dir", "truncation", "parallel-layout", "quantized-model")
 
 
 @dataclass

@@ -83,6 +83,9 @@ class Diagnosis:
         say(f"{script}: {opts.model_name_or_path or opts.config_name} ({job.config.model_type})", "bold")
         if job.zero:
             say(job.zero.describe())
+        if not opts.layout.on_jax:
+            reason = job.verdict.reason
+            say(f"plain path, because {reason}" if reason else "fast path, as a tiny twin has proved")
         say(display.summary(job))
         say(display.lengths(job))
         display.show_first_batch(job)

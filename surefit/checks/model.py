@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
 
 from surefit import models
-from surefit.architectures import pretrained
-from surefit.architectures.families import family_of
+from surefit.architectures import pretrained, quantized
+from surefit.architectures.conversion import Conversion
 from surefit.architectures.weights import TensorFiles, pretrained_files, require_files
 from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
@@ -34,18 +35,31 @@ def _files(job: Job) -> TensorFiles:
     raise Skip(NOT_DOWNLOADED)
 
 
+def architecture(job: Job) -> Iterator[Finding]:
+    if flaw := job.verdict.flaw:
+        message = f"this {job.config.model_type} cannot learn to predict the next token: {flaw}"
+        yield Finding("architecture", "error", message, "use a decoder such as Llama, Qwen or Gemma")
+
+
+def quantized_model(job: Job) -> Iterator[Finding]:
+    name = job.opts.model_name_or_path
+    if name and job.quantization:
+        method = quantized.dequantizing(name, job.quantization)["quant_method"]
+        message = f"{name} is quantized ({method}): it is dequantized as it loads, and so is the export"
+        yield Finding("quantized-model", "note", message)
+    elif name:
+        with suppress(UserError):  # `missing-weights` tells of it
+            if key := quantized.undeclared(files := _files(job)):
+                cause = f"its config does not say how: it stores {key} as {files.dtypes[key]}"
+                yield quantized.refusal(name, cause).finding()
+
+
 def missing_weights(job: Job) -> Iterator[Finding]:
-    files, model = _files(job), job.skeleton
-    if not family_of(job.config):  # transformers maps its names, and reports gaps when it loads
+    files = _files(job)
+    if not models.is_read_by_tensor(job):  # transformers reports gaps when it loads
         if not can_probe(job):
-            raise Skip("the trainer checks this architecture's weights as it loads them")
-        return
-    missing = [
-        name
-        for name, parameter in model.named_parameters()
-        if files.shapes.get(files.key_for(model, name) or "") != parameter.shape
-    ]
-    if missing:
+            raise Skip("the trainer checks this model's weights as it loads them")
+    elif not quantized.undeclared(files) and (missing := Conversion(job.skeleton, files.shapes).missing()):
         yield models.missing_weights(job.opts.model_name_or_path or "", missing).finding()
 
 
@@ -118,7 +132,8 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
         # Never seen as input, a row decays towards zero. Tied to the head, it gets the same push as every
         # other unseen token, and they bunch together. Resizing fills new rows with the mean.
         others = torch.cat([rows[[j for j in unused if j != i]].float(), typical.mean(0, keepdim=True)])
-        return bool(min(rows[i].float().norm(), (others - rows[i].float()).norm(dim=1).min()) < 0.1 * scale)
+        # SmolLM2's untrained markers lie within 0.03 of the others, and Granite 4's trained ones from 0.06.
+        return bool(min(rows[i].float().norm(), (others - rows[i].float()).norm(dim=1).min()) < 0.05 * scale)
 
     if names := [
         added[i].content for i in used if i != getattr(job.sizes, "eos_token_id", None) and is_untrained(i)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
+from surefit.architectures.parts import auto_class
 from surefit.architectures.twins import make_twin
 from surefit.base import machine, processes, shipped, storage
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
@@ -40,7 +41,7 @@ def rehearse(job: Job) -> Iterator[Finding]:
             try:
                 arguments = [script, *as_arguments(flags | {"max_steps": steps})]
                 processes.run(arguments, scratch, env, cwd=Path.cwd(), patient=True)
-                _check_output(scratch / "run", steps, opts.trust_remote_code)
+                _check_output(scratch / "run", steps, job)
             except TimedOut as timeout:
                 message = f"on a tiny twin of the model, {script} was not rehearsed to its end: {timeout}"
                 yield Finding(
@@ -89,14 +90,14 @@ def _flags(job: Job, scratch: Path) -> dict[str, Any]:
     return flags
 
 
-def _check_output(output: Path, steps: int, trust_remote_code: bool) -> None:
+def _check_output(output: Path, steps: int, job: Job) -> None:
     if steps not in folder.checkpoints(output):
         raise Failed("it ends without a checkpoint; fix: keep `if run.should_save: run.save()` in the loop")
     if storage.read_json(output / folder.RUN).get("finished") != steps:
         raise Failed("it ends without exporting the model; fix: call run.finish() after the loop")
     try:
-        _, report = AutoModelForCausalLM.from_pretrained(
-            output, output_loading_info=True, trust_remote_code=trust_remote_code
+        _, report = auto_class(job.config).from_pretrained(
+            output, output_loading_info=True, trust_remote_code=job.opts.trust_remote_code
         )
     except Exception as error:  # safetensors, JSON and the model each raise their own kinds
         raise Failed(f"transformers cannot load its export: {first_line(error)}") from None

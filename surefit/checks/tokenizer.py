@@ -5,6 +5,9 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from tokenizers import Tokenizer
+
 from surefit.architectures import pretrained
 from surefit.base.errors import Finding, Severity, Skip
 from surefit.checks.data import flaws
@@ -13,7 +16,14 @@ from surefit.job import Job
 
 def vocab_mismatch(job: Job) -> Iterator[Finding]:
     rows = job.sizes.vocab_size
-    if beyond := sorted((i, token) for token, i in job.tokenizer.get_vocab().items() if i >= rows):
+    tokenizer = job.tokenizer
+    # An added token does no harm until something uses it. Gemma 3 has one beyond its embedding, for images.
+    roles = {tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+    used = {*roles, *(i for split in job.splits for i in np.flatnonzero(split.cache.counts[rows:]) + rows)}
+    idle = tokenizer.added_tokens_decoder.keys() - used
+    if beyond := sorted(
+        (i, token) for token, i in tokenizer.get_vocab().items() if i >= rows and i not in idle
+    ):
         yield Finding(
             "vocab-mismatch",
             "error",
@@ -87,6 +97,34 @@ def round_trip(job: Job) -> Iterator[Finding]:
         message = f"{len(lost)} of {len(samples)} sampled texts do not survive tokenizing: {lost[0]}"
         yield Finding(
             "round-trip", severity, message, "use a model whose tokenizer keeps this text, or clean it"
+        )
+    yield from _overridden_rules(job, samples)
+
+
+def _overridden_rules(job: Job, samples: list[tuple[int, int, str]]) -> Iterator[Finding]:
+    """Some tokenizer classes rebuild their rules. Most serving tools read tokenizer.json as it is."""
+    opts = job.opts
+    name = opts.tokenizer_name or opts.model_name_or_path or opts.config_name or ""
+    if not (path := pretrained.local_file(name, "tokenizer.json", opts.revision_of(name))):
+        return
+    as_filed, texts = Tokenizer.from_file(str(path)), [text for *_, text in samples]
+    as_filed.no_truncation()
+    as_filed.no_padding()
+    theirs = (each.ids for each in as_filed.encode_batch(texts, add_special_tokens=False))
+    pairs = zip(samples, job.template.encode(texts), theirs, strict=True)
+    if differing := [(sample, ours, other) for sample, ours, other in pairs if ours != other]:
+        (file, line, _), ours, other = differing[0]
+        at = len(os.path.commonprefix([ours, other]))
+        pieces = [[job.template.decode([i]) for i in ids[at : at + 3]] for ids in (ours, other)]
+        yield Finding(
+            "round-trip",
+            "warning" if len(differing) >= 0.05 * len(samples) else "note",
+            f"{type(job.tokenizer).__name__} overrides its tokenizer.json, and cuts {len(differing)} of "
+            f"{len(samples)} sampled texts otherwise: {pieces[0]}, not {pieces[1]} "
+            f"({job.train.cache.where(file, line)}); training follows the class, "
+            "and a server may follow the file",
+            "to follow the file, pass --tokenizer_name with a folder that holds only the tokenizer's files, "
+            'and has "tokenizer_class": "PreTrainedTokenizerFast" in its tokenizer_config.json',
         )
 
 

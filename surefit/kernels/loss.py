@@ -3,7 +3,7 @@
 Each chunk's gradient is formed while its logits exist, so they are neither kept nor computed twice.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,26 +15,43 @@ CHUNK = 512  # tokens
 TILE = 4096  # rows of the head's gradient that are formed at once
 
 
-def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor) -> torch.Tensor:
+class Finish(NamedTuple):
+    """What a model does to its head's output: it scales it, and may then cap it softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+
+
+BARE = Finish()
+
+
+def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Finish = BARE) -> torch.Tensor:
     """The summed loss of `targets` [n] given `hidden` [n, width]. The head may be sharded by vocabulary."""
     device = hidden.device.type
     weight = shard_of(head.weight)
     bias = None if head.bias is None else shard_of(head.bias).local
+    if finish.scale != 1:  # here, where there are fewer numbers to multiply
+        hidden, bias = hidden * finish.scale, None if bias is None else bias * finish.scale
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.local.dtype
     with torch.autocast(device, enabled=False):
-        settings = (targets - weight.start, dtype, weight.group, torch.is_grad_enabled())
+        settings = (targets - weight.start, dtype, weight.group, torch.is_grad_enabled(), finish.cap)
         return _HeadLoss.apply(hidden, weight.local, bias, settings)
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, settings: tuple) -> torch.Tensor:
-        targets, dtype, group, training = settings
+        targets, dtype, group, training, cap = settings
         ctx.gradients = d_hidden, d_weight, d_bias = [
             torch.zeros_like(x, dtype=torch.float32) if training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        weight = weight if dtype == torch.float32 else _centred(weight, dtype, group)
+        # Unlike softmax, a cap minds what all logits share.
+        weight = weight.to(dtype) if dtype == torch.float32 or cap else _centred(weight, dtype, group)
         bias = None if bias is None else bias.to(dtype)
         # The loss scale is not known yet, so a constant lifts small probabilities into float16's range.
         ctx.lift = 64 if dtype == torch.float16 else 1
@@ -43,7 +60,13 @@ class _HeadLoss(torch.autograd.Function):
             rows = slice(start, start + CHUNK)
             chunk = hidden[rows].to(dtype)
             logits = product(chunk, weight, bias).float()
+            if cap:
+                slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+                logits *= cap
             loss += _to_gradient(logits, targets[rows], group)
+            if cap:
+                logits *= slope
+                del slope
             if ctx.lift != 1:
                 logits *= ctx.lift
             if d_bias is not None:

@@ -20,15 +20,21 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def head_losses(
-    hidden_states: Sequence[Tensor], heads: Sequence[torch.nn.Module], targets: Tensor, formula: Formula
+    hidden_states: Sequence[Tensor],
+    heads: Sequence[torch.nn.Module],
+    targets: Tensor,
+    formula: Formula,
+    finishes: Sequence[loss.Finish] = (),
 ) -> Tensor:
     """Each model has its hidden states [tokens, width] and its head. The first is the one that trains."""
     device = targets.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     projections = [_projection(head, dtype) for head in heads]
+    finishes = finishes or [loss.BARE] * len(heads)
 
     def of_chunk(targets: Tensor, *chunks: Tensor) -> Tensor:
-        own, *others = (project(chunk) for project, chunk in zip(projections, chunks, strict=True))
+        parts = zip(finishes, projections, chunks, strict=True)
+        own, *others = (finish(project(chunk)) for finish, project, chunk in parts)
         with torch.autocast(device, enabled=False):
             return formula(own, targets, *others)
 

@@ -3,25 +3,27 @@
 import copy
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from surefit.architectures import pretrained
-from surefit.architectures.families import family_of, name_on_disk
-from surefit.architectures.weights import TensorFiles, empty_model
+from surefit.architectures.conversion import Conversion, as_stored
+from surefit.architectures.conversion import Shapes as Shapes
+from surefit.architectures.conversion import Tensors as Tensors
+from surefit.architectures.weights import TensorFiles, empty_model, pretrained_files
 from surefit.base import storage
 from surefit.base.errors import UserError, first_line
 from surefit.base.ranks import Ranks
 from surefit.job import Job
+from surefit.output import description
 
-Tensors = Iterable[tuple[str, torch.Tensor]]
-Shapes = Mapping[str, Sequence[int]]
 _SET_BY_LOADING = ("dtype", "architectures", "transformers_version")
 SHARD_BYTES = 1 << 29  # what a writer holds in host memory, beyond one tensor
 
@@ -159,36 +161,62 @@ def skeleton_of(job: Job, config: PreTrainedConfig) -> PreTrainedModel:
 def write_model(
     folder: Path, job: Job, weights: Tensors, writes: bool, config: PreTrainedConfig | None = None
 ) -> None:
-    """Weights in `--torch_dtype`, checked against the architecture, with config and tokenizer."""
+    """The starting folder with these weights in `--torch_dtype`, checked against the architecture."""
     config = config or job.config
-    dtype, skeleton = getattr(torch, job.export_dtype), skeleton_of(job, config)
-    weights = ((name, tensor.to(dtype) if tensor.is_floating_point() else tensor) for name, tensor in weights)
+    skeleton, source = skeleton_of(job, config), _starting_weights(job)
+    stored = Conversion(skeleton, source.shapes)
+    exact = skeleton._keep_in_fp32_modules_strict or ()
 
-    def verify(shapes: Shapes) -> None:
-        if gap := first_gap(skeleton, shapes):
+    def rounded(tensors: Tensors) -> Tensors:
+        for name, tensor in tensors:
+            dtype = (
+                torch.float32
+                if any(re.search(each, name) for each in exact)
+                else getattr(torch, job.export_dtype)
+            )
+            yield name, tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def verify() -> None:
+        if gap := _gap_on_disk(skeleton, TensorFiles(sorted(folder.glob("model*.safetensors"))).shapes):
             fix = "the checkpoints are intact; check any edit to how the model is wrapped"
             raise UserError(f"the export is not whole: {gap}", fix)
 
-    def save_with_transformers(whole: dict[str, torch.Tensor]) -> None:
-        verify({name: tuple(tensor.shape) for name, tensor in whole.items()})
-        model = empty_model(config, job.opts.trust_remote_code)
-        model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, state_dict=whole)
-
-    if family_of(config):
-        named = ((name_on_disk(config, name), tensor) for name, tensor in weights)
-        write_shards(folder, "model", named, job.ranks, writes)
-        on_disk(job.ranks, lambda: verify(TensorFiles(sorted(folder.glob("model*.safetensors"))).shapes))
-    else:  # only transformers knows how other architectures are laid out on disk, and it needs them whole
-        whole = {name: tensor.detach().cpu() for name, tensor in weights if writes}
-        on_disk(job.ranks, lambda: save_with_transformers(whole))
+    # What transformers does not load, such as layers that draft tokens, is there for the servers that do.
+    unused = [
+        key for key in stored.unused if config is job.config and not _is_computed(key, source.shapes[key])
+    ]
+    carried = ((key, source[key]) for key in unused if job.ranks.first or job.opts.layout.splits != "layers")
+    tensors = chain(
+        as_stored(skeleton, rounded(weights), stored.rules if source.shapes else None), rounded(carried)
+    )
+    write_shards(folder, "model", tensors, job.ranks, writes)
+    on_disk(job.ranks, verify)
     on_disk(job.ranks, lambda: write_description(folder, job, job.export_dtype, config))
+
+
+def _starting_weights(job: Job) -> TensorFiles:
+    """None of them, if they are quantized or gone. All ranks give the same answer, as they write in step."""
+    name, files = job.opts.model_name_or_path, None
+    with suppress(UserError):
+        files = (
+            pretrained_files(name, False, job.opts.model_revision) if name and not job.quantization else None
+        )
+    return files if all(job.ranks.gather(files is not None)) and files else TensorFiles([])
+
+
+def _is_computed(key: str, shape: Sequence[int]) -> bool:
+    """Causal masks and rotary tables, which older releases stored."""
+    return key.endswith(("inv_freq", "masked_bias", "position_ids")) or (len(shape) == 4 and shape[0] == 1)
+
+
+def _gap_on_disk(skeleton: PreTrainedModel, shapes: Shapes) -> str | None:
+    return first_gap(skeleton, Conversion(skeleton, shapes).shapes)
 
 
 def first_gap(skeleton: PreTrainedModel, shapes: Shapes) -> str | None:
     """Why transformers could not fill this model from tensors of these names and shapes."""
     for name, parameter in skeleton.named_parameters():
-        found = shapes.get(name, shapes.get(name_on_disk(skeleton.config, name)))
+        found = shapes.get(skeleton.all_tied_weights_keys.get(name, name))
         if found is None:
             return f"the config asks for {name}, which the model lacks"
         if tuple(found) != parameter.shape:
@@ -197,33 +225,5 @@ def first_gap(skeleton: PreTrainedModel, shapes: Shapes) -> str | None:
 
 
 def write_description(folder: Path, job: Job, dtype: str, config: PreTrainedConfig | None = None) -> None:
-    """Config, generation config and tokenizer, set for serving and not for training."""
-    tokenizer = job.serving.saved_tokenizer() if job.serving is job.template else job.tokenizer
-    tokenizer.save_pretrained(folder)
-    config = copy.deepcopy(config or job.config)
-    config.architectures, config.dtype = [type(job.skeleton).__name__], dtype
-    text_config = config.get_text_config()
-    text_config.use_cache, text_config.eos_token_id = True, tokenizer.eos_token_id
-    if not job.opts.model_name_or_path:
-        text_config.bos_token_id = tokenizer.bos_token_id
-    config.save_pretrained(folder)
-    _generation_config(job).save_pretrained(folder)
-
-
-def _generation_config(job: Job) -> GenerationConfig:
-    tokenizer = job.tokenizer
-    inherited = pretrained.load_generation_config(job.opts.model_name_or_path, job.opts.model_revision)
-    own_stops = [i for i in pretrained.as_list(inherited.eos_token_id) if i in tokenizer.added_tokens_decoder]
-    stops = list(dict.fromkeys(job.template.stop_ids + own_stops))
-    settings = {
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": stops if len(stops) > 1 else stops[0],
-        "pad_token_id": stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-        "use_cache": True,
-    }
-    try:
-        inherited.update(**settings)
-        inherited.validate(strict=True)
-        return inherited
-    except ValueError:  # such as a temperature without sampling, which transformers refuses to save
-        return GenerationConfig(**settings)
+    """All but the weights, set for serving and not for training."""
+    description.write(folder, job, dtype, config or job.config)

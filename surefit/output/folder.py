@@ -11,6 +11,7 @@ from typing import IO, Any
 from surefit.base import cluster, console, machine, source, storage
 from surefit.base.errors import Finding, UserError
 from surefit.job import Job
+from surefit.output.description import OF_THE_TOKENIZER, matches
 from surefit.output.identity import differences, identity
 
 FORMAT = 1  # of checkpoints and of run.json
@@ -39,6 +40,11 @@ def read_record(folder: Path) -> dict[str, Any]:
     """run.json, if a run of ours wrote it."""
     record = storage.read_json(folder / RUN)
     return record if "identity" in record else {}
+
+
+def is_of_a_model(name: str) -> bool:
+    """Whether a file of this name decides how the export loads."""
+    return bool(_WOULD_CLASH.fullmatch(name)) or matches(name, OF_THE_TOKENIZER)
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:

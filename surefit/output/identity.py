@@ -1,10 +1,16 @@
 """What makes two runs the same run."""
 
+import copy
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+
+from surefit.architectures.parts import is_multimodal
 from surefit.base import storage
 from surefit.base.flags import flags_of
 from surefit.job import Job
@@ -29,13 +35,29 @@ def _fingerprint(model: str | None) -> str | None:
     return storage.hash_value(samples)
 
 
+@cache
+def released_skeleton(job: Job) -> PreTrainedModel:
+    """The model as release 0.1 built it from the config alone, which is what its runs are known by."""
+    config = job.declared_config
+    is_untied = getattr(config, "tie_word_embeddings", None) != getattr(
+        job.config, "tie_word_embeddings", None
+    )
+    had_a_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not (had_a_class and (is_untied or is_multimodal(config))):
+        return job.skeleton
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=job.opts.trust_remote_code
+        )
+
+
 def identity(job: Job) -> dict[str, dict[str, Any]]:
     """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
     opts, parts = job.opts, job.train.cache.manifest["parts"]
     model = _fingerprint(opts.model_name_or_path)
     if opts.model_revision not in (None, "main"):
         model = f"{model}@{opts.model_revision}"
-    shapes = [(name, tuple(parameter.shape)) for name, parameter in job.skeleton.named_parameters()]
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in released_skeleton(job).named_parameters()]
     columns = [opts.text_column, opts.prompt_column, opts.response_column]
     fixed = {
         "data": parts["data"],

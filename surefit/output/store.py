@@ -10,7 +10,7 @@ from surefit.base import storage
 from surefit.base.errors import UserError
 from surefit.base.libraries import versions
 from surefit.job import Job
-from surefit.output import folder
+from surefit.output import description, folder
 from surefit.output.export import on_disk
 from surefit.output.identity import identity, vocabulary_hash
 
@@ -34,6 +34,7 @@ class Store:
             self.folder.mkdir(parents=True, exist_ok=True)
             cleanup.enter_context(folder.lock(self.folder))
             folder.check_claim(self.job)  # again: another run may have come and gone since the preflight
+            description.files_for(self.job, self.job.export_dtype, self.job.config)  # or fail now
             inherited, checkpoint = folder.prepare(self.job)
             wandb_id = inherited["wandb_id"] or (checkpoint and checkpoint.manifest["wandb_id"])
             source = self.job.opts.source
@@ -84,17 +85,22 @@ class Store:
         """Only when all of it is in place does run.json call the run finished."""
 
         def commit(partial: Path, _: None) -> None:
+            # A README or a licence that is there already may be the user's own.
+            kept = {path.name for path in self.folder.iterdir() if not folder.is_of_a_model(path.name)}
+            for name in kept & {path.name for path in partial.iterdir()}:
+                storage.remove(partial / name)
             names = sorted(path.name for path in partial.iterdir())
             for path in partial.rglob("*"):
                 storage.sync(path)
-            stale = self.record["exported"]
-            self._update_record(exported=sorted({*stale, *names}))
+            earlier = set(self.record["exported"])
+            stale = earlier - kept
+            self._update_record(exported=sorted({*earlier, *names}))
             # Without its config, a folder that holds parts of two exports cannot be taken for a model.
             for name in sorted(stale, key=lambda name: name != "config.json"):
                 storage.remove(self.folder / Path(name).name)
             for name in sorted(names, key=lambda name: name == "config.json"):
                 storage.commit(partial / name, self.folder / name)
             partial.rmdir()
-            self._update_record(exported=names, finished=self.job.steps)
+            self._update_record(exported=sorted({*names, *(earlier & kept)}), finished=self.job.steps)
 
         self._write("export", write, commit)

@@ -1,9 +1,23 @@
 """The bytes that autograd keeps for one transformer block, counted from its shapes."""
 
+from functools import cache
 from typing import NamedTuple
 
-from surefit.architectures.families import attention_dropout, head_size, key_value_heads, mlp_size, why_plain
+import torch
+from transformers import PreTrainedConfig
+
+from surefit.architectures import routers
+from surefit.architectures.families import (
+    attention_dropout,
+    head_size,
+    key_value_heads,
+    layer_configs,
+    mlp_size,
+)
+from surefit.architectures.parts import blocks_of, fused_experts, recurrent_layers
+from surefit.base.errors import Skip, first_line
 from surefit.job import Job
+from surefit.kernels.savings import is_gated_mlp
 
 
 class Sizes(NamedTuple):
@@ -36,17 +50,67 @@ def _is_like_llama(job: Job) -> bool:
 def per_norm(job: Job, tokens: int) -> float:
     size = sizes_of(job)
     # A norm keeps its input. On the plain path, RMSNorm's Python keeps the normalised values too.
-    each = size.residual + (4 if why_plain(job.config) else 0)
+    each = size.residual + (4 if job.verdict.reason else 0)
     return tokens * job.sizes.hidden_size * each
 
 
 def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
-    """`split` is the number of ranks among which heads and MLP are divided."""
-    config, size, kind = job.training_config().get_text_config(), sizes_of(job), job.config.model_type
+    """The mean over the blocks. `split` is the number of ranks among which heads and MLP are divided."""
+    configs = layer_configs(job.training_config().get_text_config())
+    blocks = list(blocks_of(job.skeleton)) or [torch.nn.Module()]
+    pairs = zip(blocks, configs if len(configs) == len(blocks) else configs[:1] * len(blocks), strict=True)
+    return sum(_of_block(job, *pair, tokens, split, accelerator) for pair in pairs) / len(blocks)
+
+
+def _units(block: torch.nn.Module, config: PreTrainedConfig) -> tuple[int, int]:
+    """The MLP units that a token passes: the dense ones, and those of its experts."""
+    experts = fused_experts(block)
+    down = [module.get_parameter("down_proj") for module in experts if hasattr(module, "down_proj")]
+    routed = sum(weight[0].numel() // config.hidden_size for weight in down) * routers.experts_per_token(
+        config
+    )
+    names = ("mlp.down_proj", "expert.down_proj", "experts.down_proj", "mlp.output_linear", "feed_forward.w2")
+    linear = (pair for pair in block.named_modules() if isinstance(pair[1], torch.nn.Linear))
+    dense = sum(module.in_features for name, module in linear if name.endswith(names))
+    return dense or (0 if routed else mlp_size(config)), routed
+
+
+@cache
+def _kept_by(layer: torch.nn.Module, width: int, length: int) -> float:
+    """Bytes per token, in float32. Such layers have little in common, so this runs one on no storage."""
+    kept: dict[int, torch.UntypedStorage] = {}
+    weights = {parameter.untyped_storage()._cdata for parameter in layer.parameters()}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+        return tensor
+
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            layer(torch.empty(1, length, width, device="meta", requires_grad=True))
+    except Exception as error:  # it may need more arguments, or real numbers
+        raise Skip(f"the planner cannot follow {type(layer).__name__}: {first_line(error)}") from None
+    return sum(storage.nbytes() for key, storage in kept.items() if key not in weights) / length
+
+
+def _recurrent(job: Job) -> float:
+    """Bytes per token for one such layer, at the data's usual length."""
+    length = min(256, int(job.train.lengths.mean()) + 1)
+    return _kept_by(recurrent_layers(blocks_of(job.skeleton))[0], job.sizes.hidden_size, length)
+
+
+def _of_block(
+    job: Job, block: torch.nn.Module, config: PreTrainedConfig, tokens: int, split: int, accelerator: bool
+) -> float:
+    size, kind, is_plain = sizes_of(job), job.config.model_type, bool(job.verdict.reason)
     width, number = config.hidden_size, size.arithmetic
-    queries = config.num_attention_heads * head_size(config) / split
-    keys = key_value_heads(config) * head_size(config) / split
-    mlp = mlp_size(config) / split * (getattr(config, "num_experts_per_tok", None) or 1)
+    parts = dict(block.named_modules())
+    recurrent = recurrent_layers(block)
+    attends = not recurrent or any(name.endswith("k_proj") for name in parts)
+    queries = config.num_attention_heads * head_size(config) / split if attends else 0
+    keys = key_value_heads(config) * head_size(config) / split if attends else 0
+    dense, routed = _units(block, config)
+    mlp = dense / split
 
     # A projection keeps its input. Projections share one copy, unless each casts the input for itself.
     projections, normed = {"gpt_neox": (2, 2), "gpt2": (2, 2), "gptj": (4, 1)}.get(kind, (5, 2))
@@ -61,11 +125,16 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
         + mlp
     )
     norm_inputs = 1 if kind == "gptj" or getattr(config, "use_parallel_residual", False) else 2
+    norm_inputs += 2 * ("pre_feedforward_layernorm" in parts)  # Gemma norms each layer's output too
 
     # GPT-NeoX's values are a view that keeps the fused projection alive beside the rotated queries and keys.
     attention = 2 * queries + 2 * keys + (2 * queries if kind == "gpt_neox" else 0)
     attention += keys * (kind == "gpt2" and number == 4)  # likewise GPT-2's, beside the shifted keys
-    inner = attention + mlp * (2 + bool(why_plain(job.config)) if _is_like_llama(job) else 1)
+    attention += (queries + keys) * any(name.endswith("q_norm") for name in parts)  # that norm's input
+    recomputes_gate = not is_plain and any(map(is_gated_mlp, parts.values()))
+    inner = attention + mlp * ((2 if recomputes_gate else 3) if _is_like_llama(job) else 1)
+    # Each expert keeps its gate, values, activation and product, and a copy of its input and of its output.
+    inner += 4 * routed + 2 * width * routers.experts_per_token(config) * bool(routed)
     masks = 2 * width * bool(getattr(config, "resid_pdrop", 0) or getattr(config, "hidden_dropout", 0))
     total = tokens * ((inputs + inner) * number + masks * (1 if accelerator else number))
     if job.opts.layout.on_jax:
@@ -75,13 +144,19 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
     elif not accelerator and attention_dropout(config):
         # The CPU's fused attention has no dropout, so the scores, their mask and their product are kept.
         total += 3 * 4 * config.num_attention_heads / split * tokens * int(job.train.lengths.max())
+    if recurrent:
+        total += len(recurrent) * tokens * _recurrent(job)
     return total + norm_inputs * per_norm(job, tokens)
 
 
 def in_backward(job: Job, tokens: int, split: int) -> float:
     """Gradients of activations that exist at once while one block runs backward."""
     size = sizes_of(job)
-    inner = 2 * mlp_size(job.sizes) * size.arithmetic
+    config, blocks = layer_configs(job.sizes)[-1], blocks_of(job.skeleton)
+    inner = 2 * (max(_units(blocks[-1], config)) if blocks else mlp_size(config)) * size.arithmetic
+    has_sinks = any(name.endswith("sinks") for name, _ in blocks.named_parameters())
+    if has_sinks or getattr(config, "attn_logit_softcapping", None):  # one document's scores, several times
+        inner += 5 * 4 * config.num_attention_heads * int(job.train.lengths.max()) ** 2 / tokens
     if job.opts.layout.on_jax:  # those of the attention weights and of the scores
         inner += 2 * 4 * job.sizes.num_attention_heads * job.block_size
     return tokens * (inner / split + job.sizes.hidden_size * size.residual)

@@ -13,7 +13,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from surefit import optim
-from surefit.architectures.families import family_of, why_plain
+from surefit.architectures.parts import blocks_of, decoder_of
 from surefit.base.errors import Skip
 from surefit.job import Job
 from surefit.kernels import loss
@@ -47,11 +47,16 @@ class Estimate:
         return sum(astuple(self))
 
 
+def _frozen(job: Job) -> int:
+    """A multimodal model's towers."""
+    return sum(parameter.numel() for parameter in job.skeleton.parameters() if not parameter.requires_grad)
+
+
 def trainable_parameters(job: Job) -> int:
     if not job.opts.lora_rank:
-        return job.parameters
-    head = job.skeleton.get_output_embeddings()
-    layers = [m for m in job.skeleton.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
+        return job.parameters - _frozen(job)
+    head, modules = job.skeleton.get_output_embeddings(), decoder_of(job.skeleton).modules()
+    layers = [m for m in modules if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
     return job.opts.lora_rank * sum(sum(layer.weight.shape) for layer in layers)
 
 
@@ -89,7 +94,7 @@ def estimate(job: Job, accelerator: bool) -> Estimate:
         raise Skip(f"the planner knows transformers only, and not {job.config.model_type}")
     stages = [range(job.sizes.num_hidden_layers)]
     if job.opts.layout.splits == "layers":
-        if not family_of(job.config) or job.devices > len(stages[0]):
+        if not blocks_of(job.skeleton) or job.devices > len(stages[0]):
             raise Skip("the layout is not possible")
         stages = stage_layers(job, job.devices)
     moments = []
@@ -120,11 +125,14 @@ def _share(job: Job, layers: range) -> Share:
     table = shape.vocab_size * shape.hidden_size / split
     embedding, head = table * (layers.start == 0), table * (layers.stop == shape.num_hidden_layers)
     tied = bool(model.all_tied_weights_keys and embedding and head)
-    in_blocks = [p.numel() / split for name, p in model.named_parameters() if re.search(r"\.\d+\.", name)]
-    positions = sum(p.numel() for name, p in model.named_parameters() if ".wpe." in name and embedding)
+    decoder = decoder_of(model)
+    in_blocks = [p.numel() / split for name, p in decoder.named_parameters() if re.search(r"\.\d+\.", name)]
     block = sum(in_blocks) / shape.num_hidden_layers
-    held = block * len(layers) + embedding + head * (not tied) + positions
-    trained = trainable_parameters(job) if job.opts.lora_rank else held
+    # Position tables, Gemma 4's embeddings for each layer and the like; and frozen towers, except in JAX.
+    others = max(0, decoder.num_parameters() - split * (sum(in_blocks) + table)) * bool(embedding)
+    language = block * len(layers) + embedding + head * (not tied) + others
+    held = language + _frozen(job) * bool(embedding and not job.opts.layout.on_jax)
+    trained = trainable_parameters(job) if job.opts.lora_rank else language
     largest = 0 if job.opts.lora_rank else max(embedding, head, *in_blocks)
     return Share(len(layers), split, block, embedding, head, tied, held, trained, largest)
 
@@ -176,10 +184,11 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
         return 0
     if opts.layout.on_jax:  # a chunk of each row: logits, probabilities and their gradient
         return 3 * 4 * batch * min(128, job.block_size) * vocabulary
-    if why_plain(job.config):  # the model's own loss keeps every token's probabilities
+    if job.verdict.reason:  # the model's own loss keeps every token's probabilities
         return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
     targets = int(np.sort(job.train.sequence_targets)[-batch:].sum())
     logits = min(targets, loss.CHUNK) * vocabulary * (4 if size.arithmetic == 4 else 6)
+    logits += min(targets, loss.CHUNK) * vocabulary * 4 * bool(job.verdict.cap)  # the cap's slope
     gradient = (
         0
         if opts.lora_rank

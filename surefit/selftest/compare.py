@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
+from surefit.architectures.parts import auto_class
 from surefit.base.errors import Failed
 
 # Five clipped steps with decay, at a rate that moves the weights enough to show a fault.
@@ -40,7 +41,7 @@ def metrics(folder: str | Path = "out", key: str = "loss") -> ByStep:
 
 
 def load(folder: str | Path) -> PreTrainedModel:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, output_loading_info=True, attn_implementation="eager"
     )
     if wrong := [*report["missing_keys"], *report["unexpected_keys"]]:

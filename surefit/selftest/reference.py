@@ -11,20 +11,31 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from surefit.architectures import lora
+from surefit.architectures import lora, routers
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.options import Options
 from surefit.selftest.compare import Outcome, load
 
 
-def mean_loss(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
-    total, targets = torch.zeros(()), 0
+def mean_losses(model: PreTrainedModel, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    """The model's own loss, and the part of it that is its router's."""
+    total, of_router, targets = torch.zeros(()), torch.zeros(()), 0
     for ids, labels in batch.documents():
         if count := int((labels[1:] != -100).sum()):
-            total = total + count * model(torch.tensor(ids)[None], labels=torch.tensor(labels)[None]).loss
+            output = model(
+                input_ids=torch.tensor(ids)[None], labels=torch.tensor(labels)[None], use_cache=False
+            )
+            total = total + count * output.loss
+            of_router = of_router + count * (routers.loss_in(output, model.config) or 0)
             targets += count
-    return total / targets
+    return total / targets, of_router / targets
+
+
+def mean_loss(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
+    """Of the language alone."""
+    total, of_router = mean_losses(model, batch)
+    return total - of_router
 
 
 @torch.no_grad()
@@ -43,9 +54,9 @@ def train(job: Job) -> Outcome:
     losses, norms = {}, {}
     held_out = {0: held_out_loss(model, job)} if job.validation else {}
     for step in range(1, job.steps + 1):
-        loss = mean_loss(model.train(), job.train.batch(job.sequences(step)))
+        loss, of_router = mean_losses(model.train(), job.train.batch(job.sequences(step)))
         loss.backward()
-        losses[step] = loss.item()
+        losses[step] = (loss - of_router).item()
         norms[step] = torch.nn.utils.clip_grad_norm_(
             model.parameters(), opts.max_grad_norm or torch.inf
         ).item()

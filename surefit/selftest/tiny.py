@@ -67,25 +67,21 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     # Grouped heads, tied embeddings, and a pad token that is also the stop token.
     "llama": _MODERN
     | {"num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True, "pad_token_id": 0},
-    "qwen2": _MODERN,
-    "qwen3": _MODERN,
-    "mistral": _MODERN | {"sliding_window": 5},
-    "gemma2": _MODERN | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5, "pad_token_id": 1},
-    "mixtral": _MODERN | {"num_local_experts": 4, "output_router_logits": True},
-    "mamba": {"state_size": 4},
 }
 FAMILIES = ("gpt_neox", "gpt2", "gptj", "llama")
 
 
 def make_model(kind: str, **changes: Any) -> PreTrainedModel:
     sizes = {"hidden_size": 32, "num_hidden_layers": 4 if kind in FAMILIES else 2, "vocab_size": VOCABULARY}
-    if kind != "mamba":
-        sizes |= {"num_attention_heads": 4, "max_position_embeddings": 256}
+    sizes |= {"num_attention_heads": 4, "max_position_embeddings": 256}
     config = AutoConfig.for_model(
-        kind, **sizes | {"bos_token_id": 0, "eos_token_id": 0} | ARCHITECTURES[kind] | changes
+        kind, **sizes | {"bos_token_id": 0, "eos_token_id": 0} | ARCHITECTURES.get(kind, {}) | changes
     )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    return roughened(AutoModelForCausalLM.from_config(config))
+
+
+def roughened(model: PreTrainedModel) -> PreTrainedModel:
     with torch.no_grad():  # zero biases, unit norms and flat attention would hide a misplaced slice
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or not any(part in name for part in ("embed", "wte", "lm_head")):

@@ -1,0 +1,139 @@
+"""Train a tiny twin of every decoder type in transformers, and compare with plain transformers.
+
+    python benchmarks/architectures.py [--script train_single.py] [--jobs 2] [TYPE ...]
+
+Each twin takes two steps in the real script. Its losses, and the loss of its export, must be those of each
+document alone through the model's own forward, with a stock optimizer. It prints a table for docs/models.md.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+import traceback
+from collections import defaultdict
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from surefit.architectures import twins
+from surefit.architectures.weights import empty_model
+from surefit.base.errors import first_line
+from surefit.base.flags import read_flags
+from surefit.job import Job
+from surefit.options import Options, make_options
+from surefit.selftest import compare, reference, tiny
+
+ROOT = Path(__file__).parent.parent
+TYPES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3", "qwen3_vl"]  # the last two have no causal class
+TOLERANCE = 5e-4
+FLAGS = "--max_steps 2 --learning_rate 1e-3 --dropout 0 --per_device_train_batch_size 3 --block_size 128"
+BAD = ("wrong", "crashes", "fails after training")
+# For fields that a type's default config leaves empty, and every published one fills.
+UNSET = {"head_dim": 128, "num_key_value_heads": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
+UNSET |= {"n_routed_experts": 8}
+
+
+def default_config(kind: str) -> PreTrainedConfig:
+    config = AutoConfig.for_model(kind)
+    text_config = config.get_text_config()
+    for name, value in UNSET.items():
+        if vars(text_config).get(name, 0) is None:
+            setattr(text_config, name, value)
+    if vars(text_config).get("output_router_logits") is False:
+        text_config.output_router_logits = True
+    if vars(text_config).get("router_jitter_noise"):  # random, as dropout is
+        text_config.router_jitter_noise = 0.0
+    return config
+
+
+def make_model(config: PreTrainedConfig) -> PreTrainedModel:
+    model = twins.miniature(empty_model(config))
+    model.generation_config = GenerationConfig()
+    return model
+
+
+def try_type(kind: str, script: str = "train_single.py") -> tuple[str, str]:
+    """The outcome, and what there is to say of it. Works in the current folder."""
+    try:
+        tiny.save(Path("model"), make_model(default_config(kind)))
+        compare.load("model")
+    except Exception as error:  # transformers cannot build, run, save or load it
+        return "has no twin", first_line(error)
+    tiny.write_rows(Path("pairs.jsonl"), tiny.pair_rows(6))
+    flags = f"--model_name_or_path model --train_file pairs.jsonl --output_dir out {FLAGS}".split()
+    flags += ["--data_cache_dir", "cache", "--ignore_check", "tokenizer-mismatch"]  # it has none of its own
+    sys.argv, shown = [script, *flags], io.StringIO()
+    try:
+        with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(shown):
+            runpy.run_path(str(ROOT / script), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            text = shown.getvalue()
+            if "Traceback" in text:
+                return "crashes", text[-1000:]
+            errors = [line for line in text.splitlines() if line.startswith("error")]
+            return "fails after training" if "step 1/2" in text else "refused", errors[-1]
+    except Exception:
+        return "crashes", traceback.format_exc(-3)
+
+    job = Job(make_options("train_single.py", read_flags(Options, flags, script, "")))
+    job.load_data()
+    expected, actual, batch = (
+        reference.train(job),
+        compare.outcome_of("out"),
+        job.train.batch(job.sequences(1)),
+    )
+    with torch.no_grad():
+        exported, right = (
+            reference.mean_loss(each.model.eval(), batch).item() for each in (actual, expected)
+        )
+    gap = max(abs(exported - right), *(abs(actual.losses[step] - expected.losses[step]) for step in (1, 2)))
+    if not gap <= TOLERANCE:
+        return "wrong", f"{gap:.1e}"
+    return "plain" if job.verdict.reason else "fast", f"{gap:.1e} {job.verdict.reason or ''}"
+
+
+def in_own_folder(task: tuple[str, str]) -> tuple[str, str, str]:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+        os.environ.update({} if task[1] == "train_single.py" else alone | {"SUREFIT_MEETING": folder})
+        try:
+            return task[0], *try_type(*task)
+        except Exception:
+            return task[0], "crashes", traceback.format_exc(-3)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=TYPES)
+    parser.add_argument("--script", default="train_single.py", help="which runs as one rank")
+    parser.add_argument("--jobs", type=int, default=2)
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    runpy.run_path(str(ROOT / arguments.script))  # its imports, once for all forks
+    for name in filter(find_spec, ("deepspeed", "peft", "matplotlib.figure")):
+        import_module(name)
+
+    outcomes = defaultdict(list)
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
+        for kind, outcome, detail in pool.imap(
+            in_own_folder, [(kind, arguments.script) for kind in arguments.types]
+        ):
+            print(f"{kind:<28}{outcome:<14}{detail}", file=sys.stderr, flush=True)
+            outcomes[outcome].append(kind)
+    print("| Outcome | Types | |\n|---|---|---|")
+    for outcome, kinds in sorted(outcomes.items(), key=lambda pair: -len(pair[1])):
+        print(f"| {outcome} | {len(kinds)} | {', '.join(kinds)} |")
+    sys.exit(any(outcome in outcomes for outcome in BAD))

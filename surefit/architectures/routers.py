@@ -1,0 +1,62 @@
+"""The loss that keeps a mixture of experts from sending every token to the same few."""
+
+import inspect
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+
+def _setting(config: PreTrainedConfig, *names: str) -> float:
+    text_config = config.get_text_config()
+    if getattr(text_config, "is_heterogeneous", False):
+        text_config = text_config.per_layer_config[-1]
+    holders = (text_config, getattr(text_config, "ffn_config", None))
+    return next(filter(None, (getattr(holder, name, None) for holder in holders for name in names)), 0)
+
+
+def coefficient(config: PreTrainedConfig) -> float:
+    return _setting(config, "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+
+
+def experts_per_token(config: PreTrainedConfig) -> int:
+    """0 for a dense model."""
+    if not _setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"):
+        return 0
+    names = (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "top_k_experts",
+        "moe_k",
+        "moe_topk",
+        "moe_top_k",
+    )
+    count = _setting(config, *names)
+    return max(count) if isinstance(count, list) else int(count)
+
+
+def asks_for_loss(config: PreTrainedConfig) -> bool:
+    return bool(
+        _setting(config, "output_router_logits") and coefficient(config) and experts_per_token(config)
+    )
+
+
+def balancing_loss(model: PreTrainedModel, logits: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """By the model's own formula, from each layer's router logits [tokens, experts]."""
+    formula = inspect.getmodule(type(model)).load_balancing_loss_func  # type: ignore[union-attr]
+    return coefficient(model.config) * formula(logits, logits[0].shape[-1], experts_per_token(model.config))
+
+
+def loss_in(output: ModelOutput, config: PreTrainedConfig) -> torch.Tensor | None:
+    """What the model's own forward has added to its loss."""
+    unweighted = getattr(output, "aux_loss", None)
+    return coefficient(config) * unweighted if isinstance(unweighted, torch.Tensor) else None
+
+
+def describe(config: PreTrainedConfig) -> str | None:
+    if asks_for_loss(config):
+        return f"the router loss is on, at {coefficient(config):g}, and is logged as router_loss"
+    if not experts_per_token(config):
+        return None
+    how = '; "output_router_logits": true in config.json turns it on' if coefficient(config) else ""
+    return f"the router loss is off{how}"

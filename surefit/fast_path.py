@@ -1,0 +1,172 @@
+"""Set a model up for packed documents, and decide on a tiny twin whether that is right for it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from surefit import forward
+from surefit.architectures import compat, pretrained, routers, twins
+from surefit.architectures.parts import decoder_of
+from surefit.architectures.shrinking import TRAINED_LENGTH, VOCABULARY
+from surefit.base.errors import Skip, first_line
+from surefit.data.batches import MicroBatch
+from surefit.kernels import attention, recurrent, savings
+from surefit.kernels.loss import Finish
+
+LENGTHS = (TRAINED_LENGTH - 1, TRAINED_LENGTH + 3)  # both beyond a twin's windows
+TOLERANCE = 1e-3  # rounding gives about 1e-5; a leak, or a window that is off by one, gives about 1
+Gradients = dict[str, torch.Tensor]
+
+
+class Verdict(NamedTuple):
+    reason: str | None = None  # why the model takes the plain path, if it does
+    flaw: str | None = None  # why it cannot learn to predict the next token on any path
+    scale: float = 1.0  # of its logits, and their soft cap
+    cap: float | None = None
+
+
+def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str, recompute: bool = True) -> None:
+    compat.set_attention(model, kernel)
+    recurrent.separate_documents(model)
+    savings.apply(decoder_of(model), recompute)
+    model.logit_finish = Finish(verdict.scale, verdict.cap)
+
+
+def design_of(config: PreTrainedConfig) -> str:
+    """All of a config that a verdict depends on."""
+
+    def kept(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        names = (name for name in settings if not str(name).startswith("_"))
+        unimportant = ("dtype", "architectures", "transformers_version", "quantization_config")
+        return {str(name): kept(settings[name]) for name in names if name not in unimportant}
+
+    return json.dumps(kept(pretrained.for_training(config, 0.0).to_dict()), sort_keys=True, default=str)
+
+
+def judge(skeleton: PreTrainedModel) -> Verdict:
+    """Compare packed documents on the fast path with each alone through the model's own forward.
+
+    All is seeded, and runs on the CPU in float32, so the answer is always the same.
+    """
+    try:
+        twin = twins.miniature(skeleton)
+    except Skip as no_twin:
+        return Verdict(str(no_twin))
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
+        try:
+            expected = _each_alone(twin)
+        except Exception as error:  # here and below, each architecture fails in its own way
+            return Verdict("it has no loss", f"its own loss or gradient fails: {first_line(error)}")
+        try:
+            if not (difference := first_difference(packed(prepared(twin)), expected)):
+                return Verdict(None, None, *measure_finish(skeleton))  # the twin's may follow its width
+            reason = f"on a tiny twin, packing documents changes {difference}"
+        except NotImplementedError as error:
+            reason = first_line(error)
+        except Exception as error:
+            reason = f"a tiny twin fails on packed documents ({first_line(error)})"
+        return Verdict(reason, _flaw(twins.miniature(skeleton)))
+
+
+def prepared(twin: PreTrainedModel) -> PreTrainedModel:
+    prepare(twin, Verdict(None, None, *measure_finish(twin)), attention.LOOP)
+    return twin
+
+
+def sample() -> MicroBatch:
+    random = np.random.RandomState(0)
+    documents = [random.randint(3, VOCABULARY // 2, length) for length in LENGTHS]
+    return MicroBatch.of([(ids, ids) for ids in documents])
+
+
+def packed(twin: PreTrainedModel, device: torch.device | str = "cpu") -> tuple[float, Gradients]:
+    batch = forward.to_device(sample(), torch.device(device))
+    loss = forward.summed_loss(twin, batch) / batch.step_targets
+    loss.backward()
+    return float(loss.detach() + sum(batch.side_losses.values())), gradients_of(twin.named_parameters())
+
+
+def _each_alone(twin: PreTrainedModel) -> tuple[float, Gradients]:
+    batch = sample()
+    documents = [torch.from_numpy(ids)[None] for ids, _ in batch.documents()]
+    losses = [twin(input_ids=ids, labels=ids, use_cache=False).loss * (ids.numel() - 1) for ids in documents]
+    loss = torch.stack(losses).sum() / batch.step_targets
+    loss.backward()
+    gradients = gradients_of(twin.named_parameters())
+    twin.zero_grad()
+    return loss.item(), gradients
+
+
+def gradients_of(parameters: Iterable[tuple[str, torch.Tensor]]) -> Gradients:
+    return {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
+
+
+def first_difference(actual: tuple[float, Gradients], expected: tuple[float, Gradients]) -> str | None:
+    (loss, gradients), (right_loss, right_gradients) = actual, expected
+    if not abs(loss - right_loss) <= TOLERANCE / 10 * right_loss:
+        return f"the loss from {right_loss:.4f} to {loss:.4f}"
+    norms = {name: float(gradient.norm()) for name, gradient in right_gradients.items()}
+    floor = float(np.mean(list(norms.values()))) / 100  # some gradients are zero, but for rounding
+    for name in reversed(right_gradients):
+        error = float((gradients.get(name, 0) - right_gradients[name]).norm()) / max(norms[name], floor)
+        if not error <= TOLERANCE:
+            return f"the gradient of {name} by {error:.1%}"
+    return None
+
+
+@torch.no_grad()
+def _flaw(twin: PreTrainedModel) -> str | None:
+    ids = torch.from_numpy(sample().documents()[0][0])[None]
+    output = twin(input_ids=ids, labels=ids, use_cache=False)
+    logits = output.logits[0]
+    other_ending = torch.cat([ids[:, :-1], ids[:, -1:] + 1], 1)
+    moved = (twin(input_ids=other_ending, use_cache=False).logits[0] - logits).norm(dim=-1)
+    if moved[:-1].max() > TOLERANCE * moved[-1]:
+        return "its tokens see those that come after them"
+    loss = output.loss - (routers.loss_in(output, twin.config) or 0)
+    if (
+        abs(loss - F.cross_entropy(logits, ids[0]))
+        < abs(loss - F.cross_entropy(logits[:-1], ids[0, 1:])) / 100
+    ):
+        return "its own loss is that of the current token, not of the next"
+    return None
+
+
+class _Decoded:
+    """Stands in for a decoder's output: hidden states, and nothing else."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+@torch.no_grad()
+def measure_finish(model: PreTrainedModel) -> Finish:
+    """Feed known numbers through what the model does between its decoder and its logits. Needs no weights."""
+    small, huge = 2.0**-20, 2.0**40
+    hidden = torch.tensor([[[small, huge]]], dtype=torch.float64)
+    decoders, head = {model.base_model, decoder_of(model)} - {model}, model.get_output_embeddings()
+    for decoder in decoders:
+        decoder.forward = lambda *_, **__: _Decoded(hidden)
+    head.forward = lambda hidden: hidden
+    try:
+        low, high = model(input_ids=torch.ones(1, 1, dtype=torch.long), use_cache=False).logits[0, 0].tolist()
+    except Exception:
+        raise NotImplementedError("its logits take more than a head, a scale and a cap") from None
+    finally:
+        for module in (*decoders, head):
+            del module.forward
+    scale = float(np.float32(low / small))
+    return Finish(scale, high if high < scale * huge / 2 else None)

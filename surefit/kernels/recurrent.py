@@ -1,0 +1,61 @@
+"""Run recurrent and convolution layers once per document, since they take no notice of position ids."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from surefit.architectures.parts import blocks_of, recurrent_layers
+from surefit.kernels.attention import Documents, documents_in
+
+
+def separate_documents(model: Any) -> None:
+    for block in blocks_of(model):
+        if layers := recurrent_layers(block):
+            block.forward = partial(_tell_documents, layers, block.forward)
+
+
+def _tell_documents(layers: list[Any], forward: Any, *arguments: Any, **kwargs: Any) -> Any:
+    """Few blocks hand their arguments down. This runs again when a checkpointed block does."""
+    for layer in layers:
+        layer.documents = documents_in(kwargs)
+        # Here, and not once: transformers' kernel swaps put the class's own forward back.
+        if getattr(layer.forward, "func", None) is not _per_document:
+            layer.forward = partial(_per_document, layer, layer.forward)
+    return forward(*arguments, **kwargs)
+
+
+@torch.compiler.disable
+def _per_document(layer: Any, forward: Any, *arguments: Any, **kwargs: Any) -> Any:
+    documents: Documents | None = layer.documents
+    if documents is None:  # a plain call
+        return forward(*arguments, **kwargs)
+    tokens = sum(documents.lengths)
+
+    def pieces(value: Any) -> _Pieces:
+        if isinstance(value, Documents):
+            offsets = (value.offsets[i : i + 2] - value.offsets[i] for i in range(len(value.lengths)))
+            return _Pieces(map(Documents, ([length] for length in value.lengths), offsets))
+        if isinstance(value, torch.Tensor) and value.shape[:2] == (1, tokens):
+            return _Pieces(value.split(documents.lengths, 1))
+        is_empty_mask = isinstance(value, torch.Tensor) and not value.numel()
+        return _Pieces([None if is_empty_mask else value] * len(documents.lengths))
+
+    split = tree_map(pieces, (arguments, kwargs))
+    calls = [tree_map(lambda each, i=i: each[i], split) for i in range(len(documents.lengths))]
+    # The documents share one 16-bit copy of each weight.
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(True)
+    try:
+        outputs = [forward(*own_arguments, **own_kwargs) for own_arguments, own_kwargs in calls]
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+        torch.clear_autocast_cache()
+    if isinstance(outputs[0], torch.Tensor):
+        return torch.cat(outputs, 1)
+    return torch.cat([output[0] for output in outputs], 1), *outputs[0][1:]
+
+
+class _Pieces(tuple):
+    """An argument's value for each document. `tree_map` does not look inside a class of our own."""

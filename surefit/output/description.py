@@ -1,0 +1,201 @@
+"""A model's folder without its weights: the starting folder's own files, with what training changed."""
+
+import copy
+import json
+import os
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, snapshot_download
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from surefit.architectures import pretrained
+from surefit.base import console
+from surefit.base.errors import first_line
+from surefit.job import Job
+
+Files = dict[str, bytes]  # by name
+Settings = dict[str, Any]
+TEMPLATES = "additional_chat_templates"
+_LEFT_BEHIND = (
+    "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.npz",
+    "*.gguf", "*.onnx*", "*.nemo", "*.mlmodel", "*.index.json", "*.sig", "*quant*config.json", "adapter_*",
+    "run.json", "state.json", "loss.png", "trainer_state.json", "*_results.json", "events.out.*", ".*",
+    "*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.xlsx", "*.log", "*.out", "*.zip", "*.gz", "*.tar",
+)  # fmt: skip
+OF_THE_TOKENIZER = (
+    "tokeniz*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model",
+    "*.tiktoken", "tekken.json", "chat_template*", f"{TEMPLATES}/*",
+)  # fmt: skip
+_ANY_MODEL_HAS = ("config.json", "tokenizer_config.json", "tokenizer.json")
+LARGEST = 2**27  # bytes; what is larger is weights or data
+
+
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _folder_of(name: str, revision: str | None) -> Path | None:
+    """None for a named shape."""
+    if os.path.isdir(name):
+        return Path(name)
+    found = (pretrained.local_file(name, file, revision) for file in _ANY_MODEL_HAS)
+    if not (cached := next(filter(None, found), None)):
+        return None
+    if not constants.HF_HUB_OFFLINE:
+        try:  # the commit that is being trained, and nothing in a subfolder, where other formats are kept
+            snapshot_download(name, revision=cached.parent.name, ignore_patterns=[*_LEFT_BEHIND, "*/*"])
+        except Exception as error:  # the Hub and its HTTP client each raise their own kinds
+            console.warn(f"the export may lack {name}'s licence and other small files: {first_line(error)}")
+    return cached.parent
+
+
+def _read(name: str, revision: str | None, data: set[Path]) -> Files:
+    if not (folder := _folder_of(name, revision)):
+        return {}
+    files = {}
+    for path in sorted([*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]):
+        is_wanted = path.is_file() and not matches(path.name, _LEFT_BEHIND) and path.resolve() not in data
+        if is_wanted and path.stat().st_size <= LARGEST:
+            with suppress(PermissionError):
+                files[path.relative_to(folder).as_posix()] = path.read_bytes()
+    return files
+
+
+@cache
+def starting_files(job: Job) -> Files:
+    """Read before step 1 and kept, since the folder may be gone by the end."""
+    opts = job.opts
+    model = opts.model_name_or_path or opts.config_name or ""
+    config, tokenizer = opts.config_name or model, opts.tokenizer_name or model
+    data = {Path(file).resolve() for file in (opts.train_file, opts.validation_file) if file}
+    of = {name: _read(name, opts.revision_of(name), data) for name in {model, config, tokenizer}}
+    # Random weights owe nothing to the model whose config they borrow, but need its code.
+    own = {name: text for name, text in of[model].items() if opts.model_name_or_path or name.endswith(".py")}
+    files = {name: text for name, text in own.items() if not matches(name, OF_THE_TOKENIZER)}
+    files |= {name: text for name, text in of[tokenizer].items() if matches(name, OF_THE_TOKENIZER)}
+    return files | {name: text for name, text in of[config].items() if name == "config.json"}
+
+
+def files_for(job: Job, dtype: str, config: PreTrainedConfig) -> Files:
+    files = dict(starting_files(job))
+    files["config.json"] = _edited(files, "config.json", _config(job, files, dtype, config))
+    files["generation_config.json"] = _edited(files, "generation_config.json", _generation_config(job, files))
+    _set_up_tokenizer(files, job, _served_tokenizer(job).chat_template)
+    return files
+
+
+def _served_tokenizer(job: Job) -> PreTrainedTokenizerBase:
+    return job.serving.saved_tokenizer() if job.serving is job.template else job.tokenizer
+
+
+def write(folder: Path, job: Job, dtype: str, config: PreTrainedConfig) -> None:
+    files = files_for(job, dtype, config)
+    if pretrained.state_of(job.tokenizer) != job.tokenizer_as_loaded:  # the script has changed it
+        files = {name: text for name, text in files.items() if not matches(name, OF_THE_TOKENIZER)}
+        _served_tokenizer(job).save_pretrained(folder)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text)
+
+
+def _settings(files: Files, name: str) -> Settings:
+    with suppress(ValueError):  # transformers, too, goes on without a generation config that it cannot read
+        return json.loads(files.get(name, b"{}"))
+    return {}
+
+
+def _edited(files: Files, name: str, settings: Settings) -> bytes:
+    if name in files and settings == _settings(files, name):
+        return files[name]
+    return json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+def _set_up_tokenizer(files: Files, job: Job, template: Any) -> None:
+    settings = _settings(files, "tokenizer_config.json")
+    if job.opts.tokenizer_name or not job.opts.model_name_or_path:  # the config would name another class
+        settings.setdefault("tokenizer_class", type(job.tokenizer).__name__)
+    if template != job.tokenizer.chat_template:
+        for name in [name for name in files if name.startswith(("chat_template", TEMPLATES))]:
+            del files[name]
+        files["chat_template.jinja"] = template.encode()
+        if "chat_template" in settings:
+            settings["chat_template"] = template
+    if settings:
+        files["tokenizer_config.json"] = _edited(files, "tokenizer_config.json", settings)
+
+
+def _config(job: Job, files: Files, dtype: str, config: PreTrainedConfig) -> Settings:
+    """The starting file's own words, which the tools that served it understand."""
+    config, tokenizer = copy.deepcopy(config), job.tokenizer
+    if type(job.skeleton).__name__ not in (config.architectures or ()):
+        config.architectures = [type(job.skeleton).__name__]
+    text_config = config.get_text_config()
+    config.dtype = dtype
+    for part in (getattr(config, name, None) for name in config.sub_configs):
+        if getattr(part, "dtype", None):
+            part.dtype = dtype  # type: ignore[union-attr]
+    if getattr(text_config, "use_cache", None) is False:
+        text_config.use_cache = True
+    stops = pretrained.as_list(getattr(text_config, "eos_token_id", None))
+    if tokenizer.eos_token_id not in stops:
+        others = _special(job, stops) if len(stops) > 1 else []  # not every config takes a list
+        text_config.eos_token_id = _one_or_more([tokenizer.eos_token_id, *others])
+    if not job.opts.model_name_or_path:
+        text_config.bos_token_id = tokenizer.bos_token_id
+    if "config.json" not in files:
+        return json.loads(config.to_json_string())
+    before, after = (
+        json.loads(each.to_json_string(use_diff=False)) for each in (job.declared_config, config)
+    )
+    return _with_changes(_settings(files, "config.json"), before, after)
+
+
+def _with_changes(written: Settings, before: Settings, after: Settings) -> Settings:
+    settings = {name: value for name, value in written.items() if name in after or name not in before}
+    for name, value in after.items():
+        if value == before.get(name):
+            continue
+        if name.endswith("_config") and all(
+            isinstance(each.get(name), dict) for each in (written, before, after)
+        ):
+            settings[name] = _with_changes(written[name], before[name], value)
+        elif name == "dtype" and "torch_dtype" in written:  # this and the next are transformers 4's spellings
+            settings |= {each: value for each in ("dtype", "torch_dtype") if each in written}
+        elif name == "rope_parameters" and name not in written and "rope_theta" in (value or ()):
+            scaling = None if value.get("rope_type", "default") == "default" else value
+            settings |= {name: value, "rope_theta": value["rope_theta"], "rope_scaling": scaling}
+        else:
+            settings[name] = value
+    return settings
+
+
+def _special(job: Job, ids: list[int]) -> list[int]:
+    """A stop id that is an ordinary token was meant for another tokenizer."""
+    return [i for i in ids if i in job.tokenizer.added_tokens_decoder]
+
+
+def _one_or_more(ids: list[int]) -> int | list[int]:
+    return ids if len(ids) > 1 else ids[0]
+
+
+def _generation_config(job: Job, files: Files) -> Settings:
+    tokenizer, settings = job.tokenizer, _settings(files, "generation_config.json")
+    of_config = getattr(job.config, "eos_token_id", None) or getattr(job.sizes, "eos_token_id", None)
+    inherited = pretrained.as_list(
+        settings.get("eos_token_id", of_config if job.opts.model_name_or_path else None)
+    )
+    stops = list(dict.fromkeys(job.template.stop_ids + _special(job, inherited)))
+    if set(stops) != set(pretrained.as_list(settings.get("eos_token_id"))):
+        settings["eos_token_id"] = _one_or_more(stops)
+        settings.pop("_from_model_config", None)  # or transformers 4 may go back to the config's
+    pad = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    for name, value in (("bos_token_id", tokenizer.bos_token_id), ("pad_token_id", pad)):
+        if value is not None and (settings.get(name) is None or job.opts.tokenizer_name):
+            settings[name] = value
+    if settings.get("use_cache") is False or "generation_config.json" not in files:
+        settings["use_cache"] = True
+    return settings
