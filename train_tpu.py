@@ -1,4 +1,4 @@
-"""Fine-tune or pretrain on TPU with JAX: GPT-2, GPT-J, GPT-NeoX or Llama on a data × model mesh.
+"""Fine-tune or pretrain on TPU with JAX, on a data × model mesh: Llama, Qwen, Mistral, Gemma 3 or a GPT.
 
     python train_tpu.py --config_name kogpt-j-base --tokenizer_name EleutherAI/polyglot-ko-1.3b \\
         --train_file corpus/ --output_dir runs/tpu --bf16

@@ -16,12 +16,12 @@ from surefit.base import console
 from surefit.job import Job
 
 # Both kernels take scaled queries, keys and values as [rows, heads, length, size], the document number
-# of each position as [rows, length], and a dropout function.
-Attention = Callable[[Array, Array, Array, Array, Callable[[Array], Array]], Array]
+# of each position as [rows, length], a dropout function, and a layer's `window` if it has one.
+Attention = Callable[..., Array]
 
 
 def choose(job: Job, mesh: Mesh, length: int) -> Attention:
-    config = job.training_config()
+    config = job.training_config().get_text_config()
     reason = why_not_splash(
         jax.devices()[0].device_kind, length, head_size(config), attention_dropout(config)
     )
@@ -43,10 +43,14 @@ def why_not_splash(device_kind: str, length: int, head_size: int, dropout: float
     return "splash attention has no dropout; --dropout 0 enables it" if dropout else None
 
 
-def xla_attention(q: Array, k: Array, v: Array, documents: Array, drop: Callable[[Array], Array]) -> Array:
+def xla_attention(
+    q: Array, k: Array, v: Array, documents: Array, drop: Callable[[Array], Array], window: int | None = None
+) -> Array:
     k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
     visible = jnp.tril(documents[:, :, None] == documents[:, None, :])[:, None]
+    if window:
+        visible = jnp.triu(visible, 1 - window)
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     return jnp.einsum("bhqk,bhkd->bhqd", drop(weights).astype(v.dtype), v)
 
@@ -55,18 +59,30 @@ def splash_attention(mesh: Mesh, interpret: bool = False) -> Attention:
     """Each device runs the kernel on its own rows and heads. `interpret` runs it on the CPU, slowly."""
     heads = P("data", "model")
 
-    @partial(
-        jax.shard_map, mesh=mesh, in_specs=(heads, heads, heads, P("data")), out_specs=heads, check_vma=False
-    )
-    def on_device(q: Array, k: Array, v: Array, documents: Array) -> Array:
+    def on_device(window: int | None, q: Array, k: Array, v: Array, documents: Array) -> Array:
         length = q.shape[2]
-        mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
+        shape = (length, length)
+        visible = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+        mask = splash.MultiHeadMask([visible] * q.shape[1])
         sizes = splash.BlockSizes(*[next(size for size in (512, 256, 128) if length % size == 0)] * 8)  # type: ignore[arg-type]
         kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
         return jax.vmap(kernel)(q, k, v, splash.SegmentIds(documents, documents))
 
-    def attend(q: Array, k: Array, v: Array, documents: Array, drop: Callable[[Array], Array]) -> Array:
+    def attend(
+        q: Array,
+        k: Array,
+        v: Array,
+        documents: Array,
+        drop: Callable[[Array], Array],
+        window: int | None = None,
+    ) -> Array:
         # Samples use rows of --block_size, which may be of a length that the kernel cannot take.
-        return xla_attention(q, k, v, documents, drop) if q.shape[2] % 128 else on_device(q, k, v, documents)
+        if q.shape[2] % 128:
+            return xla_attention(q, k, v, documents, drop, window)
+        specs = (heads, heads, heads, P("data"))
+        kernel = partial(on_device, window)
+        return jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)(
+            q, k, v, documents
+        )
 
     return attend

@@ -1,4 +1,4 @@
-"""One decoder for GPT-2, GPT-J, GPT-NeoX and Llama, whose weights have Hugging Face's names and layout."""
+"""One decoder for the families of `features.DECODERS`, whose weights have Hugging Face's names and layout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +16,7 @@ from surefit.architectures.families import FAMILIES
 from surefit.data.schema import IGNORED
 from surefit.tpu.attention import Attention, xla_attention
 from surefit.tpu.design import Design as Design
+from surefit.tpu.design import Layer
 
 LOSS_CHUNK = 128  # positions of each row whose logits exist at once
 _EXACT = {
@@ -60,11 +61,14 @@ class Decoder(nnx.Module):
         x = self._by_rows(self._get(f"{design.prefix}.{design.embedding}.weight")[ids])
         if design.padding_id is not None:
             x = jnp.where((ids == design.padding_id)[..., None], jax.lax.stop_gradient(x), x)
+        if design.is_gemma:
+            x *= x.shape[-1] ** 0.5
         if family.position_embedding:
             x += self._get(f"{design.prefix}.{family.position_embedding}.weight")[positions]
         x = _dropout(design.embedding_dropout, key, design.layers)(x)
         for layer in range(design.layers):
-            block = partial(self._block, f"{design.prefix}.{family.blocks}.{layer}.")
+            own = design.by_layer[layer] if design.by_layer else Layer(None, design.rotary_base)
+            block = partial(self._block, f"{design.prefix}.{family.blocks}.{layer}.", own)
             layer_key = None if key is None else jax.random.fold_in(key, layer)
             x = (jax.checkpoint(block) if self.rematerialize else block)(x, positions, layer_key)
         return self._norm(f"{design.prefix}.{family.final_norm}", x)
@@ -77,7 +81,8 @@ class Decoder(nnx.Module):
         logits = jnp.einsum(
             "...i,oi->...o", hidden.astype(self.dtype), weight, preferred_element_type=jnp.float32
         )
-        return logits + self._get("lm_head.bias", 0.0)
+        logits, cap = logits + self._get("lm_head.bias", 0.0), self.design.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def summed_loss(self, ids: Array, positions: Array, labels: Array, key: Array | None = None) -> Array:
         return self.token_losses(ids, positions, labels, key).sum()
@@ -127,20 +132,30 @@ class Decoder(nnx.Module):
         return y + jnp.asarray(self._get(f"{name}.bias", 0.0), self.dtype)
 
     def _norm(self, name: str, x: Array) -> Array:
+        return self._by_rows(self._normed(name, x))
+
+    def _normed(self, name: str, x: Array) -> Array:
         if self.design.family != "llama":  # whose RMS norm does not centre
             x = x - x.mean(-1, keepdims=True)
         x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.design.epsilon)
-        return self._by_rows(x * self._get(f"{name}.weight") + self._get(f"{name}.bias", 0.0))
+        weight = self._get(f"{name}.weight")
+        return x * (1 + weight if self.design.is_gemma else weight) + self._get(f"{name}.bias", 0.0)
 
-    def _block(self, block: str, x: Array, positions: Array, key: Array | None) -> Array:
+    def _block(self, block: str, layer: Layer, x: Array, positions: Array, key: Array | None) -> Array:
         design = self.design
         drop = _dropout(design.attention_dropout, key, 0)
-        attended = self._attend(block, self._norm(block + design.norms[0], x), positions, drop)
+        attended = self._attend(block, layer, self._norm(block + design.norms[0], x), positions, drop)
+        if design.is_gemma:
+            attended = self._norm(block + "post_attention_layernorm", attended.astype(jnp.float32))
         after = x + _dropout(design.residual_dropout, key, 1)(attended)
         fed = self._mlp(block, self._norm(block + design.norms[1], x if design.parallel else after))
+        if design.is_gemma:
+            fed = self._norm(block + "post_feedforward_layernorm", fed.astype(jnp.float32))
         return after + _dropout(design.residual_dropout, key, 2)(fed)
 
-    def _attend(self, block: str, x: Array, positions: Array, drop: Callable[[Array], Array]) -> Array:
+    def _attend(
+        self, block: str, layer: Layer, x: Array, positions: Array, drop: Callable[[Array], Array]
+    ) -> Array:
         design, family = self.design, FAMILIES[self.design.family]
         parts = [self._linear(block + name, x) for name in family.columnwise if not name.startswith("mlp")]
         if design.family == "gpt2":  # all queries, all keys, all values
@@ -148,22 +163,26 @@ class Decoder(nnx.Module):
         elif design.family == "gpt_neox":  # query, key and value of each head in turn
             parts = jnp.split(parts[0].reshape(*x.shape[:2], design.heads, -1), 3, -1)
         q, k, v = (part.reshape(*x.shape[:2], -1, design.head_size).swapaxes(1, 2) for part in parts)
-        q, k = self._rotate(q, positions) * design.head_size**-0.5, self._rotate(k, positions)
+        if f"{block}self_attn.q_norm.weight" in self.weights:
+            q = self._normed(f"{block}self_attn.q_norm", q.astype(jnp.float32))
+            k = self._normed(f"{block}self_attn.k_norm", k.astype(jnp.float32))
+        scale = design.attention_scale or design.head_size**-0.5
+        q, k = self._rotate(q, positions, layer) * scale, self._rotate(k, positions, layer)
         if v.dtype == jnp.float32:  # softmax ignores what a document's keys share, but it costs digits
             first = (jnp.arange(positions.shape[1]) - positions)[:, None, :, None]
             k -= jax.lax.stop_gradient(jnp.take_along_axis(k, first, 2))
-        mixed = self.attention(q.astype(v.dtype), k.astype(v.dtype), v, jnp.cumsum(positions == 0, 1), drop)
+        attend = partial(self.attention, window=layer.window) if layer.window else self.attention
+        mixed = attend(q.astype(v.dtype), k.astype(v.dtype), v, jnp.cumsum(positions == 0, 1), drop)
         return self._linear(block + family.rowwise[0], mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
-    def _rotate(self, x: Array, positions: Array) -> Array:
+    def _rotate(self, x: Array, positions: Array, layer: Layer) -> Array:
         """Only dot products of queries with keys matter, so both may come back in another order."""
         size = self.design.rotary_size
         if not size:
             return x
-        angles = positions[:, None, :, None] * (
-            1 / self.design.rotary_base ** (jnp.arange(0, size, 2) / size)
-        )
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        usual = 1 / layer.rotary_base ** (jnp.arange(0, size, 2) / size)
+        angles = positions[:, None, :, None] * (jnp.array(layer.frequencies) if layer.frequencies else usual)
+        cos, sin = layer.rotary_gain * jnp.cos(angles), layer.rotary_gain * jnp.sin(angles)
         if self.design.family == "gptj":  # it pairs neighbours; the others pair the two halves
             a, b = x[..., 0:size:2], x[..., 1:size:2]
         else:

@@ -1,16 +1,39 @@
 """What the JAX decoder needs to know of a config."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from surefit.architectures.families import FAMILIES, head_size, key_value_heads
-from surefit.tpu.features import activation_of
+from surefit.tpu.features import activation_of, family_name
+
+
+class Layer(NamedTuple):
+    window: int | None = None
+    rotary_base: float = 10000.0
+    frequencies: tuple[float, ...] | None = None  # where they are rescaled, as transformers computes them
+    rotary_gain: float = 1.0
+
+
+def _layer(config: PreTrainedConfig, index: int) -> Layer:
+    has_types = config.model_type in ("qwen2", "qwen3", "gemma3_text")
+    kind = config.layer_types[index] if has_types else None
+    slides = kind == "sliding_attention" or config.model_type == "mistral"
+    by_kind = {"layer_type": kind} if config.model_type == "gemma3_text" else {}
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope[kind] if by_kind else rope
+    layer = Layer(config.sliding_window if slides else None, rope.get("rope_theta", 10000.0))
+    if rope.get("rope_type", "default") == "default":
+        return layer
+    frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, **by_kind)
+    return layer._replace(frequencies=tuple(frequencies.tolist()), rotary_gain=gain)
 
 
 @dataclass(frozen=True)
 class Design:
-    """All that sets the four families apart."""
+    """All that sets the families apart."""
 
     family: str
     prefix: str
@@ -29,10 +52,15 @@ class Design:
     embedding_dropout: float
     attention_dropout: float
     residual_dropout: float
+    by_layer: tuple[Layer, ...] = ()
+    attention_scale: float | None = None  # if not that of the head's size
+    logit_cap: float | None = None
+    is_gemma: bool = False  # it scales its embeddings, counts norms from 1, and norms each layer's output too
 
     @staticmethod
     def of(config: PreTrainedConfig) -> "Design":
-        family, size = config.model_type, head_size(config)
+        is_multimodal, config = config.get_text_config() is not config, config.get_text_config()
+        family, size, is_gemma = family_name(config), head_size(config), config.model_type == "gemma3_text"
         rope = getattr(config, "rope_parameters", None) or {}
         rotary = int(size * rope.get("partial_rotary_factor", 1.0))
         if family == "llama":
@@ -48,9 +76,9 @@ class Design:
         parts = FAMILIES[family]
         return Design(
             family=family,
-            prefix=parts.prefix,
+            prefix=parts.prefix + (".language_model" if is_multimodal else ""),
             embedding=parts.embedding,
-            norms=parts.norms,
+            norms=(parts.norms[0], "pre_feedforward_layernorm") if is_gemma else parts.norms,
             parallel=parallel,
             layers=config.num_hidden_layers,
             heads=config.num_attention_heads,
@@ -64,4 +92,9 @@ class Design:
             residual_dropout=dropouts[2],
             rotary_size=rotary_size,
             epsilon=epsilon,
+            by_layer=tuple(_layer(config, index) for index in range(config.num_hidden_layers)),
+            attention_scale=config.query_pre_attn_scalar**-0.5 if is_gemma else None,
+            # Around the same language model, transformers' multimodal class leaves the cap out.
+            logit_cap=config.final_logit_softcapping if is_gemma and not is_multimodal else None,
+            is_gemma=is_gemma,
         )

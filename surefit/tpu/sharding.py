@@ -16,6 +16,7 @@ from surefit.architectures.families import FAMILIES
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.job import Job
+from surefit.tpu.features import family_name
 
 Shape = tuple[int, int, int]  # of one data rank's share: micro-batches, rows, length
 
@@ -56,10 +57,11 @@ def load_weights(job: Job, mesh: Mesh) -> dict[str, Array]:
 
     def place(name: str) -> Array:
         whole = source(name).float().numpy()
-        sharding = NamedSharding(mesh, _spec(job.config.model_type, name, whole.shape, mesh))
+        sharding = NamedSharding(mesh, _spec(family_name(job.sizes), name, whole.shape, mesh))
         return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index].copy())
 
-    return {name: place(name) for name, _ in job.skeleton.named_parameters()}
+    # What text never reaches stays in the starting files until the export.
+    return {name: place(name) for name, weight in job.skeleton.named_parameters() if weight.requires_grad}
 
 
 def like_weights(shapes: Any, weights: dict[str, Array], mesh: Mesh) -> Any:

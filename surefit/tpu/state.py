@@ -1,6 +1,7 @@
 """A JAX run's weights and optimizer: the update rule, orbax checkpoints, and the Hugging Face export."""
 
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from jax import Array
 from jax.experimental import multihost_utils
 
+from surefit import models
+from surefit.architectures.parts import beside_language
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.options import Options
@@ -49,6 +52,9 @@ class TrainState:
 
     def check(self) -> None:
         shapes = {name: weight.shape for name, weight in self.weights.items()}
+        shapes |= {
+            name: self.job.skeleton.get_parameter(name).shape for name in beside_language(self.job.skeleton)
+        }
         readiness.check_export(self.job.skeleton, [shapes], self.job.ranks.first)
 
     def save(self, folder: Path) -> dict[str, Any]:
@@ -81,4 +87,7 @@ class TrainState:
             (name, torch.from_numpy(np.array(multihost_utils.process_allgather(weight, tiled=True))))
             for name, weight in self.weights.items()
         )
-        export.write_model(folder, self.job, whole, self.job.ranks.first)
+        towers = beside_language(self.job.skeleton)
+        source = models.initial_weights(self.job) if towers else None
+        untouched = ((name, source(name)) for name in towers if source)
+        export.write_model(folder, self.job, chain(whole, untouched), self.job.ranks.first)
