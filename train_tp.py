@@ -38,6 +38,7 @@ from surefit.run import Run
 
 # How each block's matrices are split. A column-wise layer gives each rank some of the heads or of the MLP's
 # units. The row-wise layer after it takes those, and its partial outputs are summed over the ranks.
+# Any other model is split by its config's base_model_tp_plan, once a tiny twin has proved that right.
 PLANS: dict[str, dict[str, ParallelStyle]] = {
     "llama": {
         "self_attn.q_proj": ColwiseParallel(),
@@ -107,7 +108,7 @@ def train(opts: ScriptOptions) -> None:
 
     # Model. It is sharded while empty, and each rank then reads only its own slices.
     model = job.empty_model()
-    tensor_parallel.shard(model, mesh["model"], PLANS[job.config.model_type])  # and the vocabulary
+    tensor_parallel.shard(model, mesh["model"], PLANS.get(job.config.model_type))  # and the vocabulary
     models.materialize(model, device, models.initial_weights(job), tensor_parallel.fill)
     models.configure(model, job, device)
 

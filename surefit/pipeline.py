@@ -1,6 +1,8 @@
 """One rank's stage of a pipeline: the model's own forward, with the other stages' parts passed through."""
 
+import copy
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,15 +12,17 @@ import torch.nn.functional as F
 from torch.distributed.pipelining import PipelineStage
 from transformers import PreTrainedModel
 
-from surefit import models, optim
-from surefit.architectures.families import FAMILIES
-from surefit.base.errors import UserError
+from surefit import fast_path, models, optim
+from surefit.architectures import routers, twins
+from surefit.architectures.families import family_of
+from surefit.architectures.parts import beside_language, blocks_of, decoder_of
+from surefit.base.errors import UserError, first_line
 from surefit.data.batches import MicroBatch
 from surefit.distributed import total
-from surefit.forward import Batch, hidden_states, to_device
+from surefit.forward import Batch, finish_of, hidden_states, loss_of_hidden, to_device
 from surefit.job import Job
-from surefit.kernels.loss import head_loss
-from surefit.kernels.token_loss import Formula, cross_entropy, head_losses, is_plain
+from surefit.kernels import attention
+from surefit.kernels.token_loss import Formula, cross_entropy, head_losses
 
 
 class PassThrough(torch.nn.Module):
@@ -43,26 +47,92 @@ class NoPositions(torch.nn.Module):
         return torch.zeros((), device=position_ids.device)
 
 
+class Entrance(torch.nn.Module):
+    """Before a later stage's first block. It skips what the decoder does to embeddings, such as a scale."""
+
+    def note(self, _decoder: torch.nn.Module, _arguments: tuple, kwargs: dict[str, Any]) -> None:
+        self.received = kwargs["inputs_embeds"]
+
+    def forward(self, *_: Any, **__: Any) -> torch.Tensor:
+        return vars(self).pop("received")
+
+
 def keep_only(model: PreTrainedModel, layers: range) -> None:
     """Cut an empty model down to one stage. What is left keeps its name, so checkpoints need no renaming."""
-    base, family = model.base_model, FAMILIES[model.config.model_type]
-    blocks = getattr(base, family.blocks)
+    decoder, blocks, family = decoder_of(model), blocks_of(model), family_of(model.config)
+    towers = {model.get_parameter(name) for name in beside_language(model)}
     for index in set(range(len(blocks))) - set(layers):
         blocks[index] = PassThrough()
     head = model.get_output_embeddings().weight
     is_end = layers.start == 0 or layers.stop == len(blocks)
     tied = head if is_end and head is model.get_input_embeddings().weight else None
     if layers.start > 0:
+        blocks[layers.start - 1] = entrance = Entrance()
+        decoder.register_forward_pre_hook(entrance.note, with_kwargs=True)
         model.set_input_embeddings(Elsewhere(tied))
-        if family.position_embedding:
-            setattr(base, family.position_embedding, NoPositions())
-        if family.embedding_dropout:
-            setattr(base, family.embedding_dropout, PassThrough())
+        if family and family.position_embedding:
+            setattr(decoder, family.position_embedding, NoPositions())
+        _drop(model, towers)  # the first stage keeps them, for the export
     if layers.stop < len(blocks):
-        setattr(base, family.final_norm, PassThrough())
+        setattr(decoder, family.final_norm if family else _final_norm(decoder), PassThrough())
         model.set_output_embeddings(Elsewhere(tied))
     if len(layers) < len(blocks):
         model.forward = _refuse_plain_call
+
+
+def _drop(module: torch.nn.Module, unwanted: set[torch.Tensor]) -> None:
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        if parameter in unwanted:
+            setattr(module, name, None)
+    for name, child in list(module.named_children()) if unwanted else ():
+        if (held := set(child.parameters())) and held <= unwanted:
+            setattr(module, name, None)
+        elif held & unwanted:
+            _drop(child, unwanted)
+
+
+def _final_norm(decoder: PreTrainedModel) -> str:
+    """The last step of the config's plan. Some that are built like Llama carry none."""
+    return [*(decoder.config.base_model_pp_plan or ["norm"])][-1]
+
+
+def why_not_in_stages(skeleton: PreTrainedModel) -> str | None:
+    """Cut a tiny twin in three, and see whether the stages together learn what the whole does."""
+    if routers.asks_for_loss(skeleton.config):
+        return "its router loss is formed from all layers at once"
+    whole = twins.miniature(skeleton, all_layers=True)
+    if not (count := len(blocks_of(whole))):
+        return "its layers are not one list"
+    stages = [range(*ends) for ends in pairwise(sorted({0, 1, count - 1, count}))]
+    parts = [copy.deepcopy(whole) for _ in stages]
+    called: list[torch.nn.Module] = []
+    for block in blocks_of(whole):
+        block.register_forward_pre_hook(lambda block, _: called.append(block))
+    expected = fast_path.packed(fast_path.prepared(whole))
+    if called != list(blocks_of(whole)):
+        return "it does not run each layer once, in order"
+    batch, hidden = to_device(fast_path.sample(), torch.device("cpu")), None
+    try:
+        for part, layers in zip(parts, stages, strict=True):
+            keep_only(part, layers)
+            fast_path.prepare(part, fast_path.Verdict(None, None, *whole.logit_finish), attention.LOOP)
+            hidden = hidden_states(part, batch, hidden)
+        assert hidden is not None
+        loss = loss_of_hidden(parts[-1], hidden, batch) / batch.step_targets
+        loss.backward()
+    except Exception as error:  # each architecture fails in its own way
+        return f"a tiny twin fails in stages ({first_line(error)})"
+    if hidden.shape != (*batch.input_ids.shape, whole.config.get_text_config().hidden_size):
+        return "its hidden states are not of its config's width"
+    gradients: fast_path.Gradients = {}
+    for name, parameter in (pair for part in parts for pair in part.named_parameters()):
+        original = whole.all_tied_weights_keys.get(name, name)
+        if name == original and name in gradients:
+            return f"every stage needs {name}"
+        if parameter.grad is not None:
+            gradients[original] = gradients.get(original, 0) + parameter.grad
+    difference = fast_path.first_difference((loss.item(), gradients), expected)
+    return difference and f"on a tiny twin, stages change {difference}"
 
 
 def _refuse_plain_call(*_: Any, **__: Any) -> NoReturn:
@@ -113,11 +183,8 @@ class Stage(torch.nn.Module):
         return padded.requires_grad_()  # the engine expects it of a frozen stage as well
 
     def summed_loss(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
-        head = self.model.get_output_embeddings()
-        if not is_plain(head):
-            return self.token_losses(hidden, batch).sum()
         with models.autocast(self.job, self.device):
-            return head_loss(hidden[0, batch.predictors], head, batch.targets)
+            return loss_of_hidden(self.model, hidden, batch)
 
     def token_losses(
         self, hidden: torch.Tensor, batch: Batch, formula: Formula = cross_entropy
@@ -125,7 +192,9 @@ class Stage(torch.nn.Module):
         """As `forward.token_losses`, from what the last stage put out."""
         head = self.model.get_output_embeddings()
         with models.autocast(self.job, self.device):
-            return head_losses([hidden[0, batch.predictors]], [head], batch.targets, formula)
+            return head_losses(
+                [hidden[0, batch.predictors]], [head], batch.targets, formula, [finish_of(self.model)]
+            )
 
     def relay(self, micro: MicroBatch) -> tuple[torch.Tensor, Batch]:
         """A forward pass of any length through all stages, for evaluation. The last stage has the result."""

@@ -16,45 +16,84 @@ from torch.distributed.tensor.parallel import (
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from surefit import optim
-from surefit.architectures.families import FAMILIES
+from surefit import fast_path, models, optim
+from surefit.architectures import plans, twins
+from surefit.architectures.families import family_of
+from surefit.architectures.parts import blocks_of, has_own_code
+from surefit.architectures.weights import empty_model
+from surefit.base.errors import UserError, first_line
 from surefit.distributed import total
 from surefit.job import Job
+from surefit.kernels import attention
 from surefit.kernels.shards import shard_of
 from surefit.state import WEIGHT, State
 
 
-class VocabularyShard(torch.nn.Module):
+class VocabularyShard(torch.nn.Embedding):
     """An embedding of which each rank holds some rows. DTensor's own would misplace `padding_idx`."""
 
     def __init__(self, weight: torch.nn.Parameter, padding_idx: int | None) -> None:
-        super().__init__()
-        self.weight, self.padding_idx = weight, -1 if padding_idx is None else padding_idx
+        super().__init__(len(weight), weight.shape[1], padding_idx, device="meta")
+        self.weight = weight
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         rows, _, start, _ = shard_of(self.weight)
         here = (ids >= start) & (ids < start + len(rows))
-        pad = self.padding_idx - start if self.padding_idx in range(start, start + len(rows)) else None
-        found = F.embedding((ids - start) * here, rows, pad) * here.unsqueeze(-1)
+        pad = -1 if self.padding_idx is None else self.padding_idx - start
+        found = F.embedding(
+            (ids - start) * here, rows, pad if pad in range(len(rows)) else None
+        ) * here.unsqueeze(-1)
         return DTensor.from_local(found, self.weight.device_mesh, [Partial()]).full_tensor()  # type: ignore[attr-defined]
 
 
+class PackedColwise(ColwiseParallel):
+    """For a matrix whose outputs are a gate and then its values. Each rank gets its share of both."""
+
+
+class SumGradients(ParallelStyle):
+    """The layer stays whole, but sees only this rank's heads, so `sum_gradients` adds up its gradients."""
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        for parameter in module.parameters():
+            parameter.partial_over = device_mesh  # type: ignore[attr-defined]
+        return module
+
+
+_STYLES: dict[str, ParallelStyle] = {
+    "colwise": ColwiseParallel(),
+    "rowwise": RowwiseParallel(),
+    "colwise_gather_output": ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
+    "packed_colwise": PackedColwise(),
+    "replicated_with_grad_allreduce": SumGradients(),
+}
+
+
 def shard(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle] | None = None) -> None:
-    """Shard an empty model: each block by `plan`, and the embedding and the head by vocabulary."""
-    family = FAMILIES[model.config.model_type]
+    """Shard an empty model: each block by `plan`, or its config's, and embedding and head by vocabulary."""
     if plan is None:
-        plan = dict.fromkeys(family.columnwise, ColwiseParallel())
-        plan |= dict.fromkeys(family.rowwise, RowwiseParallel())
+        plan = {name: _STYLES[style] for name, style in plans.tensor_plan(model).items()}
+    if not family_of(model.config):
+        _try_on_twin(model, mesh, plan)
+    _shard(model, mesh, plan)
+
+
+def _shard(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    for block in getattr(model.base_model, family.blocks):
-        _shard_block(block, mesh, plan)
+    for block in blocks_of(model):
+        own = dict(block.named_modules())
+        _shard_block(block, mesh, {name: style for name, style in plan.items() if name in own})
+    if absent := plan.keys() - {name for block in blocks_of(model) for name, _ in block.named_modules()}:
+        raise UserError(f"the plan names {min(absent)}, which no block has", "mend its name in the plan")
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight is head.weight
     # Only samples call the head and gather its logits; the loss works on the shards of its weight.
     parallelize_module(head, mesh, ColwiseParallel(output_layouts=Replicate()), src_data_rank=None)
-    weight = head.weight if tied else torch.nn.Parameter(torch.empty_like(head.weight))
-    model.set_input_embeddings(VocabularyShard(weight, embedding.padding_idx))
+    embedding.weight = head.weight if tied else torch.nn.Parameter(torch.empty_like(head.weight))
+    # A model's own class, such as Gemma's scaled one, stays in charge, and finds this lookup beneath it.
+    own_class = () if type(embedding) is torch.nn.Embedding else (type(embedding),)
+    embedding.__class__ = type("VocabularyShard", (*own_class, VocabularyShard), {})
     for name, parameter in model.named_parameters():  # they are new ones
         parameter.requires_grad_(name not in frozen)
 
@@ -70,7 +109,34 @@ def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -
         block.get_submodule(name).weight.transposed = True
     if "attn.c_attn" in converted:
         block.attn.split_size //= mesh.size()
-        block.attn.c_attn.weight.fused = block.attn.c_attn.bias.fused = True
+        block.attn.c_attn.weight.fused = block.attn.c_attn.bias.fused = 3
+    for name in (name for name, style in plan.items() if isinstance(style, PackedColwise)):
+        for parameter in block.get_submodule(name).parameters():
+            parameter.fused = 2
+
+
+def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
+    """A config's plan may be meant for inference. Split over these ranks, a twin must learn the same."""
+    whole = twins.miniature(model, heads=2 * mesh.size())
+    weights, split = whole.state_dict(), empty_model(whole.config, has_own_code(model))
+    device = torch.device(mesh.device_type)
+    expected = fast_path.packed(fast_path.prepared(whole))
+    torch.set_float32_matmul_precision("highest")  # until `configure` reads --tf32
+    try:
+        _shard(split, mesh, plan)
+        models.materialize(split, device, weights.__getitem__, fill)
+        fast_path.prepare(split.eval(), fast_path.Verdict(None, None, *whole.logit_finish), attention.LOOP)
+        loss, _ = fast_path.packed(split, device)
+        _sum_partial_gradients(split)
+        gradients = {
+            name: _whole(p, p.grad).cpu() for name, p in split.named_parameters() if p.grad is not None
+        }
+        difference = fast_path.first_difference((loss, gradients), expected)
+        problem = difference and f"changes {difference}"
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # shapes, alike on every rank
+        problem = f"fails ({first_line(error)})"
+    if problem:
+        raise plans.refusal(f"on a tiny twin of this {model.config.model_type}, tensor parallelism {problem}")
 
 
 def unmixed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -86,16 +152,26 @@ def unmixed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _reorder(
     parameter: torch.Tensor, tensor: torch.Tensor, to_disk: bool, by_output: bool = True
 ) -> torch.Tensor:
-    """GPT-2 stores [in, out] with outputs q | k | v. Each rank needs [out, in], and its own q, k and v."""
+    """GPT-2 stores [in, out] with outputs q | k | v. Each rank needs [out, in], and its own q, k and v.
+
+    Likewise, each needs its own share of both halves of a packed MLP.
+    """
     transposed = tensor.ndim == 2 and getattr(parameter, "transposed", False)
     if transposed and not to_disk:
         tensor = tensor.T
-    if by_output and tensor.ndim and getattr(parameter, "fused", False):
+    if by_output and tensor.ndim and (parts := getattr(parameter, "fused", 0)):
         ranks = cast(DTensor, parameter).device_mesh.size()
         tensor = (
-            tensor.unflatten(0, (ranks, 3, -1) if to_disk else (3, ranks, -1)).transpose(0, 1).flatten(0, 2)
+            tensor.unflatten(0, (ranks, parts, -1) if to_disk else (parts, ranks, -1))
+            .transpose(0, 1)
+            .flatten(0, 2)
         )
     return tensor.T if transposed and to_disk else tensor
+
+
+def _whole(parameter: torch.Tensor, value: torch.Tensor, by_output: bool = True) -> torch.Tensor:
+    gathered = value.full_tensor() if isinstance(value, DTensor) else value
+    return _reorder(parameter, gathered, to_disk=True, by_output=by_output)
 
 
 def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
@@ -104,8 +180,15 @@ def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
     own.local.copy_(own.part_of(_reorder(parameter, whole, to_disk=False)))
 
 
+def _sum_partial_gradients(model: PreTrainedModel) -> None:
+    for parameter in model.parameters():
+        if hasattr(parameter, "partial_over") and parameter.grad is not None:
+            dist.all_reduce(parameter.grad, group=parameter.partial_over.get_group())
+
+
 def sum_gradients(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     """Over data-parallel replicas. A sum, not a mean: each loss was divided by the whole step's targets."""
+    _sum_partial_gradients(model)
     if mesh.size() > 1:
         gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
         pending = [dist.all_reduce(gradient, group=mesh.get_group(), async_op=True) for gradient in gradients]
@@ -140,8 +223,7 @@ class ShardedState(State):
         value = super().get(parameter, kind)
         if not isinstance(value, torch.Tensor):
             return value
-        whole = value.full_tensor() if isinstance(value, DTensor) else value
-        return _reorder(parameter, whole, to_disk=True, by_output=kind != "exp_avg_sq_col")
+        return _whole(parameter, value, by_output=kind != "exp_avg_sq_col")
 
     def set(self, parameter: torch.Tensor, kind: str, whole: Any) -> None:
         kind = self._in_memory(parameter, kind)

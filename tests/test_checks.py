@@ -78,6 +78,12 @@ def test_vocab_mismatch(zoo, pairs):
     assert found("vocab-mismatch", zoo["gpt2"], pairs, "--tokenizer_name padded").startswith(
         "error: the model has 401"
     )
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    tokenizer.save_pretrained("seeing")
+    assert not found("vocab-mismatch", zoo["gpt2"], pairs, "--tokenizer_name seeing"), "nothing uses it"
+    pictures = tiny.write_rows(Path("pictures.jsonl"), [{"text": "a <image>"}])
+    assert "'<image>' (id 401)" in found("vocab-mismatch", zoo["gpt2"], pictures, "--tokenizer_name seeing")
     beyond = tiny.write_rows(Path("beyond.jsonl"), [{"input_ids": [1, 2]}, {"input_ids": [1, 401]}])
     assert found("vocab-mismatch", zoo["gpt2"], beyond).startswith(
         "error: beyond.jsonl, line 2 holds the id 401"
@@ -318,7 +324,7 @@ def test_parallel_layout(zoo, pairs, card):
     assert verdict.startswith("error") and "4 key/value heads" in verdict and "can be 1, 2, 4" in verdict
     assert "3 devices" in layout("gpt2", "train_tp.py", "--nproc_per_node 3 --tensor_parallel_size 2")
     assert "can be 1, 2, 3, 4" in layout("gpt2", "train_pp.py", "--nproc_per_node 5")
-    assert "not this gemma2" in layout("gemma2", "train_pp.py", "--nproc_per_node 2")
+    assert "cannot split this bloom" in layout("bloom", "train_pp.py", "--nproc_per_node 2")
     assert not layout("llama", "train_tp.py", "--nproc_per_node 4") + layout(
         "gpt2", "train_pp.py", "--nproc_per_node 3"
     )

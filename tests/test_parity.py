@@ -8,6 +8,7 @@ from running import (
     assert_same_run,
     basics,
     batch,
+    metrics,
     train,
 )
 
@@ -30,6 +31,7 @@ def compare(model, data, script, ranks, layout, *shared, adafactor=False, loss=1
     single = train(basics(model, data, "single"), batch(4), *flags)
     other = train(basics(model, data), *flags, layout, script=script, ranks=ranks)
     assert_same_run("out", "single", loss, adafactor)
+    assert metrics("out", "router_loss") == pytest.approx(metrics("single", "router_loss"), abs=1e-7)
     assert samples(other) == samples(single)
     assert other.stdout.count("step 5/5") == 1, "one rank logs"
 
@@ -75,15 +77,51 @@ def test_pipeline_parallel(zoo, pairs, family, ranks, layout, adafactor):
     compare(zoo[family], pairs, "train_pp.py", ranks, layout, "--sample_prompt the", adafactor=adafactor)
 
 
+LAYOUTS = {
+    "tp": ("train_tp.py", 2, batch(2, 2)),
+    "tp × dp": ("train_tp.py", 4, batch(2) + " --tensor_parallel_size 2"),
+    "pp": ("train_pp.py", 2, batch(1, 4)),
+    "zero": ("train_deepspeed.py", 2, batch(2)),
+    "jax": ("train_tpu.py", None, batch(4) + " --tensor_parallel_size 2"),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layouts", "flags"),
+    [
+        ("qwen2", "tp, pp, jax", ""),
+        ("qwen3", "tp × dp, pp, jax", ""),
+        ("mistral", "tp, pp, jax", ""),
+        ("gemma3_text", "tp, pp", "--optim adafactor --sample_prompt the"),
+        ("gemma3", "tp, pp, jax, zero", ""),
+        ("exaone4", "tp, pp", "--gradient_checkpointing"),
+        ("smollm3", "tp, pp", ""),
+        ("granite", "tp, pp", ""),
+        ("granitemoehybrid", "tp, pp", ""),
+        ("granitemoehybrid", "tp", "--optim adafactor"),
+        ("gemma2", "tp", ""),
+        ("phi3", "tp", ""),
+    ],
+)
+def test_newer_families_with_rows_longer_than_their_windows(zoo, pairs, kind, layouts, flags):
+    single = train(basics(zoo[kind], pairs, "single"), FIVE_STEPS, batch(4), flags)
+    for name in layouts.split(", "):
+        script, ranks, layout = LAYOUTS[name]
+        settings = {"script": script, "ranks": ranks, "env": {"JAX_NUM_CPU_DEVICES": "2"}}
+        other = train(basics(zoo[kind], pairs, name), FIVE_STEPS, layout, flags, **settings)
+        assert_same_run(name, "single", 1e-4 if name == "jax" else 1e-5, "adafactor" in flags)
+        assert samples(other) == samples(single) and (name == "jax" or "fast path" in other.stdout)
+
+
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "ds_configs").iterdir()))
 def test_every_shipped_zero_config(zoo, pairs, config):
     layout = [*batch(1, 2).split(), "--deepspeed", ROOT / "ds_configs" / config]
     compare(zoo["llama"], pairs, "train_deepspeed.py", 2, layout)
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "gptj", "gemma2", "mixtral"])
+@pytest.mark.parametrize("kind", ["gpt2", "gptj", "bloom", "mixtral", "qwen3_5"])
 def test_zero3_with_a_rank_that_has_no_data_in_the_last_step(zoo, pairs, kind):
-    layout = batch(2) + " --gradient_checkpointing" * (kind == "gpt2")
+    layout = batch(2) + " --gradient_checkpointing" * (kind in ("gpt2", "qwen3_5"))
     compare(
         zoo[kind],
         pairs,

@@ -32,6 +32,11 @@ def arrays(model):
         *((family, {}) for family in tiny.FAMILIES),
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+        (
+            "qwen2",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+        ),
+        ("gemma3_text", {"final_logit_softcapping": 0.5}),
     ],
 )
 def test_logits_equal_transformers_for_each_document_of_a_row(family, changes):
@@ -66,12 +71,12 @@ def test_named_shapes(name, millions):
     [
         (
             "llama",
-            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-            "rope_type linear",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "rope_type dynamic",
         ),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gptj", {"activation_function": "mish"}, "mish"),
-        ("mistral", {}, "mistral"),
+        ("mixtral", {}, "mixtral"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(pairs, family, changes, named):
@@ -108,7 +113,8 @@ def test_a_device_works_on_its_own_rows_only(zoo, pairs):
     assert scratch_bytes(8) < 1.2 * scratch_bytes(1)
 
 
-def test_splash_attention_equals_xla_attention_with_its_gradients():
+@pytest.mark.parametrize("window", [None, 7])
+def test_splash_attention_equals_xla_attention_with_its_gradients(window):
     mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
     q, k, v = (
         np.random.RandomState(i).randn(2, heads, 128, 64).astype("f") / 3 for i, heads in enumerate((4, 2, 2))
@@ -117,7 +123,7 @@ def test_splash_attention_equals_xla_attention_with_its_gradients():
 
     def results(kernel):
         return jax.jit(
-            jax.value_and_grad(lambda *x: (kernel(*x, documents, lambda y: y) ** 2).sum(), (0, 1, 2))
+            jax.value_and_grad(lambda *x: (kernel(*x, documents, lambda y: y, window) ** 2).sum(), (0, 1, 2))
         )(q, k, v)
 
     splash, xla = map(results, (attention.splash_attention(mesh, interpret=True), attention.xla_attention))

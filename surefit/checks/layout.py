@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from surefit.architectures.families import FAMILIES, family_of, key_value_heads, mlp_size, why_plain
+from surefit import pipeline
+from surefit.architectures import plans
+from surefit.architectures.families import family_of, is_native, key_value_heads, layer_configs, mlp_size
 from surefit.base import cluster
 from surefit.base.errors import Finding, UserError, first_line
 from surefit.job import Job
@@ -22,12 +24,11 @@ def parallel_layout(job: Job) -> Iterator[Finding]:
             yield error.finding()
     if not opts.layout.splits_model:
         return
-    if not family_of(config):
-        reason = f" ({why_plain(config)})" if config.model_type in FAMILIES else ""
-        message = f"{opts.script} supports {', '.join(FAMILIES)}, and not this {config.model_type}{reason}"
-        yield _error(message, "use train_deepspeed.py or train_single.py, which take any causal LM")
-    elif opts.layout.splits == "layers":
-        if job.devices > (layers := config.num_hidden_layers):
+    if reason := why_not_split(job):
+        yield plans.refusal(f"{opts.script} cannot split this {config.model_type}: {reason}").finding()
+        return
+    if opts.layout.splits == "layers":
+        if job.devices > (layers := job.sizes.num_hidden_layers):
             sizes = ", ".join(map(str, range(1, layers + 1)))
             yield _error(
                 f"{job.devices} stages are more than the model's {layers} layers",
@@ -41,15 +42,29 @@ def parallel_layout(job: Job) -> Iterator[Finding]:
             yield Finding("parallel-layout", "note", message, fix)
     else:
         yield from _tensor_parallel_size(job)
-    if opts.layout.on_jax and family_of(config):
+    if opts.layout.on_jax:
         from surefit.tpu.features import unsupported
 
-        for feature in unsupported(config):
+        for feature in unsupported(job.sizes):
             yield _error(f"the JAX decoder does not implement {feature}", "use one of the torch scripts")
 
 
+def why_not_split(job: Job) -> str | None:
+    layout = job.opts.layout
+    if layout.on_jax:
+        from surefit.tpu.features import DECODERS
+
+        is_known = job.sizes.model_type in DECODERS and is_native(job.config)
+        return None if is_known else f"the JAX decoder implements {', '.join(DECODERS)}"
+    if job.verdict.reason:
+        return f"it needs the plain path, because {job.verdict.reason}"
+    if layout.splits == "layers":
+        return None if family_of(job.config) else pipeline.why_not_in_stages(job.skeleton)
+    return plans.why_no_plan(job.skeleton)
+
+
 def _tensor_parallel_size(job: Job) -> Iterator[Finding]:
-    config, size = job.config, job.model_parallel
+    config, size = min(layer_configs(job.sizes), key=key_value_heads), job.model_parallel
     divided = {
         "attention heads": config.num_attention_heads,
         "key/value heads": key_value_heads(config),

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise, product
 
-from surefit.architectures.families import FAMILIES
+from surefit.architectures.parts import blocks_of
 from surefit.job import Job
 
 
@@ -11,8 +11,7 @@ def stage_layers(job: Job, stages: int) -> list[range]:
     model, layers = job.skeleton, job.sizes.num_hidden_layers
     if stages == 1:
         return [range(layers)]
-    blocks = getattr(model.base_model, FAMILIES[job.config.model_type].blocks)
-    block = sum(parameter.numel() for parameter in blocks[0].parameters())
+    block = sum(parameter.numel() for parameter in blocks_of(model).parameters()) / layers
     head = model.get_output_embeddings().weight.numel() / block
     embedding = sum(parameter.numel() for parameter in model.base_model.parameters()) / block - layers
     head_work = head * job.train.targets.sum() / max(1, job.train.lengths.sum())  # it sees targets only
