@@ -1,8 +1,8 @@
 """Train a tiny twin of every decoder type in transformers, and compare with plain transformers.
 
-    python benchmarks/architectures.py [--script train_single.py] [--jobs 2] [TYPE ...]
+    python benchmarks/architectures.py [--jobs 2] [TYPE ...]
 
-Each twin takes two steps in the real script. Its losses, and the loss of its export, must be those of each
+Each twin takes two steps in train_single.py. Its losses, and the loss of its export, must be those of each
 document alone through the model's own forward, with a stock optimizer. It prints a table for docs/models.md.
 """
 
@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import io
 import multiprocessing
-import os
 import runpy
 import sys
 import tempfile
@@ -33,7 +32,7 @@ from surefit.job import Job
 from surefit.options import Options, make_options
 from surefit.selftest import compare, reference, tiny
 
-ROOT = Path(__file__).parent.parent
+SCRIPT = str(Path(__file__).parent.parent / "train_single.py")
 TYPES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3", "qwen3_vl"]  # the last two have no causal class
 TOLERANCE = 5e-4
 FLAGS = "--max_steps 2 --learning_rate 1e-3 --dropout 0 --per_device_train_batch_size 3 --block_size 128"
@@ -62,7 +61,7 @@ def make_model(config: PreTrainedConfig) -> PreTrainedModel:
     return model
 
 
-def try_type(kind: str, script: str = "train_single.py") -> tuple[str, str]:
+def try_type(kind: str) -> tuple[str, str]:
     """The outcome, and what there is to say of it. Works in the current folder."""
     try:
         tiny.save(Path("model"), make_model(default_config(kind)))
@@ -72,10 +71,10 @@ def try_type(kind: str, script: str = "train_single.py") -> tuple[str, str]:
     tiny.write_rows(Path("pairs.jsonl"), tiny.pair_rows(6))
     flags = f"--model_name_or_path model --train_file pairs.jsonl --output_dir out {FLAGS}".split()
     flags += ["--data_cache_dir", "cache", "--ignore_check", "tokenizer-mismatch"]  # it has none of its own
-    sys.argv, shown = [script, *flags], io.StringIO()
+    sys.argv, shown = [SCRIPT, *flags], io.StringIO()
     try:
         with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(shown):
-            runpy.run_path(str(ROOT / script), run_name="__main__")
+            runpy.run_path(SCRIPT, run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             text = shown.getvalue()
@@ -86,7 +85,7 @@ def try_type(kind: str, script: str = "train_single.py") -> tuple[str, str]:
     except Exception:
         return "crashes", traceback.format_exc(-3)
 
-    job = Job(make_options("train_single.py", read_flags(Options, flags, script, "")))
+    job = Job(make_options("train_single.py", read_flags(Options, flags, SCRIPT, "")))
     job.load_data()
     expected, actual, batch = (
         reference.train(job),
@@ -103,34 +102,29 @@ def try_type(kind: str, script: str = "train_single.py") -> tuple[str, str]:
     return "plain" if job.verdict.reason else "fast", f"{gap:.1e} {job.verdict.reason or ''}"
 
 
-def in_own_folder(task: tuple[str, str]) -> tuple[str, str, str]:
+def in_own_folder(kind: str) -> tuple[str, str, str]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-        os.environ.update({} if task[1] == "train_single.py" else alone | {"SUREFIT_MEETING": folder})
         try:
-            return task[0], *try_type(*task)
+            return kind, *try_type(kind)
         except Exception:
-            return task[0], "crashes", traceback.format_exc(-3)
+            return kind, "crashes", traceback.format_exc(-3)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=TYPES)
-    parser.add_argument("--script", default="train_single.py", help="which runs as one rank")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    runpy.run_path(str(ROOT / arguments.script))  # its imports, once for all forks
+    runpy.run_path(SCRIPT)  # its imports, once for all forks
     for name in filter(find_spec, ("deepspeed", "peft", "matplotlib.figure")):
         import_module(name)
 
     outcomes = defaultdict(list)
     with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
-        for kind, outcome, detail in pool.imap(
-            in_own_folder, [(kind, arguments.script) for kind in arguments.types]
-        ):
+        for kind, outcome, detail in pool.imap(in_own_folder, arguments.types):
             print(f"{kind:<28}{outcome:<14}{detail}", file=sys.stderr, flush=True)
             outcomes[outcome].append(kind)
     print("| Outcome | Types | |\n|---|---|---|")

@@ -205,6 +205,10 @@ def test_random_weights_of_a_newer_family_are_the_same_in_a_pipeline(zoo, pairs)
     assert metrics() == pytest.approx(metrics("single"), abs=1e-5)
 
 
+def test_a_model_that_peft_cannot_adapt_gets_a_message(zoo, pairs):
+    run("train_single.py", basics(zoo["mamba"], pairs), "--lora_rank 2").expect(1, "drop --lora_rank")
+
+
 def test_a_config_that_gives_no_model_gets_a_message(zoo, pairs):
     folder = tiny.save(Path("model"), tiny.make_model("llama"))
     settings = json.loads((folder / "config.json").read_text())

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
 from surefit import checks
+from surefit.architectures.parts import auto_class
 from surefit.output import export
+from surefit.output.identity import identity
 from surefit.selftest import compare, reference
 
 slow = pytest.mark.slow
@@ -205,3 +207,47 @@ def test_a_tokenizer_class_that_overrides_its_file_is_reported(zoo, pairs):
     settings = read(folder / "tokenizer_config.json") | {"tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert not findings(), "the fix works"
+
+
+def test_a_run_from_a_checkpoint_exports_the_published_names(zoo, pairs):
+    train(basics(zoo["mixtral"], pairs, "first"), "--max_steps 1")
+    train(basics("first/checkpoint-1", pairs), "--max_steps 1")
+    assert load_file("out/model.safetensors").keys() == load_file(zoo["mixtral"] / "model.safetensors").keys()
+    assert not Path("out/state.json").exists()
+
+
+def test_a_multimodal_config_with_its_text_fields_at_the_top_stays_so(pairs):
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    flat = {"model_type": "qwen2_5_vl", "architectures": ["Qwen2_5_VLForConditionalGeneration"]}
+    flat |= {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "vocab_size": tiny.VOCABULARY,
+    }
+    flat |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
+    flat |= {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+    flat |= {"torch_dtype": "bfloat16", "vision_config": tower}
+    written = json.dumps(flat)
+    config = transformers.Qwen2_5_VLConfig.from_dict(json.loads(written))
+    (tiny.save(Path("model"), auto_class(config).from_config(config)) / "config.json").write_text(written)
+    train(basics("model", pairs), "--max_steps 1").expect(0, "fast path")
+    assert read("out/config.json") == flat | {"torch_dtype": "float32"}
+
+
+def test_float32_beside_sixteen_bits_and_an_infinite_bound_are_kept(pairs):
+    folder = tiny.save(Path("model"), tiny.make_model("llama").bfloat16())
+    with_tensors(folder, {"model.norm.weight": torch.ones(32), "tower.input_max": torch.tensor(torch.inf)})
+    train(basics(folder, pairs), "--max_steps 1 --torch_dtype auto")
+    before, after = (load_file(Path(each, "model.safetensors")) for each in (folder, "out"))
+    assert {name: t.dtype for name, t in after.items()} == {name: t.dtype for name, t in before.items()}
+
+
+def test_a_run_is_the_same_run_before_and_after_its_weights_are_downloaded(zoo, pairs):
+    folder = copy_of(zoo["mistral3"])
+    with_tensors(folder, {"lm_head.weight": torch.randn(tiny.VOCABULARY, 32)})
+    after = make_job(basics(folder, pairs))
+    (folder / "model.safetensors").unlink()
+    before = make_job(basics(folder, pairs))
+    assert before.skeleton.all_tied_weights_keys and not after.skeleton.all_tied_weights_keys
+    assert identity(before)["fixed"] == identity(after)["fixed"]

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from surefit.architectures.parts import beside_language
 from surefit.architectures.weights import Source, generator_for
+from surefit.base.errors import UserError, first_line
 from surefit.options import Options
 
 SCALING = 2  # lora_alpha / rank, of the adapter that --lora_rank adds
@@ -35,7 +36,13 @@ def add_adapter(model: PreTrainedModel, opts: Options) -> None:
         exclude_modules=sorted({name.rpartition(".")[0] for name in beside_language(model)}) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    get_peft_model(model, config)
+    try:
+        get_peft_model(model, config)
+    except ValueError as error:
+        message = (
+            f"peft cannot adapt every linear layer of this {model.config.model_type}: {first_line(error)}"
+        )
+        raise UserError(message, "drop --lora_rank; --low_memory also saves memory") from None
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not parameter.is_meta:
             parameter.data.copy_(initial_value(name, parameter.shape, opts.seed))

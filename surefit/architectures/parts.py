@@ -30,7 +30,10 @@ def auto_class(config: PreTrainedConfig) -> Any:
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """From token ids to the last hidden states: no head, and no tower for images or sound."""
     inner = model.base_model.get_decoder()
-    return inner.base_model if isinstance(inner, PreTrainedModel) else model.base_model
+    inner = inner.base_model if isinstance(inner, PreTrainedModel) else model.base_model
+    if hasattr(inner, "lm_head"):  # Llama 4 does not name its base model
+        return next((child for child in inner.children() if isinstance(child, PreTrainedModel)), inner)
+    return inner
 
 
 def blocks_of(model: PreTrainedModel) -> torch.nn.ModuleList:

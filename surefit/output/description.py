@@ -159,10 +159,13 @@ def _with_changes(written: Settings, before: Settings, after: Settings) -> Setti
     for name, value in after.items():
         if value == before.get(name):
             continue
-        if name.endswith("_config") and all(
-            isinstance(each.get(name), dict) for each in (written, before, after)
-        ):
+        is_part = name.endswith("_config") and isinstance(value, dict) and isinstance(before.get(name), dict)
+        if is_part and isinstance(written.get(name), dict):
             settings[name] = _with_changes(written[name], before[name], value)
+        elif is_part and name == "text_config":  # older multimodal files have its fields at the top
+            settings = _with_changes(settings, before[name], value)
+        elif is_part and value | {"dtype": None} == before[name] | {"dtype": None}:
+            continue
         elif name == "dtype" and "torch_dtype" in written:  # this and the next are transformers 4's spellings
             settings |= {each: value for each in ("dtype", "torch_dtype") if each in written}
         elif name == "rope_parameters" and name not in written and "rope_theta" in (value or ()):

@@ -23,6 +23,7 @@ from surefit.base.errors import UserError, first_line
 from surefit.base.ranks import Ranks
 from surefit.job import Job
 from surefit.output import description
+from surefit.output.folder import MANIFEST
 
 _SET_BY_LOADING = ("dtype", "architectures", "transformers_version")
 SHARD_BYTES = 1 << 29  # what a writer holds in host memory, beyond one tensor
@@ -61,7 +62,7 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
 
     for name, tensor in tensors:
         if writes and not failure:
-            if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
+            if _has_diverged(tensor.detach()):
                 broken = broken or [name, str(tensor.dtype)]
             tensor = tensor.detach().to("cpu").contiguous()
             is_shared = any(tensor.data_ptr() == other.data_ptr() for other in held.values())
@@ -85,6 +86,12 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
     files = [file for report in reports for file in report[0]]
     on_disk(ranks, lambda: _name_shards(folder, stem, [file[:2] for file in files]))
     return {_shard_name(stem, index, len(files)): file[2] for index, file in enumerate(files)}
+
+
+def _has_diverged(tensor: torch.Tensor) -> bool:
+    if not tensor.ndim:  # a lone infinity is a bound that is not set, as in Gemma 4's towers
+        return math.isnan(tensor)
+    return bool(tensor.numel()) and not all(map(math.isfinite, torch.aminmax(tensor)))
 
 
 def _save_and_hash(tensors: dict[str, torch.Tensor], path: Path) -> str:
@@ -165,16 +172,14 @@ def write_model(
     config = config or job.config
     skeleton, source = skeleton_of(job, config), _starting_weights(job)
     stored = Conversion(skeleton, source.shapes)
-    exact = skeleton._keep_in_fp32_modules_strict or ()
+    is_mixed = not {"BF16", "F16"}.isdisjoint(source.dtypes.values())
 
-    def rounded(tensors: Tensors) -> Tensors:
-        for name, tensor in tensors:
-            dtype = (
-                torch.float32
-                if any(re.search(each, name) for each in exact)
-                else getattr(torch, job.export_dtype)
-            )
-            yield name, tensor.to(dtype) if tensor.is_floating_point() else tensor
+    def rounded(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """What the model or its authors keep in float32 beside 16-bit weights stays so."""
+        is_exact = any(re.search(pattern, name) for pattern in skeleton._keep_in_fp32_modules_strict or ())
+        is_exact |= is_mixed and source.dtypes.get(stored.key_of(name) or "") == "F32"
+        dtype = torch.float32 if is_exact else getattr(torch, job.export_dtype)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def verify() -> None:
         if gap := _gap_on_disk(skeleton, TensorFiles(sorted(folder.glob("model*.safetensors"))).shapes):
@@ -186,9 +191,10 @@ def write_model(
         key for key in stored.unused if config is job.config and not _is_computed(key, source.shapes[key])
     ]
     carried = ((key, source[key]) for key in unused if job.ranks.first or job.opts.layout.splits != "layers")
-    tensors = chain(
-        as_stored(skeleton, rounded(weights), stored.rules if source.shapes else None), rounded(carried)
-    )
+    # Our own checkpoints have the names of transformers 5, which no other tool knows.
+    is_published = bool(source.shapes) and not Path(job.opts.model_name_or_path or "", MANIFEST).exists()
+    trained = ((name, rounded(name, tensor)) for name, tensor in weights)
+    tensors = chain(as_stored(skeleton, trained, stored.rules if is_published else None), carried)
     write_shards(folder, "model", tensors, job.ranks, writes)
     on_disk(job.ranks, verify)
     on_disk(job.ranks, lambda: write_description(folder, job, job.export_dtype, config))

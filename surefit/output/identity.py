@@ -11,6 +11,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from surefit.architectures.parts import is_multimodal
+from surefit.architectures.weights import empty_model
 from surefit.base import storage
 from surefit.base.flags import flags_of
 from surefit.job import Job
@@ -42,9 +43,10 @@ def released_skeleton(job: Job) -> PreTrainedModel:
     is_untied = getattr(config, "tie_word_embeddings", None) != getattr(
         job.config, "tie_word_embeddings", None
     )
-    had_a_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    if not (had_a_class and (is_untied or is_multimodal(config))):
+    if not (is_untied or is_multimodal(config)):
         return job.skeleton
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # it had none; this one is the same before a download
+        return empty_model(config, job.opts.trust_remote_code)
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=job.opts.trust_remote_code
