@@ -173,10 +173,10 @@ def test_a_multimodal_model_trains_its_language_model_alone(zoo, pairs, kind, fl
     [
         ("mixtral", "train_tp.py", "plan"),
         ("mamba", "train_tp.py", "no plan"),
-        ("lfm2", "train_tp.py", "does not split conv."),
+        ("lfm2", "train_tp.py", "plan"),
         ("bloom", "train_tp.py", "needs the plain path"),
         ("mixtral", "train_pp.py", "router loss"),
-        ("lfm2", "train_pp.py", "stages change"),
+        ("lfm2", "train_pp.py", "every stage needs"),
     ],
 )
 def test_what_a_script_cannot_split_names_the_scripts_that_take_it(zoo, pairs, kind, script, reason):

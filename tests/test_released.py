@@ -89,7 +89,10 @@ def test_its_scripts_train_and_its_checkpoints_resume_with_the_same_losses(store
 
 def test_a_checkpoint_of_a_multimodal_model_s_language_part_resumes_into_the_whole_model(stored):
     expected = metrics("qwen3_5")
-    result = train(STORED, "--model_name_or_path multimodal --optim adafactor --output_dir qwen3_5")
+    result = train(
+        STORED,
+        "--model_name_or_path multimodal --tokenizer_name model --optim adafactor --output_dir qwen3_5",
+    )
     assert "resuming from qwen3_5/checkpoint-2" in result.text
     assert metrics("qwen3_5") == pytest.approx(expected, abs=1e-5)
     assert type(load("qwen3_5")) is type(load("multimodal"))
