@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
+from transformers.initialization import guard_torch_init_functions
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from surefit import fast_path
@@ -172,8 +173,7 @@ def fill_buffers(
 @torch.no_grad()
 def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
     """Its tables, and any other buffer that is not stored, in float32. As from_pretrained computes them."""
-    for tensor in model.state_dict(keep_vars=True).values():
-        tensor._is_hf_initialized = True  # transformers' initialisation passes these by
+    stored = model.state_dict(keep_vars=True).values()
 
     def visit(module: torch.nn.Module, owner: PreTrainedModel) -> None:
         owner = module if isinstance(module, PreTrainedModel) else owner
@@ -187,7 +187,12 @@ def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
         for child in module.children():
             visit(child, owner)
 
-    visit(model, model)
+    for tensor in stored:
+        tensor._is_hf_initialized = True  # transformers' initialisation passes these by
+    with guard_torch_init_functions():
+        visit(model, model)
+    for tensor in stored:
+        tensor._is_hf_initialized = False  # a script may want to initialise a layer anew
     compat.rebuild_position_tables(model, device)
 
 
@@ -225,7 +230,7 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     if job.ranks.first:
         arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")
         console.say(f"{job.config.model_type} on {device.type} in {arithmetic}, {path}")
-        if router_loss := routers.describe(model.config):
+        if router_loss := routers.describe(model):
             console.say(router_loss)
         if frozen := sum(job.skeleton.get_parameter(name).numel() for name in beside_language(job.skeleton)):
             trained = job.parameters - frozen

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import transformers
 from running import FIVE_STEPS, basics, batch, load, make_job, metrics, run, train
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -38,7 +39,7 @@ def verdict_of(kind, **settings):
         ("qwen3_5", "fast"),  # multimodal, with delta nets
         ("jamba", "fast"),  # Mamba layers among attention
         ("mistral3", "fast"),  # no causal class
-        ("llama4_text", "plain"),  # chunks that only its mask knows of
+        ("deepseek_v32", "plain"),  # sparse attention
         ("bloom", "plain"),
         ("bert", "refused"),
         ("bart", "refused"),
@@ -67,6 +68,11 @@ def test_a_window_far_longer_than_the_probe_is_still_tried(monkeypatch):
     visible = attention._visible
     monkeypatch.setattr(attention, "_visible", lambda q, k, window, device: visible(q, k, window + 1, device))
     assert "packing documents changes" in verdict_of("mistral", sliding_window=4096).reason
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama4_text", {}), ("phimoe", {"sliding_window": 131072})])
+def test_a_limit_that_only_the_mask_knows_of_takes_the_plain_path(kind, settings):
+    assert "packing documents changes" in verdict_of(kind, **settings).reason
 
 
 def test_a_kind_of_layer_that_comes_late_is_still_tried(monkeypatch):
@@ -220,3 +226,31 @@ def test_a_rehearsal_s_twin_keeps_the_counts_that_edits_name():
     twin = shrinking.twin_config(AutoConfig.for_model("gemma4")).text_config
     assert (twin.num_hidden_layers, twin.num_attention_heads, twin.vocab_size) == (30, 8, 262144)
     assert {families.head_size(layer) for layer in families.layer_configs(twin)} == {8, 16}
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_model_with_its_own_code_is_verified_and_takes_that_code_along(pairs):
+    folder = tiny.save(Path("model"), tiny.make_model("llama"))
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    settings = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(settings))
+    train(basics(folder, pairs), "--max_steps 1 --trust_remote_code", prelude=own_modules).expect(
+        0, "fast path"
+    )
+    flags = "--model_name_or_path out --prompt the --max_new_tokens 2 --trust_remote_code"
+    run("generate.py", flags, prelude=own_modules).expect(0)
+
+
+def own_modules():
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = str(Path("modules").absolute())

@@ -53,10 +53,12 @@ def loss_in(output: ModelOutput, config: PreTrainedConfig) -> torch.Tensor | Non
     return coefficient(config) * unweighted if isinstance(unweighted, torch.Tensor) else None
 
 
-def describe(config: PreTrainedConfig) -> str | None:
-    if asks_for_loss(config):
-        return f"the router loss is on, at {coefficient(config):g}, and is logged as router_loss"
+def describe(model: PreTrainedModel) -> str | None:
+    config = model.config
     if not experts_per_token(config):
         return None
-    how = '; "output_router_logits": true in config.json turns it on' if coefficient(config) else ""
-    return f"the router loss is off{how}"
+    if not (coefficient(config) and hasattr(inspect.getmodule(type(model)), "load_balancing_loss_func")):
+        return "the router loss is off: this model's code or config has none"
+    if asks_for_loss(config):
+        return f"the router loss is on, at {coefficient(config):g}, and is logged as router_loss"
+    return 'the router loss is off; "output_router_logits": true in config.json turns it on'

@@ -66,9 +66,8 @@ def _units(block: torch.nn.Module, config: PreTrainedConfig) -> tuple[int, int]:
     """The MLP units that a token passes: the dense ones, and those of its experts."""
     experts = fused_experts(block)
     down = [module.get_parameter("down_proj") for module in experts if hasattr(module, "down_proj")]
-    routed = sum(weight[0].numel() // config.hidden_size for weight in down) * routers.experts_per_token(
-        config
-    )
+    units_of_one = sum(weight[0].numel() // config.hidden_size for weight in down)
+    routed = units_of_one * routers.experts_per_token(config)
     names = ("mlp.down_proj", "expert.down_proj", "experts.down_proj", "mlp.output_linear", "feed_forward.w2")
     linear = (pair for pair in block.named_modules() if isinstance(pair[1], torch.nn.Linear))
     dense = sum(module.in_features for name, module in linear if name.endswith(names))
