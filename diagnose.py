@@ -184,9 +184,11 @@ def run_model(job: Job, result: Diagnosis) -> None:
         with models.autocast(job, device):
             return forward.summed_loss(model, forward.to_device(micro, device)).item()
 
+    loaded = probe.Probe(job, summed_loss, model)
+    probe.require_forward(loaded)
     batch, count = probe.first_sequences(job)
     result.first_loss = summed_loss(batch) / batch.step_targets, count
-    result.report.add(checks.after_loading(probe.Probe(job, summed_loss, model)))
+    result.report.add(checks.after_loading(loaded))
 
 
 def main(

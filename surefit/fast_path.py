@@ -28,6 +28,7 @@ class Verdict(NamedTuple):
     flaw: str | None = None  # why it cannot learn to predict the next token on any path
     scale: float = 1.0  # of its logits, and their soft cap
     cap: float | None = None
+    has_twin: bool = True
 
 
 def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str, recompute: bool = True) -> None:
@@ -58,7 +59,7 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
     try:
         twin = twins.miniature(skeleton)
     except Skip as no_twin:
-        return Verdict(str(no_twin))
+        return Verdict(str(no_twin), has_twin=False)
     with torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
         try:
             expected = _each_alone(twin)

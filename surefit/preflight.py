@@ -12,7 +12,7 @@ from surefit.base.errors import Finding, UserError, bad_data
 from surefit.base.ranks import ALONE, Ranks
 from surefit.checks import display
 from surefit.checks.model import NOT_DOWNLOADED
-from surefit.checks.probe import Probe
+from surefit.checks.probe import Probe, require_forward
 from surefit.data.batches import MicroBatch
 from surefit.fast_path import Verdict
 from surefit.job import Job
@@ -79,7 +79,9 @@ def check_loaded_model(
         raise UserError(
             "an adapter cannot train on sharded layers", "use train_single.py or train_deepspeed.py"
         )
-    report = checks.after_loading(Probe(job, summed_loss, model))
+    loaded = Probe(job, summed_loss, model)
+    require_forward(loaded)
+    report = checks.after_loading(loaded)
     if len(job.tokenizer) != job.tokenized_with:
         message = "the script added tokens after the data was tokenized, so the data holds none of them"
         fix = "save that tokenizer, and pass it as --tokenizer_name, with --ignore_check vocab-mismatch"

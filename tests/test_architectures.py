@@ -100,7 +100,7 @@ def test_the_verdict_repeats_has_the_real_scale_and_leaves_the_seed_alone():
     assert (
         verdict_of("granite", logits_scaling=4.0)
         == verdict_of("granite", logits_scaling=4.0)
-        == (None, None, 0.25, None)
+        == fast_path.Verdict(scale=0.25)
     )
     assert verdict_of("gemma2").cap == 30 and torch.equal(torch.get_rng_state(), before)
 
@@ -213,6 +213,11 @@ def test_random_weights_of_a_newer_family_are_the_same_in_a_pipeline(zoo, pairs)
 
 def test_a_model_that_peft_cannot_adapt_gets_a_message(zoo, pairs):
     run("train_single.py", basics(zoo["mamba"], pairs), "--lora_rank 2").expect(1, "drop --lora_rank")
+
+
+@pytest.mark.parametrize("script", ["train_single.py", "diagnose.py"])
+def test_a_model_that_needs_more_than_token_ids_gets_a_message(zoo, pairs, script):
+    run(script, basics(zoo["xmod"], pairs)).expect(1, "[architecture]", "does not run on token ids alone")
 
 
 def test_a_config_that_gives_no_model_gets_a_message(zoo, pairs):

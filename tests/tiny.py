@@ -63,6 +63,7 @@ OTHERS = {  # every window is shorter than any row of `pair_rows`
     "mixtral": MODERN | {"num_local_experts": 4, "output_router_logits": True},
     "lfm2": MODERN | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "qwen3_5_text": MODERN | LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+    "xmod": {"intermediate_size": 32},  # it must be told a language
     "mamba": {"state_size": 4},
     "bloom": {},  # it has attention code of its own, and so takes the plain path
 }

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from surefit.base import storage
-from surefit.base.errors import Finding, Skip
+from surefit.base.errors import Finding, Skip, UserError, first_line
 from surefit.checks.model import UNTRAINED, is_fresh, vocabulary_conflict
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
@@ -62,6 +62,17 @@ def why_not_runnable(job: Job) -> str | None:
     if job.train.cache.survey["largest"]["id"] >= job.sizes.vocab_size:
         return "the data holds ids that the model has no rows for"
     return None
+
+
+def require_forward(probe: Probe) -> None:
+    """Where no twin would run, the cause may be the shrinking, or the model itself."""
+    if probe.job.verdict.has_twin:
+        return
+    try:
+        probe.mean_loss([np.arange(1, 3)])
+    except Exception as error:  # each architecture fails in its own way
+        message = f"this {probe.job.config.model_type} does not run on token ids alone: {first_line(error)}"
+        raise UserError(message, "use a decoder such as Llama, Qwen or Gemma", "architecture") from None
 
 
 def fp16_overflow(probe: Probe) -> Iterator[Finding]:
