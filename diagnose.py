@@ -9,7 +9,7 @@ It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
 import sys
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,7 +58,8 @@ def read_request(argv: list[str]) -> Request:
         return Request(None, "--json" in argv, None, broken=error.finding())
     own = command.declared_options
     flags = Flags if own is Options else make_dataclass("Flags", [], bases=(own, Flags), frozen=True)
-    given = read_flags(flags, command.flags, "diagnose.py", __doc__ or "")
+    notes: list[str] = []
+    given = read_flags(flags, command.flags, "diagnose.py", __doc__ or "", notes)
     as_json = given.pop("json", False)
     if given.pop("self_test", False):
         ranks = given.pop("nproc_per_node", command.ranks)
@@ -69,7 +70,8 @@ def read_request(argv: list[str]) -> Request:
         return Request(None, as_json, None, SelfTest(paths, ranks))
     names_a_run = bool(given or command.source)
     gpu_memory, rehearse = given.pop("gpu_memory", None), given.pop("rehearse", False)
-    return Request(command.options(given) if names_a_run else None, as_json, gpu_memory, rehearse=rehearse)
+    opts = replace(command.options(given), notes=tuple(notes)) if names_a_run else None
+    return Request(opts, as_json, gpu_memory, rehearse=rehearse)
 
 
 def read_command(argv: list[str]) -> tuple[Options | None, bool, float | None]:

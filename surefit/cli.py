@@ -65,7 +65,9 @@ def start(script: str | Layout, about: str | None, options: type[OptionsT] = Opt
             raise UserError(
                 f"the fields of {options.__name__} are no flags", "put @dataclass(frozen=True) above it"
             )
-        opts = make_options(layout, read_flags(options, sys.argv[1:], layout.script, about or ""), options)
+        notes: list[str] = []
+        given = read_flags(options, sys.argv[1:], layout.script, about or "", notes)
+        opts = replace(make_options(layout, given, options), notes=tuple(notes))
         if os.path.isfile(path := caller.get("__file__", "")):
             opts = replace(opts, source=Source.of(path))
         require_libraries(layout)

@@ -52,10 +52,12 @@ class Job:
         self.tokenizer = pretrained.load_tokenizer(
             tokenizer, opts.trust_remote_code, opts.revision_of(tokenizer)
         )
+        self.tokenizer_as_loaded = pretrained.state_of(self.tokenizer)
+        if opts.eos_token is not None:
+            pretrained.set_end_token(self.tokenizer, opts.eos_token)
         pretrained.require_end_token(self.tokenizer)
         self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
         self.template = Template(self.tokenizer, opts.template)
-        self.tokenizer_as_loaded = pretrained.state_of(self.tokenizer)
         self.sizes = self.config.get_text_config()
         self.skeleton = self.empty_model()  # to look at, never to change
         self._has_seen_weights = False
@@ -115,6 +117,12 @@ class Job:
         if opts.max_steps > 0:
             return opts.max_steps
         return math.ceil(opts.num_train_epochs * self.steps_per_epoch)
+
+    def interval(self, strategy: str, steps: float) -> int | None:
+        """The steps between two logs, evaluations or saves, if there are any."""
+        if strategy == "steps":
+            return max(1, math.ceil(steps * self.steps)) if steps < 1 else int(steps)
+        return max(1, self.steps_per_epoch) if strategy == "epoch" else None
 
     def learning_rate(self, step: int) -> float:
         if self.zero and self.zero.scheduler:

@@ -4,12 +4,12 @@ import codecs
 import json
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from surefit import layouts
 from surefit.base.commands import how_to_run
 from surefit.base.errors import UsageError
-from surefit.base.flags import flag, flags_of, internal
+from surefit.base.flags import flag, flags_of, internal, refuse_all
 from surefit.base.source import Source
 from surefit.layouts import Layout
 
@@ -18,17 +18,22 @@ TEMPLATES = ("chat", "alpaca", "koalpaca", "raw")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
 STRATEGIES = ("no", "steps", "epoch")
+OPTIMIZERS = ("adamw_torch", "adafactor")
+# Fusing and paging change no result.
+_SAME_OPTIMIZERS = dict.fromkeys(("adamw_torch_fused", "adamw_torch_xla", "paged_adamw_32bit"), "adamw_torch")
 CHECK_IDS = (
     "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
     "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
-    "rehearsal", "architecture", "quantized-model",
+    "rehearsal", "architecture", "quantized-model", "flags",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Options:
+    TRAINS: ClassVar[bool] = True  # and so takes other trainers' flags
+
     script: str = internal(SINGLE)
     given: frozenset[str] = internal(frozenset())  # the flags that the user typed
 
@@ -51,8 +56,8 @@ class Options:
     validation_file: str | None = flag(None, "Data", "held-out data, in the same forms", is_path=True)
     validation_split_percentage: float = flag(0, "Data", "share of the training data to hold out", high=99)
     dataset_name: str | None = flag(None, "Data", "a Hub dataset, in place of --train_file")
-    dataset_config_name: str | None = flag(None, "Data", "its configuration")
-    text_column: str | None = flag(None, "Data", "column of running text")
+    dataset_config_name: str | None = flag(None, "Data", "its configuration", alias="dataset_config")
+    text_column: str | None = flag(None, "Data", "column of running text", alias="dataset_text_field")
     prompt_column: str | None = flag(None, "Data", "column of prompts")
     response_column: str | None = flag(None, "Data", "column of responses")
     template: str | None = flag(
@@ -60,7 +65,12 @@ class Options:
     )
     train_on_prompt: bool = flag(False, "Data", "learn the prompts as well as the responses")
     block_size: int | None = flag(
-        None, "Data", "tokens per sequence (default: 1024, or the model's limit)", low=2, high=10**9
+        None,
+        "Data",
+        "tokens per sequence (default: 1024, or the model's limit)",
+        low=2,
+        high=10**9,
+        alias="max_length max_seq_length",
     )
     packing: bool = flag(False, "Data", "fill each sequence with whole examples")
     max_train_samples: int | None = flag(None, "Data", "use the first N training rows", low=1)
@@ -76,10 +86,12 @@ class Options:
     gradient_accumulation_steps: int = flag(1, "Steps", "micro-batches in a step", low=1, high=10**6)
     seed: int = flag(42, "Steps", "decides batch order, dropout and random weights", high=2**32 - 1)
 
-    optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=("adamw_torch", "adafactor"))
+    optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=OPTIMIZERS, synonyms=_SAME_OPTIMIZERS)
     learning_rate: float = flag(5e-5, "Optimizer", "peak learning rate")
     lr_scheduler_type: str = flag("linear", "Optimizer", "schedule", choices=SCHEDULES)
-    warmup_steps: int = flag(0, "Optimizer", "steps of linear warm-up; overrides the ratio")
+    warmup_steps: int = flag(
+        0, "Optimizer", "steps of linear warm-up, or their share; overrides the ratio", share=True
+    )
     warmup_ratio: float = flag(0.0, "Optimizer", "warm-up as a share of the run", high=1)
     weight_decay: float = flag(0.0, "Optimizer", "decoupled decay, of matrices only")
     adam_beta1: float = flag(0.9, "Optimizer", "AdamW's first-moment decay", high=0.999999)
@@ -89,7 +101,9 @@ class Options:
 
     fp16: bool = flag(False, "Memory", "float16 arithmetic with loss scaling, on float32 weights")
     bf16: bool = flag(False, "Memory", "bfloat16 arithmetic on float32 weights")
-    gradient_checkpointing: bool = flag(False, "Memory", "recompute activations instead of keeping them")
+    gradient_checkpointing: bool = flag(
+        False, "Memory", "recompute activations instead of keeping them", alias="activation_checkpointing"
+    )
     torch_compile: bool = flag(False, "Memory", "compile the model's blocks")
     lora_rank: int = flag(0, "Memory", "train a LoRA adapter of this rank on frozen weights", high=2**16)
     low_memory: bool = flag(
@@ -103,7 +117,7 @@ class Options:
         False, "Output", "delete what an earlier run wrote there and start anew"
     )
     save_strategy: str = flag("steps", "Output", "when to write checkpoints", choices=STRATEGIES)
-    save_steps: int = flag(500, "Output", "steps between checkpoints", low=1)
+    save_steps: float = flag(500, "Output", "steps between checkpoints, or their share", low=1, share=True)
     save_total_limit: int | None = flag(None, "Output", "keep only the newest N checkpoints", low=1)
     resume_from_checkpoint: str | None = flag(
         None, "Output", "a checkpoint to go on from, of any layout", is_path=True
@@ -115,11 +129,11 @@ class Options:
         choices=STRATEGIES,
         alias="evaluation_strategy",
     )
-    eval_steps: int | None = flag(
-        None, "Output", "steps between evaluations (default: --logging_steps)", low=1
+    eval_steps: float | None = flag(
+        None, "Output", "steps between evaluations (default: --logging_steps)", low=1, share=True
     )
     logging_strategy: str = flag("steps", "Output", "when to log", choices=STRATEGIES)
-    logging_steps: int = flag(1, "Output", "steps between log lines", low=1)
+    logging_steps: float = flag(1, "Output", "steps between log lines", low=1, share=True)
     logging_first_step: bool = flag(False, "Output", "log step 1 too")
     sample_prompt: tuple[str, ...] = flag(
         (), "Output", "answered at each evaluation and checkpoint; repeatable"
@@ -159,10 +173,23 @@ class Options:
     keep_column: tuple[str, ...] = flag(
         (), "Data", "a column of numbers that an edited script finds in batch.columns; repeatable"
     )
+    notes: tuple[str, ...] = internal(())  # of reading the command line
+    eos_token: str | None = flag(None, "Model", "the token that ends a text, if not the tokenizer's own")
+    dataset_train_split: str | None = flag(
+        None, "Data", "the Hub dataset's split to train on (default: train)"
+    )
+    dataset_test_split: str | None = flag(None, "Data", "and to evaluate on")
 
     @property
     def layout(self) -> Layout:
         return self.declared or layouts.of(self.script)
+
+    @property
+    def evaluation_flag(self) -> str | None:
+        """A flag that asks for evaluation, and so needs validation data."""
+        asked = {"do_eval": self.do_eval, "eval_steps": self.eval_steps}
+        asked["eval_strategy"] = self.eval_strategy != "no"
+        return next((name for name, value in asked.items() if value), None)
 
     @property
     def is_edited(self) -> bool:
@@ -197,6 +224,8 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
     # The two name the same thing, so the later one wins, as it does for a repeated flag.
     earlier = [name for name in given if name in ("train_file", "dataset_name")][:-1]
     given = {name: value for name, value in given.items() if name not in earlier}
+    if 0 < given.get("warmup_steps", 0) < 1:
+        given["warmup_ratio"] = given.pop("warmup_steps")
     layout = layouts.of(script)
     opts = options(script=layout.script, declared=layout, given=frozenset(given), **given)
     if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
@@ -205,14 +234,21 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
             f"{how_to_run(layout.script)} --model_name_or_path EleutherAI/pythia-70m "
             "--train_file examples/lighthouse.jsonl --output_dir runs/first",
         )
-    for name in dict.fromkeys(name for each in layouts.ALL for name in each.honours):
-        if getattr(opts, name) and name not in layout.honours:
-            others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
-            raise UsageError(f"{layout.script} cannot honour --{name}", f"drop it, or use {others}")
+    _refuse_foreign_to_layout(opts)
     _refuse_contradictions(opts)
     if opts.eval_steps and "eval_strategy" not in given:
         opts = replace(opts, eval_strategy="steps")
     return _with_low_memory(opts) if opts.low_memory else opts
+
+
+def _refuse_foreign_to_layout(opts: Options) -> None:
+    refused = []
+    for name in dict.fromkeys(name for each in layouts.ALL for name in each.honours):
+        if getattr(opts, name) and name not in opts.layout.honours:
+            others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
+            refused.append(UsageError(f"{opts.script} cannot honour --{name}", f"drop it, or use {others}"))
+    if refused:
+        raise refuse_all(refused)
 
 
 def _refuse_contradictions(opts: Options) -> None:
@@ -220,6 +256,8 @@ def _refuse_contradictions(opts: Options) -> None:
         ("fp16", "bf16"),
         ("text_column", "prompt_column"),
         ("validation_file", "validation_split_percentage"),
+        ("validation_file", "dataset_test_split"),
+        ("validation_split_percentage", "dataset_test_split"),
         ("low_memory", "lora_rank"),
         ("low_memory", "fp16"),
     ):

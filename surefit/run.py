@@ -92,8 +92,8 @@ class Run:
         self.ranks.wait()  # a launcher ends all ranks when the first one exits
         sys.exit(128 + self.stop_signal)
 
-    def _is_time(self, strategy: str, interval: int) -> bool:
-        every = {"steps": interval, "epoch": self.job.steps_per_epoch}.get(strategy)
+    def _is_time(self, strategy: str, interval: float) -> bool:
+        every = self.job.interval(strategy, interval)
         return every is not None and (self.step % every == 0 or self.step == self.job.steps)
 
     @property

@@ -86,6 +86,13 @@ def state_of(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     return [len(tokenizer), tokenizer.padding_side, *copy.deepcopy(settings)]
 
 
+def set_end_token(tokenizer: PreTrainedTokenizerBase, token: str) -> None:
+    if token not in tokenizer.get_vocab():
+        fix = f"drop it, or name one of its tokens, such as {tokenizer.eos_token}"
+        raise UserError(f"--eos_token {token} is no token of this tokenizer", fix, "special-tokens")
+    tokenizer.eos_token = token
+
+
 def require_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
     if not (tokenizer.eos_token or "").strip():
         raise UserError(

@@ -2,15 +2,16 @@
 
 import argparse
 import dataclasses
-import difflib
 import math
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from surefit import __version__
+from surefit.base import config_file, foreign
+from surefit.base.config_file import Typed
 from surefit.base.errors import UsageError
 
 LARGEST = 10**18  # of any number: it fits 64 bits, and leaves room for "never" in --save_steps
@@ -26,10 +27,18 @@ def flag(
     high: float = LARGEST,
     alias: str = "",
     is_path: bool = False,
+    several: bool = False,
+    share: bool = False,
+    synonyms: Mapping[str, str] | None = None,
 ) -> Any:
-    """A dataclass field that is also a flag. Numbers must lie between `low` and `high`."""
+    """A dataclass field that is also a flag.
+
+    Numbers must lie between `low` and `high`; with `share`, one between 0 and 1 is a share of the run.
+    `alias` holds its other names, and `synonyms` those of its choices. With `several`, it takes a list.
+    """
     metadata = {"group": group, "help": help, "choices": choices, "low": low, "high": high, "alias": alias}
-    return dataclasses.field(default=default, metadata=metadata | {"is_path": is_path})
+    reading = {"is_path": is_path, "several": several, "share": share, "synonyms": synonyms or {}}
+    return dataclasses.field(default=default, metadata=metadata | reading)
 
 
 def internal(default: Any) -> Any:
@@ -60,88 +69,200 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message, "--help lists the flags and their values")
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "1", "false", "no", "0"):
-        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
-    return text.lower() in ("true", "yes", "1")
+def read_flags(
+    options: type, argv: Sequence[str], program: str, about: str, notes: list[str] | None = None
+) -> dict[str, Any]:
+    """The flags that `argv` and its --config give, by field name. Defaults are left to the dataclass.
+
+    All that is wrong is refused at once. What the user should know besides is added to `notes`.
+    """
+    described, hints = flags_of(options), typing.get_type_hints(options)
+    names = {alias: name for name, about in described.items() for alias in about["alias"].split()}
+    names |= {name: name for name in described}
+    if asked := [word for word in argv if word in ("-h", "--help", "--version")]:
+        _help(options, program, about).parse_args(asked)
+    notes = [] if notes is None else notes
+    given: dict[str, Any] = {}
+    refused: list[UsageError] = []
+    idle: list[str] = []
+    sources = _sources(argv, names)
+    every = {name: texts for source in sources for name, texts in source}
+    for source in sources:
+        own: set[str] = set()
+        for typed in source:
+            try:
+                ours = _as_ours(typed, names, every, getattr(options, "TRAINS", False))
+                if not ours:
+                    idle.append(f"--{typed.name}")
+                elif typed.name in foreign.NAMES and ours == [Typed("train_on_prompt", ["True"])]:
+                    notes.append(
+                        f"--{typed.name} false is taken as --train_on_prompt: all tokens are learned"
+                    )
+                for name, texts in ours:
+                    value = _value(typed.name, texts, described[name], hints[name])
+                    if isinstance(value, tuple) and name in own:
+                        value = given[name] + value
+                    elif given.get(name, value) != value:
+                        notes.append(f"--{name} is given as {given[name]} and as {value}; the latter holds")
+                    given[name] = value
+                    own.add(name)
+            except UsageError as error:
+                refused.append(error)
+    if refused:
+        raise refuse_all(refused)
+    if idle:
+        notes.append(f"these cannot change the result, and have no effect: {', '.join(dict.fromkeys(idle))}")
+    return given
 
 
-def _bounded(kind: type, low: float, high: float) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        value = kind(text)
-        if not low <= value:
-            raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
-        if value > high or value == math.inf:
-            raise argparse.ArgumentTypeError(f"must be at most {high:,}, not {text}")
-        return value
-
-    convert.__name__ = kind.__name__  # argparse names the type in its message
-    return convert
+def refuse_all(errors: Sequence[UsageError]) -> UsageError:
+    if len(errors) == 1:
+        return errors[0]
+    listed = "".join(f"\n  {error.message}\n    fix: {error.fix}" for error in errors)
+    return UsageError(f"{len(errors)} flags cannot be taken{listed}")
 
 
-def _local(text: str) -> str:
-    if re.match(r"\w[\w+.-]*://", text):
+def _sources(argv: Sequence[str], names: Collection[str]) -> list[list[Typed]]:
+    """The flags of each --config, and last, so that they win, those of the command line."""
+    typed: list[Typed] = []
+    for word in argv:
+        found = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
+        name = found[1].replace("-", "_") if found else ""
+        if found and (" " not in word or name in names or name == "config" or name in foreign.NAMES):
+            typed.append(Typed(name, [] if found[2] is None else [found[2]]))
+        elif typed:
+            typed[-1].texts.append(word)
+        else:
+            raise UsageError(f"unknown argument {word}", "--help lists the flags")
+    files = [each for each in typed if each.name == "config" and "config" not in names]
+    in_files = [config_file.read(_one("config", each.texts)) for each in files]
+    return [*in_files, [each for each in typed if each not in files]]
+
+
+def _as_ours(typed: Typed, names: dict[str, str], every: dict[str, list[str]], trains: bool) -> list[Typed]:
+    """Under our own names. It is empty for a flag that cannot change the result."""
+    name, texts = typed
+    if name in names:
+        return [Typed(names[name], texts)]
+    known = [*names, *(foreign.NAMES if trains else ())]
+    if name.startswith("no_") and name[3:] in known and not texts:  # transformers' way to say false
+        return _as_ours(Typed(name[3:], ["false"]), names, every, trains)
+    if name in known:
+        return foreign.translate(typed, every)
+    near = next((each for each in known if _is_typo(name, each) and each not in foreign.REFUSED), None)
+    raise UsageError(
+        f"unknown flag --{name}", f"did you mean --{near}?" if near else "--help lists the flags"
+    )
+
+
+def _is_typo(typed: str, name: str) -> bool:
+    """One slip of the hand. A name that is further off, short, or has other digits may mean another thing."""
+
+    def less_one_letter(word: str) -> set[str]:
+        word = word.lower().replace("_", "")
+        return {word, *(word[:at] + word[at + 1 :] for at in range(len(word)) if word[at].isalpha())}
+
+    return len(name) > 6 and not less_one_letter(typed).isdisjoint(less_one_letter(name))
+
+
+def _one(name: str, texts: list[str]) -> str:
+    if not texts:
+        raise UsageError(f"--{name} needs a value", "--help lists the flags and their values")
+    if len(texts) > 1:
+        raise UsageError(f"unknown argument {texts[1]} after --{name}", "put a value with spaces in quotes")
+    return texts[0]
+
+
+def _kind(hint: Any) -> Any:
+    first = next(iter(typing.get_args(hint)), hint)
+    return type(first) if typing.get_origin(hint) is typing.Literal else first
+
+
+def _choices(about: Mapping[str, Any], hint: Any) -> Sequence[Any]:
+    return typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else about["choices"] or ()
+
+
+def _value(name: str, texts: list[str], about: Mapping[str, Any], hint: Any) -> Any:
+    is_list = typing.get_origin(hint) in (tuple, list)
+    if about["several"] and texts:
+        texts = [part for text in texts for part in _listed(text)]
+    elif not (is_list and isinstance(texts, config_file.Listed)):
+        texts = [_one(name, texts or (["true"] if _kind(hint) is bool else []))]
+    values = tuple(_converted(name, text, about, hint) for text in texts)
+    return values if is_list else ",".join(values) if about["several"] else values[0]
+
+
+def _listed(text: str) -> list[str]:
+    """Names may also stand in one word, with commas. Anything else may be a regular expression."""
+    return re.findall(r"[\w.-]+", text) if re.fullmatch(r"[\w.-]+(, ?[\w.-]+)+", text) else [text]
+
+
+def _converted(name: str, text: str, about: Mapping[str, Any], hint: Any) -> Any:
+    kind, choices, text = _kind(hint), _choices(about, hint), about["synonyms"].get(text, text)
+    if choices:
+        if text not in map(str, choices):
+            raise UsageError(f"--{name}: invalid choice {text!r}", f"one of {', '.join(map(str, choices))}")
+        return kind(text) if kind in (int, float) else text
+    if kind is bool:
+        if text.lower() not in (*foreign.TRUE, *foreign.FALSE):
+            raise UsageError(f"--{name}: expected true or false, not {text!r}", f"--{name} alone means true")
+        return text.lower() in foreign.TRUE
+    if kind in (int, float):
+        return _number(name, text, about, kind)
+    if about["is_path"] and re.match(r"\w[\w+.-]*://", text):
         raise UsageError(
             f"{text} is a URL, and surefit reads and writes only files and folders",
             "use a local or mounted path (gcsfuse, mountpoint-s3, NFS), and copy to and from the bucket "
             "with its own tool, such as `aws s3 sync` or `gcloud storage rsync`",
         )
-    return text
+    return Path(text) if kind is Path else text
 
 
-def _add(group: Any, field: dataclasses.Field, about: Mapping[str, Any], hint: Any) -> None:
-    arguments = typing.get_args(hint)
-    kind = next(iter(arguments), hint)
-    choices = arguments if typing.get_origin(hint) is typing.Literal else about["choices"]
-    settings: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
-    if kind is bool:
-        settings.update(type=_boolean, nargs="?", const=True, metavar="BOOL")
-    elif kind in (int, float):
-        settings.update(type=_bounded(kind, about["low"], about["high"]), metavar="N")
-    elif choices:
-        settings.update(choices=choices, type=type(choices[0]))
-    elif about.get("is_path"):
-        settings.update(type=_local, metavar="PATH")
-    elif kind is Path:
-        settings.update(type=Path, metavar="PATH")
-    else:
-        is_text = field.name.endswith(("prompt", "column", "run_name"))
-        settings.update(metavar="TEXT" if is_text else "NAME")
-    if typing.get_origin(hint) in (tuple, list):
-        settings.update(action="append")
-    is_unset = field.default in (None, (), dataclasses.MISSING) or field.default is False
-    default = "" if is_unset else f" (default: {field.default})"
-    names = [f"--{name}" for name in (field.name, about["alias"]) if name]
-    group.add_argument(*names, help=(about["help"] + default).replace("%", "%%"), **settings)
+def _number(name: str, text: str, about: Mapping[str, Any], kind: type) -> float:
+    fix = "--help lists the flags and their values"
+    try:
+        value = (float if about["share"] and not text.isdigit() else kind)(text)
+    except ValueError:
+        raise UsageError(f"--{name}: invalid {kind.__name__} value: {text!r}", fix) from None
+    if about["share"] and 0 < value < 1:
+        return value
+    if not about["low"] <= value:
+        raise UsageError(f"--{name}: must be {about['low']} or more, not {text}", fix)
+    if value > about["high"] or value == math.inf:
+        raise UsageError(f"--{name}: must be at most {about['high']:,}, not {text}", fix)
+    if about["share"] and value % 1:
+        raise UsageError(f"--{name}: {text} is neither a whole number of steps nor a share below 1", fix)
+    return int(value) if about["share"] else value
 
 
-def _underscored(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    is_flag = name.startswith("--") and " " not in name
-    return "--" + name[2:].replace("-", "_") + equals + value if is_flag else argument
-
-
-def read_flags(options: type, argv: Sequence[str], program: str, about: str) -> dict[str, Any]:
-    """The flags that `argv` gives, by field name. Defaults are left to the dataclass."""
-    parser = Parser(
-        prog=program,
-        usage="%(prog)s FLAGS",
-        description=about,
-        allow_abbrev=False,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _help(options: type, program: str, about: str) -> Parser:
+    parser = Parser(program, "%(prog)s FLAGS", about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=f"surefit {__version__}")
-    hints = typing.get_type_hints(options)
-    described = flags_of(options)
+    described, hints = flags_of(options), typing.get_type_hints(options)
+    if "config" not in described:
+        parser.add_argument(
+            "--config", metavar="FILE", help="these flags in YAML or JSON; the command line wins"
+        )
     titles = dict.fromkeys(details["group"] for details in described.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
-    for field in dataclasses.fields(options):
-        if details := described.get(field.name):
-            _add(groups[details["group"]], field, details, hints[field.name])
-    given, unknown = parser.parse_known_args([_underscored(argument) for argument in argv])
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        near = difflib.get_close_matches(name.lstrip("-"), described, n=1)
-        fix = f"did you mean --{near[0]}?" if near else "--help lists the flags"
-        raise UsageError(f"unknown {'flag' if name.startswith('-') else 'argument'} {name}", fix)
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in vars(given).items()}
+    for field in (field for field in dataclasses.fields(options) if field.name in described):
+        details, hint = described[field.name], hints[field.name]
+        aliases = [alias for alias in details["alias"].split() if alias not in described]
+        is_unset = field.default in (None, (), dataclasses.MISSING) or field.default is False
+        text = details["help"] + ("" if is_unset else f" (default: {field.default})")
+        groups[details["group"]].add_argument(
+            *(f"--{name}" for name in (field.name, *aliases)),
+            help=text.replace("%", "%%"),
+            metavar=_placeholder(field.name, details, hint),
+            nargs="?" if _kind(hint) is bool else "+" if details["several"] else None,
+        )
+    return parser
+
+
+def _placeholder(name: str, about: Mapping[str, Any], hint: Any) -> str:
+    if choices := _choices(about, hint):
+        return f"{{{','.join(map(str, choices))}}}"
+    if about["is_path"]:
+        return "PATH"
+    text = "TEXT" if name.endswith(("prompt", "column", "run_name")) else "NAME"
+    return {bool: "BOOL", int: "N", float: "N", Path: "PATH"}.get(_kind(hint), text)

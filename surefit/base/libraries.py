@@ -17,6 +17,7 @@ REQUIREMENTS = {
     "jax": "jax>=0.10,<0.12",
     "charset_normalizer": "charset-normalizer",
     "orbax": "orbax-checkpoint",
+    "yaml": "pyyaml",
 }
 ESSENTIAL = (
     "torch",

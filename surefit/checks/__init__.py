@@ -12,6 +12,7 @@ from surefit.job import Job
 Check = Callable[[Any], Iterable[Finding]]
 
 BEFORE_LOADING: dict[str, Check] = {  # each takes the Job
+    "flags": settings.flags,
     "stale-cache": data.stale_cache,
     "bad-data": data.bad_data,
     "encoding": data.encoding,

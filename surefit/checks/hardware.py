@@ -184,7 +184,7 @@ def disk_space(job: Job) -> Iterator[Finding]:
     trained = planner.trainable_parameters(job)
     checkpoint = trained * ((2 if opts.low_memory else 4) + (8 if opts.optim == "adamw_torch" else 0))
     export = job.parameters * (4 if job.export_dtype == "float32" else 2)
-    every = {"steps": opts.save_steps, "epoch": max(1, job.steps_per_epoch)}.get(opts.save_strategy)
+    every = job.interval(opts.save_strategy, opts.save_steps)
     saves = -(-job.steps // every) if every else 0
     if opts.save_minutes:  # how many there will be is not known; without a limit, count on the first
         saves = job.steps if opts.save_total_limit else max(1, saves)

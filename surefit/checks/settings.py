@@ -12,6 +12,10 @@ from surefit.output import folder
 from surefit.schedule import warmup_steps
 
 
+def flags(job: Job) -> Iterator[Finding]:
+    yield from (Finding("flags", "note", note) for note in job.opts.notes)
+
+
 def context_length(job: Job) -> Iterator[Finding]:
     if not job.positions or job.block_size <= job.positions:
         return

@@ -49,7 +49,7 @@ def special_tokens(job: Job) -> Iterator[Finding]:
     declared = {"config.json": job.sizes, "generation_config.json": pretrained.load_generation_config(name)}
     for file, config in declared.items() if name else ():
         ids = pretrained.as_list(getattr(config, "eos_token_id", None))
-        if ids and not set(ids) & set(template.stop_ids):
+        if ids and not set(ids) & set(template.stop_ids) and not job.opts.eos_token:
             yield Finding(
                 "special-tokens",
                 "warning",

@@ -46,14 +46,21 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
         splits = {"train": find_files(name)}
     else:
         splits = _hub_splits(name, opts.dataset_config_name)
-    if "train" not in splits:
-        raise bad_data(
-            f"{name} has no train split, only {', '.join(splits)}", "pass one split as --train_file"
-        )
-    if opts.validation_file:
-        return splits["train"], find_files(opts.validation_file)
-    own = next((splits[split] for split in VALIDATION_SPLITS if split in splits), [])
-    return splits["train"], [] if opts.validation_split_percentage else own
+
+    def split(flag: str, wanted: str) -> list[Path]:
+        if wanted not in splits:
+            message = f"{name} has no {wanted} split, only {', '.join(splits)}"
+            raise bad_data(message, f"name one of them with --{flag}")
+        return splits[wanted]
+
+    train = split("dataset_train_split", opts.dataset_train_split or "train")
+    if opts.validation_file or opts.validation_split_percentage:
+        return train, find_files(opts.validation_file) if opts.validation_file else []
+    if opts.dataset_test_split:
+        return train, split("dataset_test_split", opts.dataset_test_split)
+    # TRL evaluates on the test split. That is not for us to do unasked.
+    candidates = (*VALIDATION_SPLITS, "test") if opts.evaluation_flag else VALIDATION_SPLITS
+    return train, next((splits[each] for each in candidates if splits.get(each, train) is not train), [])
 
 
 def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:

@@ -36,12 +36,7 @@ def open_splits(opts: Options, template: Template, block_size: int, ranks: Ranks
 
 
 def _refuse_evaluation(opts: Options) -> None:
-    asked = {
-        "do_eval": opts.do_eval,
-        "eval_steps": opts.eval_steps,
-        "eval_strategy": opts.eval_strategy != "no",
-    }
-    if flag := next((name for name, value in asked.items() if value), None):
+    if flag := opts.evaluation_flag:
         fix = "add --validation_file or --validation_split_percentage"
         raise UsageError(f"--{flag} needs validation data", fix)
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from surefit.base import libraries
+from surefit.base import console, libraries
 from surefit.base.commands import how_to_run
-from surefit.base.errors import UsageError
+from surefit.base.errors import Finding, UsageError
 from surefit.base.flags import flag, read_flags
 from surefit.options import DTYPES, TEMPLATES, refuse_revision_of_folder
 
@@ -73,7 +73,9 @@ class GenerateOptions:
 
 
 def read_options(argv: list[str], about: str | None) -> GenerateOptions:
-    given = read_flags(GenerateOptions, argv, "generate.py", about or "")
+    notes: list[str] = []
+    given = read_flags(GenerateOptions, argv, "generate.py", about or "", notes)
+    console.show_findings(Finding("flags", "note", note) for note in notes)
     opts = GenerateOptions(**given)
     if not opts.model_name_or_path:
         raise UsageError(
