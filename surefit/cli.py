@@ -86,8 +86,8 @@ def require_features(opts: Options) -> None:
     """The libraries that flags ask for. Those of a file format are asked for when the file is opened."""
     if opts.lora_rank:
         libraries.require("--lora_rank", "peft")
-    if opts.report_to == "wandb":
-        libraries.require("--report_to wandb", "wandb")
+    for name in sorted({*opts.report_to.split(",")} - {"none"}):
+        libraries.require(f"--report_to {name}", name)
 
 
 def run(train: Callable[[OptionsT], None], opts: OptionsT) -> None:

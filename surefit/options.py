@@ -138,7 +138,9 @@ class Options:
     sample_prompt: tuple[str, ...] = flag(
         (), "Output", "answered at each evaluation and checkpoint; repeatable"
     )
-    report_to: str = flag("none", "Output", "where else metrics go", choices=("none", "wandb"))
+    report_to: str = flag(
+        "none", "Output", "where else metrics go", choices=("none", "wandb", "tensorboard"), several=True
+    )
     run_name: str | None = flag(None, "Output", "name of the run in wandb")
 
     ignore_check: tuple[str, ...] = flag((), "Checks", "train despite this check's error; repeatable")
@@ -179,6 +181,10 @@ class Options:
         None, "Data", "the Hub dataset's split to train on (default: train)"
     )
     dataset_test_split: str | None = flag(None, "Data", "and to evaluate on")
+    load_best_model_at_end: bool = flag(False, "Output", "export the step with the lowest held-out loss")
+    early_stopping_patience: int | None = flag(
+        None, "Output", "stop after this many evaluations without a new lowest loss", low=1
+    )
 
     @property
     def layout(self) -> Layout:
@@ -190,6 +196,10 @@ class Options:
         asked = {"do_eval": self.do_eval, "eval_steps": self.eval_steps}
         asked["eval_strategy"] = self.eval_strategy != "no"
         return next((name for name, value in asked.items() if value), None)
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.load_best_model_at_end or bool(self.early_stopping_patience)
 
     @property
     def is_edited(self) -> bool:
@@ -238,6 +248,11 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
     _refuse_contradictions(opts)
     if opts.eval_steps and "eval_strategy" not in given:
         opts = replace(opts, eval_strategy="steps")
+    if opts.keeps_best and opts.eval_strategy == "no":
+        name = "load_best_model_at_end" if opts.load_best_model_at_end else "early_stopping_patience"
+        raise UsageError(
+            f"--{name} needs evaluations to compare", "add --eval_steps N, or --eval_strategy epoch"
+        )
     return _with_low_memory(opts) if opts.low_memory else opts
 
 

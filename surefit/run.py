@@ -14,6 +14,7 @@ from surefit.base.libraries import versions as versions  # released under this n
 from surefit.job import Job
 from surefit.output import folder
 from surefit.output.export import WriteFailed
+from surefit.output.history import History
 from surefit.output.monitor import Monitor
 from surefit.output.store import Store
 
@@ -40,6 +41,7 @@ class Run:
         self.monitor: Monitor | None = None
         self.step = 0  # the last one finished
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
+        self.history = History()
         self._store = Store(job)
         self.record = self._store.record
         self._stop_request = signals.StopRequest(speaks=self.ranks.first)
@@ -55,14 +57,15 @@ class Run:
             if resume := self._store.take(cleanup):
                 manifest = storage.read_json(resume / folder.MANIFEST)
                 self.state.load(resume, manifest)
-                self.step = manifest["step"]
+                self.step, self.history = manifest["step"], History(manifest.get("history"))
                 self.say(f"resuming from {resume}, after step {self.step}")
             if self.ranks.first:
                 self.monitor = Monitor(self.job, self.step, self.record)
             logged = self.monitor.rows if self.monitor else []
-            self._evaluated = self.ranks.on_first(
-                lambda: [row["step"] for row in logged if "eval_loss" in row]
-            )
+            evaluations = [[row["step"], row["eval_loss"]] for row in logged if "eval_loss" in row]
+            self._evaluated = dict(self.ranks.gather(evaluations)[0])
+            for step, loss in self._evaluated.items():
+                self.history.note_evaluation(step, loss)
             self._stop_request.listen(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -79,10 +82,18 @@ class Run:
     def steps(self) -> Iterator[int]:
         """The steps that are left. After a signal, the process ends once the current one is saved."""
         for step in range(self.step + 1, self.job.steps + 1):
+            if self._is_out_of_patience:
+                waited = console.counted(self.history.evaluations_since_best, "evaluation")
+                self.say(f"stopping early after step {self.step}: held-out loss has not fallen in {waited}")
+                return
             self._started = time.perf_counter()
             yield step
             if self.stop_signal:
                 self._stop()
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.history.evaluations_since_best >= (self.job.opts.early_stopping_patience or math.inf)
 
     def _stop(self) -> None:
         if self._saved != self.step:
@@ -110,8 +121,15 @@ class Run:
 
     @property
     def should_save(self) -> bool:
-        is_time = self._is_time(self.job.opts.save_strategy, self.job.opts.save_steps)
-        return bool(self.stop_signal) or self._save_is_overdue or is_time
+        is_best = self.job.opts.load_best_model_at_end and self.history.best == self.step
+        return is_best or self._is_save_time
+
+    @property
+    def _is_save_time(self) -> bool:
+        opts = self.job.opts
+        is_last = self._is_out_of_patience and opts.save_strategy != "no"
+        is_time = self._is_time(opts.save_strategy, opts.save_steps)
+        return bool(self.stop_signal) or self._save_is_overdue or is_time or is_last
 
     @property
     def should_sample(self) -> bool:
@@ -148,14 +166,18 @@ class Run:
         self._agree_on_stopping()
         if not self.monitor:
             return
-        left = self.monitor.advance(step, seconds)
+        left, extra = self.monitor.advance(step, seconds), dict(extra or {})
+        self.history.note_step(
+            {"loss": loss} | {name: extra[name] for name in extra if name.endswith("loss")}
+        )
         is_first = step == 1 and opts.logging_first_step
         if is_first or self._is_time(opts.logging_strategy, opts.logging_steps):
             tokens = int(job.train.sequence_lengths[job.sequences(step)].sum())
-            row = {"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate}
+            means = self.history.take_means()
+            row = {"step": step, "loss": means.pop("loss"), "grad_norm": grad_norm, "learning_rate": rate}
             row |= {"tokens": tokens, "tokens_per_second": tokens / seconds}
             row |= {"loss_scale": loss_scale} if opts.fp16 else {}
-            self.monitor.log_step(row, extra or {}, left)
+            self.monitor.log_step(row, extra | means, left)
 
     def _refuse_divergence(self, step: int, loss: float, grad_norm: float, loss_scale: float) -> None:
         fp16 = self.job.opts.fp16
@@ -178,6 +200,7 @@ class Run:
         assert self.job.validation is not None
         loss = summed_loss / max(1, int(self.job.validation.targets.sum()))
         numbers = _numbers(extra or {})
+        self.history.note_evaluation(self.step, self.ranks.gather(loss)[0])  # all must agree on the best
         if self.monitor:
             self.monitor.log_evaluation(self.step, loss, numbers)
 
@@ -194,8 +217,13 @@ class Run:
 
     def save(self) -> None:
         name = f"checkpoint-{self.step}"
+        ours = {
+            "history": self.history.as_saved(),
+            "only_as_best": self.should_save and not self._is_save_time,
+        }
+        ranking = self.history.ranking if self.job.opts.keeps_best else []
         try:
-            self._store.write_checkpoint(self.step, self.state.save)
+            self._store.write_checkpoint(self.step, lambda partial: self.state.save(partial) | ours, ranking)
         except WriteFailed as failure:
             if self.monitor:
                 console.warn(f"{name} could not be written ({failure.message}); earlier checkpoints are kept")
@@ -211,11 +239,39 @@ class Run:
         """Export the model."""
         if self.monitor:
             self.monitor.plot()
+        exported = self._load_best() if self.job.opts.load_best_model_at_end else self.step
         try:
             self._store.write_export(self.state.export)
         except WriteFailed as failure:
             raise WriteFailed(f"the model could not be written to {self.folder}: {failure.message}") from None
+        if (lowest := self.history.far_better_than(exported)) is not None and self.ranks.first:
+            console.warn(self._advice(exported, lowest))
         self.say(f"done: the model is in {self.folder}")
+
+    def _load_best(self) -> int:
+        """Go back to the best step that has a whole checkpoint, and return it."""
+        for step in self.history.ranking:
+            if step != self.step:
+                if not (path := self._store.whole_checkpoint(step)):
+                    continue
+                self.state.load(path, storage.read_json(path / folder.MANIFEST))
+            rank = "the best" if step == self.history.best else "the best that has a checkpoint"
+            self.say(
+                f"exporting step {step}, {rank}, with a held-out loss of {self.history.held_out[step]:.4f}"
+            )
+            return step
+        return self.step
+
+    def _advice(self, exported: int, lowest: int) -> str:
+        then, now = self.history.held_out[lowest], self.history.held_out[exported]
+        told = (
+            f"held-out loss was {then:.4f} at step {lowest}, and is {now:.4f} in the model of step {exported}"
+        )
+        if not lowest:
+            return f"{told}: training made it worse; lower --learning_rate, or train for fewer steps"
+        if lowest in folder.checkpoints(self.folder) and not self.job.opts.load_best_model_at_end:
+            return f"{told}; the same command with --load_best_model_at_end exports checkpoint-{lowest}"
+        return f"{told}; that step has no checkpoint, which --load_best_model_at_end keeps in a new run"
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

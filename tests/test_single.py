@@ -97,7 +97,7 @@ def test_a_number_at_its_limit_is_diagnosed_without_a_crash(zoo, pairs, field):
         basics(zoo["gpt2"], pairs),
         "--validation_file",
         pairs,
-        f"--{field.name} {field.metadata['high']}",
+        f"--eval_steps 9 --{field.name} {field.metadata['high']}",
     )
     if field.name == "validation_split_percentage":
         flags = (flags[0], flags[-1])

@@ -189,6 +189,9 @@ def disk_space(job: Job) -> Iterator[Finding]:
     if opts.save_minutes:  # how many there will be is not known; without a limit, count on the first
         saves = job.steps if opts.save_total_limit else max(1, saves)
     kept = min(saves, opts.save_total_limit or saves)
+    if opts.keeps_best:  # beside the newest, and perhaps between two that are due
+        kept = max(kept, 2) if opts.save_total_limit else kept + 1
+        saves = job.steps
     # An old checkpoint goes only when the new one is whole.
     needed = kept * checkpoint + max(export, checkpoint * (saves > kept))
     try:

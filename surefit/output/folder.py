@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -11,17 +12,20 @@ from typing import IO, Any
 from surefit.base import cluster, console, machine, source, storage
 from surefit.base.errors import Finding, UserError
 from surefit.job import Job
+from surefit.options import Options
 from surefit.output.description import OF_THE_TOKENIZER, matches
 from surefit.output.identity import differences, identity
 
 FORMAT = 1  # of checkpoints and of run.json
 RUN, MANIFEST, METRICS, PLOT, LOCK = "run.json", "state.json", "metrics.jsonl", "loss.png", ".lock"
+TENSORBOARD = "tensorboard"
+_ENDING = ("load_best_model_at_end", "early_stopping_patience")  # they change what a run exports, and no step
 _WOULD_CLASH = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|run)\.json|(model|pytorch_model)(-.*)?\.(safetensors|bin)"
     r"(\.index\.json)?|chat_template\.jinja|checkpoint-\d+|adapter|metrics\.jsonl|loss\.png"
 )
 _LEFTOVER = re.compile(
-    r"\.(checkpoint-\d+|export|adapter|run\.json|metrics\.jsonl|loss\.png)\..*(partial|removed)"
+    r"\.(checkpoint-\d+|export|adapter|tensorboard|run\.json|metrics\.jsonl|loss\.png)\..*(partial|removed)"
 )
 _ELSEWHERE = "choose another --output_dir"
 
@@ -125,7 +129,8 @@ def _check_same_run(job: Job, record: dict[str, Any], asked: Path | None) -> Non
     reached = max([record["finished"] or 0, *saved])
     if reached > job.steps and not asked:
         changed.append(f"it reached step {reached}, and this one ends at {job.steps}")
-    if record["finished"] not in (None, job.steps) and not (saved or asked):
+    ends_otherwise = record["finished"] != job.steps or not _has_same_ending(job, record)
+    if record["finished"] and ends_otherwise and not (saved or asked):
         changed.append(f"it ended at step {reached} and kept no checkpoint to go on from")
     fix = f"restore those, {_ELSEWHERE}, or pass --overwrite_output_dir to delete that run"
     if saved and not changed:
@@ -190,7 +195,14 @@ def is_finished(job: Job) -> bool:
     record = read_record(job.output_dir)
     if job.opts.overwrite_output_dir or record.get("finished") != job.steps:
         return False
-    return _is_rerun(job, record) and all((job.output_dir / name).exists() for name in record["exported"])
+    is_whole = all((job.output_dir / name).exists() for name in record["exported"])
+    return _is_rerun(job, record) and _has_same_ending(job, record) and is_whole
+
+
+def _has_same_ending(job: Job, record: dict[str, Any]) -> bool:
+    return all(
+        record["options"].get(name, getattr(Options, name)) == getattr(job.opts, name) for name in _ENDING
+    )
 
 
 def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
@@ -207,6 +219,7 @@ def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
             *record["exported"],
             METRICS,
             PLOT,
+            *([TENSORBOARD] if TENSORBOARD in record["options"]["report_to"] else []),
         ]:
             storage.remove(folder / Path(name).name)
         record = {}
@@ -237,16 +250,20 @@ def _go_back_to(job: Job, asked: Path) -> Checkpoint:
     return Checkpoint(asked, manifest)
 
 
+def whole_manifest(path: Path) -> dict[str, Any] | None:
+    try:
+        return storage.verify(path, MANIFEST)
+    except storage.Damaged as damage:
+        console.warn(f"{path} cannot be used: {damage}; falling back to another")
+        return None
+
+
 def _newest_whole(job: Job) -> Checkpoint | None:
     found = checkpoints(job.output_dir)
     for path in reversed(found.values()):
-        try:
-            manifest = storage.verify(path, MANIFEST)
-        except storage.Damaged as damage:
-            console.warn(f"{path} cannot be used: {damage}; falling back to what came before it")
-            continue
-        _check_checkpoint(job, path, manifest)
-        return Checkpoint(path, manifest)
+        if manifest := whole_manifest(path):
+            _check_checkpoint(job, path, manifest)
+            return Checkpoint(path, manifest)
     if found and read_record(job.output_dir).get("finished"):
         raise _refusal(
             f"{job.output_dir} holds a finished model, and no whole checkpoint to go on from", _ELSEWHERE
@@ -254,8 +271,14 @@ def _newest_whole(job: Job) -> Checkpoint | None:
     return None
 
 
-def prune(folder: Path, newest: int, keep: int | None) -> None:
-    """Called once checkpoint `newest` is whole."""
-    older = [path for step, path in checkpoints(folder).items() if step <= newest]
-    for path in older[:-keep] if keep else []:
-        storage.remove(path)
+def prune(folder: Path, newest: int, keep: int | None, ranking: Sequence[int] = ()) -> None:
+    """Called once checkpoint `newest` is whole. It stays, with the first of `ranking` that is there."""
+    found = {step: path for step, path in checkpoints(folder).items() if step <= newest}
+    best = next((step for step in ranking if step in found), newest)
+    others = [path for step, path in found.items() if step not in (best, newest)]
+    scheduled = [path for path in others if not storage.read_json(path / MANIFEST).get("only_as_best")]
+    room = max(0, keep - len({best, newest})) if keep else len(scheduled)
+    kept = scheduled[::-1][:room]
+    for path in others:
+        if path not in kept:
+            storage.remove(path)

@@ -1,4 +1,4 @@
-"""Where a run's numbers go: the terminal, metrics.jsonl, loss.png and wandb. None of them can stop it."""
+"""Where a run's numbers go: the terminal, metrics.jsonl, loss.png and trackers. None of them can stop it."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from surefit.base import console, libraries, storage
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
-from surefit.output.folder import METRICS, PLOT
+from surefit.output.folder import METRICS, PLOT, TENSORBOARD
 
 
 class Monitor:
@@ -25,8 +25,11 @@ class Monitor:
         self.rows = [row for row in self._read() if 0 < start >= row["step"]]
         self._rewrite()
         self.wandb: Any = None
-        if job.opts.report_to == "wandb":
+        self.tensorboard: Any = None
+        if "wandb" in job.opts.report_to:
             self._start_wandb(record)
+        if TENSORBOARD in job.opts.report_to:
+            self._start_tensorboard(start)
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=console.out, transient=True, refresh_per_second=1)
         self.task = self.bar.add_task("", total=job.steps, completed=start)
@@ -71,6 +74,21 @@ class Monitor:
             # wandb drops rows whose own step goes back, as it does after a resume.
             self.wandb.define_metric("*", step_metric="step")
 
+    def _start_tensorboard(self, start: int) -> None:
+        with self._optional(TENSORBOARD):
+            from torch.utils.tensorboard import SummaryWriter
+
+            logged_again_from = start + 1 if start else 0
+            self.tensorboard = SummaryWriter(self.job.output_dir / TENSORBOARD, purge_step=logged_again_from)
+
+    def _log_to_tensorboard(self, row: dict[str, Any]) -> None:
+        """Under transformers' tags, so that the runs of both share their charts."""
+        kind = "eval" if "eval_loss" in row else "train"
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                self.tensorboard.add_scalar(f"{kind}/{name.removeprefix('eval_')}", value, row["step"])
+        self.tensorboard.flush()
+
     def advance(self, step: int, seconds: float) -> str:
         """Move the bar, and return the time left."""
         self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
@@ -110,6 +128,9 @@ class Monitor:
         if self.wandb:
             with self._optional("wandb"):
                 self.wandb.log(row)
+        if self.tensorboard:
+            with self._optional(TENSORBOARD):
+                self._log_to_tensorboard(row)
 
     def plot(self) -> None:
         with self._optional(PLOT):
@@ -137,6 +158,9 @@ class Monitor:
         if self.wandb:
             with self._optional("wandb"):
                 self.wandb.finish(exit_code)
+        if self.tensorboard:
+            with self._optional(TENSORBOARD):
+                self.tensorboard.close()
 
 
 def _described(numbers: Mapping[str, float]) -> list[str]:

@@ -1,7 +1,7 @@
 """A run's hold on its output folder: run.json, and checkpoints and an export that appear whole or never."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -69,17 +69,30 @@ class Store:
             if self.ranks.first:
                 storage.remove(partial)
 
-    def write_checkpoint(self, step: int, write: Callable[[Path], dict[str, Any]]) -> None:
-        """`write` fills a folder, and returns what belongs in its manifest."""
+    def write_checkpoint(
+        self, step: int, write: Callable[[Path], dict[str, Any]], ranking: Sequence[int] = ()
+    ) -> None:
+        """`write` fills a folder, and returns what belongs in its manifest. The best of `ranking` is kept."""
         name = f"checkpoint-{step}"
 
         def commit(partial: Path, extra: dict[str, Any]) -> None:
             shared = {key: self.record[key] for key in _IN_CHECKPOINTS}
             storage.seal(partial, folder.MANIFEST, shared | extra | {"step": step})
             storage.commit(partial, self.folder / name)
-            folder.prune(self.folder, step, self.job.opts.save_total_limit)
+            folder.prune(self.folder, step, self.job.opts.save_total_limit, ranking)
 
         self._write(name, write, commit)
+
+    def whole_checkpoint(self, step: int) -> Path | None:
+        """In this folder, or beside the checkpoint that the run was resumed from."""
+
+        def find() -> str | None:
+            homes = [self.folder, *([Path(start).parent] if (start := self.record["resumed_from"]) else [])]
+            paths = (home / f"checkpoint-{step}" for home in homes)
+            return next((str(path) for path in paths if path.exists() and folder.whole_manifest(path)), None)
+
+        found = self.ranks.on_first(find)
+        return Path(found) if found else None
 
     def write_export(self, write: Callable[[Path], None]) -> None:
         """Only when all of it is in place does run.json call the run finished."""
