@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from surefit import optim
-from surefit.architectures import lora
+from surefit.architectures import adapters, lora, merging
 from surefit.architectures.families import name_on_disk
 from surefit.architectures.parts import beside_language
 from surefit.architectures.weights import TensorFiles
@@ -120,7 +120,7 @@ class State:
         """Refuse now what could not be saved, resumed or exported later."""
         ranks = self.job.ranks
         ranks.on_each(self._check_model)
-        plain_names = ((lora.name_when_merged(name), tensor) for name, tensor in self.tensors.items())
+        plain_names = ((merging.name_when_merged(name), tensor) for name, tensor in self.tensors.items())
         shapes = {name: self.shape(tensor) for name, tensor in plain_names if name and self.writes}
         readiness.check_export(self._skeleton, ranks.gather(shapes), ranks.first)
         if self.job.opts.layout.splits == "layers":
@@ -137,7 +137,7 @@ class State:
     def _check_model(self) -> None:
         tied = {*self.original, *self.original.values()}
         other_methods = self._peft_types - {"LORA"}
-        reason = f"it is {min(other_methods)}" if other_methods else lora.why_unmergeable(self.model, tied)
+        reason = f"it is {min(other_methods)}" if other_methods else merging.why_unmergeable(self.model, tied)
         if reason:
             fix = "use plain LoRA on linear layers; to train a layer in full, call its requires_grad_()"
             raise UserError(f"this adapter could not be merged into the export: {reason}", fix)
@@ -239,7 +239,7 @@ class State:
 
         job, opts = self.job, self.job.opts
         export.write_model(
-            folder, job, lora.merged(self.model, list(self.tensors), whole), self.writes, self.config
+            folder, job, merging.merged(self.model, list(self.tensors), whole), self.writes, self.config
         )
         if self._has_adapter and not opts.layout.splits_model:
             trained = [
@@ -248,7 +248,7 @@ class State:
             adapter = {name: whole(name).cpu().contiguous() for name in trained}
             base = opts.model_name_or_path, opts.model_revision
             export.on_disk(
-                job.ranks, lambda: lora.save_adapter(folder / "adapter", self.model, adapter, *base)
+                job.ranks, lambda: adapters.save_adapter(folder / "adapter", self.model, adapter, *base)
             )
 
 
