@@ -9,7 +9,7 @@ It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
 import sys
-from dataclasses import dataclass, make_dataclass, replace
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ def read_request(argv: list[str]) -> Request:
         return Request(None, as_json, None, SelfTest(paths, ranks))
     names_a_run = bool(given or command.source)
     gpu_memory, rehearse = given.pop("gpu_memory", None), given.pop("rehearse", False)
-    opts = replace(command.options(given), notes=tuple(notes)) if names_a_run else None
+    opts = command.options(given).with_notes(notes) if names_a_run else None
     return Request(opts, as_json, gpu_memory, rehearse=rehearse)
 
 
@@ -90,6 +90,7 @@ from contextlib import redirect_stdout, suppress
 import torch
 
 from surefit import checks, forward, models
+from surefit.architectures import lora
 from surefit.checks import diagnosis, hardware, probe
 from surefit.checks.diagnosis import Diagnosis
 from surefit.checks.model import can_probe
@@ -179,8 +180,10 @@ def run_model(job: Job, result: Diagnosis) -> None:
         raise Skip("the model is too large to run here; the trainer judges its first loss before any update")
     device = torch.device("cpu")
     job.follow_weight_files()
-    model = models.load_whole(job, device).eval()
-    models.choose_path(model, job, device)
+    model = models.load_whole(job, device)
+    if job.opts.adapter:
+        lora.add_adapter(model, job.opts)
+    models.choose_path(model.eval(), job, device)
 
     def summed_loss(micro: MicroBatch) -> float:
         with models.autocast(job, device):

@@ -29,7 +29,7 @@ from rich.text import Text
 from transformers import TextStreamer
 
 from surefit import models
-from surefit.architectures import pretrained
+from surefit.architectures import adapters, pretrained
 from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.data.templates import Messages, Template
@@ -45,10 +45,19 @@ class Answer(NamedTuple):
 class Speaker:
     """A model with its template."""
 
-    def __init__(self, name: str, tokenizer: Any, opts: GenerateOptions, revision: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Any,
+        opts: GenerateOptions,
+        revision: str | None = None,
+        base_model: str | None = None,
+    ) -> None:
         self.name, self.opts = name, opts
         self.template = Template(tokenizer, opts.template or ("chat" if tokenizer.chat_template else "raw"))
-        self.model = models.load_for_generation(name, opts.torch_dtype, opts.trust_remote_code, revision)
+        self.model = models.load_for_generation(
+            name, opts.torch_dtype, opts.trust_remote_code, revision, base_model, opts.load_in_4bit
+        )
         self.stops = self.template.stop_ids + pretrained.as_list(self.model.generation_config.eos_token_id)
         self.positions = pretrained.position_limit(self.model.config) or sys.maxsize
 
@@ -69,7 +78,7 @@ class Speaker:
         ids = torch.tensor([row[:1] * (width - len(row)) + row for row in rows])
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
         outputs = self.model.generate(
-            ids.to(self.model.device),
+            input_ids=ids.to(self.model.device),
             attention_mask=mask.to(self.model.device),
             eos_token_id=self.stops or None,
             pad_token_id=self.stops[0] if self.stops else 0,
@@ -93,10 +102,12 @@ def load_speakers(opts: GenerateOptions) -> list[Speaker]:
     """The model, after the one that it is compared with, if any."""
     name = opts.model_name_or_path
     own_revision = opts.model_revision if opts.tokenizer_name in (None, name) else None
-    tokenizer = pretrained.load_tokenizer(opts.tokenizer_name or name, opts.trust_remote_code, own_revision)
-    speakers = [Speaker(name, tokenizer, opts, opts.model_revision)]
+    tokenizer = adapters.load_tokenizer(
+        opts.tokenizer_name or name, opts.trust_remote_code, own_revision, opts.base_model
+    )
+    speakers = [Speaker(name, tokenizer, opts, opts.model_revision, opts.base_model)]
     if opts.compare:
-        base_tokenizer = pretrained.load_tokenizer(opts.compare, opts.trust_remote_code)
+        base_tokenizer = adapters.load_tokenizer(opts.compare, opts.trust_remote_code)
         base_tokenizer.chat_template = base_tokenizer.chat_template or tokenizer.chat_template
         speakers.insert(0, Speaker(opts.compare, base_tokenizer, opts))
     return speakers

@@ -3,8 +3,8 @@
     deepspeed train_deepspeed.py --nproc_per_node=8 --model_name_or_path EleutherAI/pythia-70m \\
         --train_file examples/lighthouse.jsonl --output_dir runs/zero --deepspeed ds_configs/zero3.json
 
-Plain python and torchrun work too. Without --deepspeed it uses ZeRO-3. The same command resumes a
-stopped run.
+Plain python and torchrun work too. Without --deepspeed it uses ZeRO-3, or the highest stage that
+--load_in_4bit and --optim adamw_8bit allow. The same command resumes a stopped run.
 """
 
 from dataclasses import dataclass
@@ -45,6 +45,8 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
         {"params": [p for p in trained if not optim.is_matrix(p)], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]  # ZeRO cannot shard an empty one
+    if opts.optim == "adamw_8bit":
+        return optim.adamw_8bit(groups, model, opts)
     betas = (opts.adam_beta1, opts.adam_beta2)
     fused = optim.can_fuse(opts, device)
     return torch.optim.AdamW(groups, opts.learning_rate, betas, opts.adam_epsilon, fused=fused)

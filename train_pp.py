@@ -49,6 +49,8 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
     ]
     if opts.optim == "adafactor":
         return optim.Adafactor(groups, opts.learning_rate)
+    if opts.optim == "adamw_8bit":
+        return optim.adamw_8bit(groups, model, opts)
     betas = (opts.adam_beta1, opts.adam_beta2)
     fused = optim.can_fuse(opts, device)
     return torch.optim.AdamW(groups, opts.learning_rate, betas, opts.adam_epsilon, fused=fused)

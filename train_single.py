@@ -44,6 +44,8 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
     ]
     if opts.optim == "adafactor":
         return optim.Adafactor(groups, opts.learning_rate, in_backward=opts.low_memory)
+    if opts.optim == "adamw_8bit":
+        return optim.adamw_8bit(groups, model, opts)
     betas = (opts.adam_beta1, opts.adam_beta2)
     fused = optim.can_fuse(opts, device)
     return torch.optim.AdamW(groups, opts.learning_rate, betas, opts.adam_epsilon, fused=fused)
@@ -63,7 +65,7 @@ def train(opts: ScriptOptions) -> None:
     job = preflight(opts)
     opts = cast(ScriptOptions, job.opts)  # with what the model implies, such as --fp16 for float16 LoRA
 
-    # Model. Weights are float32; --fp16 and --bf16 choose the arithmetic only.
+    # Model, with its adapter if any. What trains is float32; --fp16 and --bf16 choose the arithmetic only.
     device = models.best_device()
     model = models.load_model(job, device)
 

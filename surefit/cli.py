@@ -67,7 +67,7 @@ def start(script: str | Layout, about: str | None, options: type[OptionsT] = Opt
             )
         notes: list[str] = []
         given = read_flags(options, sys.argv[1:], layout.script, about or "", notes)
-        opts = replace(make_options(layout, given, options), notes=tuple(notes))
+        opts = make_options(layout, given, options).with_notes(notes)
         if os.path.isfile(path := caller.get("__file__", "")):
             opts = replace(opts, source=Source.of(path))
         require_libraries(layout)
@@ -86,6 +86,8 @@ def require_features(opts: Options) -> None:
     """The libraries that flags ask for. Those of a file format are asked for when the file is opened."""
     if opts.lora_rank:
         libraries.require("--lora_rank", "peft")
+    if opts.load_in_4bit or opts.optim == "adamw_8bit":
+        libraries.require("--load_in_4bit" if opts.load_in_4bit else "--optim adamw_8bit", "bitsandbytes")
     for name in sorted({*opts.report_to.split(",")} - {"none"}):
         libraries.require(f"--report_to {name}", name)
 
@@ -136,6 +138,7 @@ def _memory_advice(opts: Options) -> str:
         "--optim adafactor": opts.optim != "adafactor" and not layout.on_deepspeed,
         "--deepspeed ds_configs/zero3_offload.json": layout.on_deepspeed,
         "--lora_rank 16": "lora_rank" in layout.honours and not (opts.lora_rank or opts.low_memory),
+        "--load_in_4bit": bool(opts.lora_rank) and not opts.load_in_4bit,
         "--low_memory": "low_memory" in layout.honours and not (opts.lora_rank or opts.low_memory),
         "a smaller --block_size": True,
     }

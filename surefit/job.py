@@ -10,11 +10,12 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit import fast_path, schedule, zero_config
-from surefit.architectures import pretrained, quantized, weights
-from surefit.base import storage
+from surefit.architectures import adapters, lora, pretrained, quantized, weights
+from surefit.base import libraries, storage
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch, Split
@@ -30,6 +31,7 @@ class Job:
     def __init__(self, opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> None:
         self.ranks, self.devices = ranks, devices or ranks.size
         self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
+        opts = adapters.resolve(opts)
         self.zero = zero_config.read(opts, self.devices) if opts.layout.on_deepspeed else None
         self.opts = opts = self.zero.opts if self.zero else opts
         self.output_dir = Path(opts.output_dir).expanduser()
@@ -44,13 +46,21 @@ class Job:
         self.declared_config = copy.deepcopy(self.config)  # as its file has it
         quantization = quantized.take_settings(self.config)
         self.quantization = quantization if opts.model_name_or_path else None
+        if bits := quantized.bits_of(self.quantization):
+            libraries.require(f"the quantized {model}", "bitsandbytes")
+            can_stay = bits == 4 and opts.lora_rank and not (self.zero and self.zero.stage == 3)
+            if can_stay and "load_in_4bit" not in opts.given:
+                self.opts = opts = replace(opts, load_in_4bit=True)
         if opts.lora_rank and not self.zero and opts.arithmetic == "float32":
             # Frozen 16-bit weights make the arithmetic 16-bit, and float16 then needs its loss scaling.
             self.opts = opts = replace(
                 opts, fp16=self.export_dtype == "float16", bf16=self.export_dtype == "bfloat16"
             )
         self.tokenizer = pretrained.load_tokenizer(
-            tokenizer, opts.trust_remote_code, opts.revision_of(tokenizer)
+            tokenizer,
+            opts.trust_remote_code,
+            opts.revision_of(tokenizer),
+            self.config if opts.adapter else None,
         )
         self.tokenizer_as_loaded = pretrained.state_of(self.tokenizer)
         if opts.eos_token is not None:
@@ -63,6 +73,10 @@ class Job:
         self._has_seen_weights = False
         self.follow_weight_files()
         self.parameters = self.skeleton.num_parameters()
+        self._planned: dict[tuple, PreTrainedModel] = {}
+        self.vocabulary_size = (
+            self.adapted.config.get_text_config().vocab_size
+        )  # an adapter may bring its own
         self.positions = pretrained.trained_positions(self.config)
         self.block_size = opts.block_size or min(1024, self.positions or 1024)
 
@@ -86,6 +100,16 @@ class Job:
                 self.config.tie_word_embeddings = self.sizes.tie_word_embeddings = False
                 self.skeleton = self.empty_model()
                 self.parameters = self.skeleton.num_parameters()
+
+    @property
+    def adapted(self) -> PreTrainedModel:
+        """The skeleton with its adapter, if any. What requires a gradient here will train."""
+        if not self.opts.lora_rank:
+            return self.skeleton
+        key = (self.skeleton, self.opts.lora_rank)  # the planner tries other flags on copies of this job
+        if key not in self._planned:
+            self._planned[key] = lora.planned(self.skeleton, self.opts)
+        return self._planned[key]
 
     @cached_property
     def verdict(self) -> fast_path.Verdict:
@@ -169,8 +193,17 @@ class Job:
         return model
 
     @property
+    def stored_dtype(self) -> str:
+        own = self.config.dtype or self.config.get_text_config().dtype or "float32"
+        return str(own).removeprefix("torch.")
+
+    @property
     def export_dtype(self) -> str:
-        own = str(self.config.dtype or self.config.get_text_config().dtype or "float32").removeprefix(
-            "torch."
-        )
-        return own if self.opts.torch_dtype == "auto" else self.opts.torch_dtype or "float32"
+        return self.stored_dtype if self.opts.torch_dtype == "auto" else self.opts.torch_dtype or "float32"
+
+    @property
+    def frozen_dtype(self) -> str:
+        """Of the weights under an adapter. On a GPU, 16-bit ones are not doubled for 16-bit arithmetic."""
+        on_gpu = self.gpu_memory or torch.cuda.is_available() or torch.backends.mps.is_available()
+        stays_small = on_gpu and not self.opts.torch_dtype and self.stored_dtype != "float32"
+        return self.opts.arithmetic if stays_small else self.export_dtype

@@ -29,14 +29,13 @@ class Layout:
 
 
 _TORCH = ("fp16", "tf32", "torch_compile")
-ONE_DEVICE = Layout("train_single.py", "torch", "nothing", (*_TORCH, "lora_rank", "low_memory"))
+_LORA = ("lora_rank", "use_peft", "load_in_4bit")
+ONE_DEVICE = Layout("train_single.py", "torch", "nothing", (*_TORCH, *_LORA, "low_memory"))
 TENSOR_PARALLEL = Layout(
     "train_tp.py", "torch", "tensors", (*_TORCH, "nproc_per_node", "tensor_parallel_size")
 )
 PIPELINE_PARALLEL = Layout("train_pp.py", "torch", "layers", (*_TORCH, "nproc_per_node"))
-ZERO = Layout(
-    "train_deepspeed.py", "deepspeed", "batch", (*_TORCH, "nproc_per_node", "deepspeed", "lora_rank")
-)
+ZERO = Layout("train_deepspeed.py", "deepspeed", "batch", (*_TORCH, "nproc_per_node", "deepspeed", *_LORA))
 JAX_MESH = Layout("train_tpu.py", "jax", "tensors", ("tensor_parallel_size",))
 ALL = (ONE_DEVICE, TENSOR_PARALLEL, PIPELINE_PARALLEL, ZERO, JAX_MESH)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from surefit import fast_path
-from surefit.architectures import compat, lora, pretrained, quantized, routers
+from surefit.architectures import adapters, compat, lora, pretrained, quantized, routers
 from surefit.architectures.families import family_of
 from surefit.architectures.parts import auto_class, beside_language, freeze_beside_language, has_own_code
 from surefit.architectures.weights import Source, empty_model, starting_weights
@@ -40,7 +40,7 @@ def weight_dtype(job: Job) -> torch.dtype:
     opts = job.opts
     if opts.low_memory:
         return torch.bfloat16
-    return getattr(torch, job.export_dtype) if opts.lora_rank else torch.float32
+    return getattr(torch, job.frozen_dtype) if opts.lora_rank else torch.float32
 
 
 def is_read_by_tensor(job: Job) -> bool:
@@ -52,18 +52,45 @@ def is_read_by_tensor(job: Job) -> bool:
 
 def initial_weights(job: Job) -> Source:
     opts = job.opts
+    if quantized.bits_of(job.quantization):
+        return quantized.dequantized(_load_quantized(job, torch.float32, torch.device("cpu")))
     if not is_read_by_tensor(job):
         return load_with_transformers(job, torch.float32).state_dict().__getitem__
     return starting_weights(job.skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
 
 
 def load_whole(job: Job, device: torch.device) -> PreTrainedModel:
-    if not (family_of(job.config) and is_read_by_tensor(job)):
+    if job.opts.load_in_4bit:
+        return load_in_four_bits(job, weight_dtype(job), device)
+    if not (family_of(job.config) and is_read_by_tensor(job)) and not quantized.bits_of(job.quantization):
         return load_with_transformers(job, weight_dtype(job), device_map={"": device}).to(device)
     model = job.empty_model().to(weight_dtype(job))
     materialize(model, device, initial_weights(job))
     torch.manual_seed(job.opts.seed)  # for weights that the script adds
     return model
+
+
+def load_in_four_bits(job: Job, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """transformers reads and quantizes a matrix at a time. `dtype` is that of all other weights."""
+    arithmetic, settings = getattr(torch, job.opts.arithmetic), None
+    if not job.quantization:
+        chosen = quantized.four_bit_layers(job.adapted)
+        layers = job.skeleton.named_modules(remove_duplicate=False)
+        skipped = [f"{name}$" for name, layer in layers if hasattr(layer, "weight") and name not in chosen]
+        settings = quantized.nf4(arithmetic, job.opts.use_bnb_nested_quant, skipped)
+    model = _load_quantized(job, dtype, device, settings)
+    quantized.prepare_for_training(model, arithmetic)
+    return model
+
+
+def _load_quantized(
+    job: Job, dtype: torch.dtype, device: torch.device, settings: Any = None
+) -> PreTrainedModel:
+    """By bitsandbytes: with these settings, or as the checkpoint is."""
+    config = job.training_config()
+    if job.quantization:
+        config.quantization_config = job.quantization
+    return _load_pretrained(job, config, dtype, quantization_config=settings, device_map={"": device})
 
 
 def load_model(job: Job, device: torch.device) -> PreTrainedModel:
@@ -83,31 +110,51 @@ def build_settings(job: Job, dtype: torch.dtype) -> dict[str, Any]:
 
 def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> PreTrainedModel:
     """Any architecture, whole."""
-    opts, name, settings = job.opts, job.opts.model_name_or_path, build_settings(job, dtype)
-    torch.manual_seed(opts.seed)
-    config = job.training_config()
+    name, config = job.opts.model_name_or_path, job.training_config()
     if not name:
-        return freeze_beside_language(auto_class(config).from_config(config, **settings))
+        torch.manual_seed(job.opts.seed)
+        return freeze_beside_language(auto_class(config).from_config(config, **build_settings(job, dtype)))
     if job.quantization:
         config.quantization_config = quantized.dequantizing(name, job.quantization)
-    strict = "missing-weights" not in opts.ignore_check
-    settings |= {"config": config, "revision": opts.model_revision}
+    model = _load_pretrained(job, config, dtype, **placement)
+    return model.to(dtype) if job.quantization else model
+
+
+def _load_pretrained(
+    job: Job, config: PreTrainedConfig, dtype: torch.dtype, **settings: Any
+) -> PreTrainedModel:
+    opts = job.opts
+    torch.manual_seed(opts.seed)
+    settings |= build_settings(job, dtype) | {"config": config, "revision": opts.model_revision}
     # Kernels from the Hub would be swapped in at every train() and eval(), past all checks.
     settings["use_kernels"] = False
-    model = _from_pretrained(name, strict, **settings, **placement)
-    return freeze_beside_language(model.to(dtype) if job.quantization else model)
+    strict = "missing-weights" not in opts.ignore_check
+    return freeze_beside_language(_from_pretrained(opts.model_name_or_path or "", strict, **settings))
 
 
 def load_for_generation(
-    name: str, dtype: str | None, trust_remote_code: bool, revision: str | None = None
+    name: str,
+    dtype: str | None,
+    trust_remote_code: bool,
+    revision: str | None = None,
+    base_model: str | None = None,
+    load_in_4bit: bool = False,
 ) -> PreTrainedModel:
-    device, config = best_device(), pretrained.load_config(name, trust_remote_code, revision)
-    settings: dict[str, Any] = {
-        "dtype": dtype or ("float32" if device.type == "cpu" else "auto"),
-        "device_map": {"": device},
-    }
-    settings |= {"config": config, "trust_remote_code": trust_remote_code, "revision": revision}
-    return _from_pretrained(name, True, **settings).eval()
+    """A model, or an adapter on its base."""
+    adapter = adapters.settings_of(name, revision)
+    if base_model and not adapter:
+        raise adapters.no_adapter(name)
+    base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
+    device, config = best_device(), pretrained.load_config(base, trust_remote_code, base_revision)
+    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+    settings: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "config": config}
+    settings |= {"trust_remote_code": trust_remote_code, "revision": base_revision}
+    if load_in_4bit and not getattr(config, "quantization_config", None):
+        libraries.require("--load_in_4bit", "bitsandbytes")
+        compute_dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+        settings["quantization_config"] = quantized.nf4(compute_dtype)
+    model = _from_pretrained(base, True, **settings).eval()
+    return adapters.attach(model, name, revision) if adapter else model
 
 
 def _from_pretrained(name: str, strict: bool, **settings: Any) -> PreTrainedModel:
@@ -230,6 +277,12 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     if job.ranks.first:
         arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")
         console.say(f"{job.config.model_type} on {device.type} in {arithmetic}, {path}")
+        if opts.lora_rank and lora.has_adapter(model):
+            console.say(lora.describe(model, job.parameters))
+        if opts.load_in_4bit:
+            layers = quantized.four_bit_layers(job.adapted, job.quantization).values()
+            share = sum(layer.weight.numel() for layer in set(layers)) / job.parameters
+            console.say(f"{share:.0%} of the model's weights are held in 4 bits")
         if router_loss := routers.describe(model):
             console.say(router_loss)
         if frozen := sum(job.skeleton.get_parameter(name).numel() for name in beside_language(job.skeleton)):

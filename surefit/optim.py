@@ -42,8 +42,20 @@ def make_optimizer(model: torch.nn.Module, opts: Options) -> Any:
     groups = parameter_groups(model, opts.weight_decay)
     if opts.optim == "adafactor":
         return Adafactor(groups, 0.0, in_backward=opts.low_memory)
+    if opts.optim == "adamw_8bit":
+        return adamw_8bit(groups, model, opts, 0.0)
     betas, fused = (opts.adam_beta1, opts.adam_beta2), can_fuse(opts, next(model.parameters()).device)
     return torch.optim.AdamW(groups, 0.0, betas, opts.adam_epsilon, fused=fused)
+
+
+def adamw_8bit(groups: list[dict[str, Any]], model: Any, opts: Options, rate: float | None = None) -> Any:
+    from surefit.kernels.adamw_8bit import AdamW8bit  # only it needs bitsandbytes
+
+    exact = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    # A pipeline's last stage holds a tied embedding as its head, and must update it as the first does.
+    exact |= {p for name, p in model.named_parameters() if name in model.all_tied_weights_keys}
+    settings = {"betas": (opts.adam_beta1, opts.adam_beta2), "eps": opts.adam_epsilon}
+    return AdamW8bit(groups, exact, lr=opts.learning_rate if rate is None else rate, **settings)
 
 
 def note_base_rates(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:

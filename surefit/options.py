@@ -18,9 +18,14 @@ TEMPLATES = ("chat", "alpaca", "koalpaca", "raw")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
 STRATEGIES = ("no", "steps", "epoch")
-OPTIMIZERS = ("adamw_torch", "adafactor")
+OPTIMIZERS = ("adamw_torch", "adafactor", "adamw_8bit")
 # Fusing and paging change no result.
 _SAME_OPTIMIZERS = dict.fromkeys(("adamw_torch_fused", "adamw_torch_xla", "paged_adamw_32bit"), "adamw_torch")
+_SAME_OPTIMIZERS |= dict.fromkeys(("adamw_bnb_8bit", "paged_adamw_8bit"), "adamw_8bit")
+LORA_FLAGS = (
+    "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "use_rslora",
+    "load_in_4bit", "merge_adapter",
+)  # fmt: skip
 CHECK_IDS = (
     "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
@@ -43,7 +48,7 @@ class Options:
     torch_dtype: str | None = flag(
         None,
         "Model",
-        "type of exported and of frozen weights (default: float32)",
+        "type of the export (default: float32), and of frozen weights",
         choices=DTYPES,
         alias="dtype",
     )
@@ -105,7 +110,7 @@ class Options:
         False, "Memory", "recompute activations instead of keeping them", alias="activation_checkpointing"
     )
     torch_compile: bool = flag(False, "Memory", "compile the model's blocks")
-    lora_rank: int = flag(0, "Memory", "train a LoRA adapter of this rank on frozen weights", high=2**16)
+    lora_rank: int = flag(0, "LoRA", "train a LoRA adapter of this rank on frozen weights", high=2**16)
     low_memory: bool = flag(
         False, "Memory", "bfloat16 weights, updated by Adafactor during the backward pass"
     )
@@ -185,6 +190,26 @@ class Options:
     early_stopping_patience: int | None = flag(
         None, "Output", "stop after this many evaluations without a new lowest loss", low=1
     )
+    lora_alpha: float | None = flag(
+        None, "LoRA", "the adapter is scaled by alpha / rank (default: twice the rank)", low=1e-6, high=10**9
+    )
+    lora_dropout: float | None = flag(None, "LoRA", "dropout on the adapter's inputs (default: 0)", high=0.99)
+    lora_target_modules: tuple[str, ...] = flag(
+        (), "LoRA", "names, or a regular expression (default: all-linear)", several=True
+    )
+    lora_modules_to_save: tuple[str, ...] = flag((), "LoRA", "modules that train in full", several=True)
+    use_rslora: bool = flag(False, "LoRA", "scale by alpha / √rank")
+    use_peft: bool = flag(
+        False, "LoRA", "with TRL's defaults: rank 16, alpha 32, dropout 0.05, and peft's usual targets"
+    )
+    lora_r: int | None = flag(None, "LoRA", "the rank of --use_peft", low=1, high=2**16)
+    load_in_4bit: bool = flag(False, "LoRA", "QLoRA: hold the frozen linear layers in NF4")
+    use_bnb_nested_quant: bool = flag(False, "LoRA", "quantize NF4's scales too: 4.1 bits a weight, not 4.5")
+    merge_adapter: bool = flag(True, "LoRA", "export the merged model; false writes the adapter alone")
+    base_model: str | None = flag(None, "LoRA", "the base of an adapter, if not the one that it names")
+    # If --model_name_or_path is an adapter, the Job moves it here, and puts its base in its place.
+    adapter: str | None = internal(None)
+    adapter_revision: str | None = internal(None)
 
     @property
     def layout(self) -> Layout:
@@ -213,15 +238,22 @@ class Options:
 
     def typed(self) -> dict[str, Any]:
         """The flags that the user gave."""
-        return {name: getattr(self, name) for name in flags_of(type(self)) if name in self.given}
+        moved = {"model_name_or_path": self.adapter, "model_revision": self.adapter_revision}
+        values = vars(self) | (moved if self.adapter else {})
+        return {name: values[name] for name in flags_of(type(self)) if name in self.given}
 
     def with_flags(self, given: dict[str, Any]) -> "Options":
         """The same script under another command line."""
         changed = make_options(self.layout, given, type(self))
         return replace(changed, source=self.source, machines=self.machines)
 
+    def with_notes(self, notes: list[str]) -> "Options":
+        return replace(self, notes=(*notes, *self.notes))
+
     def revision_of(self, name: str | None) -> str | None:
         """`--model_revision` is the model's, and holds for the config and tokenizer that come with it."""
+        if self.adapter and name == self.adapter:
+            return self.adapter_revision
         return self.model_revision if name == self.model_name_or_path else None
 
     @property
@@ -236,8 +268,13 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
     given = {name: value for name, value in given.items() if name not in earlier}
     if 0 < given.get("warmup_steps", 0) < 1:
         given["warmup_ratio"] = given.pop("warmup_steps")
+    notes = []
+    if given.get("use_peft") is False and not given.get("lora_rank"):  # as TRL's configs turn LoRA off
+        idle = [name for name in given if name.startswith("lora_") or name == "use_rslora"]
+        notes += [f"--use_peft is false, so these have no effect: --{', --'.join(idle)}"] * bool(idle)
+        given = {name: value for name, value in given.items() if name not in idle}
     layout = layouts.of(script)
-    opts = options(script=layout.script, declared=layout, given=frozenset(given), **given)
+    opts = options(script=layout.script, declared=layout, given=frozenset(given), notes=tuple(notes), **given)
     if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
         raise UsageError(
             "a model and data are needed",
@@ -245,6 +282,7 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
             "--train_file examples/lighthouse.jsonl --output_dir runs/first",
         )
     _refuse_foreign_to_layout(opts)
+    opts = _with_trl_defaults(opts) if opts.use_peft else opts
     _refuse_contradictions(opts)
     if opts.eval_steps and "eval_strategy" not in given:
         opts = replace(opts, eval_strategy="steps")
@@ -262,8 +300,17 @@ def _refuse_foreign_to_layout(opts: Options) -> None:
         if getattr(opts, name) and name not in opts.layout.honours:
             others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
             refused.append(UsageError(f"{opts.script} cannot honour --{name}", f"drop it, or use {others}"))
+    if opts.optim == "adamw_8bit" and opts.layout.splits == "tensors":
+        message = f"{opts.script} cannot honour --optim adamw_8bit, which needs whole tensors in torch"
+        refused.append(UsageError(message, "use --optim adafactor, or another script"))
     if refused:
         raise refuse_all(refused)
+
+
+def _with_trl_defaults(opts: Options) -> Options:
+    rank = opts.lora_rank or opts.lora_r or 16
+    dropout = 0.05 if opts.lora_dropout is None else opts.lora_dropout
+    return replace(opts, lora_rank=rank, lora_alpha=opts.lora_alpha or 32, lora_dropout=dropout)
 
 
 def _refuse_contradictions(opts: Options) -> None:
@@ -283,9 +330,13 @@ def _refuse_contradictions(opts: Options) -> None:
         ("response_column", "prompt_column"),
         ("dataset_config_name", "dataset_name"),
         ("model_revision", "model_name_or_path"),
+        ("load_in_4bit", "model_name_or_path"),
+        ("use_bnb_nested_quant", "load_in_4bit"),
     ):
         if getattr(opts, first) and not getattr(opts, second):
             raise UsageError(f"--{first} needs --{second}", f"add --{second}")
+    if opts.lora_r and opts.lora_rank and opts.lora_r != opts.lora_rank:
+        raise UsageError("--lora_r and --lora_rank disagree", "drop one of them")
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
     if not opts.do_train:
         raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")

@@ -48,14 +48,14 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
         display.show_first_batch(job)
         _judge(job, report)
         if waiting := [skip["id"] for skip in report.skipped if skip["reason"] == NOT_DOWNLOADED]:
-            weights.require_files(opts.model_name_or_path or "", opts.model_revision)
+            weights.require_files(job.opts.model_name_or_path or "", job.opts.model_revision)
             _judge(job, checks.before_loading(job, waiting))
         return False
 
     if ranks.on_first(examine):
         sys.exit(0)
     if ranks.size > 1:
-        ranks.on_each(lambda: _download(opts))
+        ranks.on_each(lambda: _download(job.opts))
     job.follow_weight_files()
     job.verdict = Verdict._make(ranks.on_first(lambda: list(job.verdict)))
     return job

@@ -12,15 +12,16 @@ import torch
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from surefit import optim
-from surefit.architectures import adapters, lora, merging
+from surefit import models, optim
+from surefit.architectures import lora, merging, quantized
 from surefit.architectures.families import name_on_disk
 from surefit.architectures.parts import beside_language
-from surefit.architectures.weights import TensorFiles
+from surefit.architectures.weights import Source, TensorFiles
 from surefit.architectures.wrappers import unwrapped
+from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.job import Job
-from surefit.output import export, readiness, trial
+from surefit.output import adapter, export, readiness, trial
 from surefit.output.identity import released_skeleton
 
 WEIGHT = "weight"
@@ -43,7 +44,11 @@ class State:
         # A stage's copy of a tied weight goes by the name of the original, and only the original is written.
         self.original = self._skeleton.all_tied_weights_keys
         every = self.model.state_dict(keep_vars=True)
-        self.tensors = {name: tensor for name, tensor in every.items() if name not in self.original}
+        self.tensors = {
+            name: tensor
+            for name, tensor in every.items()
+            if merging.name_when_merged(name) not in self.original and ".weight." not in name  # 4-bit scales
+        }
         self.copies = {name: p for name, p in self.model.named_parameters() if name in self.original}
         self._has_adapter = any(job.ranks.gather(lora.has_adapter(self.model)))
 
@@ -73,7 +78,7 @@ class State:
 
     def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
         """Of the whole tensor, as files hold it."""
-        return tuple(parameter.shape)
+        return quantized.plain_shape(parameter)
 
     def is_optimized(self, parameter: torch.Tensor) -> bool:
         return parameter in self._groups
@@ -139,7 +144,7 @@ class State:
         other_methods = self._peft_types - {"LORA"}
         reason = f"it is {min(other_methods)}" if other_methods else merging.why_unmergeable(self.model, tied)
         if reason:
-            fix = "use plain LoRA on linear layers; to train a layer in full, call its requires_grad_()"
+            fix = "use LoRA or DoRA; to train a layer in full, call its requires_grad_()"
             raise UserError(f"this adapter could not be merged into the export: {reason}", fix)
         if self.outside() and self.job.opts.layout.starts_ranks:
             message = (
@@ -180,7 +185,9 @@ class State:
             folder, "adapter" if self._has_adapter else "model", weights, ranks, self.writes
         )
         hashes |= export.write_shards(folder, "optimizer", optimizer_tensors(), ranks, self.writes)
-        if not self._has_adapter:  # so that generate.py can open the checkpoint as a model
+        if self._has_adapter:  # so that peft and generate.py can open the checkpoint
+            adapter.write(folder, self.job, self.model, self._whole, self.config)
+        else:
             dtype = "bfloat16" if self.job.opts.low_memory else "float32"
             export.on_disk(ranks, lambda: export.write_description(folder, self.job, dtype, self.config))
         for own_numbers, own_groups in ranks.gather([numbers, groups]):
@@ -215,7 +222,8 @@ class State:
         tensors |= {name: parameter for name, parameter in self.outside().items() if name in files.shapes}
         for own_name, tensor in tensors.items():
             name = own_name if own_name in files.shapes else _as_released(own_name, self.job, files)
-            if not name:
+            is_new_adapter = "optimizers" not in manifest and ".experts." in name and name not in files.shapes
+            if not name or (is_new_adapter and merging.is_of_adapter(name)):  # 0.1 left some experts without
                 continue
             if name not in files.shapes:
                 raise UserError(f"{folder} lacks the weight {name}", _OTHER_SCRIPT)
@@ -232,24 +240,55 @@ class State:
         if manifest["loss_scale"] and self.job.opts.fp16:
             self.set_loss_scale(manifest["loss_scale"])
 
+    def _whole(self, name: str) -> torch.Tensor:
+        return self.get(self.tensors[name if name in self.tensors else self.original[name]], WEIGHT)
+
     @torch.no_grad()
     def export(self, folder: Path) -> None:
-        def whole(name: str) -> torch.Tensor:
-            return self.get(self.tensors[name], WEIGHT)
-
-        job, opts = self.job, self.job.opts
-        export.write_model(
-            folder, job, merging.merged(self.model, list(self.tensors), whole), self.writes, self.config
-        )
-        if self._has_adapter and not opts.layout.splits_model:
-            trained = [
-                name for name, tensor in self.tensors.items() if ".lora_" in name or tensor.requires_grad
-            ]
-            adapter = {name: whole(name).cpu().contiguous() for name in trained}
-            base = opts.model_name_or_path, opts.model_revision
-            export.on_disk(
-                job.ranks, lambda: adapters.save_adapter(folder / "adapter", self.model, adapter, *base)
+        job, names = self.job, list(self.tensors)
+        if not self._has_adapter:
+            export.write_model(
+                folder, job, ((name, self._whole(name)) for name in names), self.writes, self.config
             )
+            return
+        is_rounded = any(tensor.dtype != torch.float32 for tensor in self.tensors.values())
+        original = self._original_weights() if is_rounded and job.opts.merge_adapter else None
+        if not job.opts.merge_adapter or (job.opts.load_in_4bit and not original):
+            adapter.write(folder, job, self.model, self._whole, self.config)
+            return
+
+        def exact(name: str) -> torch.Tensor:
+            """A frozen weight as it was before it was rounded or quantized, unless it was changed since."""
+            tensor, plain_name = self.tensors[name], merging.name_when_merged(name) or ""
+            if original and quantized.is_four_bit(tensor):
+                return original(plain_name)
+            held = self._whole(name)
+            if original and held.dtype != torch.float32 and plain_name in of_base:
+                stored = original(plain_name).to(held.device)
+                return stored if torch.equal(stored.to(held.dtype), held) else held
+            return held
+
+        of_base, rounding = (
+            job.skeleton.state_dict().keys(),
+            merging.Rounding(getattr(torch, job.export_dtype)),
+        )
+        export.write_model(
+            folder, job, merging.merged(self.model, names, exact, rounding), self.writes, self.config
+        )
+        adapter.write(folder / "adapter", job, self.model, self._whole, self.config)
+        if job.ranks.first:
+            adapter.report_rounding(rounding)
+
+    def _original_weights(self) -> Source | None:
+        """None if they are gone, or if only the whole model would give them and 16 bits will do."""
+        job, source = self.job, None
+        if job.opts.load_in_4bit or models.is_read_by_tensor(job):
+            try:
+                source = models.initial_weights(job)
+            except UserError as error:
+                if job.opts.load_in_4bit and job.ranks.first:
+                    console.warn(f"the adapter is written alone, with nothing to merge into: {error.message}")
+        return source if all(job.ranks.gather(source is not None)) else None
 
 
 def _as_released(name: str, job: Job, files: TensorFiles) -> str:

@@ -59,6 +59,25 @@ def _partitioning(config: dict[str, Any]) -> Iterator[None]:
 def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTrainedModel:
     """Under ZeRO-3, each module is partitioned as it is built, so the whole model never exists."""
     dtype = getattr(torch, job.opts.arithmetic)
+    if job.opts.load_in_4bit:
+        model = models.load_in_four_bits(job, dtype, device)
+    else:
+        model = _load_partitioned(job, config, dtype, device)
+    if job.opts.lora_rank:
+        lora.add_adapter(model, job.opts)
+        for parameter in model.parameters():  # peft makes float32 adapters; the engine keeps that copy
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(dtype)
+        # peft reads an expert's weights before their own module runs, so they are gathered for its layer.
+        if wrappers := {type(layer) for layer in model.modules() if hasattr(layer, "parameter_name")}:
+            deepspeed.utils.set_z3_leaf_modules(model, list(wrappers))
+    job.ranks.wait()  # the engine starts with a broadcast, which would not wait for a slow disk
+    return models.configure(model, job, device)
+
+
+def _load_partitioned(
+    job: Job, config: dict[str, Any], dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
     # Dequantized weights exist whole on each rank's host for a while; transformers will not partition them.
     source = models.initial_weights(job) if models.is_read_by_tensor(job) or job.quantization else None
     with _partitioning(config):
@@ -74,12 +93,7 @@ def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTra
     if source:
         models.fill_buffers(model, device, source)  # they were just computed in 16 bits
     model.resize_token_embeddings = _partitioning(config)(model.resize_token_embeddings)
-    if job.opts.lora_rank:
-        lora.add_adapter(model, job.opts)
-        for parameter in model.parameters():  # peft makes float32 adapters; the engine keeps that copy
-            parameter.data = parameter.data.to(dtype)
-    job.ranks.wait()  # the engine starts with a broadcast, which would not wait for a slow disk
-    return models.configure(model, job, device)
+    return model
 
 
 def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatch]:

@@ -161,6 +161,8 @@ def _tidied(value: Any) -> Any:
 
 def read(opts: Options, ranks: int) -> ZeroConfig:
     config = ZeroConfig(opts.deepspeed or "the default config", _tidied(_load(opts.deepspeed)), opts)
+    if not opts.deepspeed:
+        config.json["zero_optimization"]["stage"] = _highest_stage(opts)[0]
     _check_keys(config)
     conflicts = [*_take_flags(config), *_take_batch_size(config, ranks), *_take_scheduler(config)]
     if config.opts.fp16 and config.opts.bf16:
@@ -170,6 +172,15 @@ def read(opts: Options, ranks: int) -> ZeroConfig:
     _check_features(config)
     _check_accumulation(config)
     return config
+
+
+def _highest_stage(opts: Options) -> tuple[int, str]:
+    """That can hold this run, and why."""
+    if opts.optim == "adamw_8bit":
+        return 0, "--optim adamw_8bit keeps its state in blocks that ZeRO's flat shards would cut"
+    return (
+        (2, "--load_in_4bit packs weights, which ZeRO-3 cannot partition") if opts.load_in_4bit else (3, "")
+    )
 
 
 def _load(path: str | None) -> dict[str, Any]:
@@ -265,6 +276,9 @@ def _take_scheduler(config: ZeroConfig) -> Iterator[str]:
 
 
 def _check_features(config: ZeroConfig) -> None:
+    stage, reason = _highest_stage(config.opts)
+    if reason and config.stage > stage:
+        config.report("error", reason, f"use ds_configs/zero{stage}.json, or drop --deepspeed")
     if config.opts.optim == "adafactor":
         message = "Adafactor needs each weight's rows and columns, and ZeRO flattens weights into shards"
         config.report(

@@ -88,7 +88,7 @@ class ZeroState(State):
         return [flat for group in self.optimizer.param_groups for flat in group["params"]]
 
     def shape(self, parameter: Any) -> tuple[int, ...]:
-        return tuple(getattr(parameter, "ds_shape", parameter.shape))
+        return tuple(getattr(parameter, "ds_shape", super().shape(parameter)))
 
     def is_optimized(self, parameter: Any) -> bool:
         if self.engine.zero_optimization():

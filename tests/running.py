@@ -39,7 +39,7 @@ TIME_LIMIT = int(os.environ.get("SUREFIT_TEST_SECONDS", 300))
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *("pytest", "peft", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+        *("pytest", "peft", "bitsandbytes", "matplotlib.figure", "matplotlib.backends.backend_agg"),
         *(f"surefit.{name}" for name in ("preflight", "run", "pipeline", "tensor_parallel", "zero")),
         *(
             f"transformers.models.{name}.modeling_{name}"

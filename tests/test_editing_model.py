@@ -92,9 +92,8 @@ def test_an_own_adapter_is_exported_at_its_scale(zoo, pairs, folder, script, fam
 @pytest.mark.parametrize(
     ("script", "settings", "told"),
     cases(
-        (SINGLE, "use_dora=True", "DoRA"),
+        (SINGLE, "lora_bias=True", "lora_bias"),
         (SINGLE, "modules_to_save=['norm']", "modules_to_save"),
-        (SINGLE, "target_modules=['embed_tokens']", "on a linear layer"),
         (SINGLE, "target_modules=['lm_head']", "shares its weight"),
         (TP, "", "cannot train on sharded layers"),
     ),

@@ -179,7 +179,6 @@ def test_fp8_weights_are_dequantized(zoo, pairs, script, ranks):
     [
         ({"quant_method": "gptq", "bits": 4}, "dequantize gptq"),
         ({"quant_method": "awq", "bits": 4}, "dequantize awq"),
-        ({"load_in_8bit": True}, "dequantize bitsandbytes"),
         (None, "q_proj.weight as I8"),
     ],
 )

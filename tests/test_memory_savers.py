@@ -2,29 +2,13 @@
 
 from pathlib import Path
 
-import peft
 import pytest
 import tiny
 import torch
-from running import FIVE_STEPS, basics, load, metrics, train
-from safetensors.torch import load_file
+from running import basics, load, metrics, train
 
 from surefit import optim
 from surefit.architectures import compat
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "llama", pytest.param("gemma2", marks=pytest.mark.slow)])
-def test_lora_gives_a_merged_model_and_an_adapter_that_peft_loads(zoo, pairs, kind):
-    train(basics(zoo[kind], pairs), FIVE_STEPS, "--lora_rank 4 --gradient_checkpointing")
-    ids = torch.arange(2, 40)[None]
-    before, merged = load(zoo[kind])(ids).logits, load("out")(ids).logits
-    adapted = peft.PeftModel.from_pretrained(load(zoo[kind]), "out/adapter")(ids).logits
-    torch.testing.assert_close(merged, adapted, atol=1e-5, rtol=0)
-    assert (merged - before).abs().max() > 1e-3
-    assert torch.equal(
-        load("out").get_input_embeddings().weight, load(zoo[kind]).get_input_embeddings().weight
-    )
-    assert all(".lora_" in name for name in load_file("out/checkpoint-5/adapter.safetensors"))
 
 
 def test_lora_on_float16_weights_gets_loss_scaling(zoo, pairs):

@@ -1,10 +1,185 @@
-"""Adapter folders, in peft's layout."""
+"""Adapter folders in peft's layout, ours or anyone's: finding their base, reading them and writing them."""
 
+import copy
+import os
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from surefit.architectures import pretrained
+from surefit.architectures.parts import path_of
+from surefit.base import libraries, storage
+from surefit.base.errors import UsageError, UserError
+from surefit.options import LORA_FLAGS, Options
+
+CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+
+
+def _file(name: str, file: str, revision: str | None) -> Path | None:
+    if os.path.isdir(name):
+        return pretrained.local_file(name, file)
+    with suppress(Exception):  # of the Hub or its client; loading the model will name the cause
+        return Path(hf_hub_download(name, file, revision=revision))
+    return None
+
+
+def settings_of(name: str, revision: str | None = None) -> dict[str, Any] | None:
+    """Its adapter_config.json, if this folder or Hub name is an adapter."""
+    if not os.path.exists(name):
+        with suppress(ValueError):  # of a name that the Hub could not have
+            if pretrained.local_file(name, "config.json", revision):
+                return None
+    if not (path := _file(name, CONFIG, revision)):
+        return None
+    libraries.require(f"the adapter {name}", "peft")
+    if "peft_type" not in (settings := storage.read_json(path)):
+        raise UserError(f"{path} is not the config of a peft adapter", "save or download the adapter again")
+    return settings
+
+
+def base_of(name: str, settings: dict[str, Any], base_model: str | None) -> tuple[str, str | None]:
+    """The model that an adapter was trained on, and its revision."""
+    base, fix = base_model or settings.get("base_model_name_or_path"), "name its base with --base_model"
+    if not base or os.path.realpath(base) == os.path.realpath(name):
+        raise UserError(f"{name} is an adapter, and does not say of which model", fix)
+    revision = None if base_model or os.path.isdir(base) else settings.get("revision")
+    if not (os.path.isdir(base) or base_model or _file(base, "config.json", revision)):
+        raise UserError(f"{name} is an adapter of {base}, which cannot be found from here", fix)
+    if settings_of(base, revision):
+        raise UserError(f"{base} is an adapter too", fix)
+    return base, revision
+
+
+def has_tokenizer(name: str, revision: str | None = None) -> bool:
+    return bool(_file(name, "tokenizer_config.json", revision))
+
+
+def load_tokenizer(
+    name: str, trust_remote_code: bool, revision: str | None = None, base_model: str | None = None
+) -> PreTrainedTokenizerBase:
+    """Of a model or an adapter. Many adapters come without one."""
+    if not (settings := settings_of(name, revision)):
+        return pretrained.load_tokenizer(name, trust_remote_code, revision)
+    base, base_revision = base_of(name, settings, base_model)
+    config = pretrained.load_config(base, trust_remote_code, base_revision)
+    home, revision = (name, revision) if has_tokenizer(name, revision) else (base, base_revision)
+    return pretrained.load_tokenizer(home, trust_remote_code, revision, config)
+
+
+def no_adapter(name: str | None) -> UsageError:
+    return UsageError(f"--base_model is the base of an adapter, and {name} has no {CONFIG}", "drop it")
+
+
+def resolve(opts: Options) -> Options:
+    """If the model is an adapter, options whose model is its base, and whose LoRA settings are its own."""
+    name, revision = opts.model_name_or_path, opts.model_revision
+    if opts.adapter:
+        return opts
+    if not name or not (settings := settings_of(name, revision)):
+        if opts.base_model:
+            raise no_adapter(name)
+        idle = [flag for flag in LORA_FLAGS if getattr(opts, flag) != getattr(Options, flag)]
+        if idle and not opts.lora_rank:
+            raise UsageError(f"--{idle[0]} needs an adapter", "add --lora_rank 16, or --use_peft")
+        return opts
+
+    merge = "merge it into its base first, as docs/serving.md shows"
+    if "lora_rank" not in opts.layout.honours or opts.low_memory:
+        who = "--low_memory" if opts.low_memory else opts.script
+        fix = f"use train_single.py or train_deepspeed.py with no --low_memory, or {merge}"
+        raise UserError(f"{name} is an adapter, which {who} cannot train", fix)
+    if settings["peft_type"] != "LORA":
+        raise UserError(f"{name} is a {settings['peft_type']} adapter, and only LoRA trains here", merge)
+    own = {"lora_rank": settings.get("r", 8), "lora_alpha": settings.get("lora_alpha", 8)}
+    own["use_rslora"] = bool(settings.get("use_rslora"))
+    _refuse_other_settings(name, settings, own, opts.typed())
+    base, base_revision = base_of(name, settings, opts.base_model)
+    return replace(
+        opts,
+        **own,
+        lora_dropout=opts.typed().get("lora_dropout", settings.get("lora_dropout")),
+        adapter=name,
+        adapter_revision=revision,
+        model_name_or_path=base,
+        model_revision=base_revision,
+        tokenizer_name=opts.tokenizer_name or (name if has_tokenizer(name, revision) else None),
+    )
+
+
+def _refuse_other_settings(name: str, settings: dict, own: dict[str, Any], typed: dict[str, Any]) -> None:
+    """The command that made an adapter may be used again to go on with it."""
+    own = own | {"lora_r": own["lora_rank"]}
+    others = [flag for flag, value in own.items() if typed.get(flag, value) != value]
+    for flag, key in (("lora_target_modules", "target_modules"), ("lora_modules_to_save", "modules_to_save")):
+        listed = [settings[key]] if isinstance(settings.get(key), str) else settings.get(key) or []
+        listed = [*listed, *(settings.get("target_parameters") or ()), "all-linear"]
+        others += [flag for each in typed.get(flag, ()) if not any(x.endswith(each) for x in listed)]
+    if others:
+        message = f"{name} is an adapter with settings of its own, and --{others[0]} differs from them"
+        raise UsageError(message, "drop the flag, or start a new adapter from a merged model")
+
+
+def read_config(name: str, revision: str | None) -> Any:
+    from peft import PeftConfig
+
+    with pretrained.loading("adapter", name, "a newer peft may know it"):
+        return PeftConfig.from_pretrained(name, revision=revision)
+
+
+def read_tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
+    from peft import load_peft_weights
+
+    fix = f"it needs an {WEIGHTS} that is whole"
+    if os.path.isdir(name) and not any(Path(name).glob("adapter_model.*")):  # peft would ask the Hub
+        raise UserError(f"{name} has no weights", fix, "missing-weights")
+    with pretrained.loading("weights", name, fix):
+        return load_peft_weights(name, "cpu", revision=revision)
+
+
+def fit_vocabulary(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> None:
+    """An adapter that was trained with added tokens brings its own embedding."""
+    path = PREFIX + path_of(model, model.get_input_embeddings())
+    table = tensors.get(f"{path}.weight", tensors.get(f"{path}.base_layer.weight"))
+    if table is not None and len(table) != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(len(table), mean_resizing=False)
+
+
+def fill(adapted: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
+    """peft would only warn of an adapter that does not fit, and leave the model as it was."""
+    from peft import set_peft_model_state_dict
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            missing, unexpected = set_peft_model_state_dict(adapted, tensors)
+        gaps = [f"it lacks {key}" for key in missing if ".lora_" in key and ".default" in key]
+        gaps += [f"the model has no {key}" for key in unexpected if ".lora_" in key]
+    except (RuntimeError, KeyError) as error:
+        gaps = [" ".join(str(error).split("\n\t")[:2])]
+    if gaps:
+        fix = "name the model that it was trained on with --base_model"
+        raise UserError(f"the adapter {name} does not fit its base: {gaps[0]}", fix, "missing-weights")
+
+
+def attach(model: PreTrainedModel, name: str, revision: str | None) -> Any:
+    """For generating: any kind of adapter that peft knows, unmerged."""
+    from peft import get_peft_model
+
+    config, tensors = read_config(name, revision), read_tensors(name, revision)
+    config.inference_mode = True
+    fit_vocabulary(model, tensors)
+    fix = "name the model that it was trained on with --base_model"
+    with pretrained.loading("adapter", name, fix), warnings.catch_warnings(action="ignore"):
+        adapted = get_peft_model(model, config)
+    fill(adapted, tensors, name)
+    return adapted.eval()
 
 
 def save_adapter(
@@ -14,11 +189,14 @@ def save_adapter(
     base: str | None,
     revision: str | None = None,
 ) -> None:
-    """In peft's layout. peft's own writer cannot gather ZeRO-3's shards."""
+    """peft's own writer cannot gather ZeRO-3's shards."""
     ((adapter, config),) = model.peft_config.items()
-    config.base_model_name_or_path, config.revision = base, revision
+    config = copy.copy(config)
+    config.base_model_name_or_path = os.path.abspath(base) if base and os.path.isdir(base) else base
+    config.revision, config.inference_mode = revision, True
     config.save_pretrained(folder)
-    named = {
-        f"base_model.model.{name.replace(f'.{adapter}.', '.')}": tensor for name, tensor in tensors.items()
-    }
-    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+    own_name = rf"(?<=magnitude_vector)\.{adapter}\.weight|\.{adapter}(?=\.|$)"
+    named = {PREFIX + re.sub(own_name, "", name): tensor for name, tensor in tensors.items()}
+    save_file(named, folder / WEIGHTS, {"format": "pt"})
+    with suppress(OSError):  # safetensors makes files that only their owner can read
+        (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)

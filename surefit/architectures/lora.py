@@ -1,17 +1,26 @@
-"""Add a LoRA adapter to a model, through peft."""
+"""Add a LoRA adapter to a model, through peft: a new one, or the one that a run starts from."""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from surefit.architectures import adapters, merging
 from surefit.architectures.adapters import save_adapter as save_adapter  # released under this name
 from surefit.architectures.merging import merged as merged
-from surefit.architectures.parts import beside_language
+from surefit.architectures.parts import beside_language, fused_experts, path_of
 from surefit.architectures.weights import generator_for
 from surefit.base.errors import UserError, first_line
 from surefit.options import Options
 
-SCALING = 2  # lora_alpha / rank, of the adapter that --lora_rank adds
+SCALING = 2  # lora_alpha / rank, unless --lora_alpha is given
+ALL_LINEAR = "all-linear"
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
@@ -22,29 +31,245 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     )
 
 
-def add_adapter(model: PreTrainedModel, opts: Options) -> None:
-    """Freeze the model, and add an adapter in place to every linear layer but the head."""
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=opts.lora_rank,
-        lora_alpha=SCALING * opts.lora_rank,
-        target_modules="all-linear",
-        exclude_modules=sorted({name.rpartition(".")[0] for name in beside_language(model)}) or None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-    )
-    try:
-        get_peft_model(model, config)
-    except ValueError as error:
-        message = (
-            f"peft cannot adapt every linear layer of this {model.config.model_type}: {first_line(error)}"
-        )
-        raise UserError(message, "drop --lora_rank; --low_memory also saves memory") from None
+@torch.no_grad()
+def set_initial_values(model: torch.nn.Module, seed: int) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and not parameter.is_meta:
-            parameter.data.copy_(initial_value(name, parameter.shape, opts.seed))
+        if ".lora_embedding_B." in name:  # for an embedding, peft starts the other factor at zero
+            parameter.copy_(torch.randn(parameter.shape, generator=generator_for(name, seed)))
+        elif ".lora_A." in name or ".lora_B." in name:
+            parameter.copy_(initial_value(name, parameter.shape, seed))
+
+
+def add_adapter(model: PreTrainedModel, opts: Options) -> None:
+    """Freeze the model, and add an adapter to it in place."""
+    from peft import get_peft_model
+
+    frozen_dtype = model.get_input_embeddings().weight.dtype
+    towers = [model.get_submodule(name) for name in _towers(model)]
+    if opts.adapter:
+        config = adapters.read_config(opts.adapter, opts.adapter_revision)
+        config.inference_mode = False
+        tensors = adapters.read_tensors(opts.adapter, opts.adapter_revision)
+        adapters.fit_vocabulary(model, tensors)
+    else:
+        config, tensors = _new_config(model, opts), {}
+    config.lora_dropout = 0.0  # peft refuses any if experts are adapted, so it is put in afterwards
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            adapted = get_peft_model(model, config)
+    except (ValueError, TypeError, RuntimeError) as error:
+        message = f"peft cannot add this adapter to the {model.config.model_type}: {first_line(error)}"
+        fix = "name its base with --base_model" if opts.adapter else "name other --lora_target_modules"
+        raise UserError(message, fix) from None
+
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    if not model.get_input_embeddings().weight.is_meta:
+        _give_values(adapted, tensors, opts)
+    _unwrap_copies(model, frozen_dtype)
+    _untie(model)
+    _set_dropout(model, config, opts.lora_dropout or 0.0)
+    # Such as a resized embedding: it does not train, but the adapter is nothing without it.
+    model.stored_with_adapter = {name.removeprefix(adapters.PREFIX) for name in tensors}
+    for _, layer in merging.adapted_layers(model).values():
+        if layer.get_base_layer() in towers:  # text never reaches it
+            layer.requires_grad_(False)
+
+
+def planned(skeleton: PreTrainedModel, opts: Options) -> PreTrainedModel:
+    """The model with its adapter, and no storage. It refuses at once what would fail later."""
+    model = copy.deepcopy(skeleton)
+    with torch.device("meta"):
+        add_adapter(model, opts)
+    if reason := merging.why_unmergeable(model, model.all_tied_weights_keys):
+        fix = "merge it with peft, as docs/serving.md shows" if opts.adapter else "name other target modules"
+        raise UserError(f"this adapter cannot be trained here: {reason}", fix)
+    return model
 
 
 def has_adapter(model: torch.nn.Module) -> bool:
     return any(hasattr(module, "base_layer") for module in model.modules())
+
+
+def describe(model: PreTrainedModel, parameters: int) -> str:
+    """`parameters` are those of the plain model."""
+    (config,) = model.peft_config.values()
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    count = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
+    whole = _kinds(name for name in trained if not merging.is_of_adapter(name))
+    return (
+        f"LoRA of rank {config.r} and alpha {config.lora_alpha:g} on {_kinds(merging.adapted_layers(model))}"
+        + (f", and all of {whole}" if whole else "")
+        + f": {count:,} trainable parameters, {count / parameters:.2%} of the model's {parameters:,}"
+    )
+
+
+def _kinds(names: Iterable[str]) -> str:
+    """Modules or their weights, by the last word of each."""
+    modules = (re.sub(r"\.(weight|bias)$", "", name) for name in names)
+    last_words = (re.search(r"(experts\.)?\w+$", name) for name in modules)
+    return ", ".join(dict.fromkeys(word[0] for word in last_words if word and not word[0].isdigit()))
+
+
+def _towers(model: PreTrainedModel) -> list[str]:
+    return sorted({name.rpartition(".")[0] for name in beside_language(model)})
+
+
+def _new_config(model: PreTrainedModel, opts: Options) -> Any:
+    from peft import LoraConfig
+
+    targets = list(opts.lora_target_modules) or _default_targets(model, opts)
+    modules, parameters, left_out = _find_targets(model, targets)
+    named = [name for name, _ in model.named_modules()]
+    for wanted in opts.lora_modules_to_save:
+        if not _matching(wanted, named):
+            raise _no_match(model, "--lora_modules_to_save", wanted)
+    alpha = opts.lora_alpha or SCALING * opts.lora_rank
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=opts.lora_rank,
+        lora_alpha=alpha if alpha % 1 else int(alpha),
+        use_rslora=opts.use_rslora,
+        target_modules=modules,
+        target_parameters=parameters or None,
+        modules_to_save=list(opts.lora_modules_to_save) or None,
+        exclude_modules=[*_towers(model), *left_out] or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+
+
+def _default_targets(model: PreTrainedModel, opts: Options) -> list[str]:
+    """TRL leaves them to peft, which knows the usual two or three of many architectures."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as usual
+
+    named = [name for name, _ in model.named_modules()]
+    known = usual.get(model.config.model_type, ()) if opts.use_peft else ()
+    listed = [known] if isinstance(known, str) else known
+    return [target for target in listed if _matching(target, named)] or [ALL_LINEAR]
+
+
+def _is_pattern(target: str) -> bool:
+    return not re.fullmatch(r"[\w.-]+", target)
+
+
+def _matching(target: str, names: Iterable[str]) -> list[str]:
+    """By peft's rule: the end of a name, or a regular expression for all of it."""
+    try:
+        pattern = re.compile(target if _is_pattern(target) else rf"(.*\.)?{re.escape(target)}")
+    except re.error as error:
+        raise UserError(f"{target} is neither a name nor a regular expression: {error}", "mend it") from None
+    return [name for name in names if pattern.fullmatch(name)]
+
+
+def _find_targets(model: PreTrainedModel, targets: list[str]) -> tuple[str | list[str], list[str], list[str]]:
+    """The modules to adapt, the experts' weights to adapt, and the modules to leave out."""
+    named = dict(model.named_modules())
+    experts = [
+        f"{path_of(model, module)}.{name}"
+        for module in fused_experts(model)
+        for name, weight in module.named_parameters(recurse=False)
+        if len(getattr(weight, "ds_shape", weight.shape)) == 3
+    ]
+    linear = [name for name, module in named.items() if isinstance(module, torch.nn.Linear | Conv1D)]
+    modules: list[str] = []
+    parameters: list[str] = []
+    left_out: list[str] = []
+    for target in targets:
+        if target == ALL_LINEAR:
+            left_out = [name for name in linear if not _takes_adapter(model, name)]
+            parameters += {".".join(name.split(".")[-2:]) for name in experts}
+            head = path_of(model, model.get_output_embeddings())
+            modules += [target] if len(targets) == 1 else [name for name in linear if name != head]
+        elif found := _matching(target, named):
+            modules += found if _is_pattern(target) and len(targets) > 1 else [target]
+        elif found := _matching(target, experts):
+            parameters += found if _is_pattern(target) else [target]
+        elif experts and target in ("gate_proj", "up_proj", "w1", "w2", "w3"):  # as their files name them
+            fused = "down_proj" if target == "w2" else "gate_up_proj"
+            parameters += [f"experts.{fused}"]
+        else:
+            raise _no_match(model, "--lora_target_modules", target)
+    is_one_string = len(modules) == 1 and (modules == [ALL_LINEAR] or _is_pattern(modules[0]))
+    return modules[0] if is_one_string else modules, sorted(set(parameters)), left_out
+
+
+def _takes_adapter(model: PreTrainedModel, name: str) -> bool:
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    layer = model.get_submodule(name)
+    if hasattr(layer, "top_k") or hasattr(
+        layer, "num_experts"
+    ):  # a router, which returns more than a product
+        return False
+    try:  # Mamba's fused kernels read some weights and never call their layers
+        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
+def _no_match(model: PreTrainedModel, flag: str, target: str) -> UserError:
+    is_target = flag == "--lora_target_modules"
+    kinds = (torch.nn.Linear, Conv1D, torch.nn.Embedding) if is_target else (torch.nn.Module,)
+    towers = _towers(model)
+    names = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, kinds) and hasattr(module, "weight") and name not in towers
+    ]
+    for module in fused_experts(model) if is_target else ():
+        names += [f"experts.{name}" for name, _ in module.named_parameters() if "bias" not in name]
+    message = f"{flag} {target} matches nothing in this {model.config.model_type}, which has {_kinds(names)}"
+    return UserError(message, "name some of those" + f", or {ALL_LINEAR}" * is_target)
+
+
+def _gathered(parameters: Iterable[torch.Tensor]) -> AbstractContextManager:
+    """Whole for a while, if ZeRO-3 has partitioned them."""
+    if not (partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]):
+        return nullcontext()
+    from deepspeed.zero import GatheredParameters
+
+    return GatheredParameters(partitioned, modifier_rank=0)
+
+
+@torch.no_grad()
+def _give_values(adapted: Any, tensors: dict[str, torch.Tensor], opts: Options) -> None:
+    if opts.adapter:
+        with _gathered(p for name, p in adapted.named_parameters() if name in tensors):
+            adapters.fill(adapted, tensors, opts.adapter)
+    else:
+        set_initial_values(adapted.get_base_model(), opts.seed)
+
+
+def _unwrap_copies(model: PreTrainedModel, frozen_dtype: torch.dtype) -> None:
+    """peft trains a copy of each of `modules_to_save`. In the original's place, it needs no special care."""
+    for name, wrapper in list(model.named_modules()):
+        if hasattr(wrapper, "modules_to_save"):
+            (trained,) = wrapper.modules_to_save.values()
+            model.set_submodule(name, trained)
+            if isinstance(trained, torch.nn.Embedding):  # or its float32 would become the whole stream's
+                trained.register_forward_hook(lambda _, __, output: output.to(frozen_dtype))
+
+
+def _untie(model: PreTrainedModel) -> None:
+    """An adapter changes the embedding and the head apart, and so they can no longer be one weight."""
+    pair = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in pair)
+    if head.weight is embedding.weight:
+        if (embedding, head) == pair:
+            return
+        with _gathered([head.weight]):
+            own = head.weight.detach().clone()
+        head.weight = torch.nn.Parameter(own, requires_grad=False)
+    if model.all_tied_weights_keys.pop(f"{path_of(model, pair[1])}.weight", None):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _set_dropout(model: PreTrainedModel, config: Any, rate: float) -> None:
+    layers = [layer for _, layer in merging.adapted_layers(model).values()]
+    linear = [layer for layer in layers if not hasattr(layer, "parameter_name")]
+    for layer in linear if rate else ():
+        layer.lora_dropout["default"] = torch.nn.Dropout(rate)
+    config.lora_dropout = rate if len(linear) == len(layers) else 0.0

@@ -1,47 +1,111 @@
 """Add an adapter into the weights that it adapts, one weight at a time."""
 
+import copy
+import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from surefit.architectures.quantized import is_transposed
 from surefit.architectures.weights import Source
 
 
-def why_unmergeable(model: torch.nn.Module, tied: Collection[str]) -> str | None:
-    """`merged` adds a scaled product of two matrices to a linear layer's own weight, and does no more."""
-    for name, layer in model.named_modules():
-        if hasattr(layer, "modules_to_save") or hasattr(layer, "token_adapter"):
-            return f"peft keeps a trained copy of {name} (modules_to_save, or trainable tokens)"
-        if not hasattr(layer, "base_layer"):
-            continue
-        is_linear = isinstance(layer.base_layer, torch.nn.Linear | Conv1D)
-        if not is_linear or len(getattr(layer, "lora_A", ())) != 1:
-            return f"{name} does not hold exactly one LoRA adapter on a linear layer"
-        if getattr(layer, "lora_variant", None) or any(getattr(layer, "lora_bias", {}).values()):
-            return f"{name} uses a variant of LoRA, such as DoRA or lora_bias"
-        if f"{name}.weight" in tied:
-            return f"{name} has an adapter, but shares its weight with the embedding"
-    return None
+@dataclass
+class Rounding:
+    """How much of what an adapter learned is still there once the merged weights are rounded to `dtype`."""
+
+    dtype: torch.dtype
+    learned: float = 0.0
+    kept: float = 0.0
+
+    def add(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        """The rounded change is projected on the true one. What points elsewhere is noise, not learning."""
+        if self.dtype != torch.float32:
+            change = (after - before).flatten()
+            rounded = after.to(self.dtype).float().sub_(before.to(self.dtype)).flatten()
+            self.learned += float(change @ change)
+            self.kept += float(rounded @ change)
+
+    @property
+    def lost(self) -> float:
+        return max(0.0, 1 - self.kept / self.learned) if self.learned else 0.0
+
+
+def is_of_adapter(name: str) -> bool:
+    return bool(re.search(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\.", name))
 
 
 def name_when_merged(name: str) -> str | None:
     """None for the adapter's own tensors."""
-    return None if ".lora_" in name else name.replace(".base_layer.", ".")
+    return None if is_of_adapter(name) else re.sub(r"\.base_layer(?=\.)", "", name)
 
 
-def merged(model: PreTrainedModel, names: list[str], whole: Source) -> Iterator[tuple[str, torch.Tensor]]:
+def adapted_layers(model: torch.nn.Module) -> dict[str, tuple[str, Any]]:
+    """peft's layers and their paths, by the plain name of the weight that each adapts."""
+    named = model.named_modules(remove_duplicate=False)
+    return {
+        name_when_merged(f"{path}.{getattr(layer, 'parameter_name', 'weight')}") or "": (path, layer)
+        for path, layer in named
+        if hasattr(layer, "base_layer")
+    }
+
+
+def why_unmergeable(model: torch.nn.Module, tied: Collection[str]) -> str | None:
+    for name, layer in model.named_modules():
+        if hasattr(layer, "modules_to_save") or hasattr(layer, "token_adapter"):
+            return f"peft keeps a trained copy of {name} (modules_to_save, or trainable tokens)"
+    for name, (path, layer) in adapted_layers(model).items():
+        is_known = isinstance(layer.get_base_layer(), torch.nn.Linear | Conv1D | torch.nn.Embedding)
+        count = len(getattr(layer, "lora_A", ())) + len(getattr(layer, "lora_embedding_A", ()))
+        if count != 1 or not (is_known or hasattr(layer, "parameter_name")):
+            return f"{path} does not hold exactly one LoRA adapter on a linear layer, an embedding or experts"
+        is_dora = any(layer.use_dora.values()) and layer.lora_A
+        if (getattr(layer, "lora_variant", None) and not is_dora) or any(layer.lora_bias.values()):
+            return f"{path} uses a variant of LoRA, such as lora_bias"
+        if name in tied and not re.search(r"\.\d+\.", name):  # blocks that are tied share their adapter too
+            return f"{path} has an adapter, but shares its weight with another layer"
+    return None
+
+
+def merged(
+    model: PreTrainedModel, names: list[str], whole: Source, rounding: Rounding | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights of the plain model, one at a time, with the adapter added in at its own scale."""
+    layers = adapted_layers(model)
     for name in names:
         if not (plain_name := name_when_merged(name)):
             continue
         weight = whole(name)
-        if name.endswith(".base_layer.weight"):
-            path = name.removesuffix(".base_layer.weight")
-            layer = model.get_submodule(path)
-            (adapter,) = layer.lora_A
-            down, up = (whole(f"{path}.lora_{side}.{adapter}.weight").float() for side in "AB")
-            change = layer.scaling[adapter] * (up @ down)
-            weight = weight + (change.T if layer.fan_in_fan_out else change)
+        if plain_name in layers:
+            before = weight.float()
+            weight = _with_adapter(before, *layers[plain_name], whole)
+            if rounding:
+                rounding.add(before, weight)
         yield plain_name, weight
+
+
+def _with_adapter(weight: torch.Tensor, path: str, layer: Any, whole: Source) -> torch.Tensor:
+    (adapter,) = layer.scaling
+
+    def own(name: str) -> torch.Tensor:
+        return whole(f"{path}.{name}").to(weight.device, torch.float32)
+
+    # peft knows how each kind of layer lays its factors out. It is shown whole float32 ones, never shards.
+    view = copy.copy(layer)
+    for side in ("lora_A", "lora_B") if layer.lora_A else ():
+        vars(view)[side] = {adapter: SimpleNamespace(weight=own(f"{side}.{adapter}.weight"))}
+    for side in ("lora_embedding_A", "lora_embedding_B") if layer.lora_embedding_A else ():
+        vars(view)[side] = {adapter: own(f"{side}.{adapter}")}
+    view.get_param = lambda: weight
+    change, base = view.get_delta_weight(adapter), layer.get_base_layer()
+    weight = weight + (change.T if is_transposed(base) else change)
+    if layer.use_dora[adapter]:  # each output's weights get the length that was learned for them
+        inputs = 0 if isinstance(base, Conv1D) or is_transposed(base) else 1
+        lengths = own(f"lora_magnitude_vector.{adapter}.weight").reshape(-1).unsqueeze(inputs)
+        weight *= lengths / weight.norm(dim=inputs, keepdim=True)
+    return weight

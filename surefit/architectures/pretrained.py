@@ -65,14 +65,15 @@ def load_config(name: str, trust_remote_code: bool, revision: str | None = None)
 
 
 def load_tokenizer(
-    name: str, trust_remote_code: bool, revision: str | None = None
+    name: str, trust_remote_code: bool, revision: str | None = None, config: PreTrainedConfig | None = None
 ) -> PreTrainedTokenizerBase:
+    """`config` is for a folder that has none, as an adapter's, since it may decide the tokenizer's class."""
     fix = "pass --tokenizer_name with a Hub name, or a folder that holds the tokenizer's files"
     if name in SHAPES and not os.path.exists(name):
         raise UserError(f"{name} is a shape, and has no tokenizer", fix)
     with loading("tokenizer", name, fix):
         tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, revision=revision
+            name, trust_remote_code=trust_remote_code, revision=revision, config=config
         )
     # Given a config and no vocabulary, transformers builds an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:

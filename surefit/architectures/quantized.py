@@ -1,12 +1,15 @@
-"""Quantized checkpoints, whose weights must not be read as plain numbers."""
+"""Quantized weights: those of a checkpoint, which must not be read as plain numbers, and 4-bit layers."""
 
 import inspect
 from typing import Any
 
-from transformers import PreTrainedConfig
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers.quantizers_utils import should_convert_module
 
-from surefit.architectures.weights import TensorFiles
+from surefit.architectures.weights import Source, TensorFiles
 from surefit.base.errors import UserError
 
 _PACKED = ("qweight", "weight_packed", "SCB", "absmax", "weight_scale", "weight_scale_inv", "_blocks")
@@ -23,10 +26,14 @@ def refusal(name: str, cause: str) -> UserError:
     return UserError(f"{name} is quantized, and {cause}", fix, "quantized-model")
 
 
+def bits_of(settings: dict[str, Any] | None) -> int | None:
+    """4 or 8, if bitsandbytes quantized the checkpoint."""
+    return next((bits for bits in (4, 8) if (settings or {}).get(f"load_in_{bits}bit")), None)
+
+
 def dequantizing(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The settings with which transformers loads plain weights from these files."""
-    is_bitsandbytes = settings.get("load_in_8bit") or settings.get("load_in_4bit")
-    method = "bitsandbytes" if is_bitsandbytes else settings.get("quant_method")
+    method = settings.get("quant_method")
     kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
     if not kind or "dequantize" not in inspect.signature(kind).parameters:
         raise refusal(name, f"transformers cannot dequantize {method} as it loads")
@@ -40,3 +47,71 @@ def undeclared(files: TensorFiles) -> str | None:
         if key.endswith(_PACKED) or (is_matrix and dtype not in ("F64", "F32", "F16", "BF16")):
             return key
     return None
+
+
+def four_bit_layers(model: PreTrainedModel, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Those that --load_in_4bit quantizes, by name, in a model that may have its adapter already."""
+    # Mamba multiplies by two of its weights without calling their layers.
+    exact = [*(model._keep_in_fp32_modules or ()), "dt_proj", "x_proj"]
+    exact += (stored or {}).get("llm_int8_skip_modules") or []
+    head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
+    is_adapted = hasattr(model, "peft_config")
+    return {
+        name.removesuffix(".base_layer"): layer
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if type(layer) in (torch.nn.Linear, Conv1D)
+        and layer is not head
+        and not (is_adapted and (layer.weight.requires_grad or ".lora_" in name))
+        and should_convert_module(name.removesuffix(".base_layer"), exact)
+    }
+
+
+def nf4(dtype: torch.dtype, nested: bool = False, skipped: list[str] | None = None) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_use_double_quant=nested,
+        llm_int8_skip_modules=skipped,
+    )
+
+
+def prepare_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    for layer in model.modules():
+        if is_four_bit(getattr(layer, "weight", None)):
+            layer.weight.module = layer
+            layer.compute_dtype = dtype  # a quantized checkpoint names its own
+            # Or one evaluation on such a CPU repacks the weights for good, and no gradient passes them again.
+            layer.support_avx512bf16_for_cpu = False
+
+
+def is_four_bit(weight: Any) -> bool:
+    return hasattr(weight, "quant_state")
+
+
+def plain_shape(weight: Any) -> tuple[int, ...]:
+    if not is_four_bit(weight):
+        return tuple(weight.shape)
+    shape = tuple(weight.quant_state.shape)
+    return shape[::-1] if is_transposed(weight.module) else shape
+
+
+def is_transposed(layer: torch.nn.Module) -> bool:
+    """GPT-2 stores its matrices the other way round from the quantized layers that take their place."""
+    return getattr(layer, "source_cls", None) is Conv1D
+
+
+def dequantized(model: PreTrainedModel) -> Source:
+    """The weights of a model that bitsandbytes holds, one at a time, as the plain model has them."""
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+    tensors = model.state_dict(keep_vars=True)
+
+    def source(name: str) -> torch.Tensor:
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if not (name.endswith(".weight") and hasattr(layer, "source_cls")):
+            return tensors[name].detach()
+        weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+        return weight.T if is_transposed(layer) else weight
+
+    return source

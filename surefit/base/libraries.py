@@ -14,6 +14,7 @@ REQUIREMENTS = {
     "torch": "torch>=2.11",
     "transformers": "transformers>=5.17",
     "deepspeed": "deepspeed==0.20.3",
+    "bitsandbytes": "bitsandbytes>=0.50",
     "jax": "jax>=0.10,<0.12",
     "charset_normalizer": "charset-normalizer",
     "orbax": "orbax-checkpoint",
@@ -30,7 +31,7 @@ ESSENTIAL = (
 JAX = ("jax", "flax", "optax", "orbax")
 OF_FRAMEWORK = {"torch": (), "deepspeed": ("deepspeed",), "jax": JAX}
 INSTALL_TPU_DRIVER = 'pip install "jax[tpu]>=0.10,<0.12"'
-_CHECKED = ("torch", "transformers", "deepspeed")  # another release of these fails late, or silently
+_CHECKED = ("torch", "transformers", "deepspeed", "bitsandbytes")  # other releases fail late, or silently
 
 
 def install_command(*modules: str) -> str:
@@ -66,7 +67,16 @@ def _wrong_version(module: str) -> str | None:
 
 def versions() -> dict[str, str]:
     found = {"python": sys.version.split()[0], "surefit": __version__}
-    for name in ("torch", "transformers", "tokenizers", "datasets", "peft", "deepspeed", "jax"):
+    for name in (
+        "torch",
+        "transformers",
+        "tokenizers",
+        "datasets",
+        "peft",
+        "bitsandbytes",
+        "deepspeed",
+        "jax",
+    ):
         with suppress(metadata.PackageNotFoundError):
             # An imported torch also tells which CUDA it was built for.
             found[name] = str(getattr(sys.modules.get(name), "__version__", None) or metadata.version(name))

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from surefit import checks
+from surefit.architectures import lora
 from surefit.base import console, libraries, machine
 from surefit.base.commands import how_to_run
 from surefit.base.console import counted, gib, say
@@ -80,12 +81,15 @@ class Diagnosis:
     def _show_job(self, job: Job) -> None:
         opts = job.opts
         script = opts.source.path if opts.source and opts.is_edited else opts.script
-        say(f"{script}: {opts.model_name_or_path or opts.config_name} ({job.config.model_type})", "bold")
+        model = opts.adapter or opts.model_name_or_path or opts.config_name
+        say(f"{script}: {model} ({job.config.model_type})", "bold")
         if job.zero:
             say(job.zero.describe())
         if not opts.layout.on_jax:
             reason = job.verdict.reason
             say(f"plain path, because {reason}" if reason else "fast path, as a tiny twin has proved")
+        if opts.lora_rank:
+            say(lora.describe(job.adapted, job.parameters))
         say(display.summary(job))
         say(display.lengths(job))
         display.show_first_batch(job)

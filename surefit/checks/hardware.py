@@ -182,8 +182,9 @@ def host_memory(job: Job) -> Iterator[Finding]:
 def disk_space(job: Job) -> Iterator[Finding]:
     opts = job.opts
     trained = planner.trainable_parameters(job)
-    checkpoint = trained * ((2 if opts.low_memory else 4) + (8 if opts.optim == "adamw_torch" else 0))
-    export = job.parameters * (4 if job.export_dtype == "float32" else 2)
+    adapter = 4 * trained * bool(opts.lora_rank)  # once more, in peft's layout
+    checkpoint = trained * (2 if opts.low_memory else 4) + planner.moment_bytes(job) * trained + adapter
+    export = job.parameters * (4 if job.export_dtype == "float32" else 2) * opts.merge_adapter + adapter
     every = job.interval(opts.save_strategy, opts.save_steps)
     saves = -(-job.steps // every) if every else 0
     if opts.save_minutes:  # how many there will be is not known; without a limit, count on the first

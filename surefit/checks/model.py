@@ -10,6 +10,7 @@ import torch
 from surefit import models
 from surefit.architectures import pretrained, quantized
 from surefit.architectures.conversion import Conversion
+from surefit.architectures.parts import path_of
 from surefit.architectures.weights import TensorFiles, pretrained_files, require_files
 from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
@@ -43,8 +44,16 @@ def architecture(job: Job) -> Iterator[Finding]:
 
 def quantized_model(job: Job) -> Iterator[Finding]:
     name = job.opts.model_name_or_path
-    if name and job.quantization:
-        method = quantized.dequantizing(name, job.quantization)["quant_method"]
+    bits = quantized.bits_of(job.quantization)
+    if name and job.quantization and job.opts.load_in_4bit:
+        if bits != 4:
+            yield quantized.refusal(name, "--load_in_4bit would quantize it a second time").finding()
+        elif job.opts.merge_adapter:
+            message = f"{name} stays in 4 bits, and the adapter is merged into its dequantized weights"
+            fix = "for a merge into the exact ones, start from the original release, with --load_in_4bit"
+            yield Finding("quantized-model", "note", message, fix)
+    elif name and job.quantization:
+        method = "bitsandbytes" if bits else quantized.dequantizing(name, job.quantization)["quant_method"]
         message = f"{name} is quantized ({method}): it is dequantized as it loads, and so is the export"
         yield Finding("quantized-model", "note", message)
     elif name:
@@ -109,6 +118,9 @@ def other_vocabulary(job: Job) -> Iterator[Finding]:
 
 def untrained_tokens(job: Job) -> Iterator[Finding]:
     files, model, counts = _files(job), job.skeleton, job.train.cache.counts
+    ends = job.adapted.get_input_embeddings(), job.adapted.get_output_embeddings()
+    if job.opts.adapter and all(layer.weight.requires_grad for layer in ends):
+        raise Skip("the adapter brings its own embedding")
     added = job.tokenizer.added_tokens_decoder
     used = [
         i
@@ -138,16 +150,11 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
     if names := [
         added[i].content for i in used if i != getattr(job.sizes, "eos_token_id", None) and is_untrained(i)
     ]:
-        frozen = bool(job.opts.lora_rank)
-        yield Finding(
-            "untrained-tokens",
-            "error" if frozen else "warning",
-            f"the data uses {', '.join(names[:5])}, whose embedding rows the model never trained; "
-            + (
-                "--lora_rank freezes them, so it never will"
-                if frozen
-                else "it must learn them from this data"
-            ),
-            "use --template alpaca, or start from the instruction-tuned model"
-            + (", or drop --lora_rank" if frozen else ""),
-        )
+        told = f"the data uses {', '.join(names[:5])}, whose embedding rows the model never trained"
+        fix = "use --template alpaca, or start from the instruction-tuned model"
+        if all(layer.weight.requires_grad for layer in ends):
+            yield Finding("untrained-tokens", "warning", f"{told}; it must learn them from this data", fix)
+            return
+        both = " ".join(path_of(job.adapted, layer).rpartition(".")[2] for layer in ends)
+        fix = fix if job.opts.adapter else f"add --lora_modules_to_save {both}, or {fix}"
+        yield Finding("untrained-tokens", "error", f"{told}; LoRA freezes them, so it never will", fix)

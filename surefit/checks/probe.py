@@ -59,7 +59,7 @@ def first_sequences(job: Job) -> tuple[MicroBatch, int]:
 def why_not_runnable(job: Job) -> str | None:
     if not job.train.targets.sum():
         return "the data has no target"
-    if job.train.cache.survey["largest"]["id"] >= job.sizes.vocab_size:
+    if job.train.cache.survey["largest"]["id"] >= job.vocabulary_size:
         return "the data holds ids that the model has no rows for"
     return None
 

@@ -21,6 +21,7 @@ from surefit.output import folder
 _DROPPED = (
     "config_name", "model_revision", "resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache",
     "report_to", "torch_compile", "tf32", "warmup_steps", "early_stopping_patience",
+    "base_model", "merge_adapter",
 )  # fmt: skip
 _STAGES = {1: "in its first step, its save or its export", 3: "when it resumes"}
 
@@ -69,7 +70,9 @@ def _flags(job: Job, scratch: Path) -> dict[str, Any]:
         flags.pop(name, None)
     flags |= {"model_name_or_path": scratch / "twin", "output_dir": scratch / "run", "save_strategy": "steps"}
     flags |= {"tokenizer_name": opts.tokenizer_name or opts.model_name_or_path or opts.config_name}
-    if opts.model_revision:
+    if opts.adapter:  # the twin gets a new one
+        flags["lora_rank"] = opts.lora_rank
+    if opts.model_revision or opts.adapter:
         job.tokenizer.save_pretrained(scratch / "twin")
         del flags["tokenizer_name"]
     flags |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_steps": 1}

@@ -15,7 +15,7 @@ from surefit.job import Job
 
 
 def vocab_mismatch(job: Job) -> Iterator[Finding]:
-    rows = job.sizes.vocab_size
+    rows = job.vocabulary_size
     tokenizer = job.tokenizer
     # An added token does no harm until something uses it. Gemma 3 has one beyond its embedding, for images.
     roles = {tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}

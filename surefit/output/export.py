@@ -25,7 +25,7 @@ from surefit.job import Job
 from surefit.output import description
 from surefit.output.folder import MANIFEST
 
-_SET_BY_LOADING = ("dtype", "architectures", "transformers_version")
+_SET_BY_LOADING = ("dtype", "architectures", "transformers_version", "quantization_config")
 SHARD_BYTES = 1 << 29  # what a writer holds in host memory, beyond one tensor
 
 
@@ -158,6 +158,8 @@ def config_of(job: Job, model: PreTrainedModel) -> PreTrainedConfig:
         return job.config
     config = copy.deepcopy(job.config)
     vars(config.get_text_config()).update(changes)
+    if "tie_word_embeddings" in changes:  # a multimodal config says it twice
+        config.tie_word_embeddings = changes["tie_word_embeddings"]
     return config
 
 

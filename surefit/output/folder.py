@@ -19,10 +19,11 @@ from surefit.output.identity import differences, identity
 FORMAT = 1  # of checkpoints and of run.json
 RUN, MANIFEST, METRICS, PLOT, LOCK = "run.json", "state.json", "metrics.jsonl", "loss.png", ".lock"
 TENSORBOARD = "tensorboard"
-_ENDING = ("load_best_model_at_end", "early_stopping_patience")  # they change what a run exports, and no step
+# They change what a run exports, and no step.
+_ENDING = ("load_best_model_at_end", "early_stopping_patience", "merge_adapter")
 _WOULD_CLASH = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|run)\.json|(model|pytorch_model)(-.*)?\.(safetensors|bin)"
-    r"(\.index\.json)?|chat_template\.jinja|checkpoint-\d+|adapter|metrics\.jsonl|loss\.png"
+    r"(\.index\.json)?|chat_template\.jinja|checkpoint-\d+|adapter(_config\.json|_model\..*)?|metrics\.jsonl|loss\.png"
 )
 _LEFTOVER = re.compile(
     r"\.(checkpoint-\d+|export|adapter|tensorboard|run\.json|metrics\.jsonl|loss\.png)\..*(partial|removed)"
@@ -96,11 +97,15 @@ def check_claim(job: Job) -> None:
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise _refusal(f"cannot write to {folder}: {parent} is not a writable folder", _ELSEWHERE)
     needed = [
-        Path(name).resolve() for name in (opts.model_name_or_path, asked) if name and os.path.exists(name)
+        Path(name).resolve()
+        for name in (opts.model_name_or_path, opts.adapter, asked)
+        if name and os.path.exists(name)
     ]
     for path in needed:
         in_checkpoint = path.parent == folder.resolve() and path.name.startswith("checkpoint-")
-        if path == folder.resolve() or (in_checkpoint and opts.overwrite_output_dir):
+        if path in (folder.resolve(), folder.resolve() / "adapter") or (
+            in_checkpoint and opts.overwrite_output_dir
+        ):
             raise _refusal(f"this run starts from {path}, and would overwrite it", _ELSEWHERE)
     record = read_record(folder)
     if asked and not (_is_rerun(job, record) and checkpoints(folder)):  # by then it may have been pruned

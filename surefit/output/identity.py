@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
+from surefit.architectures.lora import ALL_LINEAR, SCALING
 from surefit.architectures.parts import is_multimodal
 from surefit.architectures.weights import empty_model
 from surefit.base import storage
-from surefit.base.flags import flags_of
+from surefit.base.flags import as_arguments, flags_of
 from surefit.job import Job
 from surefit.options import Options
 
 _SETTINGS = (
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
     "adam_beta2", "adam_epsilon", "max_grad_norm", "dropout", "fp16", "bf16", "low_memory", "torch_dtype",
-    "tf32", "keep_column",
+    "tf32", "keep_column", "lora_dropout",
 )  # fmt: skip
 
 
@@ -29,7 +30,8 @@ def _fingerprint(model: str | None) -> str | None:
     if not model or not os.path.isdir(model):
         return model
     samples = []
-    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("pytorch_model*.bin")]):
+    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+    for path in sorted(path for pattern in patterns for path in Path(model).glob(pattern)):
         with suppress(OSError), open(path, "rb") as file:  # `missing-weights` tells of an unreadable one
             size = path.stat().st_size
             samples += [os.pread(file.fileno(), 64, size * part // 256).hex() for part in range(256)]
@@ -53,6 +55,21 @@ def released_skeleton(job: Job) -> PreTrainedModel:
         )
 
 
+def _adapter(opts: Options) -> int | str:
+    """The rank, as release 0.1 recorded it, with whatever that release would have done otherwise."""
+    others = {
+        "lora_alpha": opts.lora_alpha != SCALING * opts.lora_rank
+        and opts.lora_alpha
+        and float(opts.lora_alpha),
+        "lora_target_modules": tuple(sorted({*opts.lora_target_modules} - {ALL_LINEAR})),
+        "use_peft": opts.use_peft and not opts.lora_target_modules,
+        "lora_modules_to_save": tuple(sorted(opts.lora_modules_to_save)),
+    }
+    others |= {name: getattr(opts, name) for name in ("use_rslora", "load_in_4bit", "use_bnb_nested_quant")}
+    flags = as_arguments({name: value for name, value in others.items() if value})
+    return f"{opts.lora_rank} with {' '.join(flags)}" if flags else opts.lora_rank
+
+
 def identity(job: Job) -> dict[str, dict[str, Any]]:
     """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
     opts, parts = job.opts, job.train.cache.manifest["parts"]
@@ -74,7 +91,8 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     }
     for name in ("seed", "packing", "train_on_prompt", "max_train_samples", "validation_split_percentage"):
         fixed[f"--{name}"] = getattr(opts, name)
-    fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": opts.lora_rank}
+    fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": _adapter(opts)}
+    fixed["starting adapter"] = _fingerprint(opts.adapter)
     settings = {"model": model, "DeepSpeed scheduler": job.zero.scheduler if job.zero else None}
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
@@ -83,7 +101,7 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Entries that an older release did not record are not compared."""
-    hashed = ("data", "tokenizer", "template", "architecture", "model", "frozen model")
+    hashed = ("data", "tokenizer", "template", "architecture", "model", "frozen model", "starting adapter")
     return [
         f"the {name} changed" if name in hashed else f"{name} was {then[name]} and is now {value}"
         for name, value in now.items()

@@ -14,6 +14,7 @@ from surefit.output import description, folder
 from surefit.output.export import on_disk
 from surefit.output.identity import identity, vocabulary_hash
 
+_CONFIGS = ("config.json", "adapter_config.json")
 _IN_CHECKPOINTS = ("format", "identity", "vocabulary", "wandb_id", "source")  # of run.json's entries
 
 
@@ -109,9 +110,9 @@ class Store:
             stale = earlier - kept
             self._update_record(exported=sorted({*earlier, *names}))
             # Without its config, a folder that holds parts of two exports cannot be taken for a model.
-            for name in sorted(stale, key=lambda name: name != "config.json"):
+            for name in sorted(stale, key=lambda name: name in _CONFIGS):
                 storage.remove(self.folder / Path(name).name)
-            for name in sorted(names, key=lambda name: name == "config.json"):
+            for name in sorted(names, key=lambda name: name in _CONFIGS):
                 storage.commit(partial / name, self.folder / name)
             partial.rmdir()
             self._update_record(exported=sorted({*names, *(earlier & kept)}), finished=self.job.steps)

@@ -35,11 +35,11 @@ def sizes_of(job: Job) -> Sizes:
     if job.zero:
         weight = 2 if sixteen else 4
     else:
-        weight = 2 if opts.low_memory or (opts.lora_rank and job.export_dtype != "float32") else 4
+        weight = 2 if opts.low_memory or (opts.lora_rank and job.frozen_dtype != "float32") else 4
     casts = sixteen and (
-        weight == 4 or (bool(opts.lora_rank) and not job.zero and job.export_dtype != opts.arithmetic)
+        weight == 4 or (bool(opts.lora_rank) and not job.zero and job.frozen_dtype != opts.arithmetic)
     )
-    return Sizes(weight, 2 if sixteen else weight, weight, 2 * casts)
+    return Sizes(weight, 2 if sixteen else weight, weight, 2 * casts * (not opts.load_in_4bit))
 
 
 def _is_like_llama(job: Job) -> bool:

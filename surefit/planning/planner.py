@@ -10,9 +10,9 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from surefit import optim
+from surefit.architectures import quantized
 from surefit.architectures.parts import blocks_of, decoder_of
 from surefit.base.errors import Skip
 from surefit.job import Job
@@ -53,11 +53,37 @@ def _frozen(job: Job) -> int:
 
 
 def trainable_parameters(job: Job) -> int:
-    if not job.opts.lora_rank:
-        return job.parameters - _frozen(job)
-    head, modules = job.skeleton.get_output_embeddings(), decoder_of(job.skeleton).modules()
-    layers = [m for m in modules if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-    return job.opts.lora_rank * sum(sum(layer.weight.shape) for layer in layers)
+    return job.adapted.num_parameters(only_trainable=True)
+
+
+def moment_bytes(job: Job) -> float:
+    """Of the optimizer's state, for each trained parameter."""
+    if job.opts.optim != "adamw_8bit":
+        return 8 if job.opts.optim == "adamw_torch" else 0
+    tables = {layer.weight for layer in job.adapted.modules() if isinstance(layer, torch.nn.Embedding)}
+    trained = [parameter for parameter in job.adapted.parameters() if parameter.requires_grad]
+    # Embeddings and small tensors keep float32 moments. The others have a scale for each 256 numbers.
+    sizes = [p.numel() * (8 if p in tables or p.numel() < 4096 else 2 + 8 / 256) for p in trained]
+    return sum(sizes) / trainable_parameters(job)
+
+
+def _four_bit_sizes(job: Job) -> list[int]:
+    layers = quantized.four_bit_layers(job.adapted, job.quantization) if job.opts.load_in_4bit else {}
+    return [layer.weight.numel() for layer in set(layers.values())]
+
+
+def _frozen_bytes(job: Job) -> float:
+    """Of all that an adapter leaves frozen. NF4 has a scale for each 64 numbers."""
+    frozen = job.adapted.num_parameters() - trainable_parameters(job)
+    is_nested = job.opts.use_bnb_nested_quant or (job.quantization or {}).get("bnb_4bit_use_double_quant")
+    packed = sum(_four_bit_sizes(job))
+    return (frozen - packed) * activations.sizes_of(job).weight + packed * (
+        0.5 + (1 if is_nested else 4) / 64
+    )
+
+
+def _trains(layer: torch.nn.Module) -> bool:
+    return any(name == "weight" and p.requires_grad for name, p in layer.named_parameters())
 
 
 def host_bytes(job: Job, accelerator: bool = False) -> float:
@@ -124,7 +150,7 @@ def _share(job: Job, layers: range) -> Share:
     split = job.model_parallel if job.opts.layout.splits == "tensors" else 1
     table = shape.vocab_size * shape.hidden_size / split
     embedding, head = table * (layers.start == 0), table * (layers.stop == shape.num_hidden_layers)
-    tied = bool(model.all_tied_weights_keys and embedding and head)
+    tied = bool(job.adapted.all_tied_weights_keys and embedding and head)
     decoder = decoder_of(model)
     in_blocks = [p.numel() / split for name, p in decoder.named_parameters() if re.search(r"\.\d+\.", name)]
     block = sum(in_blocks) / shape.num_hidden_layers
@@ -133,7 +159,9 @@ def _share(job: Job, layers: range) -> Share:
     language = block * len(layers) + embedding + head * (not tied) + others
     held = language + _frozen(job) * bool(embedding and not job.opts.layout.on_jax)
     trained = trainable_parameters(job) if job.opts.lora_rank else language
-    largest = 0 if job.opts.lora_rank else max(embedding, head, *in_blocks)
+    largest = max(embedding, head, *in_blocks)
+    if job.opts.lora_rank:
+        largest = max(parameter.numel() for parameter in job.adapted.parameters() if parameter.requires_grad)
     return Share(len(layers), split, block, embedding, head, tied, held, trained, largest)
 
 
@@ -152,6 +180,7 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     others = buffers + share.layers * per_layer * (in_flight - 1)
     kept = others + share.layers * per_layer + (activations.per_norm(job, tokens) if share.head else 0)
     working = activations.in_backward(job, tokens, share.split)
+    working += max(_four_bit_sizes(job), default=0) * size.arithmetic  # one matrix at a time is dequantized
 
     # Gradients. They fill up during the backward pass, unless a micro-batch or the engine has left them
     # there.
@@ -159,7 +188,9 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     is_reserved = micro_batches > 1 or opts.layout.on_jax or (job.zero and job.zero.stage == 3)
     start = state if is_reserved else replace(state, gradients=0)
     fills_up = not (is_reserved or opts.low_memory)
-    head, embedding = (0, 0) if opts.lora_rank else (share.head * size.weight, share.embedding * size.weight)
+    number = 4 if opts.lora_rank and not job.zero else size.weight  # of a gradient
+    head = number * share.head * _trains(job.adapted.get_output_embeddings())
+    embedding = number * share.embedding * _trains(job.adapted.get_input_embeddings())
     # A tied head's gradient waits for the embedding's, which comes last, and the two are added into a third.
     waiting = head if share.tied else 0
     before_embedding = state.gradients + waiting - (embedding if fills_up else 0)
@@ -191,7 +222,7 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
     logits += min(targets, loss.CHUNK) * vocabulary * 4 * bool(job.verdict.cap)  # the cap's slope
     gradient = (
         0
-        if opts.lora_rank
+        if not _trains(job.adapted.get_output_embeddings())
         else 4 * share.head + size.arithmetic * min(vocabulary, loss.TILE) * job.sizes.hidden_size
     )
     return (
@@ -205,30 +236,29 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
 def _state(job: Job, share: Share) -> tuple[Estimate, float]:
     """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
     opts, size = job.opts, activations.sizes_of(job)
-    is_adam = opts.optim == "adamw_torch"
-    moments = 8 if is_adam else 0  # bytes for each trained parameter
+    moments = moment_bytes(job)
     if opts.layout.on_jax:  # sharded along the data axis too; the gradients' running sum stands beside them
         own = share.held / job.data_parallel
         return Estimate(4 * own + size.arithmetic * share.largest, 8 * own, moments * own), 0
-    adapter = 4 * share.trained if opts.lora_rank else 0
+    weights = _frozen_bytes(job) + 4 * share.trained if opts.lora_rank else share.held * size.weight
     gradients = 4 * share.trained
-    temporaries = 0 if is_adam else 4 * share.largest  # Adafactor's update of one parameter
+    temporaries = 4 * share.largest * (opts.optim == "adafactor")  # Adafactor's update of one parameter
     if opts.low_memory:  # one gradient at a time, and the random bits that round its update
         gradients = 0 if share.tied else 2 * share.largest
         temporaries += 4 * min(share.largest, optim.ROUNDED_AT_ONCE)
         temporaries += 2 * share.largest if share.tied else 0
-    return Estimate(share.held * size.weight + adapter, gradients, moments * share.trained), temporaries
+    return Estimate(weights, gradients, moments * share.trained), temporaries
 
 
 def _zero_state(job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
     """On the CPU, what is offloaded stays in the same memory."""
     assert job.zero
     zero, number, trained = job.zero, activations.sizes_of(job).weight, share.trained
-    weights = number * (share.held + trained * bool(job.opts.lora_rank))
+    weights = _frozen_bytes(job) + number * trained if job.opts.lora_rank else number * share.held
     if zero.stage == 0:  # the update needs float32 gradients, or before it, a flat copy to reduce
         is_mixed = number < 4
         in_update = max(4 * trained * is_mixed, number * min(trained, 5e8) * (job.devices > 1))
-        return Estimate(weights, number * trained, (8 + 4 * is_mixed) * trained), in_update
+        return Estimate(weights, number * trained, (moment_bytes(job) + 4 * is_mixed) * trained), in_update
     config = zero.for_engine(job.sizes.hidden_size, job.devices)["zero_optimization"]
     bucket = number * config["reduce_bucket_size"]
     offloaded = zero.offloads("optimizer")

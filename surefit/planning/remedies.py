@@ -8,9 +8,11 @@ from itertools import product
 from typing import Any
 
 from surefit import zero_config
+from surefit.architectures import adapters
+from surefit.base import libraries
 from surefit.base.commands import how_to_run
 from surefit.base.console import gib
-from surefit.base.errors import UsageError
+from surefit.base.errors import UserError
 from surefit.base.flags import as_arguments
 from surefit.job import Job
 from surefit.options import Options
@@ -40,14 +42,17 @@ def _choices(job: Job, accelerator: bool, has_bf16: bool) -> Iterator[list[Chang
         yield [(4, {"bf16" if has_bf16 else "fp16": True})]
     half = "float16" if opts.fp16 or not has_bf16 else "bfloat16"
     sixteen = {"torch_dtype": half, "fp16" if half == "float16" else "bf16": True}
-    methods: list[Change] = [(32, {"lora_rank": 16} | sixteen)]
-    if opts.layout.on_deepspeed:
+    adapter = sixteen if opts.lora_rank else {"lora_rank": 16} | sixteen
+    methods: list[Change] = [] if libraries.lacking("peft") else [(32, adapter)]
+    if methods and not (job.quantization or (opts.deepspeed and job.zero and job.zero.stage == 3)):
+        methods.append((48, adapter | {"load_in_4bit": True}))
+    if not opts.layout.on_deepspeed:
+        methods.append((8, {"optim": "adafactor"} | _NO_ADAM))
+    elif not (opts.load_in_4bit or opts.optim == "adamw_8bit"):
         methods += [
             (3, {"deepspeed": "ds_configs/zero3.json"}),
             (8, {"deepspeed": "ds_configs/zero3_offload.json"}),
         ]
-    else:
-        methods.append((8, {"optim": "adafactor"} | _NO_ADAM))
     if "low_memory" in opts.layout.honours and has_bf16:
         dropped = _NO_ADAM | dict.fromkeys(("optim", "fp16", "max_grad_norm", "gradient_accumulation_steps"))
         methods.append((16, {"low_memory": True} | dropped))
@@ -58,15 +63,20 @@ def _changed(job: Job, flags: dict[str, Any]) -> Job | None:
     given = job.opts.typed() | flags
     changed = copy.copy(job)
     try:
-        changed.opts = job.opts.with_flags(
-            {name: value for name, value in given.items() if value is not None}
+        changed.opts = adapters.resolve(
+            job.opts.with_flags({name: value for name, value in given.items() if value is not None})
         )
-    except UsageError:
+        changed.adapted  # noqa: B018 (peft may refuse the model)
+    except UserError:
         return None
+    if job.opts.load_in_4bit:  # a base that is quantized already implies it
+        changed.opts = replace(changed.opts, load_in_4bit=True)
     if job.zero and "deepspeed" in flags:
         offload = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
         json = {"zero_optimization": {"stage": 3} | (offload if "offload" in flags["deepspeed"] else {})}
         changed.zero = zero_config.ZeroConfig(flags["deepspeed"], json, changed.opts)
+    elif job.zero and not job.opts.deepspeed:  # the flags choose the stage
+        changed.zero = zero_config.read(changed.opts, job.devices)
     elif job.zero:
         changed.opts = replace(changed.opts, **{k: v for k, v in job.zero.honoured.items() if k not in flags})
         changed.zero = replace(job.zero, opts=changed.opts)

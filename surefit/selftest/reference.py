@@ -5,13 +5,14 @@ optimizer and schedule. Only the order of the data and LoRA's random start come 
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from transformers import PreTrainedModel
 
-from surefit.architectures import lora, routers
+from surefit.architectures import lora, quantized, routers
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.options import Options
@@ -44,16 +45,25 @@ def held_out_loss(model: PreTrainedModel, job: Job) -> float:
     return mean_loss(model.eval(), job.validation.batch(np.arange(len(job.validation)))).item()
 
 
-def train(job: Job) -> Outcome:
-    opts = job.opts
-    model = load(opts.model_name_or_path or "")
+def train(job: Job, adapter_config: Any = None) -> Outcome:
+    """`adapter_config` is for architectures of which peft cannot adapt every linear layer."""
+    opts, name = job.opts, job.opts.model_name_or_path or ""
+    if opts.load_in_4bit:
+        nf4 = quantized.nf4(torch.float32, opts.use_bnb_nested_quant)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, quantization_config=nf4, device_map="cpu"
+        )
+        quantized.prepare_for_training(model, torch.float32)
+    else:
+        model = load(name)
     if opts.lora_rank:
-        model = _with_adapter(model, opts)
+        model = _with_adapter(model, opts, adapter_config)
     optimizer = _optimizer(model.parameters(), opts)
     schedule = transformers.get_scheduler(opts.lr_scheduler_type, optimizer, opts.warmup_steps, job.steps)
     losses, norms = {}, {}
     held_out = {0: held_out_loss(model, job)} if job.validation else {}
     for step in range(1, job.steps + 1):
+        torch.manual_seed(job.step_seed(step))  # the same dropout, where a step is one document
         loss, of_router = mean_losses(model.train(), job.train.batch(job.sequences(step)))
         loss.backward()
         losses[step] = (loss - of_router).item()
@@ -65,7 +75,8 @@ def train(job: Job) -> Outcome:
         optimizer.zero_grad()
     if job.validation:
         held_out[job.steps] = held_out_loss(model, job)
-    return Outcome(losses, norms, held_out, model.merge_and_unload() if opts.lora_rank else model)
+    is_mergeable = opts.lora_rank and not opts.load_in_4bit
+    return Outcome(losses, norms, held_out, model.merge_and_unload() if is_mergeable else model)
 
 
 def _optimizer(parameters: Iterable[torch.Tensor], opts: Options) -> torch.optim.Optimizer:
@@ -78,15 +89,26 @@ def _optimizer(parameters: Iterable[torch.Tensor], opts: Options) -> torch.optim
         return transformers.Adafactor(
             groups, lr=opts.learning_rate, scale_parameter=False, relative_step=False
         )
+    if opts.optim == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=opts.learning_rate, eps=opts.adam_epsilon)
     return torch.optim.AdamW(groups, lr=opts.learning_rate, eps=opts.adam_epsilon)
 
 
-def _with_adapter(model: PreTrainedModel, opts: Options) -> PreTrainedModel:
+def _with_adapter(model: PreTrainedModel, opts: Options, config: Any) -> PreTrainedModel:
     import peft
 
-    config = peft.LoraConfig(r=opts.lora_rank, lora_alpha=2 * opts.lora_rank, target_modules="all-linear")
+    if opts.adapter:
+        return peft.PeftModel.from_pretrained(model, opts.adapter, is_trainable=True)
+    config = config or peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=opts.lora_alpha or 2 * opts.lora_rank,
+        lora_dropout=opts.lora_dropout or 0.0,
+        target_modules=list(opts.lora_target_modules) or (None if opts.use_peft else "all-linear"),
+        modules_to_save=list(opts.lora_modules_to_save) or None,
+        use_rslora=opts.use_rslora,
+    )
     adapted = peft.get_peft_model(model, config)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            parameter.data.copy_(lora.initial_value(name, parameter.shape, opts.seed))
+    lora.set_initial_values(model, opts.seed)
     return adapted

@@ -1,0 +1,24 @@
+"""bitsandbytes' AdamW with 8-bit moments, set up as transformers sets it up."""
+
+from typing import Any
+
+import bitsandbytes
+import torch
+
+
+class AdamW8bit(bitsandbytes.optim.AdamW8bit):
+    """`exact` weights keep float32 moments. An embedding's rows differ too much to share 8-bit scales."""
+
+    def __init__(self, groups: list[dict[str, Any]], exact: set[torch.Tensor], **settings: Any) -> None:
+        super().__init__(groups, **settings)
+        # By place, since DeepSpeed puts float32 copies where the weights were.
+        self._exact = {
+            (number, index)
+            for number, group in enumerate(self.param_groups)
+            for index, parameter in enumerate(group["params"])
+            if parameter in exact
+        }
+
+    def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
+        config = super().get_config(gindex, pindex, group)
+        return config | {"optim_bits": 32} if (gindex, pindex) in self._exact else config

@@ -1,0 +1,48 @@
+"""Write a run's adapter as a folder that peft and generate.py open."""
+
+from pathlib import Path
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from surefit.architectures import adapters, merging
+from surefit.architectures.weights import Source
+from surefit.base import console
+from surefit.job import Job
+from surefit.output import export
+
+REAL_PART = 0.05  # of what was learned
+
+
+def write(folder: Path, job: Job, model: PreTrainedModel, whole: Source, config: PreTrainedConfig) -> None:
+    """With its tokenizer and template. Every rank calls it, since `whole` may be a collective."""
+    if job.opts.layout.splits_model:  # no rank has all of it
+        return
+    (settings,) = model.peft_config.values()
+    in_full = tuple(f".{name}." for name in settings.modules_to_save or ())
+    stored = getattr(model, "stored_with_adapter", ())
+    tensors = {
+        name: whole(name).to("cpu", copy=True).contiguous()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if merging.is_of_adapter(name)
+        or tensor.requires_grad
+        or name in stored
+        or any(part in f".{name}" for part in in_full)  # their buffers
+    }
+
+    def save() -> None:
+        adapters.save_adapter(folder, model, tensors, job.opts.model_name_or_path, job.opts.model_revision)
+        export.write_description(folder, job, job.export_dtype, config)
+        (folder / "config.json").unlink()  # or it would pass for a whole model
+
+    export.on_disk(job.ranks, save)
+
+
+def report_rounding(rounding: merging.Rounding) -> None:
+    if not rounding.learned:
+        return
+    dtype = str(rounding.dtype).removeprefix("torch.")
+    told = f"rounding the merged weights to {dtype} loses {rounding.lost:.1%} of what the adapter learned"
+    if rounding.lost < REAL_PART:
+        console.say(told)
+    else:
+        console.warn(f"{told}: serve adapter/ on its base, which loses nothing, or export in float32")
