@@ -26,6 +26,14 @@ def _polyglot(hidden: int, layers: int, heads: int) -> dict:
 
 
 RUGPT3 = {"model_type": "gpt2", "n_embd": 1536, "n_layer": 24, "n_head": 16, "n_positions": 2048}
+_EIGHT_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+QWEN3 = _EIGHT_B | {"model_type": "qwen3", "num_hidden_layers": 36, "intermediate_size": 12288}
+LLAMA = _EIGHT_B | {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
+}
 CASES = [  # recipe, the model's shape, devices, GiB on each
     ("polyglot-5.8b-1xa100", _polyglot(4096, 28, 16), 1, 80),
     ("polyglot-5.8b-1x24gb", _polyglot(4096, 28, 16), 1, 24),
@@ -34,6 +42,10 @@ CASES = [  # recipe, the model's shape, devices, GiB on each
     ("polyglot-12.8b-a100-zero3", _polyglot(5120, 40, 40), 4, 80),
     ("polyglot-12.8b-a100-zero3", _polyglot(5120, 40, 40), 8, 80),
     ("polyglot-1.3b-korquad-tp", _polyglot(2048, 24, 16), 4, 16),
+    ("qwen3-8b-lora-24gb", QWEN3, 1, 24),
+    ("qwen3-8b-lora-24gb", LLAMA, 1, 24),
+    ("qwen3-8b-qlora-t4", QWEN3, 1, 15),  # what a T4 shows of its 16 GB
+    ("qwen3-8b-qlora-t4", LLAMA, 1, 15),
     ("rugpt3-novel-16gb", RUGPT3, 1, 16),
     ("rugpt3-novel-16gb-epochs", RUGPT3, 1, 16),
     ("korean-gpt-tpu", SHAPES["kogpt-j-base"], 8, 8),
@@ -51,6 +63,8 @@ def estimate(recipe: str, shape: dict, devices: int, folder: Path, *extra: str) 
     given = read_flags(Options, [*flags, *extra], script, "")
     given = {name: value for name, value in given.items() if name not in ("text_column", "dataset_name")}
     given |= dict.fromkeys(("config_name", "tokenizer_name", "data_cache_dir"), str(folder))
+    if "model_name_or_path" in given:  # or the Hub would be asked whether it is an adapter
+        given["model_name_or_path"] = str(folder)
     job = Job(
         make_options(Path(script).name, given | {"train_file": str(folder / "ids.jsonl")}), devices=devices
     )

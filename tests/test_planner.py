@@ -13,6 +13,7 @@ from surefit.planning import planner
 pytestmark = pytest.mark.slow
 # Activations dominate the first, and parameters the second.
 LONG, SHORT = "--block_size 256 " + batch(4), "--block_size 32 " + batch(1)
+QLORA = "--lora_rank 32 --load_in_4bit --optim adamw_8bit"
 
 
 def zero(name):
@@ -33,6 +34,13 @@ CASES = [
     ("llama", "train_single.py", f"{LONG} --bf16"),
     ("llama", "train_single.py", f"{LONG} --low_memory"),
     ("llama", "train_single.py", f"{LONG} --lora_rank 8 --bf16 --torch_dtype bfloat16"),
+    ("llama", "train_single.py", f"{SHORT} --optim adamw_8bit"),
+    ("llama", "train_single.py", f"{SHORT} --lora_rank 8 --lora_modules_to_save embed_tokens lm_head"),
+    ("llama", "train_single.py", f"{LONG} --use_peft"),
+    ("llama", "train_single.py", f"{LONG} --lora_rank 8 --lora_dropout 0.1"),
+    ("llama", "train_single.py", f"{SHORT} --lora_rank 2 --load_in_4bit --gradient_checkpointing"),
+    ("llama", "train_single.py", f"{LONG} {QLORA} --bf16 --torch_dtype bfloat16 --gradient_checkpointing"),
+    ("gpt_neox", "train_single.py", f"{LONG} {QLORA}"),
     ("gemma3", "train_single.py", LONG),
     ("mixtral", "train_single.py", LONG),
     ("qwen3_5_text", "train_single.py", LONG),

@@ -1,7 +1,7 @@
 """The bytes that autograd keeps for one transformer block, counted from its shapes."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
@@ -60,6 +60,18 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
     blocks = list(blocks_of(job.skeleton)) or [torch.nn.Module()]
     pairs = zip(blocks, configs if len(configs) == len(blocks) else configs[:1] * len(blocks), strict=True)
     return sum(_of_block(job, *pair, tokens, split, accelerator) for pair in pairs) / len(blocks)
+
+
+def _adapted_inputs(job: Job, inputs: float, accelerator: bool) -> float:
+    """A frozen projection keeps no input, but its adapter does. `inputs` are those of all, for a token."""
+    blocks, number = blocks_of(job.adapted) or [job.adapted], sizes_of(job).arithmetic
+    layers: list[Any] = [layer for block in blocks for layer in block.modules()]
+    adapted = [layer for layer in layers if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")]
+    widths = sum(layer.in_features for layer in adapted) / len(blocks)
+    low_rank = sum(max(layer.r.values()) for layer in adapted) / len(blocks)
+    if job.opts.lora_dropout:  # each has a copy of its own, and a mask
+        return low_rank + widths * (1 + (1 if accelerator else 4) / number)
+    return low_rank + min(inputs, widths)
 
 
 def _units(block: torch.nn.Module, config: PreTrainedConfig) -> tuple[int, int]:
@@ -123,6 +135,7 @@ def _of_block(
         + queries
         + mlp
     )
+    inputs = _adapted_inputs(job, inputs, accelerator) if job.opts.lora_rank else inputs
     norm_inputs = 1 if kind == "gptj" or getattr(config, "use_parallel_residual", False) else 2
     norm_inputs += 2 * ("pre_feedforward_layernorm" in parts)  # Gemma norms each layer's output too
 
