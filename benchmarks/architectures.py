@@ -28,7 +28,7 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from surefit.architectures import twins
+from surefit.architectures import adapters, twins
 from surefit.architectures.weights import empty_model
 from surefit.base.errors import first_line
 from surefit.base.flags import read_flags
@@ -96,7 +96,10 @@ def try_type(kind: str, with_lora: bool = False) -> tuple[str, str]:
     actual, batch = compare.outcome_of("out"), job.train.batch(job.sequences(1))
     written, adapter_config = [actual.model], None
     if with_lora:
-        written.append(peft.PeftModel.from_pretrained(compare.load("model"), "out/adapter"))
+        if job.adapted.lost_by_peft:  # which the run has warned of
+            written.append(adapters.attach(compare.load("model"), "out/adapter", None))
+        else:
+            written.append(peft.PeftModel.from_pretrained(compare.load("model"), "out/adapter"))
         adapter_config = peft.LoraConfig.from_pretrained("out/adapter")
         adapter_config.inference_mode = False
     expected = reference.train(job, adapter_config)
@@ -110,7 +113,8 @@ def try_type(kind: str, with_lora: bool = False) -> tuple[str, str]:
     gap = max(map(abs, gaps))
     if not gap <= TOLERANCE:
         return "wrong", f"{gap:.1e}"
-    return "plain" if job.verdict.reason else "fast", f"{gap:.1e} {job.verdict.reason or ''}"
+    remark = "peft cannot load it whole" if with_lora and job.adapted.lost_by_peft else job.verdict.reason
+    return "plain" if job.verdict.reason else "fast", f"{gap:.1e} {remark or ''}"
 
 
 def in_own_folder(kind: str, with_lora: bool) -> tuple[str, str, str]:

@@ -211,8 +211,12 @@ def test_random_weights_of_a_newer_family_are_the_same_in_a_pipeline(zoo, pairs)
     assert metrics() == pytest.approx(metrics("single"), abs=1e-5)
 
 
-def test_a_model_that_peft_cannot_adapt_gets_a_message(zoo, pairs):
-    run("train_single.py", basics(zoo["mamba"], pairs), "--lora_rank 2").expect(1, "drop --lora_rank")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["llama4_text", "deepseek_v4", "falcon_h1", "laguna"])
+def test_a_type_trains_with_an_adapter_as_in_peft(kind):
+    """Routers and grouped layers that only look linear, Mamba's layers, and experts that peft misnames."""
+    outcome, detail = architectures.try_type(kind, with_lora=True)
+    assert outcome in ("fast", "plain"), detail
 
 
 @pytest.mark.parametrize("script", ["train_single.py", "diagnose.py"])

@@ -1,6 +1,7 @@
 """Each check: a planted fault gives its finding, and a healthy twin stays quiet."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
-from running import ROOT, basics, batch, options, words
+from running import ROOT, basics, batch, load, options, run, train, words
 from safetensors.torch import load_file, save_file
 from tokenizers import normalizers
 
@@ -178,6 +179,10 @@ def test_untrained_tokens(zoo, pairs):
     blank = edit_weights(variant(healthy), lambda weights: weights["gpt_neox.embed_in.weight"][2:4].zero_())
     assert "warning: the data uses <|im_start|>, <|im_end|>" in found("untrained-tokens", blank, pairs)
     assert found("untrained-tokens", blank, pairs, "--lora_rank 2").startswith("error")
+    refused = run("train_single.py", basics(blank, pairs), "--lora_rank 2").expect(1).text
+    fix = re.search(r"fix: add (--lora_modules_to_save \w+ \w+),", refused)[1]
+    train(basics(blank, pairs), "--lora_rank 2 --max_steps 1", fix)
+    assert load("out").get_input_embeddings().weight[2:4].any(dim=1).all()
     assert not found("untrained-tokens", blank, pairs, "--template alpaca")
     assert not found("untrained-tokens", healthy, pairs)
 

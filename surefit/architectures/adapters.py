@@ -152,15 +152,35 @@ def fit_vocabulary(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> 
         model.resize_token_embeddings(len(table), mean_resizing=False)
 
 
-def fill(adapted: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
-    """peft would only warn of an adapter that does not fit, and leave the model as it was."""
+def _as_saved(name: str, adapter: str = "default") -> str:
+    return re.sub(rf"(?<=magnitude_vector)\.{adapter}\.weight|\.{adapter}(?=\.|$)", "", name)
+
+
+def _load(adapted: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], list[str]]:
+    """The adapter's weights that peft finds no tensor for, and the tensors that it finds no place for."""
     from peft import set_peft_model_state_dict
 
+    with warnings.catch_warnings(action="ignore"):
+        missing, unexpected = set_peft_model_state_dict(adapted, tensors)
+    missing = [key for key in missing if ".lora_" in key and ".default" in key]
+    return missing, [key for key in unexpected if ".lora_" in key]
+
+
+def lost_by_peft(adapted: Any) -> list[str]:
+    """peft renames an adapter's tensors as if they were an old model's, and garbles a few."""
+    from peft import get_peft_model_state_dict
+
+    return _load(adapted, get_peft_model_state_dict(adapted, save_embedding_layers=False))[0]
+
+
+def fill(adapted: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
+    """peft would only warn of an adapter that does not fit, and leave the model as it was."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            missing, unexpected = set_peft_model_state_dict(adapted, tensors)
-        gaps = [f"it lacks {key}" for key in missing if ".lora_" in key and ".default" in key]
-        gaps += [f"the model has no {key}" for key in unexpected if ".lora_" in key]
+        missing, unexpected = _load(adapted, tensors)
+        garbled = {key: tensors[_as_saved(key)] for key in missing if _as_saved(key) in tensors}
+        adapted.load_state_dict(garbled, strict=False)
+        gaps = [f"it lacks {key}" for key in missing if key not in garbled]
+        gaps += [f"the model has no {key}" for key in unexpected[len(garbled) :]]
     except (RuntimeError, KeyError) as error:
         gaps = [" ".join(str(error).split("\n\t")[:2])]
     if gaps:
@@ -195,8 +215,7 @@ def save_adapter(
     config.base_model_name_or_path = os.path.abspath(base) if base and os.path.isdir(base) else base
     config.revision, config.inference_mode = revision, True
     config.save_pretrained(folder)
-    own_name = rf"(?<=magnitude_vector)\.{adapter}\.weight|\.{adapter}(?=\.|$)"
-    named = {PREFIX + re.sub(own_name, "", name): tensor for name, tensor in tensors.items()}
+    named = {PREFIX + _as_saved(name, adapter): tensor for name, tensor in tensors.items()}
     save_file(named, folder / WEIGHTS, {"format": "pt"})
     with suppress(OSError):  # safetensors makes files that only their owner can read
         (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)

@@ -44,7 +44,8 @@ def add_adapter(model: PreTrainedModel, opts: Options) -> None:
     """Freeze the model, and add an adapter to it in place."""
     from peft import get_peft_model
 
-    frozen_dtype = model.get_input_embeddings().weight.dtype
+    embedding = next(model.get_input_embeddings().parameters())
+    frozen_dtype, is_empty = embedding.dtype, embedding.is_meta
     towers = [model.get_submodule(name) for name in _towers(model)]
     if opts.adapter:
         config = adapters.read_config(opts.adapter, opts.adapter_revision)
@@ -65,7 +66,9 @@ def add_adapter(model: PreTrainedModel, opts: Options) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    if not model.get_input_embeddings().weight.is_meta:
+    if is_empty:
+        model.lost_by_peft = _kinds(name.split(".lora_")[0] for name in adapters.lost_by_peft(adapted))
+    else:
         _give_values(adapted, tensors, opts)
     _unwrap_copies(model, frozen_dtype)
     _untie(model)
@@ -198,16 +201,24 @@ def _takes_adapter(model: PreTrainedModel, name: str) -> bool:
     from peft import LoraConfig
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 
-    layer = model.get_submodule(name)
-    if hasattr(layer, "top_k") or hasattr(
-        layer, "num_experts"
-    ):  # a router, which returns more than a product
-        return False
     try:  # Mamba's fused kernels read some weights and never call their layers
         _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
     except ValueError:
         return False
-    return True
+    return _is_product(model.get_submodule(name))
+
+
+def _is_product(layer: Any) -> bool:
+    """Some subclasses of a linear layer are not: a router returns its choices too, or it works in groups."""
+    if type(layer).__module__.startswith(("torch.", "bitsandbytes.")) or isinstance(layer, Conv1D):
+        return True
+    empty = copy.copy(layer)
+    with torch.device("meta"):
+        empty._parameters = torch.nn.Linear(layer.in_features, layer.out_features)._parameters
+        try:
+            return empty.forward(torch.empty(1, 3, layer.in_features)).shape == (1, 3, layer.out_features)
+        except Exception:  # each fails in its own way
+            return False
 
 
 def _no_match(model: PreTrainedModel, flag: str, target: str) -> UserError:
@@ -229,9 +240,9 @@ def _gathered(parameters: Iterable[torch.Tensor]) -> AbstractContextManager:
     """Whole for a while, if ZeRO-3 has partitioned them."""
     if not (partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]):
         return nullcontext()
-    from deepspeed.zero import GatheredParameters
+    import deepspeed
 
-    return GatheredParameters(partitioned, modifier_rank=0)
+    return deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0)
 
 
 @torch.no_grad()

@@ -40,6 +40,12 @@ def architecture(job: Job) -> Iterator[Finding]:
     if flaw := job.verdict.flaw:
         message = f"this {job.config.model_type} cannot learn to predict the next token: {flaw}"
         yield Finding("architecture", "error", message, "use a decoder such as Llama, Qwen or Gemma")
+    if job.opts.lora_rank and (lost := job.adapted.lost_by_peft):
+        message = (
+            f"this peft cannot load an adapter of this {job.config.model_type} whole: it skips some {lost}"
+        )
+        fix = "serve the merged model, or name other --lora_target_modules; surefit itself loads all of it"
+        yield Finding("architecture", "warning", message, fix)
 
 
 def quantized_model(job: Job) -> Iterator[Finding]:

@@ -66,12 +66,19 @@ def why_not_runnable(job: Job) -> str | None:
 
 def require_forward(probe: Probe) -> None:
     """Where no twin would run, the cause may be the shrinking, or the model itself."""
-    if probe.job.verdict.has_twin:
+    job = probe.job
+    if job.verdict.has_twin and not job.opts.lora_rank:  # a twin has no adapter, and no 4-bit layer
         return
     try:
         probe.mean_loss([np.arange(1, 3)])
     except Exception as error:  # each architecture fails in its own way
-        message = f"this {probe.job.config.model_type} does not run on token ids alone: {first_line(error)}"
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        if job.verdict.has_twin:
+            message = f"this {job.config.model_type} does not run with this adapter: {first_line(error)}"
+            fix = "name other --lora_target_modules" + ", or drop --load_in_4bit" * job.opts.load_in_4bit
+            raise UserError(message, fix, "architecture") from None
+        message = f"this {job.config.model_type} does not run on token ids alone: {first_line(error)}"
         raise UserError(message, "use a decoder such as Llama, Qwen or Gemma", "architecture") from None
 
 

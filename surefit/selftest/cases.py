@@ -48,6 +48,7 @@ def cases(bench: Bench) -> Iterator[Case]:
             yield kind, partial(precision, kind=kind)
         yield "gradient checkpointing", partial(trains, extra="--gradient_checkpointing")
         yield "LoRA", lora
+        yield "QLoRA", qlora
         yield "--low_memory", low_memory
         yield "stop and resume", resumes
         yield "export", export
@@ -88,6 +89,13 @@ def precision(bench: Bench, kind: str, layout: Layout = ONE_DEVICE) -> str:
 def lora(bench: Bench) -> str:
     bench.need("peft")
     return trains(bench, extra="--lora_rank 4")
+
+
+def qlora(bench: Bench) -> str:
+    """At a rank that gets 8-bit moments. Devices round NF4 and those in their own ways."""
+    bench.need("peft", "bitsandbytes")
+    extra = "--lora_rank 128 --load_in_4bit --optim adamw_8bit"
+    return trains(bench, extra=extra, tolerance=compare.SIXTEEN_BIT)
 
 
 def low_memory(bench: Bench) -> str:
