@@ -20,6 +20,7 @@ if __name__ == "__main__":  # before the slow imports, so that --help and usage 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ from surefit.base.errors import UserError
 from surefit.data.templates import Messages, Template
 from surefit.generation import scoring
 from surefit.generation.prompts import Request, open_output, read_requests
+from surefit.output import folder
 
 
 class Answer(NamedTuple):
@@ -54,7 +56,8 @@ class Speaker:
         base_model: str | None = None,
     ) -> None:
         self.name, self.opts = name, opts
-        self.template = Template(tokenizer, opts.template or ("chat" if tokenizer.chat_template else "raw"))
+        template = opts.template or ("chat" if tokenizer.chat_template else "raw")
+        self.template = Template(tokenizer, template, opts.system_prompt)
         self.model = models.load_for_generation(
             name, opts.torch_dtype, opts.trust_remote_code, revision, base_model, opts.load_in_4bit
         )
@@ -100,16 +103,20 @@ class Speaker:
 
 def load_speakers(opts: GenerateOptions) -> list[Speaker]:
     """The model, after the one that it is compared with, if any."""
-    name = opts.model_name_or_path
+    name = folder.newest_model(opts.model_name_or_path)
     own_revision = opts.model_revision if opts.tokenizer_name in (None, name) else None
     tokenizer = adapters.load_tokenizer(
         opts.tokenizer_name or name, opts.trust_remote_code, own_revision, opts.base_model
     )
     speakers = [Speaker(name, tokenizer, opts, opts.model_revision, opts.base_model)]
+    system_prompt = speakers[0].template.system_prompt
+    if system_prompt and opts.system_prompt is None:
+        console.say(f"system prompt, as in training: {system_prompt}", "dim")
     if opts.compare:
-        base_tokenizer = adapters.load_tokenizer(opts.compare, opts.trust_remote_code)
+        base = folder.newest_model(opts.compare)
+        base_tokenizer = adapters.load_tokenizer(base, opts.trust_remote_code)
         base_tokenizer.chat_template = base_tokenizer.chat_template or tokenizer.chat_template
-        speakers.insert(0, Speaker(opts.compare, base_tokenizer, opts))
+        speakers.insert(0, Speaker(base, base_tokenizer, replace(opts, system_prompt=system_prompt)))
     return speakers
 
 

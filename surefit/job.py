@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from surefit import fast_path, schedule, zero_config
 from surefit.architectures import adapters, lora, pretrained, quantized, weights
 from surefit.base import libraries, storage
-from surefit.base.errors import Finding, Skip, UserError
+from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch, Split
 from surefit.data.cache import Cache
@@ -67,7 +67,7 @@ class Job:
             pretrained.set_end_token(self.tokenizer, opts.eos_token)
         pretrained.require_end_token(self.tokenizer)
         self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
-        self.template = Template(self.tokenizer, opts.template)
+        self.template = Template(self.tokenizer, opts.template, opts.system_prompt)
         self.sizes = self.config.get_text_config()
         self.skeleton = self.empty_model()  # to look at, never to change
         self._has_seen_weights = False
@@ -119,6 +119,9 @@ class Job:
     def load_data(self) -> None:
         splits = open_splits(self.opts, self.template, self.block_size, self.ranks)
         self._train, self.validation, self.caches = splits
+        if self.opts.system_prompt and self.train.cache.kind != "examples":
+            message = "--system_prompt goes before prompts, and this data is running text or token ids"
+            raise UsageError(message, "drop it, or give rows with a prompt and a response")
         self.notes = [note for cache in self.caches for note in cache.notes]
 
     @property

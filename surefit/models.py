@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from surefit import fast_path
 from surefit.architectures import adapters, compat, lora, pretrained, quantized, routers
 from surefit.architectures.families import family_of
 from surefit.architectures.parts import auto_class, beside_language, freeze_beside_language, has_own_code
-from surefit.architectures.weights import Source, empty_model, starting_weights
+from surefit.architectures.weights import Source, empty_model, orbax_weights, starting_weights
 from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
@@ -153,6 +154,11 @@ def load_for_generation(
         libraries.require("--load_in_4bit", "bitsandbytes")
         compute_dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
         settings["quantization_config"] = quantized.nf4(compute_dtype)
+    if (
+        arrays := Path(base, "arrays")
+    ).is_dir():  # they lack a multimodal model's towers, which text never needs
+        kind = type(empty_model(config))
+        return kind.from_pretrained(None, state_dict=orbax_weights(arrays), **settings).eval()
     model = _from_pretrained(base, True, **settings).eval()
     return adapters.attach(model, name, revision) if adapter else model
 

@@ -3,13 +3,14 @@
 import codecs
 import json
 import os
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from surefit import layouts
 from surefit.base.commands import how_to_run
 from surefit.base.errors import UsageError
-from surefit.base.flags import flag, flags_of, internal, refuse_all
+from surefit.base.flags import as_arguments, flag, flags_of, internal, refuse_all
 from surefit.base.source import Source
 from surefit.layouts import Layout
 
@@ -210,6 +211,7 @@ class Options:
     # If --model_name_or_path is an adapter, the Job moves it here, and puts its base in its place.
     adapter: str | None = internal(None)
     adapter_revision: str | None = internal(None)
+    system_prompt: str | None = flag(None, "Data", "for rows that have none; the export's template keeps it")
 
     @property
     def layout(self) -> Layout:
@@ -241,6 +243,14 @@ class Options:
         moved = {"model_name_or_path": self.adapter, "model_revision": self.adapter_revision}
         values = vars(self) | (moved if self.adapter else {})
         return {name: values[name] for name in flags_of(type(self)) if name in self.given}
+
+    def command(self) -> str:
+        program = (
+            ["python", self.source.path]
+            if self.source and self.is_edited
+            else how_to_run(self.script).split()
+        )
+        return shlex.join(program + as_arguments(self.typed()))
 
     def with_flags(self, given: dict[str, Any]) -> "Options":
         """The same script under another command line."""

@@ -12,8 +12,8 @@ from surefit.base import console, signals, storage
 from surefit.base.errors import UserError, collapsed_loss_scale
 from surefit.base.libraries import versions as versions  # released under this name
 from surefit.job import Job
-from surefit.output import folder
-from surefit.output.export import WriteFailed
+from surefit.output import card, folder
+from surefit.output.export import WriteFailed, on_disk
 from surefit.output.history import History
 from surefit.output.monitor import Monitor
 from surefit.output.store import Store
@@ -240,8 +240,14 @@ class Run:
         if self.monitor:
             self.monitor.plot()
         exported = self._load_best() if self.job.opts.load_best_model_at_end else self.step
+
+        def write(partial: Path) -> None:
+            self.state.export(partial)
+            rows = self.monitor.rows if self.monitor else []
+            on_disk(self.ranks, lambda: card.write(partial, self.job, exported, self.history, rows))
+
         try:
-            self._store.write_export(self.state.export)
+            self._store.write_export(write)
         except WriteFailed as failure:
             raise WriteFailed(f"the model could not be written to {self.folder}: {failure.message}") from None
         if (lowest := self.history.far_better_than(exported)) is not None and self.ranks.first:

@@ -8,7 +8,8 @@ import pytest
 import tiny
 import torch
 import transformers
-from running import FIVE_STEPS, assert_same_run, basics, batch, load, make_job, run, train
+from huggingface_hub import ModelCard
+from running import FIVE_STEPS, assert_same_run, basics, batch, load, make_job, metrics, run, train
 from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
@@ -69,6 +70,23 @@ def test_only_what_training_changed_differs(zoo, pairs):
     assert Path("out/README.md").read_text() == "mine"
     assert not any(Path("out", name).exists() for name in ("train.jsonl", "optimizer.pt", "model.gguf"))
     assert load_file("out/model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+
+
+def test_the_model_card(zoo, pairs):
+    folder = copy_of(zoo["llama"])
+    (folder / "README.md").write_bytes(b"---\r\nlicense: mit\r\ntags:\r\n- base\r\n---\r\nlicense: terms")
+    own = basics(folder, pairs), "--validation_file", pairs, ["--system_prompt", "Be ```brief```."]
+    train(*own, "--max_steps 1")
+    train(*own, "--max_steps 2")
+    card = ModelCard.load("out/README.md")
+    assert (card.data.license, card.data.base_model) == ("mit", None)
+    assert Path("out/README.base.md").read_bytes() == (folder / "README.md").read_bytes()
+    held_out, data = metrics(key="eval_loss"), read("out/run.json")["identity"]["fixed"]["data"]
+    for part in (str(folder), data, "--max_steps=2", f"{held_out[2]:.4f} at step 2", "````text\nBe ```brief"):
+        assert part in card.text
+    Path("out/README.md").write_text("edited")
+    train(*own, "--max_steps 3")
+    assert Path("out/README.md").read_text() == "edited"
 
 
 def remove_the_starting_folder():

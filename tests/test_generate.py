@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from running import basics, load, run, train
+from running import basics, load, make_job, run, train
 from transformers import AutoTokenizer
 
-from surefit.base.errors import UsageError
+from surefit.base.errors import UsageError, UserError
+from surefit.data.templates import Template
 from surefit.generation import scoring
 from surefit.generation.options import read_options
+from surefit.run import Run
 
 ANSWERS = {
     "the keeper": "lights the lamp",
@@ -128,3 +130,72 @@ def test_mistakes(zoo):
     generate(zoo["gpt2"], "--prompt", "ж" * 300).expect(1, "256 positions")
     with pytest.raises(UsageError, match="--top_p needs sampling"):
         read_options(["--model_name_or_path=m", "--top_p=0.9", "--do_sample=false"], "")
+
+
+SYSTEM = '너는 "등대지기"다.\n{{ x }} {% y %} \\n'
+
+
+def test_the_system_prompt_of_training_is_served_unasked(pairs):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = {"default": tiny.CHATML, "tool_use": "tools"}
+    model = tiny.save(Path("model"), tiny.make_model("llama", max_position_embeddings=512), tokenizer)
+    turns = [{"role": "system", "content": "own"}, {"role": "user", "content": "Q"}]
+    rows = [{"messages": [*turns[start:], {"role": "assistant", "content": "A"}]} for start in (0, 1)]
+    own = basics(model, tiny.write_rows(Path("rows.jsonl"), rows)), "--max_steps 1"
+    job = make_job(*own, ["--system_prompt", SYSTEM])
+    texts = [job.template.decode(job.train.batch([row]).input_ids) for row in (0, 1)]
+    assert SYSTEM not in texts[0] and texts[1].startswith(f"<|im_start|>system\n{SYSTEM}<|im_end|>")
+    assert job.train.cache.folder != make_job(*own).train.cache.folder
+
+    sample = train(*own, ["--system_prompt", SYSTEM], "--sample_prompt Q").stdout.split(
+        "step 1  sample: Q → "
+    )[1]
+    served = AutoTokenizer.from_pretrained("out")
+    assert texts[1].startswith(
+        served.apply_chat_template(turns[1:], add_generation_prompt=True, tokenize=False)
+    )
+    assert served.chat_template["tool_use"] == "tools"
+    assert Template(served, None, "").source == tiny.CHATML
+    assert Template(served, None, "other").render(turns[1:]).count("system") == 1
+    generate("out", "--prompt Q --max_new_tokens 3 --output_file o.jsonl").expect(0, "as in training")
+    assert sample.strip().startswith(outputs()[0]["output"][:1])
+    assert (
+        "as in training"
+        not in generate("out", "--prompt Q --max_new_tokens 1 --system_prompt=").expect(0).text
+    )
+
+
+def test_a_system_prompt_that_would_be_lost_is_refused(zoo):
+    tokenizer = zoo.tokenizer()
+    tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(UserError, match="leaves the turn out"):
+        Template(tokenizer, None, "Be brief.")
+    Path("book.txt").write_text("the keeper lights the lamp")
+    with pytest.raises(UserError, match="running text"):
+        make_job(basics(zoo["gpt2"], "book.txt"), "--system_prompt brief")
+
+
+def never_finishing():
+    Run.finish = lambda _: None
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("train_single.py", ""),
+        ("train_single.py", "--lora_rank 2"),
+        pytest.param("train_tpu.py", "--per_device_train_batch_size 1", marks=pytest.mark.slow),
+    ],
+)
+def test_an_unfinished_run_answers_with_its_newest_whole_checkpoint(zoo, pairs, script, flags):
+    own = (
+        basics(zoo["trained"], pairs),
+        flags,
+        "--learning_rate 1e-2 --lr_scheduler_type constant --save_steps 2",
+    )
+    train(*own, "--max_steps 4", script=script, prelude=never_finishing)
+    Path("out/checkpoint-4/state.json").write_text("{}")
+    ask = "--prompt the --max_new_tokens 20"
+    shown = generate("out", ask).expect(0, "not finished", "newest whole checkpoint, out/checkpoint-2").stdout
+    train(*own, "--max_steps 2 --output_dir two", script=script)
+    assert shown.endswith(generate("two", ask).stdout)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -17,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from surefit.architectures.conversion import Conversion
 from surefit.architectures.parts import auto_class, freeze_beside_language
 from surefit.architectures.pretrained import access_fix
-from surefit.base import storage
+from surefit.base import libraries, storage
 from surefit.base.errors import UserError, first_line
 
 Source = Callable[[str], torch.Tensor]  # from a parameter's name to its whole value, in Hugging Face's layout
@@ -89,6 +90,20 @@ def _legacy(path: Path) -> dict[str, torch.Tensor]:
     with open(path, "rb") as file:
         mappable = file.read(2) == b"PK"
     return torch.load(path, "cpu", weights_only=True, mmap=mappable)
+
+
+def orbax_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """Of a checkpoint of train_tpu.py."""
+    libraries.require(f"the JAX checkpoint {folder.parent}", "jax", "orbax")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # its run may be holding the TPU
+    import orbax.checkpoint as ocp
+
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        names = checkpointer.metadata(folder.absolute()).item_metadata.tree["weights"]
+        wanted = {"weights": dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))}
+        arguments = ocp.args.PyTreeRestore(wanted, restore_args=wanted, partial_restore=True)
+        arrays = checkpointer.restore(folder.absolute(), args=arguments)["weights"]
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def pretrained_files(name: str, download: bool = True, revision: str | None = None) -> TensorFiles | None:

@@ -45,10 +45,30 @@ def _jinja(name: str, starts: bool) -> str:
     )
 
 
-class Template:
-    """A tokenizer and a way to lay out turns."""
+# A system prompt becomes part of the template, so that whatever serves the model gives it the same one.
+_BEFORE_SYSTEM = "{% if messages[0]['role'] != 'system' %}{% set messages = [{'role': 'system', 'content': "
+_AFTER_SYSTEM = "}] + messages %}{% endif %}{{ '' }}"
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", name: str | None) -> None:
+
+def _with_system(source: str, prompt: str) -> str:
+    return (
+        _BEFORE_SYSTEM + json.dumps(prompt, ensure_ascii=False) + _AFTER_SYSTEM + source if prompt else source
+    )
+
+
+def _split_system(source: str) -> tuple[str, str]:
+    """A saved template without its system prompt, and that prompt."""
+    pattern = rf'{re.escape(_BEFORE_SYSTEM)}("(?:[^"\\]|\\.)*"){re.escape(_AFTER_SYSTEM)}'
+    found = re.match(pattern, source)
+    return (source[found.end() :], json.loads(found[1], strict=False)) if found else (source, "")
+
+
+class Template:
+    """A tokenizer and a way to lay out turns. Without `system_prompt`, a saved one holds."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", name: str | None, system_prompt: str | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.name = name or ("chat" if tokenizer.chat_template else "alpaca")
         self.eos, self.eos_id = tokenizer.eos_token or "", tokenizer.eos_token_id
@@ -65,11 +85,28 @@ class Template:
                 "use --template alpaca, koalpaca or raw",
                 "special-tokens",
             )
-        self.source = tokenizer.get_chat_template() if self.name == "chat" else _jinja(self.name, starts)
+        has_own = self.name == "chat" or isinstance(tokenizer.chat_template, str)
+        own, saved_prompt = _split_system(tokenizer.get_chat_template() if has_own else "")
+        self.system_prompt = saved_prompt if system_prompt is None else system_prompt
+        self.source = _with_system(
+            own if self.name == "chat" else _jinja(self.name, starts), self.system_prompt
+        )
+        if self.system_prompt:
+            self._require_system_turn()
         added = tokenizer.added_tokens_decoder.values()
         markers = {token.content for token in added if token.special} | {self.eos}
         self._marker = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
         self.stop_ids = self._stop_ids()
+
+    def _require_system_turn(self) -> None:
+        try:
+            shown = self.render([{"role": "user", "content": "Q"}], cue=True)
+            problem = None if self.system_prompt.strip() in shown else "it leaves the turn out"
+        except jinja2.TemplateError as error:
+            problem = first_line(error)
+        if problem:
+            fix = "put that text at the start of each prompt, or use --template alpaca"
+            raise UserError(f"--system_prompt: the {self.name} template has no system turn: {problem}", fix)
 
     def tokenizer_hash(self) -> str:
         """Of all that decides a token: vocabulary, merges, normaliser, splitting rules and special tokens."""
@@ -79,8 +116,8 @@ class Template:
 
     def saved_tokenizer(self) -> "PreTrainedTokenizerBase":
         tokenizer = copy.copy(self.tokenizer)
-        if self.name != "chat":
-            tokenizer.chat_template = self.source
+        named = tokenizer.chat_template if self.name == "chat" else None  # some have another one for tools
+        tokenizer.chat_template = named | {"default": self.source} if isinstance(named, dict) else self.source
         return tokenizer
 
     def encode(self, texts: list[str]) -> list[list[int]]:

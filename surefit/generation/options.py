@@ -65,6 +65,7 @@ class GenerateOptions:
     model_revision: str | None = flag(None, "Model", "the model's branch, tag or commit on the Hub")
     base_model: str | None = flag(None, "Model", "the base of an adapter, if not the one that it names")
     load_in_4bit: bool = flag(False, "Model", "hold the linear layers in NF4, as QLoRA does")
+    system_prompt: str | None = flag(None, "Input", "default: the one that it was trained with; '' for none")
 
     def decoding(self) -> dict[str, Any]:
         """Arguments for transformers' `generate`, which would otherwise cut sampling to 50 tokens unasked."""

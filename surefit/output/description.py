@@ -20,6 +20,7 @@ from surefit.job import Job
 Files = dict[str, bytes]  # by name
 Settings = dict[str, Any]
 TEMPLATES = "additional_chat_templates"
+CARD, BASE_CARD = "README.md", "README.base.md"
 _LEFT_BEHIND = (
     "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.npz",
     "*.gguf", "*.onnx*", "*.nemo", "*.mlmodel", "*.index.json", "*.sig", "*quant*config.json", "adapter_*",
@@ -76,6 +77,8 @@ def starting_files(job: Job) -> Files:
     # Random weights owe nothing to the model whose config they borrow, but need its code.
     own = {name: text for name, text in of[model].items() if opts.model_name_or_path or name.endswith(".py")}
     files = {name: text for name, text in own.items() if not matches(name, OF_THE_TOKENIZER)}
+    if CARD in files:  # it describes another model, but may hold terms that still apply
+        files.setdefault(BASE_CARD, files.pop(CARD))
     files |= {name: text for name, text in of[tokenizer].items() if matches(name, OF_THE_TOKENIZER)}
     return files | {name: text for name, text in of[config].items() if name == "config.json"}
 
@@ -121,9 +124,14 @@ def _set_up_tokenizer(files: Files, job: Job, template: Any) -> None:
     if template != job.tokenizer.chat_template:
         for name in [name for name in files if name.startswith(("chat_template", TEMPLATES))]:
             del files[name]
-        files["chat_template.jinja"] = template.encode()
+        named = template if isinstance(template, dict) else {"default": template}
+        for name, source in named.items():
+            files["chat_template.jinja" if name == "default" else f"{TEMPLATES}/{name}.jinja"] = (
+                source.encode()
+            )
         if "chat_template" in settings:
-            settings["chat_template"] = template
+            listed = [{"name": name, "template": source} for name, source in named.items()]
+            settings["chat_template"] = listed if isinstance(template, dict) else template
     if settings:
         files["tokenizer_config.json"] = _edited(files, "tokenizer_config.json", settings)
 

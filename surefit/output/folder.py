@@ -235,6 +235,7 @@ def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
     ):
         checkpoint = _go_back_to(job, asked)
     inherited = {"exported": record.get("exported", []), "wandb_id": record.get("wandb_id")}
+    inherited["card"] = record.get("card")
     return inherited | {"resumed_from": str(asked) if asked else record.get("resumed_from")}, checkpoint
 
 
@@ -261,6 +262,23 @@ def whole_manifest(path: Path) -> dict[str, Any] | None:
     except storage.Damaged as damage:
         console.warn(f"{path} cannot be used: {damage}; falling back to another")
         return None
+
+
+def newest_model(name: str) -> str:
+    """What to generate with: of a run that is not finished, its newest whole checkpoint."""
+    folder = Path(name)
+    if (record := read_record(folder)) and not record["finished"]:
+        if newest := next(
+            (path for path in reversed(checkpoints(folder).values()) if whole_manifest(path)), None
+        ):
+            console.say(f"the run in {name} is not finished; using its newest whole checkpoint, {newest}")
+            folder = newest
+        elif not record["exported"]:
+            raise UserError(f"the run in {name} is not finished, and has no whole checkpoint", "let it go on")
+    if (folder / MANIFEST).exists() and not any(folder.glob("*config.json")):
+        fix = "run its command again, to finish it or to write a newer checkpoint"
+        raise UserError(f"release 0.1 wrote {folder} for resuming only", fix)
+    return name if folder == Path(name) else str(folder)
 
 
 def _newest_whole(job: Job) -> Checkpoint | None:

@@ -101,11 +101,16 @@ class Store:
         def commit(partial: Path, _: None) -> None:
             # A README or a licence that is there already may be the user's own.
             kept = {path.name for path in self.folder.iterdir() if not folder.is_of_a_model(path.name)}
+            card = self.folder / description.CARD
+            if card.is_file() and storage.hash_file(card) == self.record["card"]:  # as we wrote it
+                kept.remove(card.name)
             for name in kept & {path.name for path in partial.iterdir()}:
                 storage.remove(partial / name)
             names = sorted(path.name for path in partial.iterdir())
             for path in partial.rglob("*"):
                 storage.sync(path)
+            if card.name in names:
+                self.record["card"] = storage.hash_file(partial / card.name)
             earlier = set(self.record["exported"])
             stale = earlier - kept
             self._update_record(exported=sorted({*earlier, *names}))

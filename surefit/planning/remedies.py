@@ -1,7 +1,6 @@
 """The least costly change to a command that makes it fit in memory."""
 
 import copy
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -10,10 +9,8 @@ from typing import Any
 from surefit import zero_config
 from surefit.architectures import adapters
 from surefit.base import libraries
-from surefit.base.commands import how_to_run
 from surefit.base.console import gib
 from surefit.base.errors import UserError
-from surefit.base.flags import as_arguments
 from surefit.job import Job
 from surefit.options import Options
 from surefit.planning import planner
@@ -84,10 +81,7 @@ def _changed(job: Job, flags: dict[str, Any]) -> Job | None:
 
 
 def command(opts: Options) -> str:
-    program = (
-        ["python", opts.source.path] if opts.source and opts.is_edited else how_to_run(opts.script).split()
-    )
-    return shlex.join(program + as_arguments(opts.typed()))
+    return opts.command()
 
 
 def cheapest(job: Job, room: planner.Capacity, has_bf16: bool = True) -> str:

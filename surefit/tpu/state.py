@@ -68,6 +68,7 @@ class TrainState:
             failure = first_line(error)
         if failure := next(filter(None, self.job.ranks.gather(failure)), None):
             raise export.WriteFailed(failure)
+        export.on_disk(self.job.ranks, lambda: export.write_description(folder, self.job, "float32"))
         return {}
 
     def load(self, folder: Path, manifest: dict[str, Any]) -> None:
