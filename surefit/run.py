@@ -15,6 +15,7 @@ from surefit.job import Job
 from surefit.output import card, folder
 from surefit.output.export import WriteFailed, on_disk
 from surefit.output.history import History
+from surefit.output.identity import validation_hash
 from surefit.output.monitor import Monitor
 from surefit.output.store import Store
 
@@ -41,7 +42,7 @@ class Run:
         self.monitor: Monitor | None = None
         self.step = 0  # the last one finished
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
-        self.history = History()
+        self.history = History(validation=validation_hash(job))
         self._store = Store(job)
         self.record = self._store.record
         self._stop_request = signals.StopRequest(speaks=self.ranks.first)
@@ -57,15 +58,20 @@ class Run:
             if resume := self._store.take(cleanup):
                 manifest = storage.read_json(resume / folder.MANIFEST)
                 self.state.load(resume, manifest)
-                self.step, self.history = manifest["step"], History(manifest.get("history"))
+                self.step = manifest["step"]
+                self.history = History(manifest.get("history"), self.history.validation)
                 self.say(f"resuming from {resume}, after step {self.step}")
+                if not self.history.is_comparable:
+                    self.say("the validation data has changed, so earlier evaluations no longer count")
             if self.ranks.first:
                 self.monitor = Monitor(self.job, self.step, self.record)
             logged = self.monitor.rows if self.monitor else []
             evaluations = [[row["step"], row["eval_loss"]] for row in logged if "eval_loss" in row]
             self._evaluated = dict(self.ranks.gather(evaluations)[0])
-            for step, loss in self._evaluated.items():
-                self.history.note_evaluation(step, loss)
+            if not self.history.is_comparable:
+                self._evaluated.clear()
+            elif self.step in self._evaluated:  # perhaps made up after its checkpoint was written
+                self.history.note_evaluation(self.step, self._evaluated[self.step])
             self._stop_request.listen(cleanup)
             self._cleanup = cleanup.pop_all()
         return self

@@ -127,3 +127,22 @@ def test_a_logged_loss_is_a_mean_and_reaches_tensorboard_once(zoo, pairs):
     for tag, key in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
         assert [event.step for event in events.Scalars(tag)] == list(metrics(key=key))
         assert [event.value for event in events.Scalars(tag)] == pytest.approx([*metrics(key=key).values()])
+
+
+def test_a_branch_never_exports_its_parent_s_later_steps(overfitting):
+    train(*overfitting, "--save_steps 2")
+    branch = (
+        "--output_dir branch --resume_from_checkpoint out/checkpoint-2 --learning_rate 9e-3 --save_steps 16"
+    )
+    train(*overfitting, branch)
+    shown = train(*overfitting, branch, BEST).stdout
+    assert 2 < lowest("branch") < 16 and "the best that has a checkpoint" in shown
+
+
+def test_losses_on_other_validation_data_do_not_compete(overfitting):
+    own = *overfitting, BEST, "--early_stopping_patience 3"
+    train(*own, "--max_steps 4")
+    harder = tiny.write_rows(Path("harder.jsonl"), [{"prompt": "a", "completion": "ЖЩЮ 뷁똠"}])
+    shown = train(*own, "--validation_file", harder).expect(0, "validation data has changed").stdout
+    exported = reference.held_out_loss(load("out"), make_job(*own, "--validation_file", harder))
+    assert f"with a held-out loss of {exported:.3f}"[:-1] in shown

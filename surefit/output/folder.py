@@ -236,6 +236,10 @@ def prepare(job: Job) -> tuple[dict[str, Any], Checkpoint | None]:
         checkpoint = _go_back_to(job, asked)
     inherited = {"exported": record.get("exported", []), "wandb_id": record.get("wandb_id")}
     inherited["card"] = record.get("card")
+    is_at_asked = asked and checkpoint and checkpoint.path.resolve() == asked
+    inherited["resumed_at"] = (
+        checkpoint.manifest["step"] if checkpoint and is_at_asked else record.get("resumed_at", 0)
+    )
     return inherited | {"resumed_from": str(asked) if asked else record.get("resumed_from")}, checkpoint
 
 

@@ -8,16 +8,19 @@ WELL_ABOVE = 1.03  # of the lowest held-out loss; a run that has levelled off wa
 
 
 class History:
-    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        saved = saved or {}
+    """`validation` names the held-out data. Losses that were measured on other data are dropped."""
+
+    def __init__(self, saved: Mapping[str, Any] | None = None, validation: str | None = None) -> None:
+        saved, self.validation = saved or {}, validation
+        self.is_comparable = saved.get("validation", validation) == validation
         self.held_out: dict[int, float] = {}
-        for step, loss in saved.get("held_out", ()):
+        for step, loss in saved.get("held_out", ()) if self.is_comparable else ():
             self.note_evaluation(step, loss)
         self._unlogged: dict[str, list[float]] = saved.get("unlogged", {})  # each loss's sum and count
 
     def as_saved(self) -> dict[str, Any]:
         held_out = [[step, loss if math.isfinite(loss) else None] for step, loss in self.held_out.items()]
-        return {"held_out": held_out, "unlogged": self._unlogged}
+        return {"held_out": held_out, "validation": self.validation, "unlogged": self._unlogged}
 
     def note_step(self, losses: Mapping[str, float]) -> None:
         for name, loss in losses.items():

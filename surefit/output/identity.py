@@ -57,11 +57,12 @@ def released_skeleton(job: Job) -> PreTrainedModel:
 
 def _adapter(opts: Options) -> int | str:
     """The rank, as release 0.1 recorded it, with whatever that release would have done otherwise."""
+    targets = set(opts.lora_target_modules)
     others = {
         "lora_alpha": opts.lora_alpha != SCALING * opts.lora_rank
         and opts.lora_alpha
         and float(opts.lora_alpha),
-        "lora_target_modules": tuple(sorted({*opts.lora_target_modules} - {ALL_LINEAR})),
+        "lora_target_modules": tuple(sorted(targets)) if targets != {ALL_LINEAR} else (),
         "use_peft": opts.use_peft and not opts.lora_target_modules,
         "lora_modules_to_save": tuple(sorted(opts.lora_modules_to_save)),
     }
@@ -111,3 +112,9 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def vocabulary_hash(job: Job) -> str:
     return storage.hash_value(job.tokenizer.get_vocab())
+
+
+def validation_hash(job: Job) -> str | None:
+    if (held_out := job.validation) is None:
+        return None
+    return storage.hash_value([held_out.cache.manifest["parts"]["data"], int(held_out.targets.sum())])

@@ -88,7 +88,10 @@ class Store:
         """In this folder, or beside the checkpoint that the run was resumed from."""
 
         def find() -> str | None:
-            homes = [self.folder, *([Path(start).parent] if (start := self.record["resumed_from"]) else [])]
+            homes, start = [self.folder], self.record["resumed_from"]
+            # Later ones there are of the run that this one branched from.
+            if start and step <= self.record.get("resumed_at", 0):
+                homes.append(Path(start).parent)
             paths = (home / f"checkpoint-{step}" for home in homes)
             return next((str(path) for path in paths if path.exists() and folder.whole_manifest(path)), None)
 
@@ -111,11 +114,13 @@ class Store:
                 storage.sync(path)
             if card.name in names:
                 self.record["card"] = storage.hash_file(partial / card.name)
+            if _CONFIGS[1] in names:  # even unasked, as when the base was gone; a rerun may then merge it
+                self.record["options"]["merge_adapter"] = False
             earlier = set(self.record["exported"])
             stale = earlier - kept
             self._update_record(exported=sorted({*earlier, *names}))
             # Without its config, a folder that holds parts of two exports cannot be taken for a model.
-            for name in sorted(stale, key=lambda name: name in _CONFIGS):
+            for name in sorted(stale, key=lambda name: name not in _CONFIGS):
                 storage.remove(self.folder / Path(name).name)
             for name in sorted(names, key=lambda name: name in _CONFIGS):
                 storage.commit(partial / name, self.folder / name)
