@@ -51,6 +51,7 @@ class Job:
             can_stay = bits == 4 and opts.lora_rank and not (self.zero and self.zero.stage == 3)
             if can_stay and "load_in_4bit" not in opts.given:
                 self.opts = opts = replace(opts, load_in_4bit=True)
+        adapters.refuse_variants(opts, is_partitioned=bool(self.zero and self.zero.stage == 3))
         if opts.lora_rank and not self.zero and opts.arithmetic == "float32":
             # Frozen 16-bit weights make the arithmetic 16-bit, and float16 then needs its loss scaling.
             self.opts = opts = replace(

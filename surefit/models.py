@@ -75,9 +75,7 @@ def load_in_four_bits(job: Job, dtype: torch.dtype, device: torch.device) -> Pre
     """transformers reads and quantizes a matrix at a time. `dtype` is that of all other weights."""
     arithmetic, settings = getattr(torch, job.opts.arithmetic), None
     if not job.quantization:
-        chosen = quantized.four_bit_layers(job.adapted)
-        layers = job.skeleton.named_modules(remove_duplicate=False)
-        skipped = [f"{name}$" for name, layer in layers if hasattr(layer, "weight") and name not in chosen]
+        skipped = quantized.other_layers(job.skeleton, quantized.four_bit_layers(job.adapted))
         settings = quantized.nf4(arithmetic, job.opts.use_bnb_nested_quant, skipped)
     model = _load_quantized(job, dtype, device, settings)
     quantized.prepare_for_training(model, arithmetic)
@@ -153,7 +151,9 @@ def load_for_generation(
     if load_in_4bit and not getattr(config, "quantization_config", None):
         libraries.require("--load_in_4bit", "bitsandbytes")
         compute_dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
-        settings["quantization_config"] = quantized.nf4(compute_dtype)
+        skeleton = empty_model(config, trust_remote_code)
+        skipped = quantized.other_layers(skeleton, quantized.four_bit_layers(skeleton))
+        settings["quantization_config"] = quantized.nf4(compute_dtype, skipped=skipped)
     if (
         arrays := Path(base, "arrays")
     ).is_dir():  # they lack a multimodal model's towers, which text never needs

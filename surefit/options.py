@@ -205,7 +205,12 @@ class Options:
     )
     lora_r: int | None = flag(None, "LoRA", "the rank of --use_peft", low=1, high=2**16)
     load_in_4bit: bool = flag(False, "LoRA", "QLoRA: hold the frozen linear layers in NF4")
-    use_bnb_nested_quant: bool = flag(False, "LoRA", "quantize NF4's scales too: 4.1 bits a weight, not 4.5")
+    use_bnb_nested_quant: bool = flag(
+        False,
+        "LoRA",
+        "quantize NF4's scales too: 4.1 bits a weight, not 4.5",
+        alias="bnb_4bit_use_double_quant",
+    )
     merge_adapter: bool = flag(True, "LoRA", "export the merged model; false writes the adapter alone")
     base_model: str | None = flag(None, "LoRA", "the base of an adapter, if not the one that it names")
     # If --model_name_or_path is an adapter, the Job moves it here, and puts its base in its place.

@@ -12,6 +12,7 @@ from running import FIVE_STEPS, ROOT, assert_same_weights, basics, batch, load, 
 from safetensors.torch import load_file, save_file
 
 from surefit import models
+from surefit.architectures import adapters
 from surefit.base.errors import UserError
 from surefit.selftest import compare, reference
 
@@ -110,6 +111,7 @@ def test_under_zero(zoo, pairs, kind, stage, flags):
     [
         ("--lora_rank 2 --lora_target_modules q_proj query", "query matches nothing.*k_proj.*down_proj"),
         ("--lora_rank 2 --lora_modules_to_save head", "head matches nothing.*norm.*lm_head"),
+        ("--lora_rank 2 --lora_modules_to_save .*norm", "matches nothing"),
         ("--lora_rank 2 --lora_target_modules (q", "regular expression"),
         ("--lora_rank 2 --lora_target_modules mlp", "peft cannot add"),
         ("--lora_r 8", "--lora_r needs an adapter\n.*--use_peft"),
@@ -256,3 +258,36 @@ def test_a_sixteen_bit_base_stays_so_on_a_gpu(pairs, usable):
 def test_the_merge_is_into_the_weights_as_they_were_before_rounding(zoo, pairs):
     train(basics(zoo["llama"], pairs), FIVE_STEPS, batch(2), "--lora_rank 2 --bf16", **ZERO)
     assert_all_agree(zoo["llama"])
+
+
+def test_a_trained_module_that_the_model_lacks_is_not_dropped(zoo):
+    anyone_s(zoo["gpt_neox"], modules_to_save=["lm_head"])
+    tensors, config = load_file("theirs/adapter_model.safetensors"), Path("theirs/adapter_config.json")
+    save_file(
+        {name.replace("lm_head", "out"): t for name, t in tensors.items()}, "theirs/adapter_model.safetensors"
+    )
+    config.write_text(config.read_text().replace("lm_head", "out"))
+    with pytest.raises(UserError, match="the model has no .*out.weight"):
+        models.load_for_generation("theirs", None, False)
+
+
+def test_variants_that_need_the_whole_base(zoo, pairs):
+    anyone_s(zoo["llama"], init_lora_weights="olora")
+    with pytest.raises(UserError, match="drop --load_in_4bit"):
+        make_job(basics("theirs", pairs), "--load_in_4bit")
+    with pytest.raises(UserError, match="zero2.json"):
+        make_job(basics("theirs", pairs), script="train_deepspeed.py")
+
+
+def test_an_adapter_of_release_0_1_has_its_template_beside_it(zoo, pairs):
+    train(basics(zoo["llama"], pairs), "--lora_rank 2 --max_steps 1 --template koalpaca")
+    for path in Path("out/adapter").glob("[!a]*"):
+        path.unlink()
+    assert "답변" in adapters.load_tokenizer("out/adapter", False).chat_template
+
+
+def test_the_documented_merge(zoo):
+    theirs = anyone_s(shutil.copytree(zoo["llama"], "its-base"), target_modules=["q_proj", "lm_head"])
+    Path("theirs").rename("their-adapter")
+    exec((ROOT / "docs/serving.md").read_text().split("```python\n")[2].partition("```")[0], {})
+    torch.testing.assert_close(logits(load("merged")), logits(theirs), atol=1e-5, rtol=0)

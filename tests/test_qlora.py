@@ -98,9 +98,18 @@ def losing_the_base():
 
 def test_the_adapter_is_kept_if_the_base_is_gone_by_the_end(pairs):
     shutil.copytree(wide("llama"), "spare")
-    result = train(basics("model", pairs), QLORA, "--max_steps 1 --save_strategy no", prelude=losing_the_base)
+    result = train(basics("model", pairs), QLORA, "--max_steps 1", prelude=losing_the_base)
     result.expect(0, "written alone")
     assert logits(peft.PeftModel.from_pretrained(load("spare"), "out")).isfinite().all()
+    Path("spare").rename("model")
+    train(basics("model", pairs), QLORA, "--max_steps 1")
+    assert logits(load("out")).isfinite().all()
+
+
+def test_mamba_generates_in_four_bits(zoo):
+    assert (
+        logits(models.load_for_generation(str(zoo["mamba"]), None, False, load_in_4bit=True)).isfinite().all()
+    )
 
 
 @slow

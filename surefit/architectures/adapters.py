@@ -58,8 +58,15 @@ def base_of(name: str, settings: dict[str, Any], base_model: str | None) -> tupl
     return base, revision
 
 
-def has_tokenizer(name: str, revision: str | None = None) -> bool:
-    return bool(_file(name, "tokenizer_config.json", revision))
+def tokenizer_of(name: str, revision: str | None = None) -> str | None:
+    """Where an adapter's own tokenizer is, if it has one. Release 0.1 left it in the run's folder."""
+    if _file(name, "tokenizer_config.json", revision):
+        return name
+    parent = Path(name).resolve().parent
+    is_of_a_run = (
+        os.path.isdir(name) and Path(name).resolve().name == "adapter" and (parent / "run.json").exists()
+    )
+    return str(parent) if is_of_a_run else None
 
 
 def load_tokenizer(
@@ -70,7 +77,7 @@ def load_tokenizer(
         return pretrained.load_tokenizer(name, trust_remote_code, revision)
     base, base_revision = base_of(name, settings, base_model)
     config = pretrained.load_config(base, trust_remote_code, base_revision)
-    home, revision = (name, revision) if has_tokenizer(name, revision) else (base, base_revision)
+    home, revision = (own, revision) if (own := tokenizer_of(name, revision)) else (base, base_revision)
     return pretrained.load_tokenizer(home, trust_remote_code, revision, config)
 
 
@@ -110,7 +117,7 @@ def resolve(opts: Options) -> Options:
         adapter_revision=revision,
         model_name_or_path=base,
         model_revision=base_revision,
-        tokenizer_name=opts.tokenizer_name or (name if has_tokenizer(name, revision) else None),
+        tokenizer_name=opts.tokenizer_name or tokenizer_of(name, revision),
     )
 
 
@@ -125,6 +132,21 @@ def _refuse_other_settings(name: str, settings: dict, own: dict[str, Any], typed
     if others:
         message = f"{name} is an adapter with settings of its own, and --{others[0]} differs from them"
         raise UsageError(message, "drop the flag, or start a new adapter from a merged model")
+
+
+def refuse_variants(opts: Options, is_partitioned: bool) -> None:
+    """Some of peft's variants compute with the base's weights, or change them, as the adapter is added."""
+    settings = settings_of(opts.adapter, opts.adapter_revision) or {} if opts.adapter else {}
+    start = str(settings.get("init_lora_weights", True)).lower()
+    changes_base = start not in ("true", "false", "gaussian", "eva", "orthogonal")
+    if settings.get("layer_replication"):
+        raise UserError(f"{opts.adapter} repeats its base's layers", "it can generate here, but not train")
+    if changes_base and opts.load_in_4bit:
+        message = f"{opts.adapter} ({start}) changes its base's weights, which cannot be done in 4 bits"
+        raise UserError(message, "drop --load_in_4bit")
+    if is_partitioned and (changes_base or settings.get("use_dora")):
+        message = f"{opts.adapter} needs its base's whole weights, which ZeRO-3 partitions"
+        raise UserError(message, "add --deepspeed ds_configs/zero2.json")
 
 
 def read_config(name: str, revision: str | None) -> Any:
@@ -163,7 +185,10 @@ def _load(adapted: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], li
     with warnings.catch_warnings(action="ignore"):
         missing, unexpected = set_peft_model_state_dict(adapted, tensors)
     missing = [key for key in missing if ".lora_" in key and ".default" in key]
-    return missing, [key for key in unexpected if ".lora_" in key]
+    # With a resized embedding, peft also saves what it holds around a fully trained module.
+    return missing, [
+        key for key in unexpected if not re.search(r"\.(original_module|modules_to_save)\.", key)
+    ]
 
 
 def lost_by_peft(adapted: Any) -> list[str]:

@@ -126,7 +126,7 @@ def _new_config(model: PreTrainedModel, opts: Options) -> Any:
     modules, parameters, left_out = _find_targets(model, targets)
     named = [name for name, _ in model.named_modules()]
     for wanted in opts.lora_modules_to_save:
-        if not _matching(wanted, named):
+        if _is_pattern(wanted) or not _matching(wanted, named):  # here, peft takes only names
             raise _no_match(model, "--lora_modules_to_save", wanted)
     alpha = opts.lora_alpha or SCALING * opts.lora_rank
     return LoraConfig(

@@ -66,6 +66,12 @@ def four_bit_layers(model: PreTrainedModel, stored: dict[str, Any] | None = None
     }
 
 
+def other_layers(model: PreTrainedModel, chosen: dict[str, Any]) -> list[str]:
+    """As patterns for transformers, which must be told what to leave as it is."""
+    layers = model.named_modules(remove_duplicate=False)
+    return [f"{name}$" for name, layer in layers if hasattr(layer, "weight") and name not in chosen]
+
+
 def nf4(dtype: torch.dtype, nested: bool = False, skipped: list[str] | None = None) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(
         load_in_4bit=True,

@@ -49,6 +49,8 @@ _ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "router_aux_loss_coef": (("none",), "set it in the model's config.json"),
     "load_in_8bit": (_OFF, "frozen weights are 16-bit, or 4-bit with --load_in_4bit"),
     "bnb_4bit_quant_type": (("nf4",), "drop it: --load_in_4bit is NF4"),
+    "bnb_4bit_compute_dtype": ((), "drop it: 4-bit layers compute as --bf16 or --fp16 says"),
+    "early_stopping_threshold": (_OFF, "drop it: any new lowest loss counts"),
     "lora_task_type": (("causal_lm",), "drop it: only causal language models are trained"),
     "lora_target_parameters": (_OFF, "name them in --lora_target_modules"),
     "use_dora": (_OFF, f"for a LoraConfig of your own, {_IN_A_COPY}"),
