@@ -106,10 +106,9 @@ def test_the_adapter_is_kept_if_the_base_is_gone_by_the_end(pairs):
     assert logits(load("out")).isfinite().all()
 
 
-def test_mamba_generates_in_four_bits(zoo):
-    assert (
-        logits(models.load_for_generation(str(zoo["mamba"]), None, False, load_in_4bit=True)).isfinite().all()
-    )
+def test_mamba_generates_in_four_bits():
+    model = models.load_for_generation(str(wide("mamba")), None, False, load_in_4bit=True)
+    assert logits(model).isfinite().all()
 
 
 @slow

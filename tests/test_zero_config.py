@@ -160,11 +160,13 @@ def test_the_gradients_of_many_micro_batches_add_up_in_float32(zoo, name):
     assert (many[key] - one[key]).norm() < 1e-5 * one[key].norm()
 
 
-def test_pinned_memory_counts_in_powers_of_two(arguments):
+def test_pinned_memory_counts_in_powers_of_two(arguments, monkeypatch):
+    just_over = 2 * (2**20 + 1)  # a power of two, for each rank
+    monkeypatch.setattr(planner, "trainable_parameters", lambda job: just_over)
+
     def on_host(pin, accelerator):
         offload = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": pin}}
         job = job_of(arguments({"zero_optimization": offload}, "--bf16"))
-        job.parameters = 2 * (2**20 + 1)  # just over a power of two, for each rank
         return planner.host_bytes(job, accelerator) / 2**20
 
     assert [on_host(True, False), on_host(False, True)] == pytest.approx([20, 20], abs=1e-3)
