@@ -35,7 +35,7 @@ from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.data.templates import Messages, Template
 from surefit.generation import scoring
-from surefit.generation.prompts import Request, open_output, read_requests
+from surefit.generation.prompts import Request, open_output, read_requests, template_settings
 from surefit.output import folder
 
 
@@ -56,8 +56,9 @@ class Speaker:
         base_model: str | None = None,
     ) -> None:
         self.name, self.opts = name, opts
-        template = opts.template or ("chat" if tokenizer.chat_template else "raw")
-        self.template = Template(tokenizer, template, opts.system_prompt)
+        source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
+        template = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
+        self.template = Template(tokenizer, template, opts.system_prompt, source, template_settings(opts))
         self.model = models.load_for_generation(
             name, opts.torch_dtype, opts.trust_remote_code, revision, base_model, opts.load_in_4bit
         )

@@ -22,7 +22,7 @@ from surefit.data.batches import MicroBatch, Split
 from surefit.data.cache import Cache
 from surefit.data.splits import open_splits
 from surefit.data.templates import Template
-from surefit.options import Options
+from surefit.options import Options, template_defaults
 
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 
@@ -68,7 +68,9 @@ class Job:
             pretrained.set_end_token(self.tokenizer, opts.eos_token)
         pretrained.require_end_token(self.tokenizer)
         self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
-        self.template = Template(self.tokenizer, opts.template, opts.system_prompt)
+        source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
+        defaults = template_defaults(opts.chat_template_kwargs)
+        self.template = Template(self.tokenizer, opts.template, opts.system_prompt, source, defaults)
         self.sizes = self.config.get_text_config()
         self.skeleton = self.empty_model()  # to look at, never to change
         self._has_seen_weights = False
@@ -183,7 +185,7 @@ class Job:
     @cached_property
     def serving(self) -> Template:
         """The template saved with the model. Running text teaches none, so none is added unasked."""
-        taught = self.train.cache.kind == "examples" or self.opts.template or self.tokenizer.chat_template
+        taught = self.train.cache.kind == "examples" or self.opts.template or self.template.name == "chat"
         return self.template if taught else Template(self.tokenizer, "raw")
 
     def training_config(self) -> PreTrainedConfig:

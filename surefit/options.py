@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -32,7 +33,8 @@ CHECK_IDS = (
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
     "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
-    "rehearsal", "architecture", "quantized-model", "flags",
+    "rehearsal", "architecture", "quantized-model", "flags", "unread-fields", "labels", "never-stops",
+    "prompt-mismatch", "answers", "markup",
 )  # fmt: skip
 
 
@@ -217,6 +219,10 @@ class Options:
     adapter: str | None = internal(None)
     adapter_revision: str | None = internal(None)
     system_prompt: str | None = flag(None, "Data", "for rows that have none; the export's template keeps it")
+    chat_template_path: str | None = flag(None, "Data", "a Jinja file, or a tokenizer whose template to use")
+    chat_template_kwargs: str | None = flag(None, "Data", "the template's own variables, as a JSON object")
+    skip_bad_rows: bool = flag(False, "Data", "leave broken rows out, where the run would be refused")
+    ignore_field: tuple[str, ...] = flag((), "Data", "read rows and turns as if they lacked it; repeatable")
 
     @property
     def layout(self) -> Layout:
@@ -353,6 +359,7 @@ def _refuse_contradictions(opts: Options) -> None:
     if opts.lora_r and opts.lora_rank and opts.lora_r != opts.lora_rank:
         raise UsageError("--lora_r and --lora_rank disagree", "drop one of them")
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
+    check_template_flags(opts)
     if not opts.do_train:
         raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")
     if opts.max_steps == 0:
@@ -369,6 +376,23 @@ def _refuse_contradictions(opts: Options) -> None:
         codecs.lookup(opts.encoding or "utf-8")
     except LookupError:
         raise UsageError(f"--encoding {opts.encoding} is unknown", "try utf-8, cp949 or cp1251") from None
+
+
+def check_template_flags(opts: Any) -> None:
+    """Of training, or of generate.py."""
+    if opts.template not in (None, "chat") and (opts.chat_template_path or opts.chat_template_kwargs):
+        name = "chat_template_path" if opts.chat_template_path else "chat_template_kwargs"
+        raise UsageError(f"--template {opts.template} and --{name} exclude each other", "drop one of them")
+    template_defaults(opts.chat_template_kwargs)
+
+
+def template_defaults(text: str | None) -> dict[str, Any]:
+    with suppress(ValueError):
+        settings = json.loads(text or "{}")
+        if isinstance(settings, dict) and all(name.isidentifier() for name in settings):
+            return settings
+    fix = """write it as '{"enable_thinking": false}', in single quotes"""
+    raise UsageError(f"--chat_template_kwargs {text} is not a JSON object of names", fix)
 
 
 def refuse_revision_of_folder(name: str | None, revision: str | None) -> None:

@@ -27,7 +27,16 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
     """Read the data and run the checks that need no weights. Exits with 0 if the run is already finished."""
     job = Job(opts, ranks, devices)
     job.load_data()
-    if len({*ranks.gather(storage.hash_value([cache.manifest["parts"] for cache in job.caches]))}) > 1:
+    if (
+        len(
+            {
+                *ranks.gather(
+                    storage.hash_value([cache.manifest["parts"] | {"format": 0} for cache in job.caches])
+                )
+            }
+        )
+        > 1
+    ):
         raise bad_data(
             "the machines of this run hold different data or tokenizers", "give them the same files"
         )

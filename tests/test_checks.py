@@ -68,7 +68,7 @@ def test_healthy_oddities_raise_nothing(zoo):
     rows = [row | {"url": "x"} for row in tiny.pair_rows(9)] + [{"prompt": "뷁 Щ", "completion": "ёж 똠"}]
     for model in (roomy, zoo["trained"]):
         report = examine(model, tiny.write_rows(Path(f"{model.name}.jsonl"), rows))
-        assert report.findings == []
+        assert [(each.id, each.severity) for each in report.findings] == [("unread-fields", "note")]
     assert report.skipped == [], "on a trained model, every check has run"
 
 

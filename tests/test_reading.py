@@ -201,7 +201,10 @@ BROKEN = {
         "id,type,content\n1,text,Hello\n2,image,a.png\n",
         "its columns are 'id', 'type', 'content'",
     ),
-    "tools.jsonl": ('{"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}', "tool_calls"),
+    "tools.jsonl": (
+        '{"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}',
+        "tool_calls.0..name",
+    ),
     "mute.jsonl": ('{"messages": [{"role": "user", "content": "q"}]}', "no assistant turn"),
     "ids.jsonl": ('{"input_ids": [1, 2], "labels": [1]}', "1 labels for 2 input_ids"),
     "empty.jsonl": ("", "is empty"),

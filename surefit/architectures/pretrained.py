@@ -1,6 +1,7 @@
 """Configs and tokenizers by name, with errors that a user can act on."""
 
 import copy
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,6 +80,22 @@ def load_tokenizer(
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 2:
         raise UserError(f"{Path(name)} holds no tokenizer files", fix)
     return tokenizer
+
+
+def load_chat_template(name: str | None, trust_remote_code: bool) -> str | None:
+    """Of --chat_template_path: a Jinja file, or a tokenizer's folder or Hub name."""
+    if not name:
+        return None
+    with loading("chat template", name, "give a Jinja file in UTF-8, or a tokenizer that has a template"):
+        if not (os.path.isfile(name) or name.endswith((".jinja", ".j2"))):
+            return AutoTokenizer.from_pretrained(
+                name, trust_remote_code=trust_remote_code
+            ).get_chat_template()
+        source = Path(name).expanduser().read_text("utf-8-sig")
+        source = json.loads(source)["chat_template"] if name.endswith(".json") else source
+        if "messages" not in source:
+            raise ValueError("it never uses `messages`")
+        return source
 
 
 def state_of(tokenizer: PreTrainedTokenizerBase) -> list[Any]:

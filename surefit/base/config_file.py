@@ -27,8 +27,10 @@ def read(name: str) -> list[Typed]:
     libraries.require("--config", "yaml")
     import yaml
 
-    def plain(node: Any) -> Any:
+    def plain(node: Any, is_top: bool = False) -> Any:
         """YAML's own types would make `save_strategy: no` false, and a run named 1.10 into 1.1."""
+        if isinstance(node, yaml.MappingNode) and not is_top:  # a flag that takes JSON
+            return yaml.safe_load(yaml.serialize(node))
         if isinstance(node, yaml.MappingNode):
             return _Pairs((plain(key), plain(value)) for key, value in node.value)
         if isinstance(node, yaml.SequenceNode):
@@ -39,7 +41,11 @@ def read(name: str) -> list[Typed]:
     try:
         content = Path(name).expanduser().read_bytes()
         is_json = name.lower().endswith(".json")
-        pairs = json.loads(content, object_pairs_hook=_Pairs) if is_json else plain(yaml.compose(content))
+        pairs = (
+            json.loads(content, object_pairs_hook=_Pairs)
+            if is_json
+            else plain(yaml.compose(content), is_top=True)
+        )
     except OSError as error:
         raise UsageError(f"cannot read --config {name}: {error.strerror}", "check its path") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -59,4 +65,10 @@ def read(name: str) -> list[Typed]:
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return json.dumps(dict(value) if isinstance(value, _Pairs) else value, ensure_ascii=False)
+    return json.dumps(_unpaired(value), ensure_ascii=False, default=str)
+
+
+def _unpaired(value: Any) -> Any:
+    if isinstance(value, _Pairs):
+        return {key: _unpaired(inner) for key, inner in value}
+    return list(map(_unpaired, value)) if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """How a problem is told: what is wrong, and what to do about it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -59,3 +60,10 @@ def collapsed_loss_scale(scale: float) -> UserError:
         "use --bf16 in place of --fp16, or lower --learning_rate",
         "fp16-overflow",
     )
+
+
+Reject = Callable[[UserError], None]  # is told of a broken row, and reading goes on if it returns
+
+
+def refuse(error: UserError) -> None:
+    raise error

@@ -77,7 +77,6 @@ _ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "keep_linebreaks": (TRUE, "drop it: text keeps its line breaks"),
     "packing_strategy": (("bfd",), "drop it: --packing fills sequences with whole examples"),
     "truncation_mode": (("keep_start",), "drop it: a row that is too long keeps its start"),
-    "chat_template_path": (_OFF, "pass a tokenizer that has this template as --tokenizer_name"),
 }
 # Other trainers' names, which may not mean quite the same.
 REFUSED = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from surefit.base import console
 from surefit.base.errors import Finding, Skip, UserError
-from surefit.checks import data, hardware, layout, model, probe, rehearsal, settings, tokenizer
+from surefit.checks import data, hardware, layout, model, probe, rehearsal, rows, settings, tokenizer
 from surefit.job import Job
 
 Check = Callable[[Any], Iterable[Finding]]
@@ -16,6 +16,12 @@ BEFORE_LOADING: dict[str, Check] = {  # each takes the Job
     "stale-cache": data.stale_cache,
     "bad-data": data.bad_data,
     "encoding": data.encoding,
+    "unread-fields": rows.unread_fields,
+    "labels": rows.labels,
+    "never-stops": rows.never_stops,
+    "prompt-mismatch": rows.prompt_mismatch,
+    "answers": rows.answers,
+    "markup": rows.markup,
     "truncation": data.truncation,
     "duplicates": data.duplicates,
     "eval-leakage": data.eval_leakage,
@@ -104,4 +110,6 @@ def _as_asked(finding: Finding, job: Job) -> Finding:
         return replace(
             finding, severity="warning", message=f"{finding.message} (an error, ignored on request)"
         )
+    if finding.id in job.opts.ignore_check and finding.id == "unread-fields":
+        return replace(finding, severity="note", fix="")
     return finding

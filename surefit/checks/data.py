@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from surefit.base.errors import Finding, Severity
+from surefit.data.batches import first_of_rows
 from surefit.data.files import is_foreign_cache, passed_over
 from surefit.job import Job
 
@@ -58,6 +59,10 @@ def bad_data(job: Job) -> Iterator[Finding]:
         yield Finding("bad-data", "warning", message, "use batch.columns in a copy's loss, or drop the flag")
     for count, where, _ in flaws(job, "empty-row"):
         yield Finding("bad-data", "note", f"{count:,} empty rows are left out (first: {where})")
+    for count, where, _ in flaws(job, "unweighted"):
+        yield Finding(
+            "bad-data", "note", f"{count:,} rows with no turn to learn are left out (first: {where})"
+        )
     for count, where, _ in flaws(job, "empty-answer"):
         message = f"{count:,} rows have an empty answer, and teach the model to say nothing (first: {where})"
         yield Finding("bad-data", "warning", message, "fill or remove them")
@@ -97,15 +102,17 @@ def truncation(job: Job) -> Iterator[Finding]:
 
 def duplicates(job: Job) -> Iterator[Finding]:
     train = job.train
-    _, first = np.unique(train.cache.documents["hash"][train.rows], return_index=True)
-    repeats = np.delete(train.rows, first)
+    rows = first_of_rows(train.cache, train.rows)
+    repeats = np.delete(rows, np.unique(train.cache.rows["alike"][rows], return_index=True)[1])
+    near = len(repeats) - len(rows) + len(np.unique(train.cache.documents["hash"][rows]))
     if len(repeats):
-        share = len(repeats) / len(train.rows)
+        share = len(repeats) / len(rows)
+        loosely = f", {near:,} of them but for case or white space" if near > 0 else ""
         severity: Severity = "warning" if share >= 0.01 else "note"
         yield Finding(
             "duplicates",
             severity,
-            f"{len(repeats):,} of {len(train.rows):,} documents ({share:.1%}) repeat an earlier one "
+            f"{len(repeats):,} of {len(rows):,} documents ({share:.1%}) repeat an earlier one{loosely} "
             f"(first: {train.cache.where_is(repeats[0])})",
             "remove the repeats, unless they are meant to weigh more",
         )
@@ -125,15 +132,24 @@ def eval_leakage(job: Job) -> Iterator[Finding]:
         return
     # The head of a text file is no copy of its tail.
     rows = np.setdiff1d(held.rows, train.rows) if held.cache is train.cache else held.rows
-    leaked = rows[
-        np.isin(held.cache.documents["hash"][rows], train.cache.documents["hash"][train.rows], kind="sort")
-    ]
-    if len(leaked):
-        yield Finding(
-            "eval-leakage",
-            "warning",
-            f"{len(leaked):,} of {len(held.rows):,} validation "
-            f"documents ({len(leaked) / len(held.rows):.1%}) "
-            f"are training documents too (first: {held.cache.where_is(leaked[0])})",
-            "remove them from one side, or the evaluation will flatter the model",
-        )
+    rows, trained = first_of_rows(held.cache, rows), train.cache.rows[first_of_rows(train.cache, train.rows)]
+    own, total = held.cache.rows[rows], len(first_of_rows(held.cache, held.rows))
+    is_leaked = np.isin(own["alike"], trained["alike"], kind="sort")
+    is_leaked |= np.isin(
+        held.cache.documents["hash"][rows], train.cache.documents["hash"][train.rows], kind="sort"
+    )
+    # Where a few prompts have many answers each, as in "write a poem", sharing them leaks nothing.
+    are_questions = len(np.unique(trained["prompt"])) > len(trained) / 2
+    is_asked = np.isin(own["prompt"], trained["prompt"], kind="sort") & (own["prompt"] != 0) & are_questions
+    for found, what, warn_from in (
+        (rows[is_leaked], "are training documents too", 0),
+        (rows[is_asked & ~is_leaked], "have a prompt that is a training prompt too", 0.1),
+    ):
+        if len(found):
+            yield Finding(
+                "eval-leakage",
+                "warning" if len(found) >= warn_from * total else "note",
+                f"{len(found):,} of {total:,} validation documents ({len(found) / total:.1%}) {what} "
+                f"(first: {held.cache.where_is(found[0])})",
+                "remove them from one side, or the evaluation will flatter the model",
+            )

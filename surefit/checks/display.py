@@ -29,6 +29,7 @@ def summary(job: Job) -> str:
     count = counts(job)
     is_examples = job.train.cache.kind == "examples"
     layout = f"{job.template.name} template" if is_examples else f"blocks of {job.block_size}"
+    layout = "each row whole" if job.train.cache.stays_whole and not is_examples else layout
     held = "" if job.validation is None else f"; {counted(len(job.validation), 'sequence')} held out"
     return (
         f"{counted(count['documents'], 'document')} in {counted(count['sequences'], 'sequence')}: "

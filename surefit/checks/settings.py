@@ -7,6 +7,7 @@ import torch
 from surefit.architectures import pretrained
 from surefit.base import console
 from surefit.base.errors import Finding
+from surefit.checks.model import is_fresh
 from surefit.job import Job
 from surefit.output import folder
 from surefit.schedule import warmup_steps
@@ -41,6 +42,13 @@ def schedule(job: Job) -> Iterator[Finding]:
         yield Finding(
             "schedule", "warning", f"--learning_rate {rate:g} is unusual", "most runs use 1e-5 to 1e-3"
         )
+    else:
+        yield from _rate_for_method(job)
+    if (epochs := job.steps / max(1, job.steps_per_epoch)) >= 100:
+        message = f"the run makes {epochs:,.0f} passes over the data, and the model will recite it"
+        yield Finding(
+            "schedule", "warning", message, "most runs make 1 to 5: lower --num_train_epochs or --max_steps"
+        )
     warmup = warmup_steps(opts, job.steps)
     if warmup and opts.lr_scheduler_type == "constant":
         message = "--lr_scheduler_type constant has no warm-up, but one was asked for"
@@ -50,6 +58,19 @@ def schedule(job: Job) -> Iterator[Finding]:
             f"the warm-up takes {warmup:,} steps and the run {job.steps:,}, so the full rate is never reached"
         )
         yield Finding("schedule", "warning", message, f"--warmup_steps {job.steps // 10}")
+
+
+def _rate_for_method(job: Job) -> Iterator[Finding]:
+    opts, rate = job.opts, job.opts.learning_rate
+    if opts.lora_rank and "learning_rate" not in opts.given:
+        message = f"the default rate, {rate:g}, is for full tuning; an adapter learns slowly at it"
+        yield Finding("schedule", "note", message, "--learning_rate 2e-4")
+    elif opts.lora_rank and rate <= 1e-5:
+        message = f"at --learning_rate {rate:g}, an adapter learns next to nothing"
+        yield Finding("schedule", "warning", message, "--learning_rate 2e-4")
+    elif not opts.lora_rank and rate >= 1e-3 and job.parameters >= 50e6 and not is_fresh(job):
+        message = f"--learning_rate {rate:g} on all weights undoes much of what the model was trained to know"
+        yield Finding("schedule", "warning", message, "--learning_rate 5e-5, or --lora_rank 16")
 
 
 def edited_scaler() -> Iterator[Finding]:
@@ -89,8 +110,7 @@ def output_dir(job: Job) -> Iterator[Finding]:
     if (job.output_dir / folder.LOCK).exists():
         folder.lock(job.output_dir).close()
     folder.check_claim(job)
-    if change := folder.change_of_script(job):
-        yield change
+    yield from filter(None, [folder.change_of_script(job), folder.change_of_reading(job)])
     if folder.is_finished(job):
         yield Finding(
             "output-dir", "note", f"{job.output_dir} holds this run, finished: there is nothing to train"

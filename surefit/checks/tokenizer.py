@@ -57,6 +57,10 @@ def special_tokens(job: Job) -> Iterator[Finding]:
                 f"{template.eos!r} (id {template.eos_id})",
                 "check that this is the model's tokenizer; the export will stop at the tokenizer's token",
             )
+    if job.train.cache.kind == "examples" and (marker := template.dialect.foreign_ending):
+        message = f"the template ends a turn with {marker!r}, which is plain text to this tokenizer"
+        fix = f"use a template of this model's family; as it is, {template.eos!r} is learned after it"
+        yield Finding("special-tokens", "warning", message, fix)
     for count, where, marker in flaws(job, "foreign-marker"):
         yield Finding(
             "special-tokens",

@@ -63,7 +63,7 @@ class Split:
         self.rows, starts, ends = spans
         self.document_lengths = ends - starts
         self.cut = self.unlearned = self.rows[:0]  # documents that lose some of their targets, or all
-        if cache.kind == "examples":
+        if cache.stays_whole:
             lengths = np.minimum(self.document_lengths, block_size)
             targets = _count_targets(cache, starts, lengths)
             self.cut = self.rows[(targets > 0) & (targets < _count_targets(cache, starts, ends - starts))]
@@ -161,6 +161,17 @@ def first_documents(spans: Spans, limit: int | None) -> Spans:
     return spans[0][:limit], spans[1][:limit], spans[2][:limit]
 
 
+def first_of_rows(cache: Cache, documents: np.ndarray) -> np.ndarray:
+    """One document for each row that these come from."""
+    return documents[np.diff(cache.rows["number"][documents], prepend=-1) > 0]
+
+
+def first_rows(cache: Cache, spans: Spans, limit: int | None) -> Spans:
+    firsts = first_of_rows(cache, spans[0])
+    is_cut = limit is not None and limit < len(firsts)
+    return first_documents(spans, int(np.searchsorted(spans[0], firsts[limit])) if is_cut else None)
+
+
 def hold_out(cache: Cache, percentage: float) -> tuple[Spans, Spans]:
     """Set aside the tail of each text file, and a share of the rows.
 
@@ -169,10 +180,11 @@ def hold_out(cache: Cache, percentage: float) -> tuple[Spans, Spans]:
     numbers, starts, ends = all_documents(cache)
     is_file = cache.documents["line"] == 0
     borders = np.where(is_file, ends - np.ceil((ends - starts) * percentage / 100).astype(np.int64), ends)
-    rows = numbers[~is_file]
-    held = rows[np.argsort(cache.documents["hash"][rows], kind="stable")][
+    rows = first_of_rows(cache, numbers[~is_file])
+    chosen = rows[np.argsort(cache.documents["hash"][rows], kind="stable")][
         : max(1, round(len(rows) * percentage / 100))
     ]
+    held = np.isin(cache.rows["number"], cache.rows["number"][chosen])
     borders[held] = starts[held]
     train, validation = borders > starts, borders < ends
     if not train.any():

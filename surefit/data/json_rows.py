@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from surefit.base.errors import UserError, bad_data
+from surefit.base.errors import Reject, UserError, bad_data, refuse
+from surefit.data.fields import Decimal
 
 MAX_ROW = 64 << 20  # characters
 MAX_NESTING = 200
 _CHUNK = 1 << 18
+_NEXT_ROW = re.compile(r"\n(?=\ufeff?\{)")
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files carry a byte-order mark in the middle
 
 
@@ -22,8 +24,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-# Decimals stay as typed, so that an answer of 1.50 is not learned as 1.5.
-_DECODER = json.JSONDecoder(parse_float=str, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
 
 
 def looks_like_json(head: str) -> bool:
@@ -66,6 +67,14 @@ class _Stream:
             if self.at < len(self.text) or not self._read_more():
                 return self.text[self.at : self.at + 1]
 
+    def skip_row(self) -> None:
+        """To the next line that opens an object."""
+        while not (found := _NEXT_ROW.search(self.text, self.at)):
+            self.advance(max(self.at, len(self.text) - 1))
+            if not self._read_more():
+                return self.advance(len(self.text))
+        self.advance(found.end())
+
     def broken(self, reason: str) -> UserError:
         return bad_data(f"{self.path}, line {self.line}: broken JSON: {reason}", "mend or remove that row")
 
@@ -95,11 +104,19 @@ class _Stream:
         return row
 
 
-def read_json_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_json_rows(
+    path: Path, file: IO[str], reject: Reject = refuse
+) -> Iterator[tuple[int, dict[str, Any]]]:
     stream = _Stream(path, file)
     if stream.peek() != "[":
         while stream.peek():
-            yield stream.line, stream.row()
+            try:
+                line, row = stream.line, stream.row()
+            except UserError as error:
+                reject(error)
+                stream.skip_row()
+            else:
+                yield line, row
         return
     stream.advance(stream.at + 1)
     while stream.peek() not in ("]", ""):

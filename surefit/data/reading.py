@@ -9,7 +9,7 @@ from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 
 from surefit.base import libraries
-from surefit.base.errors import Finding, UserError, bad_data, first_line
+from surefit.base.errors import Finding, Reject, UserError, bad_data, first_line, refuse
 from surefit.data.encoding import open_bytes, open_text
 from surefit.data.files import is_foreign_cache, suffix
 from surefit.data.json_rows import looks_like_json, read_json_rows
@@ -21,11 +21,17 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 def read_examples(
-    path: Path, columns: Columns, encoding: str | None, notes: list[Finding]
+    path: Path, columns: Columns, encoding: str | None, notes: list[Finding], reject: Reject = refuse
 ) -> Iterator[Example]:
     found = False
+
+    def reject_row(error: UserError) -> None:
+        nonlocal found
+        found = True
+        reject(error)
+
     try:
-        for example in _read(path, columns, encoding, notes):
+        for example in _read(path, columns, encoding, notes, reject_row):
             found = True
             yield example
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError) as error:
@@ -38,7 +44,9 @@ def _unreadable(path: Path, error: Exception) -> UserError:
     return bad_data(f"{path} cannot be read: {first_line(error)}", "copy or export the file again")
 
 
-def _read(path: Path, columns: Columns, encoding: str | None, notes: list[Finding]) -> Iterator[Example]:
+def _read(
+    path: Path, columns: Columns, encoding: str | None, notes: list[Finding], reject: Reject
+) -> Iterator[Example]:
     def is_header(cells: list[str]) -> bool:
         return columns.match(cells) is not None
 
@@ -52,20 +60,20 @@ def _read(path: Path, columns: Columns, encoding: str | None, notes: list[Findin
                 f"{path} is a Git LFS pointer, not the data", "run `git lfs pull` in its repository"
             )
         if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix(path) == ".parquet":
-            yield from _examples(path, _arrow_rows(path, raw, magic), columns)
+            yield from _examples(path, _arrow_rows(path, raw, magic), columns, reject)
             return
         if magic.startswith(b"PK\x03\x04"):
             if "xl/workbook.xml" not in zipfile.ZipFile(raw).namelist():
                 raise bad_data(f"{path} is a zip archive, not a data file", "unpack it, or export it as text")
-            yield from _examples(path, read_xlsx(path, raw, is_header, notes), columns)
+            yield from _examples(path, read_xlsx(path, raw, is_header, notes, reject), columns, reject)
             return
     with open_text(path, encoding, notes) as file:
         head = file.read(4096)
         file.seek(0)
         if suffix(path) in (".json", ".jsonl", ".ndjson") or looks_like_json(head):
-            yield from _examples(path, read_json_rows(path, file), columns)
+            yield from _examples(path, read_json_rows(path, file, reject), columns, reject)
         elif suffix(path) in (".csv", ".tsv") or columns != Columns() or _has_tab_header(head, columns):
-            yield from _examples(path, read_csv(path, file, is_header, notes), columns)
+            yield from _examples(path, read_csv(path, file, is_header, notes, reject), columns, reject)
         else:
             yield from _text_pieces(path, file)
 
@@ -76,13 +84,18 @@ def _has_tab_header(head: str, columns: Columns) -> bool:
     return len(cells) > 1 and columns.match(cells) is not None
 
 
-def _examples(path: Path, rows: Rows, columns: Columns) -> Iterator[Example]:
+def _examples(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Iterator[Example]:
     schema = None
     for line, row in rows:
         schema = schema or columns.match(row)
         if schema is None:
             raise columns.unknown(path, list(row))
-        yield to_example(path, line, row, schema, columns)
+        try:
+            example = to_example(path, line, row, schema, columns)
+        except UserError as error:
+            reject(error)
+        else:
+            yield example
 
 
 def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:
@@ -98,9 +111,17 @@ def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:
             batches = pa.ipc.open_stream(file)
         else:
             batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        yield from enumerate((_own_fields(row) for batch in batches for row in batch.to_pylist()), 1)
     except pa.ArrowException as error:
         raise _unreadable(path, error) from None
+
+
+def _own_fields(value: Any, is_row: bool = True) -> Any:
+    """Arrow gives each object the fields of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _own_fields(inner, False) for key, inner in value.items() if is_row or inner is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return [_own_fields(inner, False) for inner in value] if is_nested else value
 
 
 def _text_pieces(path: Path, file: IO[str]) -> Iterator[Example]:

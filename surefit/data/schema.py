@@ -1,36 +1,48 @@
 """From rows to examples: which columns count, and what they must hold."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from surefit.base.errors import UserError, bad_data
+from surefit.data import turns
+from surefit.data.fields import Fields, as_data, plain
+from surefit.data.turns import Turn
 
 IGNORED = -100  # the label of a token that is not learned
-_PAIRS = (("instruction", "output"), ("prompt", "completion"), ("question", "answer"))
+MASKS = ("assistant_masks", "completion_mask")
+_SCHEMAS = (
+    ("input_ids",), ("messages",), ("conversations",), ("instruction", "output"), ("prompt", "completion"),
+    ("question", "answer"), ("text",), ("instruction", "response"), ("prompt", "response"),
+    ("question", "response"), ("query", "response"), ("context", "response"), ("input", "output"),
+)  # fmt: skip
 _LARGEST_FLOAT32 = 3.4e38
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass
 class Example:
-    """One document, or one piece of a text file. It holds text, messages or ids."""
+    """One row, or one piece of a text file. It holds text, messages or ids."""
 
     path: Path
     line: int
     text: str | None = None
-    messages: list[dict[str, str]] = field(default_factory=list)
+    messages: list[Turn] = field(default_factory=list)
     ids: list[int] | None = None
     labels: list[int] | None = None
     whole_file: bool = False
     context: str = ""  # the end of the piece before this one
     last: bool = True  # whether the document ends here
     numbers: tuple[float, ...] = ()  # of the kept columns
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    is_labelled: bool = False  # ids that say which of them to learn are an example, and not running text
+    unread: dict[str, Any] = field(default_factory=dict)
+    read_anew: set[str] = field(default_factory=set)  # what release 0.1 dropped, or took otherwise
 
     @property
     def where(self) -> str:
@@ -52,21 +64,28 @@ class Columns:
     text: str | None = None
     prompt: str | None = None
     response: str | None = None
-    kept: tuple[str, ...] = field(default=(), compare=False)  # they change nothing of what is learned
+    # These two do not say that a file is a table.
+    kept: tuple[str, ...] = field(default=(), compare=False)
+    ignored: tuple[str, ...] = field(default=(), compare=False)
 
     def match(self, names: Iterable[str]) -> tuple[str, ...] | None:
         """The columns that will be read, or None. Columns are chosen by name, never by position."""
-        known: list[tuple[str, ...]] = [("input_ids",), ("messages",), ("conversations",), *_PAIRS, ("text",)]
-        if self.text or self.prompt:
-            known = [tuple(name for name in (self.text, self.prompt, self.response) if name)]
-        present = set(map(_plain, names))
-        return next((schema for schema in known if present.issuperset(map(_plain, schema))), None)
+        named = tuple(name for name in (self.text, self.prompt, self.response) if name)
+        present = set(map(plain, names)) - set(map(plain, self.ignored))
+        known = [named] if self.text or self.prompt else _SCHEMAS
+        return next((schema for schema in known if present.issuperset(map(plain, schema))), None)
 
     def unknown(self, path: Path, names: Iterable[str]) -> UserError:
-        present = set(map(_plain, names))
+        present = set(map(plain, names))
         asked = [
-            name for name in (self.text, self.prompt, self.response) if name and _plain(name) not in present
+            name for name in (self.text, self.prompt, self.response) if name and plain(name) not in present
         ]
+        if {"chosen", "rejected"} <= present and not asked:
+            prompt = next((schema[0] for schema in _SCHEMAS if schema[0] in present), "chosen")
+            return bad_data(
+                f"{path} is preference data, with a chosen and a rejected answer, as DPO needs it",
+                f"to tune on the chosen answers alone, add --prompt_column {prompt} --response_column chosen",
+            )
         problem = f"no column {asked[0]!r}" if asked else "no known set of columns"
         return bad_data(
             f"{path} has {problem}; its columns are {', '.join(repr(name[:40]) for name in names)}",
@@ -74,57 +93,97 @@ class Columns:
         )
 
 
-@lru_cache(maxsize=4096)
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff")).casefold()
-
-
 def to_example(
     path: Path, line: int, row: dict[str, Any], schema: tuple[str, ...], columns: Columns
 ) -> Example:
     example = Example(path, line)
-
-    def cell(name: str) -> Any:
-        keys = [name] if name in row else [key for key in row if _plain(key) == _plain(name)]
-        if len(keys) > 1:
-            raise bad_data(
-                f"{example.where}: both {keys[0]!r} and {keys[1]!r} could be {name!r}", "rename one"
-            )
-        return row[keys[0]] if keys else None
-
-    def text(name: str) -> str:
-        return _string(cell(name), example.where, name)
-
-    if absent := [name for name in columns.kept if _plain(name) not in map(_plain, row)]:
+    given = Fields(row, example.where, set(map(plain, columns.ignored)))
+    if absent := [name for name in columns.kept if name not in given]:
         message = (
             f"{example.where} has no column {absent[0]!r}, only {', '.join(repr(key[:40]) for key in row)}"
         )
         raise bad_data(message, "give every training row that column, or correct --keep_column")
-    example.numbers = tuple(_number(cell(name), example.where, name) for name in columns.kept)
+    example.numbers = tuple(_number(given.take(name), example.where, name) for name in columns.kept)
     if columns.text or schema == ("text",):
-        example.text = text(schema[0])
+        example.text = given.text(schema[0])
     elif schema == ("input_ids",):
-        example.ids, example.labels = _ids(
-            example.where, *map(cell, ("input_ids", "labels", "attention_mask"))
-        )
-    elif len(schema) == 1:
-        example.messages = _messages(cell(schema[0]), example.where, schema[0])
-        if schema == ("conversations",) and cell("system") and example.messages[0]["role"] != "system":
-            example.messages.insert(0, {"role": "system", "content": text("system")})
+        _read_ids(example, given)
     else:
-        prompt = text(schema[0])
-        if (
-            not columns.prompt
-            and schema[0] == "instruction"
-            and cell("input") is not None
-            and text("input").strip()
-        ):
-            prompt += "\n\n" + text("input")
-        example.messages = [
-            {"role": "user", "content": prompt},
-            {"role": "assistant", "content": text(schema[1])},
-        ]
+        _read_conversation(example, given, schema, is_named=bool(columns.prompt))
+    example.unread = given.unread()
     return example
+
+
+def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...], is_named: bool) -> None:
+    anew = example.read_anew
+    if len(schema) == 1:
+        messages = turns.read_turns(given, schema[0])
+    elif _holds_turns(given, *schema):
+        messages = _from_lists(given, *schema)
+    else:
+        messages = _from_texts(given, schema[0], schema[1], anew, is_named)
+    if history := turns.read_history(given) if len(schema) > 1 else []:
+        anew.add("history")
+    first = [messages.pop(0)] if messages and messages[0]["role"] == "system" else []
+    if first and given.peek("system") == first[0]["content"]:
+        given.take("system")
+    elif not first and (system := given.optional_text("system", "system_prompt")):
+        first = [{"role": "system", "content": system}]
+        anew.update(["system"] * (schema != ("conversations",)))
+    example.messages = messages = [*first, *history, *messages]
+
+    roles = [message["role"] for message in messages]
+    if "assistant" not in roles[1:]:
+        message = f"{example.where}: {schema[-1]!r} has no assistant turn to learn, only {roles[:8]}"
+        raise bad_data(message, "add one, or remove the row")
+    turns.pair_results(messages)
+    example.tools = turns.read_tools(given.structure("tools") or given.structure("functions"), example.where)
+    settings = as_data(given.structure("chat_template_kwargs") or {}, example.where, "chat_template_kwargs")
+    if not isinstance(settings, dict):
+        raise bad_data(f"{example.where}: 'chat_template_kwargs' is not an object", "mend or remove the row")
+    example.template_kwargs = settings
+    anew.update(key for turn in messages for key in turn.keys() - {"role", "content", "tool_call_id"})
+    anew.update(
+        name for name, value in (("tools", example.tools), ("chat_template_kwargs", settings)) if value
+    )
+
+
+def _holds_turns(given: Fields, prompt: str, response: str) -> bool:
+    """In a table they are JSON strings. One such string alone may be a text that the model is to write."""
+    values = [given.peek(prompt), given.peek(response)]
+    if all(isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value) for value in values):
+        with suppress(ValueError, RecursionError):
+            return all(turns.is_turns(json.loads(value)) for value in values)
+    return any(value and turns.is_turns(value) for value in values)
+
+
+def _from_lists(given: Fields, prompt: str, response: str) -> list[Turn]:
+    both_json = all(isinstance(given.peek(name), str) for name in (prompt, response))
+
+    def read(name: str, role: str) -> list[Turn]:
+        if both_json or isinstance(given.peek(name), list):
+            return turns.read_turns(given, name)
+        return [{"role": role, "content": given.text(name)}]
+
+    answer = read(response, "assistant")
+    if prompt == response:
+        return answer
+    asked = read(prompt, "user")
+    if all(turn in answer for turn in asked):  # preference data often repeats the prompt in each answer
+        return answer
+    # As in TRL, only the completion is learned.
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in asked] + answer
+
+
+def _from_texts(given: Fields, prompt: str, response: str, anew: set[str], is_named: bool) -> list[Turn]:
+    asked, answer = given.text(prompt), given.text(response)
+    if more := given.optional_text("input"):
+        asked += f"\n\n{more}"
+        anew.update(["input"] * (is_named or prompt != "instruction"))
+    if context := given.optional_text("context"):  # an instruction comes first, and a question last
+        asked = f"{asked}\n\n{context}" if plain(prompt) == "instruction" else f"{context}\n\n{asked}"
+        anew.add("context")
+    return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
 
 
 def _number(value: Any, where: str, name: str) -> float:
@@ -145,54 +204,14 @@ def _number(value: Any, where: str, name: str) -> float:
     raise bad_data(f"{where}: {name!r} is {shown}, not a finite number", "give it one, or remove the row")
 
 
-def _string(value: Any, where: str, name: str) -> str:
-    if type(value) is int:
-        return str(value)
-    if not isinstance(value, str):
-        kinds = {type(None): "missing or null", dict: "an object", list: "a list"}
-        raise bad_data(
-            f"{where}: {name!r} is {kinds.get(type(value), repr(value)[:40])}, not text",
-            "give it a text, or remove the row",
-        )
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        message = f"{where}: {name!r} holds half a character ({value[error.start]!a})"
-        raise UserError(message, "mend or remove the row", "encoding") from None
-    return value
-
-
-def _messages(turns: Any, where: str, name: str) -> list[dict[str, str]]:
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise bad_data(
-            f"{where}: {name!r} is not a list of turns", 'write [{"role": ..., "content": ...}, ...]'
-        )
-    messages = []
-    for index, turn in enumerate(turns):
-        if turn.get("tool_calls"):
-            raise bad_data(
-                f"{where}: {name}[{index}] has tool_calls", "write the calls into the turn's content"
-            )
-        role, content = ("from", "value") if turn.get("from") else ("role", "content")
-        speaker = _string(turn.get(role), where, f"{name}[{index}].{role}").strip().lower()
-        said = _string(turn.get(content), where, f"{name}[{index}].{content}")
-        messages.append({"role": _ROLES.get(speaker, speaker), "content": said})
-    roles = [message["role"] for message in messages]
-    if "assistant" not in roles[1:]:
-        raise bad_data(
-            f"{where}: {name!r} has no assistant turn to learn, only {roles}", "add one, or remove the row"
-        )
-    return messages
-
-
-def _ids(where: str, ids: Any, labels: Any, mask: Any) -> tuple[list[int], list[int]]:
-    labels = ids if labels is None else labels
-    for name, values in (
-        ("input_ids", ids),
-        ("labels", labels),
-        ("attention_mask", ids if mask is None else mask),
-    ):
-        if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+def _read_ids(example: Example, given: Fields) -> None:
+    where, names = example.where, ("labels", "attention_mask", *MASKS)
+    lists = {"input_ids": given.take("input_ids")}
+    lists |= {name: values for name in names if (values := given.take(name)) is not None}
+    ids = lists["input_ids"]
+    for name, values in lists.items():
+        kinds = {int, bool} if "mask" in name else {int}
+        if not isinstance(values, list) or not set(map(type, values)) <= kinds:
             raise bad_data(f"{where}: {name!r} is not a list of integers", "mend or remove the row")
         if len(values) != len(ids):
             raise bad_data(
@@ -201,6 +220,11 @@ def _ids(where: str, ids: Any, labels: Any, mask: Any) -> tuple[list[int], list[
         if wrong := [v for v in values if not 0 <= v < 2**31 and (name, v) != ("labels", IGNORED)]:
             message = f"{where}: {name!r} holds {wrong[0]}, which is no token id"
             raise UserError(message, "tokenize the data again", "vocab-mismatch")
-    if mask is not None:  # another tool's padding is no part of the document
+    labels = lists.get("labels", ids)
+    for mask in (lists[name] for name in MASKS if name in lists):
+        labels = [label if is_learned else IGNORED for label, is_learned in zip(labels, mask, strict=True)]
+    if mask := lists.get("attention_mask"):  # another tool's padding is no part of the document
         ids, labels = ([v for v, real in zip(values, mask, strict=True) if real] for values in (ids, labels))
-    return ids, labels
+    example.ids, example.labels = ids, labels
+    example.read_anew.update(lists.keys() - {"input_ids", "attention_mask"})
+    example.is_labelled = bool(example.read_anew)

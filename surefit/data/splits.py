@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from surefit.base.errors import UsageError
 from surefit.base.ranks import Ranks
-from surefit.data.batches import Spans, Split, all_documents, first_documents, hold_out
+from surefit.data.batches import Spans, Split, all_documents, first_rows, hold_out
 from surefit.data.cache import Cache, open_cache
 from surefit.data.files import find_data
 from surefit.data.templates import Template
@@ -45,7 +45,7 @@ def _open(
     train_files: list[Path], validation_files: list[Path], opts: Options, template: Template, block_size: int
 ) -> Splits:
     def split(cache: Cache, spans: Spans, limit: int | None) -> Split:
-        return Split(cache, first_documents(spans, limit), block_size, opts.packing)
+        return Split(cache, first_rows(cache, spans, limit), block_size, opts.packing)
 
     share = opts.validation_split_percentage
     cache = open_cache(train_files, template, opts, None if share else opts.max_train_samples)

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from surefit.data import symptoms
 from surefit.data.schema import Example
+from surefit.data.spans import Layout
 from surefit.data.templates import Template
 
 SAMPLES, SAMPLE_LENGTH = 300, 600
+MOST_KINDS = 1000  # of answers, and of fields, that are counted
 # Bytes 80 to BF, as Latin-1 or Windows-1252 and as Windows-1251 show them.
 _WESTERN = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
 _CYRILLIC = "[" + bytes(range(0x80, 0xC0)).decode("cp1251", "ignore") + "]"
@@ -38,15 +41,47 @@ class Survey:
         self.characters: Counter[str] = Counter()  # of texts in which the unknown token came up
         self.counts = np.zeros(len(template.tokenizer), np.int64)
         self.largest = {"id": -1, "file": 0, "line": 0}
+        self.rows = 0
+        self.answers: Counter[str] = Counter()
 
     def note(self, flaw: str, file: int, line: int, example: str = "", count: int = 1) -> None:
+        if flaw not in self.flaws and len(self.flaws) > MOST_KINDS and ":" in flaw:
+            return
         entry = self.flaws.setdefault(flaw, {"count": 0, "file": file, "line": line, "example": example})
         entry["count"] += count
 
-    def read(self, file: int, example: Example, ids: np.ndarray, labels: np.ndarray) -> None:
+    def read_row(self, file: int, example: Example, layout: Layout) -> None:
+        """What its fields and its template show. A flaw's name may have a colon, and then what it is of."""
+        self.rows += 1
+        found = [*symptoms.of_texts(example, is_wrapped=self.template.name != "raw")]
+        for name, value in example.unread.items():
+            meaning = symptoms.meaning_of(name, value, example)
+            found.append((f"{'meaningful' if meaning else 'unread'}:{name[:60]}", meaning or ""))
+        found += [(f"unshown:{what}", "") for what in sorted(layout.unshown)]
+        found += [(f"anew:{what}", "") for what in sorted(example.read_anew)]
+        if layout.mismatch:
+            found.append(
+                ("prompt-mismatch", "ends in {!r}, and in training {!r} stood there".format(*layout.mismatch))
+            )
+        if example.messages:
+            prompt, answer = symptoms.last_exchange(example)
+            found += symptoms.of_answer(prompt, answer)
+            if answer[:200] in self.answers or len(self.answers) < MOST_KINDS:
+                self.answers[answer[:200]] += 1
+        for flaw, seen in found:
+            self.note(flaw, file, example.line, seen)
+
+    def count_tokens(self, file: int, example: Example, ids: np.ndarray, labels: np.ndarray) -> None:
         if (largest := int(max(ids.max(initial=-1), labels.max(initial=-1)))) > self.largest["id"]:
             self.largest = {"id": largest, "file": file, "line": example.line}
         np.add.at(self.counts, ids[ids < len(self.counts)], 1)
+        if example.ids is not None:
+            padding = (self.template.eos_id, self.template.tokenizer.pad_token_id)
+            for flaw, seen in symptoms.of_ids(ids, labels, padding, self.template.stop_ids):
+                self.note(flaw, file, example.line, seen)
+
+    def read(self, file: int, example: Example, ids: np.ndarray, labels: np.ndarray) -> None:
+        self.count_tokens(file, example, ids, labels)
         has_unknown = self.unknown_id not in (None, self.template.eos_id) and (ids == self.unknown_id).any()
         for text in example.texts:
             self._find_flaws(file, example, text)
@@ -55,7 +90,8 @@ class Survey:
             # The texts with the highest hashes are a fair sample of all, and the same one every time.
             sample = (xxhash.xxh3_64_intdigest(text.encode()), file, example.line, text[:SAMPLE_LENGTH])
             (heapq.heappush if len(self.samples) < SAMPLES else heapq.heappushpop)(self.samples, sample)
-        if any(turn["role"] == "assistant" and not turn["content"].strip() for turn in example.messages):
+        answers = (turn for turn in example.messages if turn["role"] == "assistant" and turn.get("weight", 1))
+        if any(not (turn["content"].strip() or "tool_calls" in turn) for turn in answers):
             self.note("empty-answer", file, example.line)
         marker = _END_MARKER.search(example.texts[-1][-64:]) if example.texts and example.last else None
         if marker and marker[1] not in self.own_markers:
@@ -73,4 +109,6 @@ class Survey:
             "samples": [sample[1:] for sample in sorted(self.samples) if sample[3].strip()],
             "characters": "".join(character for character, _ in self.characters.most_common()),
             "largest": self.largest,
+            "rows": self.rows,
+            "commonest_answer": self.answers.most_common(1),
         }

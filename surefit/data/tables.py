@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from surefit.base import libraries
-from surefit.base.errors import Finding, bad_data
+from surefit.base.errors import Finding, Reject, bad_data, refuse
 from surefit.data.json_rows import MAX_ROW, too_long
 
 Cells = tuple[int, list[str]]  # a row's line and its cells
@@ -18,7 +18,7 @@ HEADER_WITHIN = 20  # rows; what stands above the header is a title
 
 
 def read_csv(
-    path: Path, file: IO[str], is_header: IsHeader, notes: list[Finding]
+    path: Path, file: IO[str], is_header: IsHeader, notes: list[Finding], reject: Reject = refuse
 ) -> Iterator[tuple[int, dict]]:
     csv.field_size_limit(MAX_ROW)
     head = file.read(1 << 16).split("\n")[:HEADER_WITHIN]
@@ -30,7 +30,7 @@ def read_csv(
     quoted = delimiter != "\t" or _quotes_are_sound(file, delimiter)
     file.seek(0)
     rows = _split(path, file, delimiter, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
-    return _named(path, islice(rows, bool(declared), None), is_header, notes)
+    return _named(path, islice(rows, bool(declared), None), is_header, notes, reject)
 
 
 def _delimiter(head: list[str], is_header: IsHeader, usual: str) -> str:
@@ -70,7 +70,7 @@ def _split(path: Path, file: IO[str], delimiter: str, quoting: Any) -> Iterator[
 
 
 def read_xlsx(
-    path: Path, file: IO[bytes], is_header: IsHeader, notes: list[Finding]
+    path: Path, file: IO[bytes], is_header: IsHeader, notes: list[Finding], reject: Reject = refuse
 ) -> Iterator[tuple[int, dict]]:
     libraries.require(f"reading {path}", "openpyxl")
     import openpyxl
@@ -87,7 +87,7 @@ def read_xlsx(
             Finding("bad-data", "note", f"{path}: sheets without the columns are left out: {unread}")
         )
     for sheet in tables:
-        yield from _named(path, rows(sheet), is_header, notes, blank="")
+        yield from _named(path, rows(sheet), is_header, notes, reject, blank="")
 
 
 class _Formatted(str):
@@ -116,7 +116,12 @@ def _shown(cell: Any) -> str:
 
 
 def _named(
-    path: Path, rows: Iterable[Cells], is_header: IsHeader, notes: list[Finding], blank: str | None = None
+    path: Path,
+    rows: Iterable[Cells],
+    is_header: IsHeader,
+    notes: list[Finding],
+    reject: Reject,
+    blank: str | None = None,
 ) -> Iterator[tuple[int, dict]]:
     """Find the header and name the cells below it. `blank` stands for the cells that a short row lacks."""
     filled = ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
@@ -144,11 +149,9 @@ def _named(
     repeats = 0
     for line, cells in chain(head[at + 1 :], filled):
         if any(cell.strip() for cell in cells[len(header) :]):
-            raise bad_data(
-                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}",
-                "put quotes around cells that contain the separator",
-            )
-        if [cell.lstrip("\ufeff") for cell in cells] == header and len(header) > 1:
+            message = f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}"
+            reject(bad_data(message, "put quotes around cells that contain the separator"))
+        elif [cell.lstrip("\ufeff") for cell in cells] == header and len(header) > 1:
             repeats += 1
         else:
             yield line, dict(zip(header, chain(cells, [blank] * len(header)), strict=False))

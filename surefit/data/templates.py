@@ -1,76 +1,61 @@
 """From examples to token ids. Training and generation both come through here, so they cannot differ."""
 
 import copy
-import json
-import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from surefit.base.errors import UserError, bad_data, first_line
 from surefit.base.storage import hash_value
+from surefit.data import spans, template_sources
+from surefit.data.dialect import Dialect
 from surefit.data.schema import IGNORED, Example
+from surefit.data.spans import Layout, Parts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and the labels aligned with them
-
-# Before a user's turn, after it, the cue for the answer, before the answer, between turns.
-# A space belongs to the word after it, so koalpaca's cue stops at the colon.
-_LAYOUTS = {
-    "alpaca": ("### Instruction:\n", "\n\n", "### Response:\n", "", "\n\n"),
-    "koalpaca": ("### 질문: ", "\n\n", "### 답변:", " ", "\n\n"),
-    "raw": ("", "", "", "", ""),
-}
+_REFUSALS = (jinja2.TemplateError, ValueError, TypeError, AttributeError, LookupError)  # of a template's code
 
 
-def _jinja(name: str, starts: bool) -> str:
-    """One of our templates as a chat template, so that it is saved with the tokenizer."""
-    ask, asked, cue, lead, gap = (json.dumps(part, ensure_ascii=False) for part in _LAYOUTS[name])
-    start = (
-        "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}" if starts else ""
-    )
-    return (
-        start + "{% for m in messages %}"
-        f"{{% if m.role == 'system' %}}{{{{ m.content + {gap} }}}}"
-        f"{{% elif m.role == 'user' %}}{{{{ {ask} + m.content + {asked} }}}}"
-        f"{{% elif m.role == 'assistant' %}}{{{{ {cue} + {lead} + m.content + eos_token }}}}"
-        f"{{% if not loop.last %}}{{{{ {gap} }}}}{{% endif %}}"
-        "{% else %}{{ raise_exception('the role ' + m.role + ' is unknown to it') }}{% endif %}"
-        f"{{% endfor %}}{{% if add_generation_prompt %}}{{{{ {cue} }}}}{{% endif %}}"
-    )
+class Conversation(list):
+    """Messages, with the template's own variables for them, such as `tools`."""
+
+    def __init__(self, messages: Messages, settings: dict[str, Any]) -> None:
+        super().__init__(messages)
+        self.settings = settings
 
 
-# A system prompt becomes part of the template, so that whatever serves the model gives it the same one.
-_BEFORE_SYSTEM = "{% if messages[0]['role'] != 'system' %}{% set messages = [{'role': 'system', 'content': "
-_AFTER_SYSTEM = "}] + messages %}{% endif %}{{ '' }}"
+class Tokenized(NamedTuple):
+    documents: list[Tokens]  # several, where the template rewrites earlier turns
+    layout: Layout
 
 
-def _with_system(source: str, prompt: str) -> str:
-    return (
-        _BEFORE_SYSTEM + json.dumps(prompt, ensure_ascii=False) + _AFTER_SYSTEM + source if prompt else source
-    )
-
-
-def _split_system(source: str) -> tuple[str, str]:
-    """A saved template without its system prompt, and that prompt."""
-    pattern = rf'{re.escape(_BEFORE_SYSTEM)}("(?:[^"\\]|\\.)*"){re.escape(_AFTER_SYSTEM)}'
-    found = re.match(pattern, source)
-    return (source[found.end() :], json.loads(found[1], strict=False)) if found else (source, "")
+def settings_of(example: Example) -> dict[str, Any]:
+    return example.template_kwargs | ({"tools": example.tools} if example.tools else {})
 
 
 class Template:
-    """A tokenizer and a way to lay out turns. Without `system_prompt`, a saved one holds."""
+    """A tokenizer and a way to lay out turns.
+
+    `source` is a chat template in place of the tokenizer's, and `defaults` are for its own variables.
+    Without `system_prompt`, a saved one holds.
+    """
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", name: str | None, system_prompt: str | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        name: str | None,
+        system_prompt: str | None = None,
+        source: str | None = None,
+        defaults: dict[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.name = name or ("chat" if tokenizer.chat_template else "alpaca")
+        self.name = name or ("chat" if source or tokenizer.chat_template else "alpaca")
         self.eos, self.eos_id = tokenizer.eos_token or "", tokenizer.eos_token_id
         self.backend = getattr(tokenizer, "backend_tokenizer", None)
         if self.backend:  # a tokenizer.json may carry settings that would cut documents short
@@ -79,30 +64,41 @@ class Template:
         bos = tokenizer.bos_token_id
         starts = bos is not None and tokenizer.encode("a")[:1] == [bos] != self.encode(["a"])[0][:1]
         self.start = [bos] if starts else []
-        if self.name == "chat" and not tokenizer.chat_template:
+        if self.name == "chat" and not (source or tokenizer.chat_template):
             raise UserError(
                 "--template chat: this tokenizer has no chat template",
-                "use --template alpaca, koalpaca or raw",
+                "use --chat_template_path, or --template alpaca, koalpaca or raw",
                 "special-tokens",
             )
-        has_own = self.name == "chat" or isinstance(tokenizer.chat_template, str)
-        own, saved_prompt = _split_system(tokenizer.get_chat_template() if has_own else "")
-        self.system_prompt = saved_prompt if system_prompt is None else system_prompt
-        self.source = _with_system(
-            own if self.name == "chat" else _jinja(self.name, starts), self.system_prompt
+        has_own = tokenizer.chat_template and (
+            self.name == "chat" or isinstance(tokenizer.chat_template, str)
         )
+        saved = source or (tokenizer.get_chat_template() if has_own else "")
+        own, saved_prompt = template_sources.split_system(saved)
+        own = own if self.name == "chat" else template_sources.built_in(self.name, starts)
+        self.system_prompt = saved_prompt if system_prompt is None else system_prompt
+        if unused := [name for name in defaults or () if name not in own]:
+            flag = "--tools" if unused[0] == "tools" else "--chat_template_kwargs"
+            raise UserError(
+                f"{flag}: the {self.name} template has no {unused[0]!r}",
+                "drop it, or use --chat_template_path",
+            )
+        own = template_sources.with_defaults(own, defaults or {})
+        self.source = template_sources.with_system(own, self.system_prompt)
+
+        added = tokenizer.added_tokens_decoder.values()
+        special = [token.content for token in added if token.special]
+        self.dialect = Dialect(self.render, self.eos, special, [token.content for token in added])
+        self._stops = self.dialect.stops if self.eos.strip() else []
+        self.stop_ids: list[int] = list(dict.fromkeys(tokenizer.convert_tokens_to_ids(self._stops)))
         if self.system_prompt:
             self._require_system_turn()
-        added = tokenizer.added_tokens_decoder.values()
-        markers = {token.content for token in added if token.special} | {self.eos}
-        self._marker = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
-        self.stop_ids = self._stop_ids()
 
     def _require_system_turn(self) -> None:
         try:
-            shown = self.render([{"role": "user", "content": "Q"}], cue=True)
+            shown = self.render(self.dialect.adapt([{"role": "user", "content": "Q"}]), cue=True)
             problem = None if self.system_prompt.strip() in shown else "it leaves the turn out"
-        except jinja2.TemplateError as error:
+        except _REFUSALS as error:
             problem = first_line(error)
         if problem:
             fix = "put that text at the start of each prompt, or use --template alpaca"
@@ -128,45 +124,79 @@ class Template:
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self.tokenizer.decode([int(i) for i in ids], clean_up_tokenization_spaces=False)
 
-    def render(self, messages: Messages, cue: bool = False) -> str:
+    def render(self, messages: Messages, cue: bool = False, **settings: Any) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, chat_template=self.source, add_generation_prompt=cue, tokenize=False
+            messages, chat_template=self.source, add_generation_prompt=cue, tokenize=False, **settings
         )
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
         """The ids that stood before an answer in training."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            text = self.render(messages, cue=True)
-        except jinja2.TemplateError as error:
+            text = self.render(self._adapted(messages), cue=True, **getattr(prompt, "settings", {}))
+        except _REFUSALS as error:
             raise UserError(f"the template refuses the prompt: {error}", "try another --template") from None
         return self.encode([text])[0] or [self.eos_id]
 
+    def _adapted(self, messages: Messages) -> Messages:
+        return self.dialect.adapt(self._without_stops(messages))
+
     def tokenize(self, examples: list[Example], train_on_prompt: bool) -> list[Tokens]:
+        """One document for each example. Of a conversation that needs several, it is the last."""
+        results = self.tokenize_rows(examples, train_on_prompt)
+        if refusal := next((result for result in results if isinstance(result, UserError)), None):
+            raise refusal
+        nothing = np.zeros(0, np.int32), np.zeros(0, np.int32)
+        return [[nothing, *result.documents][-1] for result in results if isinstance(result, Tokenized)]
+
+    def tokenize_rows(self, examples: list[Example], train_on_prompt: bool) -> list[Tokenized | UserError]:
         """Each example is cut into parts, learned or not, whose borders stay borders between tokens."""
-        plans = [self._parts(example) for example in examples]
-        # Every part is tokenized together with the text before it, as it will be when served.
-        texts = ["".join(part for part, _ in plan[: end + 1]) for plan in plans for end in range(len(plan))]
-        encoded = iter(self.encode(texts))
-        results = []
-        for example, plan in zip(examples, plans, strict=True):
+        layouts = [self._lay_out(example) for example in examples]
+        documents = (parts for layout in layouts if isinstance(layout, Layout) for parts in layout.documents)
+        texts = list(
+            dict.fromkeys(text for parts in documents for pair in _in_context(parts) for text in pair)
+        )
+        encoded = dict(zip(texts, self.encode(texts), strict=True))
+        return [
+            layout
+            if isinstance(layout, UserError)
+            else Tokenized(self._tokens(example, layout, encoded, train_on_prompt), layout)
+            for example, layout in zip(examples, layouts, strict=True)
+        ]
+
+    def _tokens(
+        self, example: Example, layout: Layout, encoded: dict[str, list[int]], train_on_prompt: bool
+    ) -> list[Tokens]:
+        if example.ids is not None:
+            return [(np.array(example.ids, np.int32), np.array(example.labels or example.ids, np.int32))]
+        if example.text is not None:  # a piece's context is not part of it
+            _, (own, _) = self._own_ids(layout.documents[0], encoded)
+            tokens = np.array(self._as_document(own, example), np.int32)
+            return [(tokens, tokens)]
+        results, waiting = [], layout.documents[::-1]
+        while waiting:
+            parts = waiting.pop()
+            learns_all = train_on_prompt and not waiting  # the last document holds every prompt
+            last_answer = max(index for index, (_, is_learned) in enumerate(parts) if is_learned)
             ids: list[int] = []
             labels: list[int] = []
-            before: list[int] = []
-            for part, learned in plan:
-                through = next(encoded)
-                own = through[len(before) :] if through[: len(before)] == before else self._unmerged(part)
-                before = through
-                if learned or example.text is None:  # a piece's context is not part of it
-                    ids += own
-                    labels += own if learned or train_on_prompt else [IGNORED] * len(own)
-            if example.ids is not None:
-                ids, labels = example.ids, example.labels or example.ids
-            elif example.text is not None:
-                ids = self._as_document(ids, example)
-            tokens = np.array(ids, np.int32)
-            results.append((tokens, tokens if example.text is not None else np.array(labels, np.int32)))
+            for index, (own, would_merge) in enumerate(self._own_ids(parts, encoded)):
+                ids += own
+                labels += own if parts[index][1] or learns_all else [IGNORED] * len(own)
+                if would_merge and parts[index][1] and index < last_answer and not train_on_prompt:
+                    # The next prompt is served with those tokens merged, and so starts a document of its own.
+                    prompt = "".join(text for text, _ in parts[: index + 2])
+                    waiting.append([(prompt, False), *parts[index + 2 :]])
+                    break
+            results.append((np.array(ids, np.int32), np.array(labels, np.int32)))
         return results
+
+    def _own_ids(self, parts: Parts, encoded: dict[str, list[int]]) -> Iterator[tuple[list[int], bool]]:
+        """Each part's ids, and whether its start would have merged with the text before it."""
+        for (part, _), pair in zip(parts, _in_context(parts), strict=True):
+            before, through = (encoded[text] if text in encoded else self.encode([text])[0] for text in pair)
+            would_merge = through[: len(before)] != before
+            yield self._unmerged(part) if would_merge else through[len(before) :], would_merge
 
     def _unmerged(self, part: str) -> list[int]:
         """Tokenize a part whose start would merge with the text before it."""
@@ -188,61 +218,34 @@ class Template:
             text = text.rstrip().removesuffix(stop)
         return text
 
-    def _parts(self, example: Example) -> list[tuple[str, bool]]:
+    def _without_stops(self, messages: Messages) -> Messages:
+        return [
+            turn | {"content": self._without_stop(turn["content"])} if turn["role"] == "assistant" else turn
+            for turn in messages
+        ]
+
+    def _lay_out(self, example: Example) -> Layout | UserError:
         if example.text is not None:
             text = self._without_stop(example.text) if example.last else example.text
-            return [(example.context, False), (text, True)]
+            return Layout([[(example.context, False), (text, True)]])
         if example.ids is not None:
-            return []
-        messages = [
-            {**turn, "content": self._without_stop(turn["content"])} if turn["role"] == "assistant" else turn
-            for turn in example.messages
-        ]
+            return Layout([])
         try:
-            return self._turns(messages)
-        except (jinja2.TemplateError, ValueError) as error:
-            raise bad_data(
-                f"{example.where}: the {self.name} template refuses these turns: {first_line(error)}",
-                "mend the roles, or choose another --template",
-            ) from None
+            layout = spans.lay_out(self.dialect, self._without_stops(example.messages), settings_of(example))
+            essential = sorted(layout.unshown & {"turns of the role user", "turns of the role assistant"})
+            cause = f"it leaves out {essential[0]}" if essential else None
+        except _REFUSALS as error:
+            cause = first_line(error)
+        if cause:
+            message = f"{example.where}: the {self.name} template refuses these turns: {cause}"
+            return bad_data(
+                message, "mend the row, or name a template that takes it with --chat_template_path"
+            )
+        return layout
 
-    def _turns(self, messages: Messages) -> list[tuple[str, bool]]:
-        text, at = self.render(messages), 0
-        parts = []
-        for index, turn in enumerate(messages):
-            said = turn["content"].strip()
-            if turn["role"] != "assistant" or index == 0:
-                if said not in text:
-                    raise ValueError(f"it leaves out the turn of the role {turn['role']!r}")
-                continue
-            prompt = self.render(messages[:index], cue=True)
-            # Some templates rewrite earlier turns, or cue with more than they keep. Then the answer is
-            # sought.
-            start = len(prompt) if text.startswith(prompt) else self._answer_start(messages, index)
-            found = text.find(said, start)
-            if found < 0 or start < at:
-                raise ValueError(f"it rewrites the answer in turn {index + 1}")
-            end = found + len(said)
-            stop = self._marker.search(text, end)
-            if stop and not text[end : stop.start()].strip():
-                end = stop.end()
-            elif index == len(messages) - 1:  # the template has no stop token, and the model needs one
-                text = text if text.endswith(self.eos) else text + self.eos
-                end = len(text)
-            parts += [(text[at:start], False), (text[start:end], True)]
-            at = end
-        return [*parts, (text[at:], False)] if text[at:] else parts
 
-    def _answer_start(self, messages: Messages, index: int) -> int:
-        marked = [*messages[:index], {"role": "assistant", "content": "\ue000"}, *messages[index + 1 :]]
-        return self.render(marked).find("\ue000")
-
-    def _stop_ids(self) -> list[int]:
-        """The end-of-text token, and the template's own end of a turn."""
-        self._stops = [self.eos] if self.eos.strip() else []
-        try:
-            turns = self._turns([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}])
-            self._stops += self._marker.findall(turns[1][0])[-1:] if self._stops else []
-        except (jinja2.TemplateError, ValueError, TypeError):
-            pass  # a template that refuses a plain exchange says why when it meets the data
-        return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids(self._stops)))
+def _in_context(parts: Parts) -> Iterator[tuple[str, str]]:
+    """The text just before each part, alone and with the part. No token reaches back further than that."""
+    for index, (part, _) in enumerate(parts):
+        before = "".join(text for text, _ in parts[max(0, index - 2) : index])
+        yield before, before + part

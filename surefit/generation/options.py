@@ -7,7 +7,7 @@ from surefit.base import console, libraries
 from surefit.base.commands import how_to_run
 from surefit.base.errors import Finding, UsageError
 from surefit.base.flags import flag, read_flags
-from surefit.options import DTYPES, TEMPLATES, refuse_revision_of_folder
+from surefit.options import DTYPES, TEMPLATES, check_template_flags, refuse_revision_of_folder
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 
@@ -66,6 +66,9 @@ class GenerateOptions:
     base_model: str | None = flag(None, "Model", "the base of an adapter, if not the one that it names")
     load_in_4bit: bool = flag(False, "Model", "hold the linear layers in NF4, as QLoRA does")
     system_prompt: str | None = flag(None, "Input", "default: the one that it was trained with; '' for none")
+    chat_template_path: str | None = flag(None, "Model", "a Jinja file, or a tokenizer whose template to use")
+    chat_template_kwargs: str | None = flag(None, "Model", "the template's own variables, as a JSON object")
+    tools: str | None = flag(None, "Input", "a JSON file of the tools that the model may call", is_path=True)
 
     def decoding(self) -> dict[str, Any]:
         """Arguments for transformers' `generate`, which would otherwise cut sampling to 50 tokens unasked."""
@@ -85,6 +88,7 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
             "a model is needed", f"{how_to_run('generate.py')} --model_name_or_path runs/first --prompt Hello"
         )
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
+    check_template_flags(opts)
     if len(inputs := [name for name in ("prompt", "prompt_file", "validation_file") if name in given]) > 1:
         raise UsageError(f"--{inputs[0]} and --{inputs[1]} exclude each other", "drop one of them")
     has_file = bool(opts.prompt_file or opts.validation_file)

@@ -1,9 +1,10 @@
 """What generate.py reads and writes: prompts, references, and the file of outputs."""
 
+import json
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from surefit.base import console
 from surefit.base.errors import Finding, UserError, bad_data
@@ -11,9 +12,11 @@ from surefit.data.encoding import open_text
 from surefit.data.files import find_files, suffix
 from surefit.data.reading import read_examples
 from surefit.data.schema import Columns, Example
-from surefit.data.templates import Messages
+from surefit.data.templates import Conversation, Messages, settings_of
+from surefit.data.turns import read_tools
 from surefit.generation import scoring
 from surefit.generation.options import GenerateOptions
+from surefit.options import template_defaults
 
 
 class Request(NamedTuple):
@@ -42,7 +45,28 @@ def _with_reference(example: Example) -> Request:
     """The last answer of a dialogue is its reference."""
     turns = example.messages
     last = max(index for index, turn in enumerate(turns) if turn["role"] == "assistant")
-    return Request(turns[0]["content"] if last == 1 else turns[:last], turns[last]["content"])
+    settings = settings_of(example)
+    is_one_question = last == 1 and turns[0].keys() == {"role", "content"} and not settings
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in turns[last].get("tool_calls", ()))
+    reference = "\n".join(filter(None, [turns[last]["content"], *calls]))
+    return Request(
+        turns[0]["content"] if is_one_question else Conversation(turns[:last], settings), reference
+    )
+
+
+def template_settings(opts: GenerateOptions) -> dict[str, Any]:
+    """For all prompts. A row's own come first."""
+    settings = template_defaults(opts.chat_template_kwargs)
+    if not opts.tools:
+        return settings
+    try:
+        listed = json.loads(Path(opts.tools).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise bad_data(
+            f"cannot read --tools {opts.tools}: {error}", "give a JSON list of tools' schemas"
+        ) from None
+    listed = listed.get("tools", listed) if isinstance(listed, dict) else listed
+    return settings | {"tools": read_tools(listed, opts.tools)}
 
 
 def _prompts_in(path: Path, opts: GenerateOptions, notes: list[Finding]) -> Iterator[str]:

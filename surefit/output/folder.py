@@ -158,16 +158,36 @@ def _other_script(job: Job, then: dict[str, Any]) -> str:
     return f"{then['name']} as it was before an edit" if is_same_file else f"another script, {then['name']}"
 
 
+def _start(job: Job) -> tuple[Path, dict[str, Any]] | None:
+    """What this run goes on from, and its run.json or manifest."""
+    record, asked = read_record(job.output_dir), _asked_checkpoint(job)
+    kept = checkpoints(job.output_dir) if _is_rerun(job, record) and not job.opts.overwrite_output_dir else {}
+    if is_finished(job):
+        return job.output_dir, record
+    start = kept[max(kept)] if kept else asked
+    return (start, storage.read_json(start / MANIFEST)) if start else None
+
+
+def change_of_reading(job: Job) -> Finding | None:
+    """If this run goes on from one that got other tokens from the same rows."""
+    if not (start := _start(job)) or not start[1] or start[1].get("cache_format", 1) > 1:
+        return None
+    manifest = job.train.cache.manifest
+    anew = [name.removeprefix("anew:") for name in manifest["survey"]["flaws"] if name.startswith("anew:")]
+    if manifest.get("as_in_format_1", not anew):
+        return None
+    what = ", ".join(anew) or "where the template's answers start and end"
+    message = (
+        f"{start[0]} is of an earlier release, which read this data otherwise; read differently now: {what}"
+    )
+    return Finding("output-dir", "warning", message, f"for a model trained wholly on that, {_ELSEWHERE}")
+
+
 def change_of_script(job: Job) -> Finding | None:
     """If this run goes on from what another script trained, or cannot tell."""
-    opts, record, asked = job.opts, read_record(job.output_dir), _asked_checkpoint(job)
-    kept = checkpoints(job.output_dir) if _is_rerun(job, record) and not opts.overwrite_output_dir else {}
-    if is_finished(job):
-        where, written = job.output_dir, record
-    elif start := (kept[max(kept)] if kept else asked):
-        where, written = start, storage.read_json(start / MANIFEST)
-    else:
+    if not (start := _start(job)):
         return None
+    opts, (where, written) = job.opts, start
     fix = f"for a model of this script alone, {_ELSEWHERE} and start anew"
     if source.differs(written.get("source"), opts.source):
         message = f"going on from {where}, which was trained by {_other_script(job, written['source'])}"

@@ -94,6 +94,7 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
         fixed[f"--{name}"] = getattr(opts, name)
     fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": _adapter(opts)}
     fixed["starting adapter"] = _fingerprint(opts.adapter)
+    fixed["--ignore_field"] = sorted(opts.ignore_field)
     settings = {"model": model, "DeepSpeed scheduler": job.zero.scheduler if job.zero else None}
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's

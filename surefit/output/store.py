@@ -9,13 +9,21 @@ from typing import Any
 from surefit.base import storage
 from surefit.base.errors import UserError
 from surefit.base.libraries import versions
+from surefit.data import cache
 from surefit.job import Job
 from surefit.output import description, folder
 from surefit.output.export import on_disk
 from surefit.output.identity import identity, vocabulary_hash
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_IN_CHECKPOINTS = ("format", "identity", "vocabulary", "wandb_id", "source")  # of run.json's entries
+_IN_CHECKPOINTS = (
+    "format",
+    "identity",
+    "vocabulary",
+    "wandb_id",
+    "source",
+    "cache_format",
+)  # of run.json's entries
 
 
 class Store:
@@ -42,6 +50,7 @@ class Store:
             self.record |= inherited
             self._update_record(
                 format=folder.FORMAT,
+                cache_format=cache.FORMAT,
                 finished=None,
                 wandb_id=wandb_id or uuid.uuid4().hex[:12],
                 identity=identity(self.job),

@@ -1,0 +1,160 @@
+"""Checks that rows train as their author meant: their fields, labels, answers and markup."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from surefit.base.errors import Finding, Severity, Skip
+from surefit.data.cache import Cache
+from surefit.data.symptoms import MEANINGFUL
+from surefit.job import Job
+
+NEARLY_ALL, FEWEST_ROWS = 0.95, 5  # in fewer rows than this, all may be alike by chance
+_ANSWER_FLAWS = {  # from which share of the rows each is a warning, and what it is
+    "null-answer": (0.02, "have the answer {!r}, as a missing value is written"),
+    "answer-is-prompt": (0.5, "have their own prompt as the answer"),
+    "answer-in-prompt": (0.5, "have a prompt that ends with the answer, such as {!r}"),
+    "empty-prompt": (0.5, "have an empty prompt"),
+    "empty-answer": (NEARLY_ALL, "have an empty answer"),  # fewer are `bad-data`'s
+}
+_LABEL_FLAWS = {
+    "shifted": (
+        "labels that are already shifted by one",
+        "the loss shifts them: give labels equal to input_ids",
+    ),
+    "other-labels": ("labels that are not their ids", "make each label its id, or -100"),
+    "padded": ("padding that would be learned", "remove it, or add an attention_mask"),
+}
+
+
+class Flaw(NamedTuple):
+    name: str  # after the colon, if there is one
+    count: int  # type: ignore[assignment]
+    rows: int
+    where: str
+    seen: str
+
+    def told(self, what: str) -> str:
+        return f"{self.count:,} of {self.rows:,} rows {what} (first: {self.where})"
+
+
+def _caches(job: Job) -> list[Cache]:
+    caches = list({id(split.cache): split.cache for split in job.splits}.values())
+    if any("rows" not in cache.survey for cache in caches):
+        raise Skip("the token cache is older than this check; --overwrite_cache reads the data again")
+    return caches
+
+
+def found(job: Job, kind: str) -> Iterator[Flaw]:
+    for cache in _caches(job):
+        for name, flaw in cache.survey["flaws"].items():
+            if name.partition(":")[0] == kind:
+                where = cache.where(flaw["file"], flaw["line"])
+                yield Flaw(
+                    name.partition(":")[2], flaw["count"], cache.survey["rows"], where, flaw["example"]
+                )
+
+
+def _once(flaws: Iterator[Flaw]) -> list[Flaw]:
+    """The validation data mostly has the same ones again."""
+    return list({flaw.name: flaw for flaw in reversed([*flaws])}.values())[::-1]
+
+
+def unread_fields(job: Job) -> Iterator[Finding]:
+    kept = set(job.opts.keep_column)
+    meaningful = [flaw for flaw in _once(found(job, "meaningful")) if flaw.name not in kept]
+    for flaw in meaningful:
+        what = f"have {flaw.name!r} false" if flaw.seen == "label" else f"have {flaw.name!r}"
+        silence = f"--ignore_field {flaw.name.rpartition('.')[2]}"
+        fix = f"{MEANINGFUL[flaw.seen]}; to train without it, add {silence}"
+        yield Finding("unread-fields", "warning", flaw.told(f"{what}, which is not read"), fix)
+    others = {flaw.name for flaw in found(job, "unread")} - {flaw.name for flaw in meaningful} - kept
+    if names := sorted(others):
+        listed = ", ".join(map(repr, names[:20])) + f" and {len(names) - 20:,} more" * (len(names) > 20)
+        yield Finding("unread-fields", "note", f"these fields are not read: {listed}")
+    for flaw in _once(found(job, "unshown")):
+        outcome = "; each is learned as its JSON text" if flaw.name == "tool calls" else ""
+        yield Finding(
+            "unread-fields",
+            "note" if "names" in flaw.name else "warning",
+            flaw.told(f"have {flaw.name}, which the {job.template.name} template cannot show") + outcome,
+            "name a template that can with --chat_template_path; or add --ignore_check unread-fields",
+        )
+
+
+def labels(job: Job) -> Iterator[Finding]:
+    for kind, (what, fix) in _LABEL_FLAWS.items():
+        for flaw in _once(found(job, kind)):
+            seen = f"the id {flaw.seen}, again and again" if kind == "padded" else flaw.seen
+            yield Finding("labels", "error", f"{flaw.told(f'have {what}')}: {seen}", fix)
+
+
+def never_stops(job: Job) -> Iterator[Finding]:
+    cache, template = job.train.cache, job.template
+    if cache.kind != "ids" or "learned-stop" in cache.survey["flaws"]:
+        return
+    stops = [stop for stop in template.stop_ids if stop < len(cache.counts)]
+    cause = (
+        "its label is always -100, as if it were padding" if np.any(cache.counts[stops]) else "no row has one"
+    )
+    yield Finding(
+        "never-stops",
+        "warning",
+        f"no stop token, such as {template.eos!r}, is ever a target: {cause}; the model will never end",
+        f"end each row with the id {template.eos_id} and that label, and mask padding by position, not by id",
+    )
+
+
+def prompt_mismatch(job: Job) -> Iterator[Finding]:
+    for flaw in _once(found(job, "prompt-mismatch")):
+        fix = "give the answers their reasoning, or name another template with --chat_template_path"
+        if "enable_thinking" in job.template.source:
+            fix = f"""try --chat_template_kwargs '{{"enable_thinking": false}}' (or true), or {fix}"""
+        told = flaw.told("have an answer that does not follow the template's generation prompt")
+        yield Finding("prompt-mismatch", "warning", f"{told}: the prompt {flaw.seen}", fix)
+
+
+def answers(job: Job) -> Iterator[Finding]:
+    if job.train.cache.kind != "examples":
+        return
+    fix = "check --prompt_column and --response_column, and how the file was made"
+    survey, has_found = job.train.cache.survey, False
+    for kind, (warn_from, what) in _ANSWER_FLAWS.items():
+        for flaw in _once(found(job, kind)):
+            if flaw.count >= max(2, warn_from * flaw.rows):
+                has_found = True
+                yield Finding(
+                    "answers", _severity(flaw.count, flaw.rows), flaw.told(what.format(flaw.seen)), fix
+                )
+    ((answer, count),), rows = survey["commonest_answer"], survey["rows"]
+    has_questions = len(np.unique(job.train.cache.rows["prompt"])) > 1  # or the rows are `duplicates`
+    if count >= max(FEWEST_ROWS, 0.9 * rows) and has_questions and not has_found:
+        message = f"{count:,} of {rows:,} rows have the same answer, {answer[:40]!r}"
+        yield Finding("answers", _severity(count, rows), message, fix)
+
+
+def _severity(count: int, rows: int) -> Severity:
+    return "error" if count >= max(FEWEST_ROWS, NEARLY_ALL * rows) else "warning"
+
+
+def markup(job: Job) -> Iterator[Finding]:
+    for flaw in _once(found(job, "wrapped")):
+        if flaw.count >= 0.3 * flaw.rows:
+            told = flaw.told(
+                f"hold {flaw.seen!r} already, and the {job.template.name} template wraps them again"
+            )
+            yield Finding("markup", "warning", told, "--template raw")
+    for flaw in _once(found(job, "escapes")):
+        if flaw.count >= 0.3 * flaw.rows:
+            told = flaw.told(
+                f"hold escapes such as {flaw.seen} as plain letters, and the model will write them so"
+            )
+            yield Finding(
+                "markup", "warning", told, "they were escaped twice: decode them, or export the data again"
+            )
+    for flaw in _once(found(job, "not-text")):
+        fix = "name it .csv or .tsv, or name its columns" if "table" in flaw.seen else "save it as plain text"
+        yield Finding(
+            "markup", "warning", f"{flaw.where} looks like {flaw.seen}, and is read as running text", fix
+        )

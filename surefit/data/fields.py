@@ -1,0 +1,123 @@
+"""The fields of a row or a turn. Whatever is not taken from them is reported, so none is dropped unsaid."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from surefit.base.errors import UserError, bad_data
+
+
+class Decimal(str):
+    """A JSON number as it was typed, so that an answer of 1.50 is not learned as 1.5."""
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff")).casefold()
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+class Fields:
+    """`place` names them in messages, such as "messages[2]."; it is empty for a row."""
+
+    def __init__(
+        self, values: dict[str, Any], where: str, ignored: Collection[str] = (), place: str = ""
+    ) -> None:
+        self.where, self.place, self._ignored = where, place, ignored
+        self._values, self._inner = values, list[Fields]()
+        self._taken: set[str] = set()
+        self._keys: dict[str, list[str]] = {}
+        for key in values:
+            if plain(key) not in ignored:
+                self._keys.setdefault(plain(key), []).append(key)
+
+    def _key(self, name: str) -> str | None:
+        keys = self._keys.get(plain(name), [])
+        if len(keys) > 1 and name not in keys:
+            raise bad_data(f"{self.where}: both {keys[0]!r} and {keys[1]!r} could be {name!r}", "rename one")
+        return name if name in keys else next(iter(keys), None)
+
+    def __contains__(self, name: str) -> bool:
+        return plain(name) in self._keys
+
+    def peek(self, name: str) -> Any:
+        """Its value, unless it has been taken."""
+        key = self._key(name)
+        return None if key is None or key in self._taken else self._values[key]
+
+    def take(self, name: str) -> Any:
+        if (key := self._key(name)) is None:
+            return None
+        self._taken.add(key)
+        return self._values[key]
+
+    def text(self, name: str) -> str:
+        return as_text(self.take(name), self.where, self.place + name)
+
+    def optional_text(self, *names: str) -> str:
+        """The first of these that holds a text. One that holds anything else stays unread."""
+        for name in names:
+            if (isinstance(value := self.peek(name), str) or type(value) is int) and not is_blank(value):
+                return self.text(name)
+        return ""
+
+    def structure(self, name: str) -> Any:
+        """A list or an object, which a table holds as a JSON string."""
+        return None if is_blank(value := self.take(name)) else parsed(value, self.where, self.place + name)
+
+    def inner(self, values: Any, place: str) -> "Fields":
+        if not isinstance(values, dict):
+            raise bad_data(f"{self.where}: {self.place + place!r} is not an object", "mend or remove the row")
+        self._inner.append(Fields(values, self.where, self._ignored, f"{self.place}{place}."))
+        return self._inner[-1]
+
+    def unread(self) -> dict[str, Any]:
+        """By a name that is the same in every row, such as "messages[].id"."""
+        left = (key for keys in self._keys.values() for key in keys if key not in self._taken)
+        place = re.sub(r"\[\d+\]", "[]", self.place)
+        found = {place + key: self._values[key] for key in left if not is_blank(self._values[key])}
+        for inner in self._inner:
+            found |= inner.unread()
+        return found
+
+
+def as_text(value: Any, where: str, name: str) -> str:
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str):
+        kinds = {type(None): "missing or null", dict: "an object", list: "a list"}
+        raise bad_data(
+            f"{where}: {name!r} is {kinds.get(type(value), repr(value)[:40])}, not text",
+            "give it a text, or remove the row",
+        )
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        message = f"{where}: {name!r} holds half a character ({value[error.start]!a})"
+        raise UserError(message, "mend or remove the row", "encoding") from None
+    return value
+
+
+def parsed(value: Any, where: str, name: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        fix = "write it with json.dumps; Python's own quotes, as pandas saves a list, are not JSON"
+        raise bad_data(f"{where}: {name!r} is not JSON: {value[:40]!r}", fix) from None
+
+
+def as_data(value: Any, where: str, name: str) -> Any:
+    """For a template to write out as JSON. Here, numbers are numbers."""
+    if isinstance(value, dict):
+        return {as_text(key, where, name): as_data(inner, where, name) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [as_data(inner, where, name) for inner in value]
+    if isinstance(value, Decimal):
+        return float(value)
+    return value if isinstance(value, int | float | None) else as_text(value, where, name)

@@ -1,0 +1,220 @@
+"""Any chat template: what is learned is what the model must write after the prompt that it is served."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import tiny
+from running import basics, make_job, run, train
+from transformers import AutoTokenizer
+
+from benchmarks.templates import assistant, example_of, learned_spans, tokenizer_for, user
+from surefit import checks
+from surefit.base.errors import UserError
+from surefit.data.templates import Template
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The next high tide"}}]
+_TOOLS = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+_CALLS = (
+    "{% for c in m.tool_calls or [] %}"
+    "<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
+)
+_CUE = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+# Answers after the last question have a think block. Earlier ones lose theirs.
+THINKING = (
+    _TOOLS + "{% for m in messages %}"
+    "{% if m.role not in ['system', 'user', 'assistant', 'tool'] %}"
+    "{{ raise_exception('no such role') }}{% endif %}"
+    "<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') | list %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}" + _CALLS + "<|im_end|>\n{% endfor %}" + _CUE
+)
+# The last answer ends with one token, earlier ones with another, and a call with a third.
+CHANNELS = (
+    "{% for m in messages %}<|start|>{{ m.role }}"
+    "{% if m.thinking and loop.last %}"
+    "<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
+    "<|channel|>a<|message|>{{ m.content }}" + _CALLS + "{% if m.tool_calls %}<|call|>"
+    "{% elif loop.last and m.role == 'assistant' and not add_generation_prompt %}<|return|>"
+    "{% else %}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+_OPEN = "{% for m in messages %}{{ roles[m.role] }}{{ m.content }}" + _CALLS + "{% endfor %}"
+_ROLES = "{'system': '<|system|>', 'user': '<|user|>', 'assistant': '<|assistant|>', 'tool': '<|result|>'}"
+SOURCES = {
+    "chatml": tiny.CHATML,
+    "thinking": THINKING,
+    "channels": CHANNELS,
+    "stops by the next role": f"{{% set roles = {_ROLES} %}}{_OPEN}"
+    "{{ '<|assistant|>' if add_generation_prompt }}",
+    "no markers": "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}",
+    "numbered": "{% for m in messages %}<|im_start|>{{ loop.index }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{{ messages | length + 1 }}\n{% endif %}",
+    "parts": tiny.CHATML.replace("m.content", "m.content[0].text"),
+    "arguments as text": THINKING.replace(
+        "{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}"
+    ),
+}
+
+
+def model_with(source, folder=Path("model")):
+    tokenizer = tokenizer_for(source)
+    model = tiny.make_model("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
+    return tiny.save(folder, model, tokenizer)
+
+
+def random_row(generator):
+    """Each text has a number of its own, by which it can be found again."""
+    numbers = iter(range(1000, 9999))
+
+    def text():
+        start = generator.choice(["", "", "the ", " ", "\n", "<", "a", "등대 "])
+        return f"{start}{next(numbers)}{generator.choice(['', '.', ' lamp', ' '])}"
+
+    def answer(**more):
+        more |= {"reasoning_content": text()} if generator.random() < 0.3 else {}
+        return assistant(more.pop("content", None) or text(), **more)
+
+    messages = [{"role": "system", "content": text()}] * (generator.random() < 0.3)
+    for _ in range(generator.choice([1, 2, 3, 12])):
+        messages.append(user(text()) | ({"mood": text()} if generator.random() < 0.1 else {}))
+        if generator.random() < 0.2:
+            messages.append(answer(tool_calls=[{"name": "tide", "arguments": {"at": text()}}]))
+            messages.append({"role": "tool", "content": text()})
+        messages.append(answer(weight=int(generator.random() < 0.8)))
+    messages[-1]["weight"] = 1
+    tools = [{"name": "tide", "description": text()}]
+    return {"messages": messages} | generator.choice([{}, {"tools": tools}, {"source": text()}])
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_each_span_follows_its_serving_prompt_and_nothing_is_lost_unsaid(name):
+    """Seeded. Spans are held to transformers' own rendering of each prompt."""
+    template, generator = Template(tokenizer_for(SOURCES[name]), None), random.Random(0)
+    for _ in range(40):
+        row = random_row(generator)
+        example = example_of(row)
+        (result,) = template.tokenize_rows([example], train_on_prompt=False)
+        messages, spans = template.dialect.adapt(example.messages), learned_spans(result.documents)
+        turns = row["messages"]
+        learned = [i for i, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight", 1)]
+        assert len(spans) == len(learned) and not result.layout.mismatch
+        for index, (before, span) in zip(learned, spans, strict=True):
+            served = template.tokenizer.apply_chat_template(
+                messages[:index], tools=example.tools or None, add_generation_prompt=True
+            )
+            assert before == served["input_ids"]
+            assert [token in template.stop_ids for token in span] == [False] * (len(span) - 1) + [True]
+            assert turns[index]["content"].strip() in template.decode(span)
+
+        shown = "".join(template.decode(ids) for ids, _ in result.documents)
+        fields = [("tools", tool["description"]) for tool in row.get("tools", ())]
+        fields += [("source", row["source"])] if "source" in row else []
+        for index, turn in enumerate(turns):
+            fields += [("content", turn["content"])] + [("messages[].mood", turn.get("mood", ""))]
+            fields += [("reasoning", turn.get("reasoning_content", ""))] * (index in learned)
+            fields += [("tool calls", call["arguments"]["at"]) for call in turn.get("tool_calls", ())]
+        for field, text in fields:
+            assert text.strip() in shown or field in {*example.unread, *result.layout.unshown}, field
+
+
+def test_an_answer_that_looks_like_markup():
+    template = Template(tokenizer_for(CHANNELS), None)
+    example = example_of({"messages": [user("3 _ 5"), assistant("<"), user("Pick."), assistant("a")]})
+    spans = learned_spans(template.tokenize_rows([example], False)[0].documents)
+    assert [template.decode(span) for _, span in spans] == [
+        f"<|channel|>a<|message|>{x}<|return|>" for x in "<a"
+    ]
+    assert template.decode(template.stop_ids) == "<|endoftext|><|return|><|call|>"
+
+
+def test_the_work_grows_linearly_with_the_turns(monkeypatch):
+    template, work = Template(tokenizer_for(tiny.CHATML), None), []
+    render, encode = template.dialect.render, template.encode
+    monkeypatch.setattr(
+        template.dialect, "render", lambda m, *a, **k: work.append(len(m)) or render(m, *a, **k)
+    )
+    monkeypatch.setattr(template, "encode", lambda texts: work.extend(map(len, texts)) or encode(texts))
+
+    def cost(turns):
+        work.clear()
+        messages = [(user, assistant)[n % 2](f"the {n:04}") for n in range(turns)]
+        assert len(template.tokenize_rows([example_of({"messages": messages})], False)[0].documents) == 1
+        return sum(work)
+
+    assert cost(1000) < 11 * cost(100)
+
+
+OPENS = tiny.CHATML.replace(
+    "assistant\n' }}", "assistant\n' }}{{ '<think>' if enable_thinking is not false }}"
+)
+
+
+def test_a_template_file_and_its_variables_reach_the_cache_the_export_and_generate(pairs):
+    Path("t.jinja").write_text(
+        OPENS + "{{ extra.a[0] if extra and extra.b is none }}", "utf-8-sig", newline="\r\n"
+    )
+    own = basics(model_with(THINKING), pairs), "--max_steps 1 --chat_template_path t.jinja"
+    job = make_job(*own)
+    (finding,) = checks.before_loading(job, ["prompt-mismatch"]).findings
+    assert "assistant\\n<think>', and in training" in finding.message and "enable_thinking" in finding.fix
+
+    Path("c.yaml").write_text("chat_template_kwargs:\n  enable_thinking: false\n")
+    assert "prompt-mismatch" not in train(*own, "--config c.yaml").text
+    assert make_job(*own, "--config c.yaml").train.cache.folder != job.train.cache.folder
+    served, question = AutoTokenizer.from_pretrained("out"), [user("Q")]
+    settings = {"add_generation_prompt": True, "tokenize": False}
+    assert served.apply_chat_template(question, **settings).endswith("assistant\n")
+    assert served.apply_chat_template(question, enable_thinking=True, **settings).endswith("<think>")
+    nested = Template(served, None, defaults={"extra": {"a": ["등"], "b": None}})
+    assert nested.render(question).endswith("등")
+    assert make_job(*own[:1], "--chat_template_path out").template.source == served.chat_template
+
+
+@pytest.mark.parametrize(
+    ("flags", "told"),
+    [
+        (["--chat_template_kwargs", "{enable_thinking: false}"], "not a JSON object"),
+        (["--chat_template_kwargs", '{"enable_thinkin": false}'], "has no 'enable_thinkin'"),
+        (["--chat_template_path", "absent.jinja"], "cannot load the chat template"),
+        (["--chat_template_path", "t.jinja"], "line 1.*refuses these turns"),
+    ],
+)
+def test_template_flags_that_cannot_work(pairs, flags, told):
+    Path("t.jinja").write_text("{% for m in messages %}")
+    with pytest.raises(UserError, match=f"(?s){told}"):
+        make_job(basics(model_with(THINKING), pairs), flags)
+
+
+def test_markers_that_the_tokenizer_lacks_get_a_warning(zoo, pairs):
+    Path("t.jinja").write_text(tiny.CHATML.replace("im_end", "eot_id"))
+    job = make_job(basics(zoo["gpt2"], pairs), "--chat_template_path t.jinja")
+    assert (
+        "'<|eot_id|>', which is plain" in checks.before_loading(job, ["special-tokens"]).findings[0].message
+    )
+
+
+def record_prompts():
+    prompt_ids = Template.prompt_ids
+
+    def recorded(template, prompt):
+        Path("prompt.txt").write_text(template.decode(ids := prompt_ids(template, prompt)))
+        return ids
+
+    Template.prompt_ids = recorded
+
+
+def test_generate_gives_the_model_its_tools():
+    own = "generate.py", "--model_name_or_path", model_with(THINKING), "--max_new_tokens 2"
+    Path("tools.json").write_text(json.dumps([TOOLS[0]["function"]]), "utf-16")
+    run(*own, "--tools tools.json --prompt When?", prelude=record_prompts).expect(0)
+    expected = Path("prompt.txt").read_text()
+    assert json.dumps(TOOLS) in expected
+    call = assistant(None, tool_calls=[{"name": "tide", "arguments": {}}])
+    rows = tiny.write_rows(Path("rows.jsonl"), [{"tools": TOOLS, "messages": [user("When?"), call]}])
+    run(*own, "--validation_file", rows, prelude=record_prompts).expect(0)
+    assert Path("prompt.txt").read_text() == expected
+    assert json.loads(json.loads(Path("scored.jsonl").read_text())["reference"])["name"] == "tide"
