@@ -1,9 +1,12 @@
 """Files as people save them give the same examples as the clean file, or a refusal that says where."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 from running import options
+from xopen import zstd
 
 from surefit.base.errors import UserError
 from surefit.data import json_rows, tables
@@ -71,6 +75,14 @@ VARIANTS = {
     "unended.jsonl": JSONL.rstrip(),
     "cased.jsonl": JSONL.replace('"question"', '"Question "'),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "rows.jsonl.zst": zstd.compress(JSONL.encode()),
+    "rows.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
+    "rows.csv.xz": lzma.compress(as_csv().encode("utf-16")),
+    "misnamed.jsonl": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL,
+    "printed.json": "".join(json.dumps(row, indent=index % 3) + "\n" for index, row in enumerate(ROWS)),
+    "joined.jsonl": JSONL.replace("\n", "", 1).replace("\n{", "\n\ufeff{"),
+    "pandas.json": json.dumps([row | {"score": float("nan"), "x": "}\udc00"} for row in ROWS]),
     "my files/학습 [1].jsonl": JSONL,
     "clean.csv": as_csv(),
     "UPPER.CSV": as_csv(),
@@ -129,6 +141,14 @@ def test_xlsx_cells_are_what_the_sheet_shows():
 
 def test_json_numbers_stay_as_typed():
     assert read(write("n.jsonl", '{"question": 12, "answer": 1.50}')) == [["12", "1.50"]]
+    assert read(write("n.json", '[{"question": 1e5, "answer": 1.50}]')) == [["1e5", "1.50"]]
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_rows_of_an_array_know_their_lines(indent):
+    text = json.dumps([{"text": "a", "more": [{"b": "}"}]}] * 3, indent=indent)
+    lines = [text[: found.start()].count("\n") + 1 for found in re.finditer(r'\{\s*"text', text)]
+    assert [row.line for row in read_examples(write("a.json", text), Columns(), None, [])] == lines
 
 
 def test_very_long_cells_and_unquoted_tsv():
@@ -159,29 +179,38 @@ def test_schemas():
     assert read(write("qa.csv", "label,A,Q\n0,a,q\n"), prompt="q", response="a") == [["q", "a"]]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [(KOREAN, "cp949"), (RUSSIAN, "cp1251")], ids=["ko", "ru"])
-def test_legacy_encodings_are_read_with_a_note(text, encoding):
-    notes = []
-    assert read(write("old.txt", text.encode(encoding)), notes=notes) == [[text]]
-    assert encoding in notes[0].message
-
-
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Да", "cp1251"),
-        (RUSSIAN, "koi8-r"),
-        ("Le gardien du phare était déjà là, près de la fenêtre éclairée. " * 9, "cp1252"),
-        ("Ο φαροφύλακας ανέβαινε τη σκάλα πριν από τη δύση και κοίταζε τη θάλασσα όλη τη νύχτα.", "cp1253"),
-        ("灯塔看守人在日落之前爬上楼梯，擦干净玻璃，整夜注视着大海和远处的船只。", "gbk"),
+        (KOREAN, "cp949"),
+        (RUSSIAN, "cp1251"),
+        (RUSSIAN * 3, "koi8_r"),
+        ("plain words\n" * 20_000 + KOREAN * 5000, "cp949"),
+        ("灯塔看守人在日落之前爬上楼梯，擦干净玻璃，整夜注视着大海和远处的船只。", "gb18030"),
     ],
-    ids=["short", "koi8", "french", "greek", "chinese"],
+    ids=["ko", "ru", "koi8", "late", "chinese"],
 )
-def test_unclear_encodings_are_refused_until_named(text, encoding):
-    path = write("old.txt", text.encode(encoding))
-    with pytest.raises(UserError, match=r"(?s)\[encoding\].*line 1.*--encoding \(candidates"):
-        read(path)
-    assert read(path, encoding) == [[text]]
+def test_a_legacy_encoding_is_named_with_a_line_as_it_was_read(text, encoding):
+    notes = []
+    assert "".join(piece for (piece,) in read(write("old.txt", text.encode(encoding)), notes=notes)) == text
+    assert encoding in notes[0].message and text.splitlines()[-1][:20] in notes[0].message
+    assert notes[0].severity == "note" and "--encoding" in notes[0].fix
+
+
+def test_a_few_accents_are_a_warning_until_the_encoding_is_named():
+    text, notes = "Le gardien du phare était déjà là, près de la fenêtre éclairée. " * 9, []
+    read(path := write("old.txt", text.encode("cp1252")), notes=notes)
+    assert read(path, "cp1252", notes) == [[text]] and [note.severity for note in notes] == ["warning"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["😀🎉✨ hi " * 9, "aБ한漢ñ" * 9, "a\ufffd\ufffd b", "# coding: latin-1\ncafé", "+/v8 a", "가 " * 70_000],
+    ids=range(6),
+)
+def test_odd_utf8_stays_utf8(text):
+    notes = []
+    assert "".join(piece for (piece,) in read(write("odd.txt", text), notes=notes)) == text and not notes
 
 
 GOOD = '{"question": "q", "answer": "a"}\n'
@@ -193,6 +222,14 @@ BROKEN = {
     "half.jsonl": ('{"text": "\\ud83d"}', "half a character"),
     "list.jsonl": (GOOD + "[1]", "line 2: broken JSON: a row must be an object"),
     "unended.json": ("[" + GOOD + ",", "ends before the array does"),
+    "comma.json": ("[" + GOOD + GOOD + "]", "line 2: broken JSON"),
+    "inner.json": ("[" + GOOD + ',\n{"question": q}]', "line 3: broken JSON: Expecting value"),
+    "strings.json": ('["a", "b"]', "a row must be an object"),
+    "after.json": ("[" + GOOD + "]\n[", "broken JSON"),
+    "deep.json": ('[{"text": "a", "x": ' + "[" * 100_000, "nested deeper"),
+    "empty.json": ("[]", "is empty"),
+    "cut.jsonl.zst": (zstd.compress(JSONL.encode())[:-9] + b"damaged!!!", "cannot be read"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:60] + b"damaged" * 30, "cannot be read"),
     "deep.jsonl": ('{"text": "a", "x": ' + "[" * 100_000, "nested deeper"),
     "nested.jsonl": ('{"text": "a", "x": ' + "[" * 300 + "]" * 300 + "}", "nested deeper"),
     "schema.jsonl": ('{"Q": "q", "A": "a"}', "its columns are 'Q', 'A'"),
@@ -229,11 +266,11 @@ def test_bad_files_are_refused_with_file_and_line(name):
     assert name in refusal.value.message and refusal.value.fix
 
 
-@pytest.mark.parametrize("name", ["huge.jsonl", "huge.csv"])
+@pytest.mark.parametrize("name", ["huge.jsonl", "huge.json", "huge.csv"])
 def test_a_row_beyond_the_limit_is_refused(name, monkeypatch):
     for module in (json_rows, tables):
         monkeypatch.setattr(module, "MAX_ROW", 100_000)
-    opening = '{"text": "' if name.endswith("jsonl") else 'text\n"'
+    opening = {"jsonl": '{"text": "', "json": '[{"text": "', "csv": 'text\n"'}[name.partition(".")[2]]
     with pytest.raises(UserError, match="a row is longer than"):
         read(write(name, opening + "x" * 1_000_000))
 

@@ -26,6 +26,7 @@ ESSENTIAL = (
     "charset_normalizer",
     "psutil",
     "rich",
+    "xopen",
     "xxhash",
 )  # these bring the rest
 JAX = ("jax", "flax", "optax", "orbax")

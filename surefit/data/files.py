@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 
 from surefit.base import libraries, shipped
@@ -27,7 +28,7 @@ VALIDATION_SPLITS = ("validation", "valid", "dev")
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zst|bz2|xz)$", "", path.name.lower())).suffix
 
 
 def is_foreign_cache(path: Path) -> bool:
@@ -83,7 +84,7 @@ def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
             raise bad_data(f"{name}{listed}: no such file or folder", fix)
     if not files:
         raise bad_data(
-            f"{name} holds no data files", f"data files end in {', '.join(SUFFIXES)}, or that and .gz"
+            f"{name} holds no data files", f"data files end in {', '.join(SUFFIXES)}, and may be compressed"
         )
     return files
 

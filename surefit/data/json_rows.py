@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from surefit.base.errors import Reject, UserError, bad_data, refuse
+from surefit.base import libraries
+from surefit.base.errors import Reject, UserError, bad_data, first_line, refuse
 from surefit.data.fields import Decimal
 
 MAX_ROW = 64 << 20  # characters
 MAX_NESTING = 200
 _CHUNK = 1 << 18
-_NEXT_ROW = re.compile(r"\n(?=\ufeff?\{)")
-_SPACE = re.compile(r"[\s\ufeff]*")  # joined files carry a byte-order mark in the middle
+_SPACE = " \t\r\n\ufeff"  # joined files carry a byte-order mark in the middle
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_BEYOND_IJSON = re.compile(r"NaN|Infinity|(?<=\\u)[dD]")  # Python writes these, and halves of characters
+_TOO_DEEP = f"nested deeper than {MAX_NESTING} levels"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -41,92 +44,96 @@ def _too_deep(value: Any) -> bool:
     for _ in range(MAX_NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         level = [item for item in inner if isinstance(item, dict | list)]
-        if not level:
-            return False
-    return True
+    return bool(level)
 
 
-class _Stream:
-    def __init__(self, path: Path, file: IO[str]) -> None:
-        self.path, self.file, self.text, self.at, self.line = path, file, "", 0, 1
+def _broken(path: Path, line: int, reason: str) -> UserError:
+    return bad_data(f"{path}, line {line}: broken JSON: {reason}", "mend or remove that row")
 
-    def _read_more(self) -> bool:
-        more = self.file.read(max(_CHUNK, len(self.text) - self.at))
-        if more:
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
 
-    def advance(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+def _decode(path: Path, line: int, text: str, start: int) -> tuple[dict[str, Any], int]:
+    """The row at `start`, and its end."""
+    if text[start] != "{":
+        shown = text[start : start + 30]
+        raise _broken(path, line, f"a row must be an object, but here stands {shown!r}")
+    try:
+        row, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise _broken(path, line, f"{reason} at character {error.pos - start + 1} of the row") from None
+    except (ValueError, RecursionError) as error:
+        raise _broken(path, line, str(error) if isinstance(error, ValueError) else _TOO_DEEP) from None
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING and _too_deep(row):
+        raise _broken(path, line, _TOO_DEEP)
+    return row, end
 
-    def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end of the file."""
-        while True:
-            self.advance(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
 
-    def skip_row(self) -> None:
-        """To the next line that opens an object."""
-        while not (found := _NEXT_ROW.search(self.text, self.at)):
-            self.advance(max(self.at, len(self.text) - 1))
-            if not self._read_more():
-                return self.advance(len(self.text))
-        self.advance(found.end())
+def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
+    """A row that was printed over several lines is joined."""
+    first, held, size, ending = 1, list[str](), 0, ""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 2), ""), 1):
+        if line.lstrip(_SPACE).startswith("{") and ending not in ("[", ",", ":"):
+            yield first, "".join(held)
+            first, held, size = number, [], 0
+        held.append(line)
+        size, ending = size + len(line), line.rstrip()[-1:] or ending
+        if size > MAX_ROW + 1:
+            raise too_long(f"{path}, line {first}")
+    yield first, "".join(held)
 
-    def broken(self, reason: str) -> UserError:
-        return bad_data(f"{self.path}, line {self.line}: broken JSON: {reason}", "mend or remove that row")
 
-    def row(self) -> dict[str, Any]:
-        if self.peek() != "{":
-            raise self.broken(f"a row must be an object, but here stands {self.text[self.at :][:30]!r}")
-        too_deep = f"nested deeper than {MAX_NESTING} levels"
-        while True:
-            try:
-                row, end = _DECODER.raw_decode(self.text, self.at)
-                break
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if cut_short and len(self.text) - self.at > MAX_ROW:
-                    raise too_long(f"{self.path}, line {self.line}") from None
-                if not (cut_short and self._read_more()):
-                    reason = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise self.broken(f"{reason} at character {error.pos - self.at + 1} of the row") from None
-            except RecursionError:
-                raise self.broken(too_deep) from None
-            except ValueError as error:
-                raise self.broken(str(error)) from None
-        brackets = self.text.count("[", self.at, end) + self.text.count("{", self.at, end)
-        if brackets > MAX_NESTING and _too_deep(row):
-            raise self.broken(too_deep)
-        self.advance(end)
-        return row
+def _items(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
+    """The text of each row of an array. ijson says at which brace a row ends."""
+    libraries.require(f"reading {path}", "ijson")
+    import ijson
+
+    events = ijson.sendable_list()
+    parser, line, depth, held, size, rest = ijson.basic_parse_coro(events), 1, 0, list[str](), 0, ""
+
+    def row() -> tuple[int, str]:
+        text = "".join(held)
+        own = re.sub(r"^\s*[\[,]?\s*\]?\s*", "", text)
+        return line + text.count("\n", 0, len(text) - len(own)), own
+
+    try:
+        while chunk := file.read(_CHUNK):
+            *pieces, rest = (rest + chunk).split("}")
+            for piece in pieces:
+                held.append(piece + "}")
+                parser.send(_BEYOND_IJSON.sub("0", held[-1]).encode())
+                depth += sum(event.startswith("start") - event.startswith("end") for event, _ in events)
+                size += len(piece)
+                events.clear()
+                if depth == 1:
+                    yield row()
+                    line, held, size = line + sum(each.count("\n") for each in held), [], 0
+            if size + len(rest) > MAX_ROW:
+                raise too_long(f"{path}, line {row()[0]}")
+        held.append(rest)
+        parser.send(_BEYOND_IJSON.sub("0", rest).encode())
+        parser.close()
+    except ijson.JSONError as error:
+        if row()[1].strip():
+            _decode(path, *row(), 0)  # which says where in the row
+        reason = "the file ends before the array does" if "EOF" in str(error) else first_line(error)
+        raise _broken(path, row()[0], reason) from None
+    if row()[1].strip():
+        yield row()
 
 
 def read_json_rows(
     path: Path, file: IO[str], reject: Reject = refuse
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    stream = _Stream(path, file)
-    if stream.peek() != "[":
-        while stream.peek():
+    is_array = file.read(4096).lstrip(_SPACE).startswith("[")
+    file.seek(0)
+    for line, text in (_items if is_array else _lines)(path, file):
+        at = counted = 0
+        while start := _NOT_SPACE.search(text, at):
+            line, counted = line + text.count("\n", counted, start.start()), start.start()
             try:
-                line, row = stream.line, stream.row()
+                row, at = _decode(path, line, text, start.start())
             except UserError as error:
-                reject(error)
-                stream.skip_row()
+                (refuse if is_array else reject)(error)
+                at = text.find("\n{", counted) + 1 or len(text)
             else:
                 yield line, row
-        return
-    stream.advance(stream.at + 1)
-    while stream.peek() not in ("]", ""):
-        yield stream.line, stream.row()
-        if stream.peek() == ",":
-            stream.advance(stream.at + 1)
-        elif stream.peek() not in ("]", ""):
-            raise stream.broken("a comma is missing between rows")
-    if not stream.peek():
-        raise stream.broken("the file ends before the array does")
-    stream.advance(stream.at + 1)
-    if stream.peek():
-        raise stream.broken("text follows the end of the array")

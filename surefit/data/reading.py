@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -34,7 +33,10 @@ def read_examples(
         for example in _read(path, columns, encoding, notes, reject_row):
             found = True
             yield example
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError) as error:
+    except Exception as error:
+        is_of_a_codec = re.search("zlib|isal|lzma|zstd", type(error).__module__)  # these share no base
+        if not (is_of_a_codec or isinstance(error, OSError | EOFError | zipfile.BadZipFile | ParseError)):
+            raise
         raise _unreadable(path, error) from None
     if not found:
         raise bad_data(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out")
