@@ -139,6 +139,28 @@ def test_xlsx_cells_are_what_the_sheet_shows():
     assert "'notes'" in notes[0].message and "line 3" in notes[1].message
 
 
+def test_hidden_sheets_and_rows_are_reported():
+    book, notes = openpyxl.Workbook(), []
+    for sheet in (book.active, book.create_sheet("drafts")):
+        for row in [["question", "answer"], *TABLE[:2]]:
+            sheet.append(row)
+    book.active.row_dimensions[3].hidden, book["drafts"].sheet_state = True, "hidden"
+    book.save("sheet.xlsx")
+    assert read("sheet.xlsx", notes=notes) == TABLE[:2] * 2
+    assert "hidden rows (first: line 3)" in notes[0].message and "hidden sheet 'drafts'" in notes[1].message
+
+
+def test_stray_quotes_do_not_join_rows():
+    rows, notes = [["Ditto?", '"'], ["One?", "1"], ["Length?", '9"'], ["Two?", "2"]], []
+    text = "".join(f"{question}\t{answer}\n" for question, answer in [["question", "answer"], *rows])
+    assert read(write("a.tsv", text), notes=notes) == rows and "line 4: a quotation mark" in notes[0].message
+    assert read(write("b.tsv", 'question\tanswer\nq\t"a\nb"\n')) == [["q", "a\nb"]]
+
+
+def test_a_separator_at_the_end_of_every_row_is_no_cell():
+    assert read(write("a.csv", "question,answer,id\nq,a,1,\nr,b,2,\n")) == [["q", "a"], ["r", "b"]]
+
+
 def test_json_numbers_stay_as_typed():
     assert read(write("n.jsonl", '{"question": 12, "answer": 1.50}')) == [["12", "1.50"]]
     assert read(write("n.json", '[{"question": 1e5, "answer": 1.50}]')) == [["1e5", "1.50"]]
@@ -249,6 +271,7 @@ BROKEN = {
     "header.csv": ("question,answer\n", "is empty"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
     "wide.csv": ("question,answer\nq,a\nq,a, and more\n", "line 3: 3 cells"),
+    "moved.csv": ("question,answer,id\nq,a,\nq, and more,a,\n", "line 3: 4 cells"),
     "short.csv": ("question,answer\nq\n", "line 2: 'answer' is missing"),
     "quote.csv": ('question,answer\nq,"a\nq,a\n', "line 2: broken CSV"),
     "torn.txt": ((KOREAN * 5).encode() + b"\xff" + KOREAN.encode(), "line 6: these bytes are not UTF-8"),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
+from xml.etree.ElementTree import iterparse
 
 from surefit.base import libraries
 from surefit.base.errors import Finding, Reject, bad_data, refuse
@@ -26,8 +27,7 @@ def read_csv(
     delimiter = (
         declared[1] if declared else _delimiter(head, is_header, "\t" if ".tsv" in path.name.lower() else ",")
     )
-    # Programs write TSV with no quoting at all, and there a quotation mark is just a letter.
-    quoted = delimiter != "\t" or _quotes_are_sound(file, delimiter)
+    quoted = delimiter != "\t" or _is_quoted(path, file, notes)
     file.seek(0)
     rows = _split(path, file, delimiter, csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
     return _named(path, islice(rows, bool(declared), None), is_header, notes, reject)
@@ -44,12 +44,23 @@ def _delimiter(head: list[str], is_header: IsHeader, usual: str) -> str:
     return max((usual, ",", ";", "\t", "|"), key=merit)
 
 
-def _quotes_are_sound(file: IO[str], delimiter: str) -> bool:
+def _is_quoted(path: Path, file: IO[str], notes: list[Finding]) -> bool:
+    """Programs write TSV with no quoting at all, and there a quotation mark is just a letter."""
     file.seek(0)
+    reader = csv.reader(file, delimiter="\t", strict=True)
     try:
-        for _ in csv.reader(file, delimiter=delimiter, strict=True):
-            pass
+        joined = [reader.line_num for cells in reader if any("\n" in cell for cell in cells)][:1]
     except csv.Error:
+        return False
+    file.seek(0)
+    lines = (line for line in file if line.strip() and joined)
+    shapes = {(line.count("\t"), bool(re.search(r'""|(^|\t)"[^\t]+"(\t|$)', line))) for line in lines}
+    # Each line is a whole row by itself, and no cell within a line is quoted.
+    if len(shapes) == 1 and min(shapes)[0] and not min(shapes)[1]:
+        message = f"{path}, line {joined[0]}: a quotation mark is read as a letter, and each line as a row"
+        notes.append(
+            Finding("bad-data", "warning", message, "if it ends a cell of several lines, save as CSV")
+        )
         return False
     return True
 
@@ -87,7 +98,25 @@ def read_xlsx(
             Finding("bad-data", "note", f"{path}: sheets without the columns are left out: {unread}")
         )
     for sheet in tables:
+        hidden = _hidden_rows(sheet)
+        if hidden or sheet.sheet_state != "visible":
+            what = f"{len(hidden):,} hidden rows (first: line {hidden[0]}) of the" if hidden else "the hidden"
+            message = f"{path}: the data includes {what} sheet {sheet.title!r}"
+            notes.append(Finding("bad-data", "warning", message, "delete what is not meant to be trained on"))
         yield from _named(path, rows(sheet), is_header, notes, reject, blank="")
+
+
+def _hidden_rows(sheet: Any) -> list[str]:
+    """Those that a filter hides too. openpyxl tells of them only if it holds the whole workbook."""
+    hidden = []
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag.endswith("}row"):
+                hidden += [element.get("r", "?")] * (
+                    element.get("hidden") in ("1", "true") and len(element) > 0
+                )
+                element.clear()
+    return hidden
 
 
 class _Formatted(str):
@@ -146,9 +175,12 @@ def _named(
         raise bad_data(f"{path}, line {header_line}: two columns are named {twice[0]!r}", "rename one")
     if not headers:
         yield header_line, dict.fromkeys(header, "")
+    first_widths = [len(cells) for _, cells in head[at + 1 :]]
+    usual = max(len(header), min(first_widths) if len(first_widths) > 1 else 0)  # all may end in a separator
+    may_end_blank = blank is None and is_header(header[:-1])  # a blank then hides that the cells have moved
     repeats = 0
     for line, cells in chain(head[at + 1 :], filled):
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if any(cell.strip() for cell in cells[len(header) :]) or (may_end_blank and len(cells) > usual):
             message = f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}"
             reject(bad_data(message, "put quotes around cells that contain the separator"))
         elif [cell.lstrip("\ufeff") for cell in cells] == header and len(header) > 1:
