@@ -31,7 +31,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from surefit import distributed, forward, optim, zero
-from surefit.data.batches import MicroBatch
+from surefit.data.batches import MicroBatch, Split
 from surefit.forward import Batch
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
@@ -89,10 +89,13 @@ def train(opts: ScriptOptions) -> None:
         own = int(engine(batch, compute=forward.next_logits).argmax())
         return ranks.gather(own)[0]  # all ranks must stop at the same token
 
+    def held_out_loss(source: Split) -> float:
+        own = sum(map(eval_loss, zero.in_step(job, job.eval_batches(ranks.rank, source))))
+        return sum(ranks.gather(own))
+
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
-            own = sum(map(eval_loss, zero.in_step(job, job.eval_batches(ranks.rank))))
-            run.log_evaluation(sum(ranks.gather(own)))
+            run.log_evaluation([held_out_loss(source) for source in job.held_out])
         if run.should_sample:
             run.log_samples(next_token)
 

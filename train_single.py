@@ -87,7 +87,8 @@ def train(opts: ScriptOptions) -> None:
 
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
-            run.log_evaluation(sum(map(eval_loss, job.eval_batches())))
+            losses = [sum(map(eval_loss, job.eval_batches(source=source))) for source in job.held_out]
+            run.log_evaluation(losses)
         if run.should_sample:
             run.log_samples(next_token)
 

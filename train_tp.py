@@ -31,7 +31,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from surefit import distributed, forward, models, optim, tensor_parallel
-from surefit.data.batches import MicroBatch
+from surefit.data.batches import MicroBatch, Split
 from surefit.forward import Batch
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Run
@@ -128,10 +128,13 @@ def train(opts: ScriptOptions) -> None:
             batch = forward.to_device(MicroBatch.of_prompt(ids), device)
             return int(forward.next_logits(model.eval(), batch).argmax())
 
+    def held_out_loss(source: Split) -> float:
+        losses = ranks.gather(sum(map(eval_loss, job.eval_batches(data_rank, source))))
+        return sum(losses[:: job.model_parallel])  # one rank of each model group
+
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
-            losses = ranks.gather(sum(map(eval_loss, job.eval_batches(data_rank))))
-            run.log_evaluation(sum(losses[:: job.model_parallel]))  # one rank of each model group
+            run.log_evaluation([held_out_loss(source) for source in job.held_out])
         if run.should_sample:
             run.log_samples(next_token)
 

@@ -132,7 +132,7 @@ def train(opts: ScriptOptions) -> None:
 
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
-            run.log_evaluation(eval_loss(job.eval_batches()))
+            run.log_evaluation([eval_loss(job.eval_batches(source=source)) for source in job.held_out])
         if run.should_sample:
             run.log_samples(next_token)
 

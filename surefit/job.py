@@ -11,32 +11,43 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from surefit import fast_path, schedule, zero_config
-from surefit.architectures import adapters, lora, pretrained, quantized, weights
+from surefit.architectures import adapters, lora, pretrained, quantized, vocabulary, weights
 from surefit.base import libraries, storage
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch, Split
 from surefit.data.cache import Cache
-from surefit.data.splits import open_splits
+from surefit.data.mix import Mix
+from surefit.data.splits import Source, open_splits
 from surefit.data.templates import Template
 from surefit.options import Options, template_defaults
 
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 
 
+def _began_in_release_0_1(opts: Options) -> bool:
+    asked = storage.read_json(Path(opts.resume_from_checkpoint or os.devnull, "state.json").expanduser())
+    own = (
+        {} if opts.overwrite_output_dir else storage.read_json(Path(opts.output_dir, "run.json").expanduser())
+    )
+    written = asked or own
+    return "identity" in written and written.get("began_in_release_0_1", True)
+
+
 class Job:
     def __init__(self, opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> None:
         self.ranks, self.devices = ranks, devices or ranks.size
         self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
-        opts = adapters.resolve(opts)
+        opts = replace(adapters.resolve(opts), began_in_release_0_1=_began_in_release_0_1(opts))
         self.zero = zero_config.read(opts, self.devices) if opts.layout.on_deepspeed else None
         self.opts = opts = self.zero.opts if self.zero else opts
         self.output_dir = Path(opts.output_dir).expanduser()
         self.notes: list[Finding] = []  # from reading the data
         self.caches: list[Cache] = []
+        self.sources: list[Source] = []
         self.validation: Split | None = None
         self._train: Split | None = None
 
@@ -72,7 +83,16 @@ class Job:
         defaults = template_defaults(opts.chat_template_kwargs)
         self.template = Template(self.tokenizer, opts.template, opts.system_prompt, source, defaults)
         self.sizes = self.config.get_text_config()
+        self.stored_rows = getattr(self.sizes, "vocab_size", 0)  # of the embedding in the weight files
+        self.new_tokens: vocabulary.Spellings = {}
+        if opts.resize_embeddings:
+            self._add_new_tokens()
         self.skeleton = self.empty_model()  # to look at, never to change
+        if self.new_tokens and opts.lora_rank:  # the new rows must train
+            layers = {name.split(".")[-2] for name in vocabulary.tables_of(self.skeleton)}
+            self.opts = opts = replace(
+                opts, lora_modules_to_save=(*sorted({*opts.lora_modules_to_save, *layers}),)
+            )
         self._has_seen_weights = False
         self.follow_weight_files()
         self.parameters = self.skeleton.num_parameters()
@@ -90,6 +110,33 @@ class Job:
         self.global_batch = (
             opts.per_device_train_batch_size * opts.gradient_accumulation_steps * self.data_parallel
         )
+
+    @cached_property
+    def own_tokenizer(self) -> PreTrainedTokenizerBase:
+        """The model's, which --tokenizer_name may differ from."""
+        opts = self.opts
+        if opts.model_name_or_path and opts.tokenizer_name not in (None, opts.model_name_or_path):
+            with suppress(UserError):  # it may have none
+                return pretrained.load_tokenizer(
+                    opts.model_name_or_path, opts.trust_remote_code, opts.model_revision
+                )
+        return self.tokenizer
+
+    def _add_new_tokens(self) -> None:
+        if self.opts.adapter:
+            message = f"--resize_embeddings cannot change the adapter {self.opts.adapter}"
+            raise UsageError(message, "drop the flag, or start from a merged model")
+        self.new_tokens = vocabulary.new_tokens(self.own_tokenizer, self.tokenizer, self.stored_rows)
+        self.sizes.vocab_size = max([self.stored_rows, *(i + 1 for i in self.new_tokens)])
+
+    @property
+    def stored_skeleton(self) -> PreTrainedModel:
+        """With the embedding that the weight files have."""
+        if not self.new_tokens:
+            return self.skeleton
+        config = self.training_config()
+        config.get_text_config().vocab_size = self.stored_rows
+        return weights.empty_model(config, self.opts.trust_remote_code)
 
     def follow_weight_files(self) -> None:
         """Once they are here: a head of their own stays its own, whatever the config says."""
@@ -121,8 +168,8 @@ class Job:
 
     def load_data(self) -> None:
         splits = open_splits(self.opts, self.template, self.block_size, self.ranks)
-        self._train, self.validation, self.caches = splits
-        if self.opts.system_prompt and self.train.cache.kind != "examples":
+        self._train, self.validation, self.caches, self.sources = splits
+        if self.opts.system_prompt and not self.has_examples:
             message = "--system_prompt goes before prompts, and this data is running text or token ids"
             raise UsageError(message, "drop it, or give rows with a prompt and a response")
         self.notes = [note for cache in self.caches for note in cache.notes]
@@ -138,8 +185,24 @@ class Job:
         return [self.train] if self.validation is None else [self.train, self.validation]
 
     @property
+    def has_examples(self) -> bool:
+        return any(source.cache.kind == "examples" for source in self.train.sources)
+
+    @property
+    def held_out(self) -> list[Split]:
+        """The validation data, source by source."""
+        return [] if self.validation is None else self.validation.sources
+
+    def by_source(self) -> list["Job"]:
+        """For the checks: this job as if it had one source alone."""
+        views = [copy.copy(self) for _ in self.sources]
+        for view, source in zip(views, self.sources, strict=True):
+            _, view._train, view.validation = source
+        return views if self.opts.mix and views else [self]
+
+    @property
     def steps_per_epoch(self) -> int:
-        return -(-len(self.train) // self.global_batch)
+        return -(-self.train.epoch_length // self.global_batch)
 
     @property
     def steps(self) -> int:
@@ -147,6 +210,13 @@ class Job:
         if opts.max_steps > 0:
             return opts.max_steps
         return math.ceil(opts.num_train_epochs * self.steps_per_epoch)
+
+    @property
+    def passes(self) -> list[float]:
+        """How often the run goes over each source."""
+        if isinstance(self.train, Mix):
+            return list(self.train.passes * self.steps * self.global_batch / max(1, self.train.epoch_length))
+        return [self.steps / max(1, self.steps_per_epoch)]
 
     def interval(self, strategy: str, steps: float) -> int | None:
         """The steps between two logs, evaluations or saves, if there are any."""
@@ -170,13 +240,14 @@ class Job:
         size = self.opts.per_device_train_batch_size
         return self.train.micro_batches(self.sequences(step), size, data_rank, self.data_parallel)
 
-    def eval_batches(self, data_rank: int | None = None) -> Iterator[MicroBatch]:
-        """One data rank's share of the validation data, or all of it."""
-        assert self.validation is not None
+    def eval_batches(self, data_rank: int | None = None, source: Split | None = None) -> Iterator[MicroBatch]:
+        """One data rank's share of the validation data, or all of it. `source` is one of `held_out`."""
+        split = self.validation if source is None else source
+        assert split is not None
         size = self.opts.per_device_eval_batch_size
         share = () if data_rank is None else (data_rank, self.data_parallel)
-        sequences = np.arange(len(self.validation))[: 2 if REHEARSING in os.environ else None]
-        return self.validation.micro_batches(sequences, size, *share)
+        sequences = np.arange(len(split))[: 2 if REHEARSING in os.environ else None]
+        return split.micro_batches(sequences, size, *share)
 
     def step_seed(self, step: int, stream: int = 0) -> int:
         """Dropout is seeded anew at each step, so a resumed run needs no saved random state."""
@@ -185,7 +256,7 @@ class Job:
     @cached_property
     def serving(self) -> Template:
         """The template saved with the model. Running text teaches none, so none is added unasked."""
-        taught = self.train.cache.kind == "examples" or self.opts.template or self.template.name == "chat"
+        taught = self.has_examples or self.opts.template or self.template.name == "chat"
         return self.template if taught else Template(self.tokenizer, "raw")
 
     def training_config(self) -> PreTrainedConfig:

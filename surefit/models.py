@@ -14,7 +14,7 @@ from transformers.initialization import guard_torch_init_functions
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from surefit import fast_path
-from surefit.architectures import adapters, compat, lora, pretrained, quantized, routers
+from surefit.architectures import adapters, compat, lora, pretrained, quantized, routers, vocabulary
 from surefit.architectures.families import family_of
 from surefit.architectures.parts import auto_class, beside_language, freeze_beside_language, has_own_code
 from surefit.architectures.weights import Source, empty_model, orbax_weights, starting_weights
@@ -57,7 +57,10 @@ def initial_weights(job: Job) -> Source:
         return quantized.dequantized(_load_quantized(job, torch.float32, torch.device("cpu")))
     if not is_read_by_tensor(job):
         return load_with_transformers(job, torch.float32).state_dict().__getitem__
-    return starting_weights(job.skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
+    if not (job.new_tokens and opts.model_name_or_path):
+        return starting_weights(job.skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
+    stored = starting_weights(job.stored_skeleton, opts.model_name_or_path, opts.seed, opts.model_revision)
+    return vocabulary.resized(stored, job.skeleton, job.new_tokens)
 
 
 def load_whole(job: Job, device: torch.device) -> PreTrainedModel:
@@ -128,7 +131,12 @@ def _load_pretrained(
     # Kernels from the Hub would be swapped in at every train() and eval(), past all checks.
     settings["use_kernels"] = False
     strict = "missing-weights" not in opts.ignore_check
-    return freeze_beside_language(_from_pretrained(opts.model_name_or_path or "", strict, **settings))
+    if job.new_tokens:
+        config.get_text_config().vocab_size = job.stored_rows
+    model = _from_pretrained(opts.model_name_or_path or "", strict, **settings)
+    if job.new_tokens:
+        vocabulary.resize(model, job.new_tokens, job.sizes.vocab_size)
+    return freeze_beside_language(model)
 
 
 def load_for_generation(

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -34,7 +35,7 @@ CHECK_IDS = (
     "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
     "rehearsal", "architecture", "quantized-model", "flags", "unread-fields", "labels", "never-stops",
-    "prompt-mismatch", "answers", "markup",
+    "prompt-mismatch", "answers", "markup", "tokenizer-fit",
 )  # fmt: skip
 
 
@@ -223,6 +224,29 @@ class Options:
     chat_template_kwargs: str | None = flag(None, "Data", "the template's own variables, as a JSON object")
     skip_bad_rows: bool = flag(False, "Data", "leave broken rows out, where the run would be refused")
     ignore_field: tuple[str, ...] = flag((), "Data", "read rows and turns as if they lacked it; repeatable")
+    mix: tuple[str, ...] = flag(
+        (), "Data", "PATH=WEIGHT, in place of --train_file: a source and its share of the tokens; repeatable"
+    )
+    resize_embeddings: bool = flag(False, "Model", "add rows for the new tokens of --tokenizer_name")
+    began_in_release_0_1: bool = internal(False)  # such a run keeps its files and its validation split
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Of --mix, by path."""
+        weights: dict[str, float] = {}
+        for path, _, text in (each.rpartition("=") for each in self.mix):
+            is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d\d?)?%?", text)
+            if not (path and is_number and float(text.rstrip("%"))):
+                message = f"--mix {path}{'=' * bool(path)}{text} has no weight above 0"
+                raise UsageError(message, "write --mix korean.txt=3 --mix english.txt=1")
+            if path in weights:
+                raise UsageError(f"--mix names {path} twice", "name it once, with the sum of its weights")
+            weights[path] = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        return weights
+
+    @property
+    def data_names(self) -> list[str]:
+        return list(self.weights) or [self.train_file or self.dataset_name or ""]
 
     @property
     def layout(self) -> Layout:
@@ -296,7 +320,7 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
         given = {name: value for name, value in given.items() if name not in idle}
     layout = layouts.of(script)
     opts = options(script=layout.script, declared=layout, given=frozenset(given), notes=tuple(notes), **given)
-    if not (opts.model_name_or_path or opts.config_name) or not (opts.train_file or opts.dataset_name):
+    if not (opts.model_name_or_path or opts.config_name) or not any(opts.data_names):
         raise UsageError(
             "a model and data are needed",
             f"{how_to_run(layout.script)} --model_name_or_path EleutherAI/pythia-70m "
@@ -337,7 +361,8 @@ def _with_trl_defaults(opts: Options) -> Options:
 def _refuse_contradictions(opts: Options) -> None:
     for first, second in (
         ("fp16", "bf16"),
-        ("text_column", "prompt_column"),
+        ("text_column", "prompt_column") if not opts.mix else ("mix", "train_file"),
+        ("mix", "dataset_name"),
         ("validation_file", "validation_split_percentage"),
         ("validation_file", "dataset_test_split"),
         ("validation_split_percentage", "dataset_test_split"),

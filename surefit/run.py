@@ -201,11 +201,19 @@ class Run:
         self.stop_signal = max(received)
         self._save_is_overdue = waited[0] >= 60 * (self.job.opts.save_minutes or math.inf)
 
-    def log_evaluation(self, summed_loss: float, extra: Mapping[str, Any] | None = None) -> None:
-        """The loss is summed over all the validation data. Other numbers are logged as they are."""
-        assert self.job.validation is not None
-        loss = summed_loss / max(1, int(self.job.validation.targets.sum()))
-        numbers = _numbers(extra or {})
+    def log_evaluation(
+        self, summed_loss: float | list[float], extra: Mapping[str, Any] | None = None
+    ) -> None:
+        """Summed over the validation data, or over each of `job.held_out`. `extra` is logged as it is."""
+        job, numbers = self.job, _numbers(extra or {})
+        assert job.validation is not None
+        if isinstance(summed_loss, list):
+            names = [source.name for source in job.sources if source.validation is not None]
+            for name, source, own in zip(names, job.held_out, summed_loss, strict=False):
+                if job.opts.mix and not job.opts.validation_file:
+                    numbers[f"eval_{name}_loss"] = own / max(1, int(source.targets.sum()))
+            summed_loss = sum(summed_loss)
+        loss = summed_loss / max(1, int(job.validation.targets.sum()))
         self.history.note_evaluation(self.step, self.ranks.gather(loss)[0])  # all must agree on the best
         if self.monitor:
             self.monitor.log_evaluation(self.step, loss, numbers)

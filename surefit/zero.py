@@ -78,8 +78,9 @@ def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTra
 def _load_partitioned(
     job: Job, config: dict[str, Any], dtype: torch.dtype, device: torch.device
 ) -> PreTrainedModel:
-    # Dequantized weights exist whole on each rank's host for a while; transformers will not partition them.
-    source = models.initial_weights(job) if models.is_read_by_tensor(job) or job.quantization else None
+    # transformers will not partition weights that it dequantizes or resizes, so they are whole for a while.
+    is_changed = job.quantization or job.new_tokens
+    source = models.initial_weights(job) if models.is_read_by_tensor(job) or is_changed else None
     with _partitioning(config):
         if source:
             with no_init_weights():

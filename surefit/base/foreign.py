@@ -73,7 +73,7 @@ _ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "streaming": (_OFF, _STREAMING),
     "dataset_streaming": (_OFF, _STREAMING),
     "dataset_kwargs": (_OFF, "drop it: rows that hold input_ids are taken as they are"),
-    "datasets": (_OFF, "use --dataset_name, or a folder or .list as --train_file"),
+    "datasets": (_OFF, "use --dataset_name, or --mix PATH=WEIGHT for several"),
     "keep_linebreaks": (TRUE, "drop it: text keeps its line breaks"),
     "packing_strategy": (("bfd",), "drop it: --packing fills sequences with whole examples"),
     "truncation_mode": (("keep_start",), "drop it: a row that is too long keeps its start"),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 # The trainers of every release, and of this one. A test gives the new hash when one of them changes.
 UNEDITED = {
     "0.1": "f66687995f63 38daf3f49c0a 238ba6b02a63 42bb2cfc5466 37e75299d58d",
-    "now": "55a13d220435 bef546c280b1 85b9da63acfb 6cd297822e3a 11440621bb5b",
+    "now": "3a8f7edcbc03 c8cd15401a61 a6afe5e329ac d244850d68eb 477db675c5e1",
 }
 
 

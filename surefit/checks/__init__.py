@@ -29,6 +29,7 @@ BEFORE_LOADING: dict[str, Check] = {  # each takes the Job
     "special-tokens": tokenizer.special_tokens,
     "round-trip": tokenizer.round_trip,
     "unknown-tokens": tokenizer.unknown_tokens,
+    "tokenizer-fit": tokenizer.tokenizer_fit,
     "tokenizer-mismatch": model.other_vocabulary,
     "architecture": model.architecture,
     "quantized-model": model.quantized_model,
@@ -50,6 +51,7 @@ AFTER_LOADING: dict[str, Check] = {  # each takes a Probe of the loaded model
     "fp16-overflow": probe.fp16_overflow,
     "tokenizer-mismatch": probe.tokenizer_mismatch,
 }
+_OF_EACH_SOURCE = {data.__name__, rows.__name__, tokenizer.__name__}  # the checks in these modules
 # Ignoring these errors would destroy another run, or leave nothing that can run.
 BINDING = ("output-dir", "truncation", "parallel-layout", "quantized-model")
 
@@ -91,12 +93,20 @@ def rehearse(job: Job) -> Report:
     return _run({"rehearsal": rehearsal.rehearse}, job, job)
 
 
+def _by_source(check: Check, subject: Any) -> list[Any]:
+    """In a mix, each source is judged alone."""
+    if check is probe.tokenizer_mismatch:
+        return [replace(subject, job=view) for view in subject.job.by_source()]
+    return subject.by_source() if check.__module__ in _OF_EACH_SOURCE else [subject]
+
+
 def _run(checks: dict[str, Check], subject: Any, job: Job) -> Report:
     report = Report()
     for name, check in checks.items():
         findings: list[Finding] = []
         try:
-            findings.extend(check(subject))
+            for each in _by_source(check, subject):
+                findings.extend(check(each))
         except Skip as reason:
             report.add(skipped([name], str(reason)))
         except UserError as error:

@@ -7,6 +7,7 @@ import numpy as np
 
 from surefit.base.errors import Finding, Severity
 from surefit.data.batches import first_of_rows
+from surefit.data.cache import cache_root
 from surefit.data.files import is_foreign_cache, passed_over
 from surefit.job import Job
 
@@ -49,7 +50,10 @@ def stale_cache(job: Job) -> Iterator[Finding]:
 
 def bad_data(job: Job) -> Iterator[Finding]:
     yield from _noted(job, "bad-data")
-    if unread := passed_over(job.opts.train_file or job.opts.dataset_name or ""):
+    unknown = (path for name in job.opts.data_names if name for path in passed_over(name))
+    if unread := [
+        path for path in unknown if not path.resolve().is_relative_to(cache_root(job.opts).resolve())
+    ]:
         message = f"{len(unread):,} files of unknown kinds are left out, such as {unread[0]}"
         yield Finding("bad-data", "warning", message, "unpack or rename them, or name them in a .list")
     if job.opts.keep_column and not job.opts.is_edited:

@@ -8,6 +8,8 @@ from rich.text import Text
 
 from surefit.base import console
 from surefit.base.console import counted
+from surefit.data.batches import Split
+from surefit.data.mix import Mix
 from surefit.data.schema import IGNORED
 from surefit.job import Job
 
@@ -27,15 +29,33 @@ def counts(job: Job) -> dict[str, int]:
 
 def summary(job: Job) -> str:
     count = counts(job)
-    is_examples = job.train.cache.kind == "examples"
-    layout = f"{job.template.name} template" if is_examples else f"blocks of {job.block_size}"
-    layout = "each row whole" if job.train.cache.stays_whole and not is_examples else layout
     held = "" if job.validation is None else f"; {counted(len(job.validation), 'sequence')} held out"
-    return (
+    layout = "a mix" if job.opts.mix else _layout(job, job.train)
+    lines = [
         f"{counted(count['documents'], 'document')} in {counted(count['sequences'], 'sequence')}: "
-        f"{count['tokens']:,} tokens, {count['target_tokens']:,} of them targets ({layout})\n"
-        f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'sequence')}{held}"
-    )
+        f"{count['tokens']:,} tokens, {count['target_tokens']:,} of them targets ({layout})",
+        f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'sequence')}{held}",
+    ]
+    if job.new_tokens and job.opts.model_name_or_path:
+        added = counted(len(job.new_tokens), "new token")
+        lines.append(f"{added}, each starting as the mean of its old pieces; the first losses will be high")
+    if isinstance(mix := job.train, Mix):
+        for source, share, tokens, passes in zip(
+            job.sources, mix.shares, mix.tokens, job.passes, strict=True
+        ):
+            lines.append(
+                f"  {source.name}: {share:.1%} of the run's tokens, "
+                f"in {passes:,.2f} passes over its {tokens:,} ({_layout(job, source.train)})"
+            )
+        if job.validation is None:
+            lines.append("  to see whether a source is being forgotten, add --validation_split_percentage 1")
+    return "\n".join(lines)
+
+
+def _layout(job: Job, source: Split) -> str:
+    if source.cache.kind == "examples":
+        return f"{job.template.name} template"
+    return "each row whole" if source.cache.stays_whole else f"blocks of {job.block_size}"
 
 
 def lengths(job: Job) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from surefit import models
-from surefit.architectures import pretrained, quantized
+from surefit.architectures import quantized, vocabulary
 from surefit.architectures.conversion import Conversion
 from surefit.architectures.parts import path_of
 from surefit.architectures.weights import TensorFiles, pretrained_files, require_files
@@ -74,7 +74,9 @@ def missing_weights(job: Job) -> Iterator[Finding]:
     if not models.is_read_by_tensor(job):  # transformers reports gaps when it loads
         if not can_probe(job):
             raise Skip("the trainer checks this model's weights as it loads them")
-    elif not quantized.undeclared(files) and (missing := Conversion(job.skeleton, files.shapes).missing()):
+    elif not quantized.undeclared(files) and (
+        missing := Conversion(job.stored_skeleton, files.shapes).missing()
+    ):
         yield models.missing_weights(job.opts.model_name_or_path or "", missing).finding()
 
 
@@ -89,30 +91,19 @@ def is_fresh(job: Job) -> bool:
 
 
 def vocabulary_conflict(job: Job) -> Finding | None:
-    """Compare `--tokenizer_name` with the model's own tokenizer. Added tokens are no conflict."""
-    opts = job.opts
-    if not opts.model_name_or_path or opts.tokenizer_name in (None, opts.model_name_or_path):
+    """Compare `--tokenizer_name` with the model's own tokenizer. An extension is no conflict."""
+    if job.own_tokenizer is job.tokenizer or not (
+        moved := vocabulary.moved_ids(job.own_tokenizer, job.tokenizer)
+    ):
         return None
-    try:
-        own = pretrained.load_tokenizer(opts.model_name_or_path, opts.trust_remote_code, opts.model_revision)
-    except UserError:
-        return None
-    given = {i: token for token, i in job.tokenizer.get_vocab().items()}
-    reserved = set(own.added_tokens_decoder)
-    moved = sorted(
-        (i, token)
-        for token, i in own.get_vocab().items()
-        if given.get(i, token) != token and i not in reserved
-    )
-    if not moved:
-        return None
-    first, token = moved[0]
+    first, own, given = moved[0]
     return Finding(
         "tokenizer-mismatch",
         "error",
-        f"{len(moved):,} ids mean another token in {opts.tokenizer_name} than in the model's own tokenizer: "
-        f"id {first} is {given[first]!r}, not {token!r}",
-        "drop --tokenizer_name",
+        f"{len(moved):,} ids mean another token in {job.opts.tokenizer_name} than in the model's own "
+        f"tokenizer: id {first} is {given!r}, not {own!r}",
+        "drop --tokenizer_name"
+        + ", or extend the model's own with train_tokenizer.py --add_tokens" * bool(job.new_tokens),
     )
 
 
@@ -123,7 +114,8 @@ def other_vocabulary(job: Job) -> Iterator[Finding]:
 
 
 def untrained_tokens(job: Job) -> Iterator[Finding]:
-    files, model, counts = _files(job), job.skeleton, job.train.cache.counts
+    files, model = _files(job), job.stored_skeleton
+    counts = np.sum([source.cache.counts for source in job.train.sources], 0)
     ends = job.adapted.get_input_embeddings(), job.adapted.get_output_embeddings()
     if job.opts.adapter and all(layer.weight.requires_grad for layer in ends):
         raise Skip("the adapter brings its own embedding")
@@ -132,6 +124,7 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
         i
         for i in added
         if i < min(len(counts), job.sizes.vocab_size) and counts[i] and added[i].content.strip()
+        if i not in job.new_tokens
     ]
     table = model.get_input_embeddings().weight
     key = files.key_for(

@@ -59,7 +59,7 @@ def first_sequences(job: Job) -> tuple[MicroBatch, int]:
 def why_not_runnable(job: Job) -> str | None:
     if not job.train.targets.sum():
         return "the data has no target"
-    if job.train.cache.survey["largest"]["id"] >= job.vocabulary_size:
+    if any(source.cache.survey["largest"]["id"] >= job.vocabulary_size for source in job.train.sources):
         return "the data holds ids that the model has no rows for"
     return None
 
@@ -126,6 +126,13 @@ def _windows(job: Job) -> list[np.ndarray]:
     return windows
 
 
+def _as_known(job: Job, ids: Any) -> np.ndarray:
+    """With new tokens spelled as they used to be, since no model can predict those yet."""
+    return np.array(
+        [piece for i in ids for piece in job.new_tokens.get(i) or [i]][: min(WINDOW, job.block_size)]
+    )
+
+
 def _trained_here_with_this_tokenizer(job: Job) -> bool:
     model = Path(job.opts.model_name_or_path or "")
     recorded = [storage.read_json(model / name).get("vocabulary") for name in (folder.RUN, folder.MANIFEST)]
@@ -137,7 +144,7 @@ def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
     if is_fresh(job):
         raise Skip(UNTRAINED)
     chance = math.log(probe.vocabulary_size)
-    windows = _windows(job)
+    windows = [_as_known(job, window) for window in _windows(job)]
     loss, conflict = probe.mean_loss(windows), vocabulary_conflict(job)
     if not math.isfinite(loss):
         raise Skip("the model's loss is not finite")
@@ -163,9 +170,12 @@ def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
         fix = "these ids come from another tokenizer: tokenize the text again, or give the text itself"
         yield Finding("tokenizer-mismatch", "error", measured, fix)
         return
-    ordinary = [np.array(ids[: min(WINDOW, job.block_size)]) for ids in job.template.encode(list(_ORDINARY))]
-    if _trained_here_with_this_tokenizer(job) or any(
-        probe.mean_loss([ids]) < 0.5 * chance for ids in ordinary
+    ordinary = [_as_known(job, ids[: job.block_size]) for ids in job.template.encode(list(_ORDINARY))]
+    is_extension = job.new_tokens and job.own_tokenizer is not job.tokenizer
+    if (
+        is_extension
+        or _trained_here_with_this_tokenizer(job)
+        or any(probe.mean_loss([ids]) < 0.5 * chance for ids in ordinary)
     ):
         message = f"{measured}; the tokenizer is the model's own, so the data itself is new to it"
         yield Finding(

@@ -44,11 +44,12 @@ def schedule(job: Job) -> Iterator[Finding]:
         )
     else:
         yield from _rate_for_method(job)
-    if (epochs := job.steps / max(1, job.steps_per_epoch)) >= 100:
-        message = f"the run makes {epochs:,.0f} passes over the data, and the model will recite it"
-        yield Finding(
-            "schedule", "warning", message, "most runs make 1 to 5: lower --num_train_epochs or --max_steps"
-        )
+    for source, passes in zip(job.sources, job.passes, strict=False):
+        if passes >= 100:
+            data = source.name or "the data"
+            message = f"the run makes {passes:,.0f} passes over {data}, and the model will recite it"
+            lower = "its weight" if opts.mix else "--num_train_epochs or --max_steps"
+            yield Finding("schedule", "warning", message, f"most runs make 1 to 5: lower {lower}")
     warmup = warmup_steps(opts, job.steps)
     if warmup and opts.lr_scheduler_type == "constant":
         message = "--lr_scheduler_type constant has no warm-up, but one was asked for"

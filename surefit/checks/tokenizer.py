@@ -1,6 +1,7 @@
 """Checks of the tokenizer against the config and the data."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -30,10 +31,18 @@ def vocab_mismatch(job: Job) -> Iterator[Finding]:
             f"the model has {rows:,} embedding rows, "
             f"and the tokenizer has {len(beyond):,} tokens beyond them, "
             f"such as {beyond[0][1]!r} (id {beyond[0][0]})",
-            "use the model's own tokenizer (no pad token is needed), "
-            "or resize the embeddings and save the model",
+            "add --resize_embeddings, or use the model's own tokenizer (no pad token is needed)",
         )
         return
+    if job.own_tokenizer is not tokenizer and not (job.opts.resize_embeddings or job.opts.adapter):
+        unseen = set(np.flatnonzero(job.train.cache.counts)) - set(job.own_tokenizer.get_vocab().values())
+        if unseen - tokenizer.added_tokens_decoder.keys():  # those are `untrained-tokens`
+            message = (
+                f"the data uses {len(unseen):,} new tokens, whose embedding rows are spare and untrained"
+            )
+            yield Finding(
+                "vocab-mismatch", "warning", message, "add --resize_embeddings, which starts them well"
+            )
     for split in job.splits:
         largest = split.cache.survey["largest"]
         if largest["id"] >= rows:
@@ -151,4 +160,25 @@ def unknown_tokens(job: Job) -> Iterator[Finding]:
             f"{share:.1%} of the tokens are {job.tokenizer.unk_token!r}"
             + (f"; the vocabulary lacks {' '.join(missing[:20])}" if missing else ""),
             "use a model whose vocabulary covers this script, or a byte-level one",
+        )
+
+
+def tokenizer_fit(job: Job) -> Iterator[Finding]:
+    if job.train.cache.kind == "ids":
+        return
+    texts = [text for *_, text in _samples(job)]
+    words = [word for text in texts for word in text.split()]
+    foreign = [f" {word}" for word in words if len(re.findall(r"[^\W\0-\x7f]", word)) > len(word) / 2]
+    size = len("".join(foreign).encode())
+    if size < max(200, len(" ".join(words).encode()) / 5):
+        return
+    # A tokenizer that knows a script takes 0.15 to 0.3 tokens for a byte of it.
+    if (tokens := sum(map(len, job.template.encode(foreign)))) > 0.4 * size:
+        yield Finding(
+            "tokenizer-fit",
+            "note",
+            f"the tokenizer cuts words such as {foreign[0].strip()[:20]!r} into bytes or letters: "
+            f"{tokens / len(foreign):.1f} tokens per word",
+            "with millions of words to train on, `train_tokenizer.py --add_tokens 4000` about halves that; "
+            "see docs/languages.md",
         )

@@ -80,6 +80,15 @@ class Split:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    @property
+    def sources(self) -> list["Split"]:
+        return [self]
+
+    @property
+    def epoch_length(self) -> int:
+        """In sequences."""
+        return len(self)
+
     def longest_batch(self, size: int) -> int:
         """The most tokens that `size` sequences can hold."""
         return int(np.sort(self.sequence_lengths)[-size:].sum())
@@ -87,7 +96,7 @@ class Split:
     def step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
         """The sequences of a step, counted from 1. The last step of an epoch may be short."""
         epoch, index = divmod(step - 1, -(-len(self) // batch_size))
-        return _order(len(self), seed, epoch)[index * batch_size : (index + 1) * batch_size]
+        return epoch_order(len(self), seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
     def batch(self, sequences: np.ndarray, step_targets: int = 0) -> MicroBatch:
         pieces = [piece for s in sequences for piece in range(self.bounds[s], self.bounds[s + 1])]
@@ -116,7 +125,7 @@ class Split:
 
 
 @lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)  # NumPy never changes this generator
 
 
@@ -172,25 +181,33 @@ def first_rows(cache: Cache, spans: Spans, limit: int | None) -> Spans:
     return first_documents(spans, int(np.searchsorted(spans[0], firsts[limit])) if is_cut else None)
 
 
-def hold_out(cache: Cache, percentage: float) -> tuple[Spans, Spans]:
+def _border_between_unequal(hashes: np.ndarray, wanted: int) -> int:
+    borders = np.flatnonzero(hashes[1:] != hashes[:-1]) + 1
+    return int(borders[np.abs(borders - wanted).argmin()]) if len(borders) else len(hashes)
+
+
+def hold_out(cache: Cache, percentage: float, as_released: bool = False) -> tuple[Spans, Spans]:
     """Set aside the tail of each text file, and a share of the rows.
 
     Rows are chosen by their hash: sorted files give a fair sample, and equal rows stay on one side.
+    Release 0.1 cut through equal rows, which `as_released` repeats.
     """
     numbers, starts, ends = all_documents(cache)
     is_file = cache.documents["line"] == 0
     borders = np.where(is_file, ends - np.ceil((ends - starts) * percentage / 100).astype(np.int64), ends)
     rows = first_of_rows(cache, numbers[~is_file])
-    chosen = rows[np.argsort(cache.documents["hash"][rows], kind="stable")][
-        : max(1, round(len(rows) * percentage / 100))
-    ]
+    rows = rows[np.argsort(cache.documents["hash"][rows], kind="stable")]
+    count = max(1, round(len(rows) * percentage / 100))
+    if len(rows) > 1 and not as_released:
+        count = _border_between_unequal(cache.documents["hash"][rows], count)
+    chosen = rows[:count]
     held = np.isin(cache.rows["number"], cache.rows["number"][chosen])
     borders[held] = starts[held]
     train, validation = borders > starts, borders < ends
     if not train.any():
         raise bad_data(
             f"--validation_split_percentage {percentage:g} leaves nothing of {cache.files[0]} to train on",
-            "add data, or drop the flag",
+            "add other rows, or drop the flag",
         )
     train_spans = numbers[train], starts[train], borders[train]
     validation_spans = numbers[validation], borders[validation], ends[validation]

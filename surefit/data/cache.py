@@ -1,34 +1,27 @@
 """The token cache: keyed by content, written once and atomically, verified when opened, memory-mapped."""
 
+import atexit
 import os
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 
-from surefit.base import machine, storage
-from surefit.base.errors import Finding, Reject, UserError, bad_data
+from surefit.base import storage
+from surefit.base.errors import Finding, UserError, bad_data
+from surefit.data import shards
 from surefit.data.files import suffix
-from surefit.data.reading import read_examples
-from surefit.data.schema import Columns, Example
-from surefit.data.survey import Survey
-from surefit.data.templates import Template, Tokenized
+from surefit.data.shards import Corpus
+from surefit.data.templates import Template
+from surefit.data.tokenizing import DOCUMENT, ROW
 from surefit.options import Options
 
 FORMAT = 2  # raise it whenever the same input would give other tokens or files
 MANIFEST = "manifest.json"
-# `line` is 0 for a document that is a whole file.
-DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("line", "<i4")])
-# For each document too: its row's number, and hashes of that row and its prompt, less case and white space.
-ROW = np.dtype([("number", "<i8"), ("alike", "<u8"), ("prompt", "<u8")])
-SHOWN_BAD_ROWS = 5
 
 
 @dataclass
@@ -70,64 +63,94 @@ def cache_root(opts: Options) -> Path:
 
 def open_cache(files: list[Path], template: Template, opts: Options, limit: int | None) -> Cache:
     """The tokens of the first `limit` rows of `files`, tokenized now if no sound cache holds them."""
-    parts = _parts(files, template, opts, limit)
-    folder = cache_root(opts) / storage.hash_value(parts)
-    source = [str(path.resolve()) for path in files]
+    hashes = _hash_files(files)
+    settings = _settings(template, opts, limit)
+    origin: dict[str, Any] = {
+        "parts": {"data": storage.hash_value(hashes)} | settings,
+        "source": _source(files),
+    }
+    folder = cache_root(opts) / storage.hash_value(origin["parts"])
+    older = cache_root(opts) / storage.hash_value(origin["parts"] | {"format": 1})
     notes: list[Finding] = []
+
+    def find() -> Cache | None:
+        found = older if not folder.exists() and _is_still_right(older) else folder
+        manifest = None if opts.overwrite_cache else _sound_manifest(found, notes)
+        return Cache(found, files, manifest, notes) if manifest else None
+
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            older = cache_root(opts) / storage.hash_value(parts | {"format": 1})
-            folder = older if not folder.exists() and _is_still_right(older) else folder
-            manifest = None if opts.overwrite_cache else _reusable(folder, source, parts, notes)
-            if manifest is None:
-                folder = _write(
-                    folder, older, files, template, opts, limit, {"parts": parts, "source": source}
-                )
-                manifest = storage.read_json(folder / MANIFEST)
-            notes += _of_bad_rows(manifest, opts)
-            return Cache(folder, files, manifest, notes + [Finding(**note) for note in manifest["notes"]])
+        # A whole cache needs no lock, and so may be read-only.
+        if not (cache := find()):
+            if older.exists() and not os.access(cache_root(opts), os.W_OK):
+                return _open_in_scratch(files, template, opts, limit)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                notes.clear()
+                if not (cache := find()):
+                    notes += [] if notes or opts.overwrite_cache else _what_changed(folder, origin)
+                    partial = folder.with_suffix(".partial")
+                    content = _build(partial, Corpus(files, hashes, settings, limit), template, opts)
+                    written = _seal(partial, folder, older, content | origin)
+                    cache = Cache(written, files, storage.read_json(written / MANIFEST), notes)
     except OSError as error:
         raise UserError(
             f"the token cache cannot be written in {folder.parent}: {error.strerror}",
             "free some space there, or pass another --data_cache_dir",
             "disk-space",
         ) from None
+    cache.notes += _of_bad_rows(cache.manifest, opts) + [Finding(**note) for note in cache.manifest["notes"]]
+    return cache
+
+
+def _open_in_scratch(files: list[Path], template: Template, opts: Options, limit: int | None) -> Cache:
+    """Only reading the data again shows whether format 1 had it right."""
+    scratch = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    cache = open_cache(files, template, replace(opts, data_cache_dir=scratch), limit)
+    message = (
+        f"the read-only cache in {cache_root(opts)} is of an earlier release, so the data was read again"
+    )
+    cache.notes.append(Finding("stale-cache", "note", message, "run once where it can be written"))
+    return cache
 
 
 def _is_still_right(older: Path) -> bool:
-    """Of a cache under format 1's name. Running text is read as it was; other data must be read again."""
+    """Of a cache under format 1's name. Running text is read as it was, unless it stands in a table."""
     manifest = storage.read_json(older / MANIFEST)
-    return manifest.get("kind") == "text" or manifest.get("format") == FORMAT
+    has_table = any(suffix(Path(name)) in (".csv", ".tsv", ".xlsx") for name in manifest.get("source", ()))
+    return (manifest.get("kind") == "text" and not has_table) or manifest.get("format") == FORMAT
 
 
-def _write(
-    folder: Path,
-    older: Path,
-    files: list[Path],
-    template: Template,
-    opts: Options,
-    limit: int | None,
-    origin: dict,
-) -> Path:
-    """If format 1 had the same tokens, its cache is brought up to date, and none is added beside it."""
-    partial = folder.with_suffix(".partial")
-    storage.remove(partial)
-    partial.mkdir()
+def _build(partial: Path, corpus: Corpus, template: Template, opts: Options) -> dict[str, Any]:
+    """After a kill or a full disk, `partial` stays, and the next build goes on from it."""
     try:
-        content = _build(partial, files, template, opts, limit)
-        if _parts(files, template, opts, limit) != origin["parts"]:
-            raise bad_data(f"{files[0]} changed while it was read", "run again once it is written")
-        if then := storage.read_json(older / MANIFEST).get("files"):
-            is_same = all(
-                then.get(name) == storage.hash_file(partial / name) for name in ("ids.bin", "labels.bin")
+        content = shards.build(partial, corpus, template, opts)
+        if _hash_files(corpus.files) != corpus.hashes:
+            storage.remove(partial)
+            raise bad_data(f"{corpus.files[0]} changed while it was read", "run again once it is written")
+        if not content["kind"] and content["bad_rows"]:
+            raise _broken(content["bad_rows"], content["first_bad_rows"])
+        if not content["kind"]:
+            raise bad_data(
+                f"every row of {corpus.files[0]} is empty", "check --text_column, or fill the file"
             )
-            is_same &= content["stays_whole"] == (content["kind"] == "examples")
-            folder, content["as_in_format_1"] = older if is_same else folder, is_same
-        storage.seal(partial, MANIFEST, content | origin)
-        storage.commit(partial, folder)
-    finally:
-        storage.remove(partial)
+    except UserError:
+        if len(corpus.files) == 1:  # of several, those before the faulty one will serve again
+            storage.remove(partial)
+        raise
+    return content | {"format": FORMAT}
+
+
+def _seal(partial: Path, folder: Path, older: Path, content: dict[str, Any]) -> Path:
+    """If format 1 had the same tokens, its cache is brought up to date, and none is added beside it."""
+    if then := storage.read_json(older / MANIFEST).get("files"):
+        is_same = all(
+            then.get(name) == storage.hash_file(partial / name) for name in ("ids.bin", "labels.bin")
+        )
+        is_same &= content["stays_whole"] == (content["kind"] == "examples")
+        folder, content["as_in_format_1"] = older if is_same and not folder.exists() else folder, is_same
+    storage.seal(partial, MANIFEST, content)
+    storage.commit(partial, folder)
     return folder
 
 
@@ -149,18 +172,25 @@ def _broken(count: int, first: list[list[str]], way_on: str = "") -> UserError:
     )
 
 
-def _parts(files: list[Path], template: Template, opts: Options, limit: int | None) -> dict[str, Any]:
+def _source(files: list[Path]) -> list[str]:
+    return [str(path.resolve()) for path in files]
+
+
+def _hash_files(files: list[Path]) -> list[tuple[str, str]]:
     try:
-        data = [(suffix(path), storage.hash_file(path)) for path in files]
+        return [(suffix(path), storage.hash_file(path)) for path in files]
     except OSError as error:
-        raise bad_data(
-            f"{error.filename} cannot be read: {error.strerror}", "check its permissions"
-        ) from None
+        message = f"{error.filename} cannot be read: {error.strerror}"
+        raise bad_data(message, "check its permissions") from None
+
+
+def _settings(template: Template, opts: Options, limit: int | None) -> dict[str, Any]:
+    """All but the data that decides a token."""
     columns = [opts.text_column, opts.prompt_column, opts.response_column]
     options: list[Any] = [columns, opts.train_on_prompt, opts.encoding, limit, *opts.keep_column]
     options += [{"ignored": sorted(opts.ignore_field)}] if opts.ignore_field else []
+    options += [{"optional": True}] if opts.mix and any(columns) else []
     return {
-        "data": storage.hash_value(data),
         "tokenizer": template.tokenizer_hash(),
         "template": storage.hash_value([template.source, template.tokenizer.special_tokens_map]),
         "options": storage.hash_value(options),
@@ -168,159 +198,26 @@ def _parts(files: list[Path], template: Template, opts: Options, limit: int | No
     }
 
 
-def _reusable(folder: Path, source: list[str], parts: dict, notes: list[Finding]) -> dict[str, Any] | None:
-    """The manifest of a sound cache. Otherwise None, with a note if an earlier cache is out of date."""
-    if folder.exists():
-        try:
-            return storage.verify(folder, MANIFEST)
-        except storage.Damaged as damage:
-            notes.append(
-                Finding("stale-cache", "warning", f"in the cache {folder}, {damage}; it was rebuilt")
-            )
-            return None
+def _sound_manifest(folder: Path, notes: list[Finding]) -> dict[str, Any] | None:
+    try:
+        return storage.verify(folder, MANIFEST) if folder.exists() else None
+    except storage.Damaged as damage:
+        notes.append(Finding("stale-cache", "warning", f"in the cache {folder}, {damage}; it was rebuilt"))
+        return None
+
+
+def _what_changed(folder: Path, origin: dict[str, Any]) -> list[Finding]:
+    """Since the same files were last cached."""
+    parts, source = origin["parts"], origin["source"]
     earlier = {path: storage.read_json(path) for path in folder.parent.glob(f"*/{MANIFEST}")}
-    if same_files := [path for path, manifest in earlier.items() if manifest.get("source") == source]:
-        newest = max(same_files, key=lambda path: path.stat().st_mtime_ns)
-        changed = [name for name in parts if earlier[newest].get("parts", {}).get(name) != parts[name]]
-        if changed == ["format"]:  # which is no news of the user's files
-            return None
-        what = " and the ".join(name for name in changed if name != "format")
-        message = f"the {what} changed since {source[0]} was cached; it was tokenized again"
-        notes.append(
-            Finding("stale-cache", "note", message, f"the old cache can be deleted: {newest.parent}")
-        )
-    return None
-
-
-def _build(folder: Path, files: list[Path], template: Template, opts: Options, limit: int | None) -> dict:
-    notes: list[Finding] = []
-    survey, bad, kind, end, row, stays_whole = Survey(template), _BadRows(), None, 0, 0, False
-    numbers = {path: number for number, path in enumerate(files)}
-    content = xxhash.xxh3_64()
-    with ExitStack() as stack:
-        names = ("ids", "labels", "documents", "rows", "columns")
-        out = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in names}
-        for example, result in _tokenized(_examples(files, opts, limit, notes, bad.add), template, opts):
-            number = numbers[example.path]
-            if isinstance(result, UserError):
-                bad.add(result)
-                continue
-            is_empty = not (
-                example.whole_file or example.ids or example.messages or (example.text or "").strip()
-            )
-            if is_empty or not result.documents:
-                survey.note("empty-row" if is_empty else "unweighted", number, example.line)
-                continue
-            kind = kind or example.kind
-            _refuse_misfit(example, kind, opts)
-            stays_whole |= kind == "examples" or example.is_labelled
-            *earlier, (ids, labels) = result.documents
-            if earlier:
-                example.read_anew.add("turns that the template rewrites")
-            survey.read_row(number, example, result.layout)
-            survey.read(number, example, ids, labels)
-            for document in earlier:
-                survey.count_tokens(number, example, *document)
-            content.update(ids.tobytes())  # a row's documents all go by its last, and so stay together
-            hashes = content.intdigest(), *_loose_hashes(example, content.intdigest())
-            for ids, labels in result.documents:
-                out["ids"].write(ids.tobytes())
-                out["labels"].write(b"" if kind == "text" else labels.tobytes())
-                end += len(ids)
-                if example.last:
-                    entry = (end, hashes[0], number, 0 if example.whole_file else example.line)
-                    out["documents"].write(np.array([entry], DOCUMENT).tobytes())
-                    out["rows"].write(np.array([(row, *hashes[1:])], ROW).tobytes())
-                    out["columns"].write(np.array(example.numbers, "<f4").tobytes())
-            if example.last:
-                row += 1
-                content.reset()
-    if not end and bad.count:
-        raise _broken(bad.count, bad.first)
-    if not end:
-        raise bad_data(f"every row of {files[0]} is empty", "check --text_column, or fill the file")
-    (folder / "counts.bin").write_bytes(survey.counts.tobytes())
-    return {
-        "format": FORMAT,
-        "kind": kind,
-        "stays_whole": stays_whole,
-        "kept": opts.keep_column,
-        "survey": survey.summary(),
-        "notes": [asdict(note) for note in notes],
-        "bad_rows": bad.count,
-        "first_bad_rows": bad.first,
-    }
-
-
-@dataclass
-class _BadRows:
-    count: int = 0
-    first: list[list[str]] = field(default_factory=list)
-
-    def add(self, error: UserError) -> None:
-        self.count += 1
-        if len(self.first) < SHOWN_BAD_ROWS:
-            self.first.append(list(error.args))
-
-
-def _refuse_misfit(example: Example, kind: str, opts: Options) -> None:
-    if example.whole_file and opts.keep_column:
-        message = f"{example.path} is running text, and has no column {opts.keep_column[0]!r}"
-        raise bad_data(message, "drop --keep_column, or give rows with a text and that column")
-    if example.kind != kind:
-        message = f"{example.path} holds {example.kind}, but the files before it hold {kind}"
-        raise bad_data(message, "train on one kind of data at a time")
-
-
-def _loose_hashes(example: Example, exact: int) -> tuple[int, int]:
-    """Of the row, and of all before its last answer, whatever their case and white space."""
-    if example.whole_file or example.ids is not None:
-        return exact, 0
-    texts = [" ".join(text.casefold().split()) for text in example.texts]
-    for index, turn in enumerate(example.messages):
-        texts[index] += str(turn.get("tool_calls", "")) + turn.get("reasoning", "")
-    last = max(
-        (index for index, turn in enumerate(example.messages) if turn["role"] == "assistant"), default=0
-    )
-    row, prompt = (
-        xxhash.xxh3_64_intdigest("\0".join(part).encode())
-        for part in ([*texts, str(example.tools)], texts[:last])
-    )
-    return row, prompt if last else 0
-
-
-def _examples(
-    files: list[Path], opts: Options, limit: int | None, notes: list[Finding], reject: Reject
-) -> Iterator[Example]:
-    rows = 0
-    columns = Columns(
-        opts.text_column, opts.prompt_column, opts.response_column, opts.keep_column, opts.ignore_field
-    )
-    for path in files:
-        for example in read_examples(path, columns, opts.encoding, notes, reject):
-            yield example
-            rows += example.last
-            if rows == limit:
-                return
-
-
-def _tokenized(
-    examples: Iterator[Example], template: Template, opts: Options
-) -> Iterator[tuple[Example, Tokenized | UserError]]:
-    """Tokenize in groups of bounded size, in the background, so that reading and tokenizing overlap."""
-    group_size = machine.cores() << 17  # characters
-    waiting: deque[tuple[list[Example], Future]] = deque()
-    with ThreadPoolExecutor(2) as pool:
-        while True:
-            group, size = [], 0
-            for example in examples:
-                group.append(example)
-                size += 64 + sum(map(len, example.texts)) + len(example.ids or ())
-                if size >= group_size:
-                    break
-            waiting.append((group, pool.submit(template.tokenize_rows, group, opts.train_on_prompt)))
-            while len(waiting) > (2 if group else 0):
-                done, tokens = waiting.popleft()
-                yield from zip(done, tokens.result(), strict=True)
-            if not group:
-                return
+    related = [path for path, then in earlier.items() if {*then.get("source", [""])} <= {*source}]
+    if not related:
+        return []
+    newest = max(related, key=lambda path: path.stat().st_mtime_ns)
+    then = earlier[newest].get("parts", {})
+    if not (changed := [name for name in parts if then.get(name) != parts[name] and name != "format"]):
+        return []
+    message = f"the {' and the '.join(changed)} changed since {source[0]} was cached; it was tokenized again"
+    if earlier[newest]["source"] != source:
+        message = f"files were added since {earlier[newest]['source'][0]} was cached"
+    return [Finding("stale-cache", "note", message, f"the old cache can be deleted: {newest.parent}")]

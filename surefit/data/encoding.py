@@ -15,6 +15,7 @@ from surefit.base.errors import Finding, UserError, bad_data
 
 CHUNK = 1 << 20
 _SAMPLE = 1 << 16  # bytes
+_UTF8 = ("ascii", "utf_8")
 _MOST_CHAOS = 0.2  # charset-normalizer's own limit
 
 
@@ -49,12 +50,12 @@ def _sample(path: Path) -> bytes:
 def _detect(path: Path, notes: list[Finding]) -> str:
     # With no threshold, UTF-8 that looks odd, as a line of emoji does, is still among the answers.
     matches = charset_normalizer.from_bytes(
-        _sample(path), threshold=math.inf, cp_exclusion=["utf_7", "hz"], preemptive_behaviour=False
+        _sample(path), steps=16, threshold=math.inf, cp_exclusion=["utf_7"], preemptive_behaviour=False
     )
-    best = max(matches, key=lambda match: match.encoding == "utf_8" and match.multi_byte_usage > 0)
-    if best.encoding == "utf_8" or (best.chaos > _MOST_CHAOS and not best.bom):
+    best = max(matches, key=lambda match: match.encoding in _UTF8 and "\0" not in str(match))
+    if best.encoding in _UTF8 or (best.chaos > _MOST_CHAOS and not best.bom):
         return "utf-8"
-    if not best.encoding.startswith(("utf", "ascii")):
+    if not best.encoding.startswith("utf"):
         text = str(best)
         line = re.search(r".{0,30}[^\0-\x7f].{0,50}", text)
         message = (

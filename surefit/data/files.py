@@ -11,20 +11,11 @@ from surefit.base.storage import read_json
 from surefit.data.encoding import open_text
 from surefit.options import Options
 
-SUFFIXES = (
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".arrow",
-    ".xlsx",
-    ".txt",
-    ".text",
-    ".md",
-)
+_OF_ROWS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+SUFFIXES = (*_OF_ROWS, ".txt", ".text", ".md")
 VALIDATION_SPLITS = ("validation", "valid", "dev")
+_METADATA = re.compile(r"(?i)(licen[cs]e|copying|notice|citation|checksums?|(sha|md)\d+(sums?)?)\.(txt|md)")
+_OF_A_RUN = re.compile(r"run\.json|metrics\.jsonl|loss\.png|(superseded-)*checkpoint-\d+|tensorboard|wandb")
 
 
 def suffix(path: Path) -> str:
@@ -44,7 +35,7 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
         names = read_json(folder / "dataset_dict.json").get("splits", [])
         splits = {split: find_files(str(folder / split)) for split in names}
     elif opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name):
-        splits = {"train": find_files(name)}
+        splits = {"train": _without_outputs(name, opts)}
     else:
         splits = _hub_splits(name, opts.dataset_config_name)
 
@@ -56,12 +47,39 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
 
     train = split("dataset_train_split", opts.dataset_train_split or "train")
     if opts.validation_file or opts.validation_split_percentage:
-        return train, find_files(opts.validation_file) if opts.validation_file else []
+        return train, _without_outputs(opts.validation_file, opts) if opts.validation_file else []
     if opts.dataset_test_split:
         return train, split("dataset_test_split", opts.dataset_test_split)
     # TRL evaluates on the test split. That is not for us to do unasked.
     candidates = (*VALIDATION_SPLITS, "test") if opts.evaluation_flag else VALIDATION_SPLITS
     return train, next((splits[each] for each in candidates if splits.get(each, train) is not train), [])
+
+
+def _without_outputs(name: str, opts: Options) -> list[Path]:
+    """A folder or a glob may take in what runs have written, and that is never data."""
+    files = find_files(name)
+    if shipped.resolve(name).is_file():
+        return files
+    root = Path(re.sub(r"[^/]*[*?[].*", "", name) if not os.path.isdir(name) else name).expanduser().resolve()
+    written = (Path(each).expanduser().resolve() for each in (opts.output_dir, opts.data_cache_dir or "/"))
+    inner = [folder for folder in written if not root.is_relative_to(folder)]
+    kept = [
+        path for path in files if not (is_of_a_run(path) or any(map(path.resolve().is_relative_to, inner)))
+    ]
+    if not opts.began_in_release_0_1:  # which read these too
+        kept = [path for path in kept if not _METADATA.fullmatch(path.name)]
+    if not kept:
+        raise bad_data(f"{name} holds no data, only files such as {files[0]}", "name the data's own files")
+    return kept
+
+
+def is_of_a_run(path: Path) -> bool:
+    for inner in (path, *path.parents):
+        if (inner.parent / "run.json").is_file() and "identity" in (
+            run := read_json(inner.parent / "run.json")
+        ):
+            return inner.name in run["exported"] or bool(_OF_A_RUN.fullmatch(inner.name))
+    return False
 
 
 def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
@@ -110,11 +128,9 @@ def _visible_files(folder: Path) -> list[Path]:
 def passed_over(name: str) -> list[Path]:
     """The files of a data folder that are not read, for their extension."""
     folder = Path(name).expanduser()
-    return (
-        [path for path in _visible_files(folder) if suffix(path) not in SUFFIXES]
-        if os.path.isdir(folder)
-        else []
-    )
+    files = _visible_files(folder) if os.path.isdir(folder) else []
+    unknown = (path for path in files if suffix(path) not in SUFFIXES and not is_of_a_run(path))
+    return [path for path in unknown if not _METADATA.fullmatch(f"{path.stem}.txt")]
 
 
 def _in_list(path: Path, lists: tuple[Path, ...]) -> list[Path]:

@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
@@ -12,11 +13,17 @@ from surefit.base.errors import Finding, Reject, UserError, bad_data, first_line
 from surefit.data.encoding import open_bytes, open_text
 from surefit.data.files import is_foreign_cache, suffix
 from surefit.data.json_rows import looks_like_json, read_json_rows
+from surefit.data.nesting import flattened
 from surefit.data.schema import Columns, Example, to_example
 from surefit.data.tables import read_csv, read_xlsx
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
+LONG_ROW = 1 << 18  # characters; the tokenizer needs over 100 bytes for each
 Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+class NoData(UserError):
+    """A file is empty, or is one JSON object that describes others. Beside other files, that is no fault."""
 
 
 def read_examples(
@@ -39,7 +46,7 @@ def read_examples(
             raise
         raise _unreadable(path, error) from None
     if not found:
-        raise bad_data(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out")
+        raise NoData(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out", "bad-data")
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:
@@ -72,12 +79,13 @@ def _read(
     with open_text(path, encoding, notes) as file:
         head = file.read(4096)
         file.seek(0)
+        is_named = columns.names and not columns.are_optional
         if suffix(path) in (".json", ".jsonl", ".ndjson") or looks_like_json(head):
             yield from _examples(path, read_json_rows(path, file, reject), columns, reject)
-        elif suffix(path) in (".csv", ".tsv") or columns != Columns() or _has_tab_header(head, columns):
+        elif suffix(path) in (".csv", ".tsv") or is_named or _has_tab_header(head, columns):
             yield from _examples(path, read_csv(path, file, is_header, notes, reject), columns, reject)
         else:
-            yield from _text_pieces(path, file)
+            yield from _pieces(Example(path, 1, whole_file=True), iter(lambda: file.read(PIECE), ""))
 
 
 def _has_tab_header(head: str, columns: Columns) -> bool:
@@ -86,12 +94,26 @@ def _has_tab_header(head: str, columns: Columns) -> bool:
     return len(cells) > 1 and columns.match(cells) is not None
 
 
+def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows:
+    names = [*columns.names, *columns.kept]
+    is_dotted = any("." in name for name in names)
+    for line, row in rows:
+        try:
+            flat = flattened(row, names, f"{path}, line {line}") if is_dotted else [row]
+        except UserError as error:
+            reject(error)
+        else:
+            yield from ((line, each) for each in flat)
+
+
 def _examples(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Iterator[Example]:
-    schema = None
+    schema, rows = None, _flat_rows(path, rows, columns, reject)
     for line, row in rows:
         schema = schema or columns.match(row)
         if schema is None:
-            raise columns.unknown(path, list(row))
+            error = columns.unknown(path, list(row))
+            is_one_object = suffix(path) == ".json" and next(rows, None) is None
+            raise NoData(*error.args) if is_one_object else error
         try:
             example = to_example(path, line, row, schema, columns)
         except UserError as error:
@@ -126,15 +148,23 @@ def _own_fields(value: Any, is_row: bool = True) -> Any:
     return [_own_fields(inner, False) for inner in value] if is_nested else value
 
 
-def _text_pieces(path: Path, file: IO[str]) -> Iterator[Example]:
+def in_pieces(example: Example) -> Iterator[Example]:
+    """A very long row, as a text file would come."""
+    if len(text := example.text or "") > LONG_ROW:
+        return _pieces(example, (text[at : at + PIECE] for at in range(0, len(text), PIECE)))
+    return iter([example])
+
+
+def _pieces(whole: Example, chunks: Iterator[str]) -> Iterator[Example]:
     """One document in pieces, cut where a word ends, since no token spans such a place."""
-    text, context, line = file.read(PIECE), "", 1
-    while more := file.read(PIECE):
+    text, context, line = next(chunks, ""), "", whole.line
+    for more in chunks:
         if len(more) == PIECE:
             cut = re.match(r"(?s).*[^\W_](?= \S)", text) or re.match(r"(?s).*[^\W_](?=\W)", text)
             piece = cut[0] if cut else text
-            yield Example(path, line, piece, whole_file=True, context=context, last=False)
-            text, context, line = text[len(piece) :], piece[-32:], line + piece.count("\n")
+            yield replace(whole, line=line, text=piece, context=context, last=False, unread={})
+            text, context = text[len(piece) :], piece[-32:]
+            line += piece.count("\n") if whole.whole_file else 0
         text += more
     if context or text.strip():
-        yield Example(path, line, text, whole_file=True, context=context)
+        yield replace(whole, line=line, text=text, context=context)

@@ -43,10 +43,16 @@ class Example:
     is_labelled: bool = False  # ids that say which of them to learn are an example, and not running text
     unread: dict[str, Any] = field(default_factory=dict)
     read_anew: set[str] = field(default_factory=set)  # what release 0.1 dropped, or took otherwise
+    schema: tuple[str, ...] = ()  # the columns that it was read from
 
     @property
     def where(self) -> str:
         return f"{self.path}, line {self.line}"
+
+    @property
+    def is_piece(self) -> bool:
+        """Of a text file, or of a very long row."""
+        return self.whole_file or bool(self.context) or not self.last
 
     @property
     def kind(self) -> str:
@@ -67,19 +73,24 @@ class Columns:
     # These two do not say that a file is a table.
     kept: tuple[str, ...] = field(default=(), compare=False)
     ignored: tuple[str, ...] = field(default=(), compare=False)
+    are_optional: bool = field(default=False, compare=False)  # in a mix, each is for the sources that have it
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.text, self.prompt, self.response) if name]
 
     def match(self, names: Iterable[str]) -> tuple[str, ...] | None:
         """The columns that will be read, or None. Columns are chosen by name, never by position."""
-        named = tuple(name for name in (self.text, self.prompt, self.response) if name)
+        named = [
+            tuple(filter(None, each)) for each in ((self.prompt, self.response), (self.text,)) if each[0]
+        ]
         present = set(map(plain, names)) - set(map(plain, self.ignored))
-        known = [named] if self.text or self.prompt else _SCHEMAS
+        known = [*named, *(_SCHEMAS if self.are_optional or not named else ())]
         return next((schema for schema in known if present.issuperset(map(plain, schema))), None)
 
     def unknown(self, path: Path, names: Iterable[str]) -> UserError:
         present = set(map(plain, names))
-        asked = [
-            name for name in (self.text, self.prompt, self.response) if name and plain(name) not in present
-        ]
+        asked = [name for name in self.names if plain(name) not in present]
         if {"chosen", "rejected"} <= present and not asked:
             prompt = next((schema[0] for schema in _SCHEMAS if schema[0] in present), "chosen")
             return bad_data(
@@ -89,7 +100,7 @@ class Columns:
         problem = f"no column {asked[0]!r}" if asked else "no known set of columns"
         return bad_data(
             f"{path} has {problem}; its columns are {', '.join(repr(name[:40]) for name in names)}",
-            "name them with --text_column, or with --prompt_column and --response_column",
+            "name them with --text_column, or with --prompt_column and --response_column; a.b is b within a",
         )
 
 
@@ -104,12 +115,13 @@ def to_example(
         )
         raise bad_data(message, "give every training row that column, or correct --keep_column")
     example.numbers = tuple(_number(given.take(name), example.where, name) for name in columns.kept)
-    if columns.text or schema == ("text",):
+    example.schema = schema
+    if schema in ((columns.text,), ("text",)):
         example.text = given.text(schema[0])
     elif schema == ("input_ids",):
         _read_ids(example, given)
     else:
-        _read_conversation(example, given, schema, is_named=bool(columns.prompt))
+        _read_conversation(example, given, schema, is_named=schema[0] == columns.prompt)
     example.unread = given.unread()
     return example
 

@@ -30,6 +30,9 @@ _FLAWS = {
 }
 _END_MARKER = re.compile(r"(</s>|<eos>|<end_of_turn>|<\|[a-z_]*(?:end|eot|eos)[a-z_]*\|>)\s*$")
 
+EMPTY: dict[str, Any] = {"flaws": {}, "samples": [], "sample_order": [], "characters": "", "rows": 0}
+EMPTY |= {"largest": {"id": -1, "file": 0, "line": 0}, "commonest_answer": []}
+
 
 class Survey:
     def __init__(self, template: Template) -> None:
@@ -104,11 +107,33 @@ class Survey:
                 self.note(flaw, file, line, first[0], len(pattern.findall(text)))
 
     def summary(self) -> dict[str, Any]:
+        samples = [sample for sample in sorted(self.samples) if sample[3].strip()]
         return {
             "flaws": self.flaws,
-            "samples": [sample[1:] for sample in sorted(self.samples) if sample[3].strip()],
+            "samples": [sample[1:] for sample in samples],
+            "sample_order": [sample[0] for sample in samples],
             "characters": "".join(character for character, _ in self.characters.most_common()),
             "largest": self.largest,
             "rows": self.rows,
             "commonest_answer": self.answers.most_common(1),
         }
+
+
+def joined(whole: dict[str, Any], own: dict[str, Any], file: int) -> dict[str, Any]:
+    """The summary of some files, with that of the next one."""
+    flaws = dict(whole["flaws"])
+    for name, flaw in own["flaws"].items():
+        first = flaws.get(name, flaw | {"file": file, "count": 0})
+        flaws[name] = first | {"count": first["count"] + flaw["count"]}
+    samples = whole["samples"] + [[file, line, text] for _, line, text in own["samples"]]
+    highest = sorted(zip(whole["sample_order"] + own["sample_order"], samples, strict=True))[-SAMPLES:]
+    answers = Counter(dict(whole["commonest_answer"])) + Counter(dict(own["commonest_answer"]))
+    return {
+        "flaws": flaws,
+        "samples": [sample for _, sample in highest],
+        "sample_order": [order for order, _ in highest],
+        "characters": "".join(dict.fromkeys(whole["characters"] + own["characters"]))[:5000],
+        "largest": max(whole["largest"], own["largest"] | {"file": file}, key=lambda each: each["id"]),
+        "rows": whole["rows"] + own["rows"],
+        "commonest_answer": answers.most_common(1),
+    }

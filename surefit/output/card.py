@@ -12,6 +12,7 @@ from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.output.description import BASE_CARD, CARD, starting_files
 from surefit.output.history import History
+from surefit.output.identity import data_hash
 
 
 def write(folder: Path, job: Job, step: int, history: History, rows: list[dict[str, Any]]) -> None:
@@ -26,8 +27,8 @@ def write(folder: Path, job: Job, step: int, history: History, rows: list[dict[s
     facts = {
         "Base": base,
         "Method": method if opts.lora_rank else "all weights trained",
-        "Data": f"`{opts.train_file or opts.dataset_name}`: {int(job.train.lengths.sum()):,} tokens, "
-        f"hash `{job.train.cache.manifest['parts']['data']}`",
+        "Data": f"`{' '.join(opts.mix or opts.data_names)}`: {int(job.train.lengths.sum()):,} tokens, "
+        f"hash `{data_hash(job.train)}`",
         "Steps": f"{step:,} of {job.steps:,}, with {job.global_batch:,} sequences in each",
         "Training loss": _first_and_last(logged, step),
         "Held-out loss": _first_and_last(history.held_out, step),

@@ -72,7 +72,7 @@ def starting_files(job: Job) -> Files:
     opts = job.opts
     model = opts.model_name_or_path or opts.config_name or ""
     config, tokenizer = opts.config_name or model, opts.tokenizer_name or model
-    data = {Path(file).resolve() for file in (opts.train_file, opts.validation_file) if file}
+    data = {Path(file).resolve() for file in (*opts.data_names, opts.validation_file) if file}
     of = {name: _read(name, opts.revision_of(name), data) for name in {model, config, tokenizer}}
     # Random weights owe nothing to the model whose config they borrow, but need its code.
     own = {name: text for name, text in of[model].items() if opts.model_name_or_path or name.endswith(".py")}

@@ -15,6 +15,7 @@ from surefit.architectures.parts import is_multimodal
 from surefit.architectures.weights import empty_model
 from surefit.base import storage
 from surefit.base.flags import as_arguments, flags_of
+from surefit.data.batches import Split
 from surefit.job import Job
 from surefit.options import Options
 
@@ -71,6 +72,10 @@ def _adapter(opts: Options) -> int | str:
     return f"{opts.lora_rank} with {' '.join(flags)}" if flags else opts.lora_rank
 
 
+def data_hash(split: Split) -> str:
+    return "+".join(source.cache.manifest["parts"]["data"] for source in split.sources)
+
+
 def identity(job: Job) -> dict[str, dict[str, Any]]:
     """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request."""
     opts, parts = job.opts, job.train.cache.manifest["parts"]
@@ -80,9 +85,9 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     shapes = [(name, tuple(parameter.shape)) for name, parameter in released_skeleton(job).named_parameters()]
     columns = [opts.text_column, opts.prompt_column, opts.response_column]
     fixed = {
-        "data": parts["data"],
+        "data": data_hash(job.train),
         "tokenizer": parts["tokenizer"],
-        "template": parts["template"] if job.train.cache.kind == "examples" else None,
+        "template": parts["template"] if job.has_examples else None,
         "architecture": storage.hash_value(shapes),
         "global batch": job.global_batch,
         "checkpoint kind": "JAX" if opts.layout.on_jax else "torch",
@@ -95,6 +100,8 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": _adapter(opts)}
     fixed["starting adapter"] = _fingerprint(opts.adapter)
     fixed["--ignore_field"] = sorted(opts.ignore_field)
+    fixed["--mix"] = [round(weight / sum(opts.weights.values()), 9) for weight in opts.weights.values()]
+    fixed["--resize_embeddings"] = opts.resize_embeddings
     settings = {"model": model, "DeepSpeed scheduler": job.zero.scheduler if job.zero else None}
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
@@ -118,4 +125,4 @@ def vocabulary_hash(job: Job) -> str:
 def validation_hash(job: Job) -> str | None:
     if (held_out := job.validation) is None:
         return None
-    return storage.hash_value([held_out.cache.manifest["parts"]["data"], int(held_out.targets.sum())])
+    return storage.hash_value([data_hash(held_out), int(held_out.targets.sum())])

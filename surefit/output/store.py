@@ -23,6 +23,7 @@ _IN_CHECKPOINTS = (
     "wandb_id",
     "source",
     "cache_format",
+    "began_in_release_0_1",
 )  # of run.json's entries
 
 
@@ -51,6 +52,7 @@ class Store:
             self._update_record(
                 format=folder.FORMAT,
                 cache_format=cache.FORMAT,
+                began_in_release_0_1=self.job.opts.began_in_release_0_1,
                 finished=None,
                 wandb_id=wandb_id or uuid.uuid4().hex[:12],
                 identity=identity(self.job),

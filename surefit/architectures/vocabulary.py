@@ -1,0 +1,68 @@
+"""A tokenizer that extends the model's own, and the embedding rows for its new tokens."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from surefit.architectures.parts import path_of
+from surefit.architectures.weights import Source
+
+Spellings = dict[int, list[int]]  # for each new id, the old ids that its text used to be
+
+
+def moved_ids(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> list[tuple[int, str, str]]:
+    """Ids that mean another token now, with both. An extension has none; it may rename reserved tokens."""
+    now, reserved = {i: token for token, i in given.get_vocab().items()}, set(own.added_tokens_decoder)
+    pairs = ((i, token, now.get(i, token)) for token, i in own.get_vocab().items() if i not in reserved)
+    return sorted(pair for pair in pairs if pair[1] != pair[2])
+
+
+def new_tokens(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase, rows: int) -> Spellings:
+    """Those that the model has never seen, even if it has spare rows for them."""
+    known = {i for i in own.get_vocab().values() if i < rows}
+    added = given.added_tokens_decoder
+    return {
+        i: [piece for piece in _spelling(own, token, i in added) if piece in known]
+        for token, i in given.get_vocab().items()
+        if i not in known
+    }
+
+
+def _spelling(own: Any, token: str, is_plain_text: bool) -> list[int]:
+    """By its merges alone, since a byte-level token may hold part of a letter, and so is no text."""
+    if not (backend := getattr(own, "backend_tokenizer", None)):
+        return own.encode(token, add_special_tokens=False)
+    words = [token]
+    if is_plain_text and backend.pre_tokenizer:
+        words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(token)]
+    return [piece.id for word in words for piece in backend.model.tokenize(word)]
+
+
+def tables_of(model: PreTrainedModel) -> list[str]:
+    """The names of the weights that have a row for each token."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return [f"{path_of(model, layer)}.{name}" for layer in layers for name, _ in layer.named_parameters()]
+
+
+def grown(table: torch.Tensor, spellings: Spellings, rows: int) -> torch.Tensor:
+    """Each new token starts as the mean of its old pieces, or of all rows if it had none."""
+    mean = table.mean(0, dtype=torch.float32)
+    result = torch.cat([table, mean.to(table.dtype).expand(rows - len(table), *mean.shape)])
+    for token, pieces in spellings.items():
+        result[token] = table[pieces].float().mean(0) if pieces else mean
+    return result
+
+
+def resized(source: Source, model: PreTrainedModel, spellings: Spellings) -> Source:
+    """`model` has the new size, and `source` the old."""
+    tables, rows = tables_of(model), model.config.get_text_config().vocab_size
+    return lambda name: grown(source(name), spellings, rows) if name in tables else source(name)
+
+
+@torch.no_grad()
+def resize(model: PreTrainedModel, spellings: Spellings, rows: int) -> None:
+    values = {name: grown(model.get_parameter(name), spellings, rows) for name in tables_of(model)}
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for name, table in values.items():
+        model.get_parameter(name).copy_(table)

@@ -1,0 +1,95 @@
+"""Several sources as one split, each with its share of the tokens."""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
+
+from surefit.data.batches import MicroBatch, Split, epoch_order
+
+_JOINED = (
+    "rows", "cut", "unlearned", "document_lengths", "starts", "lengths", "targets", "sequence_lengths",
+    "sequence_targets",
+)  # fmt: skip
+
+
+class Mix(Split):
+    """The sources' sequences are numbered one source after another.
+
+    Each source is an endless stream of its own shuffled epochs, which runs at the speed of its share. The
+    mix takes whichever sequence comes next, and so keeps to the shares however long the sequences are.
+    An epoch of the mix has as many tokens as all its sources together.
+    """
+
+    def __init__(self, sources: list[Split], weights: list[float]) -> None:
+        self._sources, self.shares = sources, np.array(weights) / sum(weights)
+        self.cache, self.block_size = sources[0].cache, sources[0].block_size
+        for name in _JOINED:
+            setattr(self, name, np.concatenate([getattr(source, name) for source in sources]))
+        self.firsts = np.cumsum([0, *map(len, sources)])
+        self.tokens = np.array([max(1, source.sequence_lengths.sum()) for source in sources])
+        self.passes = (
+            self.shares * self.tokens.sum() / self.tokens
+        )  # over each source, in an epoch of the mix
+        self._epoch, self._start = lru_cache(2)(self._merged), lru_cache(8)(self._started)
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    @property
+    def sources(self) -> list[Split]:
+        return self._sources
+
+    @property
+    def epoch_length(self) -> int:
+        return round(float(self.passes @ np.diff(self.firsts)))
+
+    def longest_batch(self, size: int) -> int:
+        return size * int(self.sequence_lengths.max(initial=0))  # a small source may come round again
+
+    def step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
+        at, taken = (step - 1) * batch_size, np.arange(0)
+        epoch = at // self.epoch_length
+        while sum(self._start(epoch, seed)) > at:
+            epoch -= 1
+        while len(taken) < batch_size:
+            skipped = at + len(taken) - sum(self._start(epoch, seed))
+            taken = np.append(taken, self._epoch(epoch, seed)[skipped:][: batch_size - len(taken)])
+            epoch += 1
+        return taken
+
+    def _pass(self, source: int, number: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """One pass over a source: its sequences, and the epoch of the mix at the middle of each."""
+        order = epoch_order(len(self._sources[source]), seed, number)
+        lengths = self._sources[source].sequence_lengths[order]
+        share_read = (np.cumsum(lengths) - lengths / 2) / self.tokens[source]
+        return order + self.firsts[source], (number + share_read) / self.passes[source]
+
+    def _started(self, epoch: int, seed: int) -> list[int]:
+        """How many sequences of each source come before this epoch."""
+        counts = []
+        for source, number in enumerate((epoch * self.passes).astype(int)):
+            order, times = self._pass(source, number, seed)
+            counts.append(int(number * len(order) + np.searchsorted(times, epoch)))
+        return counts
+
+    def _merged(self, epoch: int, seed: int) -> np.ndarray:
+        orders, times = [], []
+        spans = zip(self._start(epoch, seed), self._start(epoch + 1, seed), strict=True)
+        for source, (start, end) in enumerate(spans):
+            size = max(1, len(self._sources[source]))
+            for number in range(start // size, end // size + 1):
+                own = slice(max(0, start - number * size), end - number * size)
+                order, time = self._pass(source, number, seed)
+                orders.append(order[own])
+                times.append(time[own])
+        return np.concatenate(orders)[np.argsort(np.concatenate(times), kind="stable")]
+
+    def batch(self, sequences: np.ndarray, step_targets: int = 0) -> MicroBatch:
+        runs = groupby(sequences, lambda sequence: np.searchsorted(self.firsts, sequence, side="right") - 1)
+        parts = [self._sources[source].batch(np.array([*run]) - self.firsts[source]) for source, run in runs]
+        parts = parts or [self._sources[0].batch(np.arange(0))]
+        whole = MicroBatch.of([document for part in parts for document in part.documents()], step_targets)
+        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return replace(whole, columns=columns)

@@ -1,0 +1,164 @@
+"""From files to their tokens, in the arrays of the cache, with what the checks need to know of each file."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from surefit.base import machine
+from surefit.base.errors import Finding, UserError, bad_data
+from surefit.data.reading import NoData, in_pieces, read_examples
+from surefit.data.schema import Columns, Example
+from surefit.data.survey import Survey
+from surefit.data.templates import Template, Tokenized
+from surefit.options import Options
+
+# `line` is 0 for a document that is a whole file.
+DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("line", "<i4")])
+# For each document too: its row's number, and hashes of that row and its prompt, less case and white space.
+ROW = np.dtype([("number", "<i8"), ("alike", "<u8"), ("prompt", "<u8")])
+SHOWN_BAD_ROWS = 5
+
+
+class Shard:
+    """One file, as it is read. Its documents and rows are counted from its own start."""
+
+    def __init__(self, path: Path, template: Template, opts: Options) -> None:
+        self.path, self.opts, self.survey = path, opts, Survey(template)
+        self.notes: list[Finding] = []
+        self.no_data: NoData | None = None
+        self.bad_rows, self.first_bad_rows = 0, list[list[str]]()
+        self.kind: str | None = None
+        self.schema: tuple[str, ...] = ()
+        self.stays_whole, self.tokens, self.rows = False, 0, 0
+        self._content = xxhash.xxh3_64()
+
+    def examples(self) -> Iterator[Example]:
+        rows = read_examples(self.path, columns_of(self.opts), self.opts.encoding, self.notes, self.reject)
+        try:
+            yield from (piece for row in rows for piece in in_pieces(row))
+        except NoData as error:
+            self.no_data = error
+
+    def reject(self, error: UserError) -> None:
+        self.bad_rows += 1
+        if len(self.first_bad_rows) < SHOWN_BAD_ROWS:
+            self.first_bad_rows.append(list(error.args))
+
+    def add(self, example: Example, result: Tokenized | UserError) -> Iterator[tuple[str, np.ndarray]]:
+        """What the example adds to each array."""
+        if isinstance(result, UserError):
+            self.reject(result)
+            return
+        is_empty = not (example.is_piece or example.ids or example.messages or (example.text or "").strip())
+        if is_empty or not result.documents:
+            self.survey.note("empty-row" if is_empty else "unweighted", 0, example.line)
+            return
+        if example.whole_file and self.opts.keep_column:
+            message = f"{self.path} is running text, and has no column {self.opts.keep_column[0]!r}"
+            raise bad_data(message, "drop --keep_column, or give rows with a text and that column")
+        self.kind, self.schema = example.kind, example.schema
+        self.stays_whole |= self.kind == "examples" or example.is_labelled
+        self._survey(example, result)
+
+        self._content.update(result.documents[-1][0].tobytes())  # a row's documents go by its last
+        exact = self._content.intdigest()
+        loose = _loose_hashes(example, exact)
+        for ids, labels in result.documents:
+            self.tokens += len(ids)
+            yield "ids", ids
+            if self.kind != "text":
+                yield "labels", labels
+            if example.last:
+                line = 0 if example.whole_file else example.line
+                yield "documents", np.array([(self.tokens, exact, 0, line)], DOCUMENT)
+                yield "rows", np.array([(self.rows, *loose)], ROW)
+                yield "columns", np.array(example.numbers, "<f4")
+        if example.last:
+            self.rows += 1
+            self._content.reset()
+
+    def _survey(self, example: Example, result: Tokenized) -> None:
+        *earlier, last = result.documents
+        if earlier:
+            example.read_anew.add("turns that the template rewrites")
+        self.survey.read_row(0, example, result.layout)
+        self.survey.read(0, example, *last)
+        for document in earlier:
+            self.survey.count_tokens(0, example, *document)
+
+    def summary(self) -> dict[str, Any]:
+        names = ("kind", "schema", "stays_whole", "tokens", "rows", "bad_rows", "first_bad_rows")
+        return {name: getattr(self, name) for name in names} | {
+            "survey": self.survey.summary(),
+            "notes": [asdict(note) for note in self.notes],
+            "no_data": self.no_data and self.no_data.args,
+        }
+
+
+def columns_of(opts: Options) -> Columns:
+    named = opts.text_column, opts.prompt_column, opts.response_column
+    return Columns(*named, opts.keep_column, opts.ignore_field, are_optional=bool(opts.mix))
+
+
+def _loose_hashes(example: Example, exact: int) -> tuple[int, int]:
+    """Of the row, and of all before its last answer, whatever their case and white space."""
+    if example.is_piece or example.ids is not None:
+        return exact, 0
+    texts = [" ".join(text.casefold().split()) for text in example.texts]
+    for index, turn in enumerate(example.messages):
+        texts[index] += str(turn.get("tool_calls", "")) + turn.get("reasoning", "")
+    last = max(
+        (index for index, turn in enumerate(example.messages) if turn["role"] == "assistant"), default=0
+    )
+    row, prompt = (
+        xxhash.xxh3_64_intdigest("\0".join(part).encode())
+        for part in ([*texts, str(example.tools)], texts[:last])
+    )
+    return row, prompt if last else 0
+
+
+def tokenized(
+    files: list[Path], template: Template, opts: Options, limit: int | None
+) -> Iterator[tuple[Shard, tuple[Example, Tokenized | UserError] | None]]:
+    """Each file's examples and then None. Groups are tokenized in the background, while the next is read."""
+    items = _examples(files, template, opts, limit)
+    group_size = machine.cores() << 17  # characters
+    waiting: deque[tuple[list[tuple[Shard, Example | None]], Future]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        while True:
+            group, size = [], 0
+            for shard, example in items:
+                group.append((shard, example))
+                size += 64 + sum(map(len, example.texts)) + len(example.ids or ()) if example else 4096
+                if size >= group_size:
+                    break
+            examples = [example for _, example in group if example]
+            waiting.append((group, pool.submit(template.tokenize_rows, examples, opts.train_on_prompt)))
+            while len(waiting) > (2 if group else 0):
+                done, future = waiting.popleft()
+                results = iter(future.result())
+                yield from ((shard, (example, next(results)) if example else None) for shard, example in done)
+            if not group:
+                return
+
+
+def _examples(
+    files: list[Path], template: Template, opts: Options, limit: int | None
+) -> Iterator[tuple[Shard, Example | None]]:
+    rows = 0
+    for path in files:
+        shard = Shard(path, template, opts)
+        for example in shard.examples():
+            yield shard, example
+            rows += example.last
+            if rows == limit:
+                break
+        yield shard, None
+        if rows == limit:
+            return

@@ -1,0 +1,256 @@
+"""Corpora as they ship: shards, nested rows, long rows; and a cache that never does the same work twice."""
+
+import json
+import os
+import shutil
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from editing import RELEASED
+from running import basics, make_job, metrics, options, run, train
+from test_reading import read, write
+
+from surefit.base import storage
+from surefit.base.errors import UserError
+from surefit.data import cache as caching
+from surefit.data import reading, shards, tokenizing
+from surefit.data.batches import hold_out
+from surefit.data.files import find_data
+from surefit.data.schema import Example
+from surefit.data.templates import Template
+
+TEMPLATE = Template(tiny.byte_tokenizer(), None)
+ARRAYS = ("ids", "labels", "documents", "rows", "counts")
+
+
+def opened(name="data", flags=""):
+    opts = options(f"--model_name_or_path m --train_file {name} --data_cache_dir cache", flags)
+    return caching.open_cache(find_data(opts)[0], TEMPLATE, opts, None)
+
+
+def shard(number):
+    Path("data").mkdir(exist_ok=True)
+    return tiny.write_rows(Path(f"data/{number}.jsonl"), tiny.pair_rows(4 + number, number))
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The names of the files that are read."""
+    names, examples = [], tokenizing.Shard.examples
+    monkeypatch.setattr(
+        tokenizing.Shard, "examples", lambda self: names.append(self.path.stem) or examples(self)
+    )
+    return names
+
+
+def assert_as_if_built_at_once(cache):
+    fresh = opened(flags="--data_cache_dir other --overwrite_cache")
+    for name in ARRAYS:
+        assert (cache.folder / f"{name}.bin").read_bytes() == (fresh.folder / f"{name}.bin").read_bytes()
+    assert cache.survey == fresh.survey
+
+
+def test_a_new_shard_is_the_only_one_tokenized(tokenized):
+    for number in (1, 3, 4):
+        shard(number)
+    opened()
+    shard(2)
+    cache = opened()
+    assert tokenized == ["1", "3", "4", "2"] and "files were added" in cache.notes[0].message
+    assert cache.where_is(5) == "data/2.jsonl, line 1" and cache.rows["number"].tolist() == list(range(26))
+    assert_as_if_built_at_once(cache)
+
+
+def test_damaged_tokens_are_never_copied(tokenized):
+    shard(1), shard(2)
+    with open(opened().folder / "ids.bin", "r+b") as file:
+        file.write(b"\x07")
+    shard(3)
+    cache = opened()
+    assert tokenized == ["1", "2", "1", "3"]
+    assert_as_if_built_at_once(cache)
+
+
+def dying_in_the_third_file():
+    add = tokenizing.Shard.add
+
+    def add_or_die(self, example, result):
+        if self.path.stem == "3" and self.rows == 2:
+            os.kill(os.getpid(), 9)
+        return add(self, example, result)
+
+    tokenizing.Shard.add = add_or_die
+
+
+def test_a_killed_build_goes_on_from_the_last_finished_file(zoo, tokenized):
+    for number in range(1, 5):
+        shard(number)
+    arguments = basics(zoo["llama"], "data"), "--data_cache_dir cache"
+    assert run("train_single.py", *arguments, prelude=dying_in_the_third_file).code == -9
+    (partial,) = Path("cache").glob("*.partial")
+    for torn in (partial / "ids.bin", *partial.glob("files-*")):
+        torn.write_bytes(torn.read_bytes() + b'{"torn')
+    cache = make_job(*arguments).train.cache
+    assert tokenized == ["3", "4"]
+    assert_as_if_built_at_once(cache)
+
+
+def test_the_disk_is_checked_first(monkeypatch, tokenized):
+    shard(1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100))
+    with pytest.raises(UserError, match="(?s)needs about.*--data_cache_dir"):
+        opened()
+    assert not tokenized and len(opened(flags="--ignore_check disk-space").documents) == 5
+
+
+def test_a_slow_build_shows_its_progress(monkeypatch, capsys):
+    shard(1), shard(2)
+    clock = iter(range(0, 10**6, 3))
+    monkeypatch.setattr(shards, "time", namedtuple("Time", "monotonic")(lambda: next(clock)))
+    opened()
+    assert "tokenizing file 2 of 2" in capsys.readouterr().out
+
+
+def forbid_writing(monkeypatch):
+    """Permissions do not hold for root."""
+    root, lock = Path("cache").resolve(), caching.FileLock
+
+    def refusing(path):
+        if path.resolve().is_relative_to(root):
+            raise PermissionError(13, "Read-only file system")
+        return lock(path)
+
+    monkeypatch.setattr(caching, "FileLock", refusing)
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).resolve() != root)
+
+
+def test_a_whole_cache_may_be_read_only(monkeypatch):
+    shard(1)
+    first = opened()
+    forbid_writing(monkeypatch)
+    assert opened().folder == first.folder
+    shard(2)
+    with pytest.raises(UserError, match="cannot be written"):
+        opened()
+
+
+def test_a_read_only_cache_of_release_0_1(monkeypatch):
+    shutil.copytree(RELEASED.parent / "stored", ".", dirs_exist_ok=True)
+    before = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*")}
+    forbid_writing(monkeypatch)
+    cache = make_job(basics("model", "pairs.jsonl"), "--data_cache_dir cache").train.cache
+    assert cache.ids.tobytes() in [path.read_bytes() for path in Path("cache").glob("*/ids.bin")]
+    assert before == {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*")}
+
+
+def counting_verifications():
+    verify = storage.verify
+    storage.verify = lambda folder, name: print(f"verified {name}") or verify(folder, name)
+
+
+@pytest.mark.slow
+def test_one_rank_of_a_machine_verifies_the_cache(zoo, pairs):
+    make_job(arguments := basics(zoo["llama"], pairs))
+    result = train(arguments, "--max_steps 1", script="train_tp.py", ranks=2, prelude=counting_verifications)
+    assert result.text.count("verified manifest.json") == 1
+
+
+def test_empty_shards_and_metadata_are_left_out():
+    expected = opened(shard(1)).ids.tobytes()
+    write("data/0.jsonl", "")
+    write("data/dataset_info.json", json.dumps({"name": "ferries", "rows": 5}, indent=1))
+    write("data/LICENSE.txt", "Anyone may use it.")
+    cache = opened()
+    assert cache.ids.tobytes() == expected and "2 files with no data" in cache.notes[-1].message
+    write("data/2.json", json.dumps([{"other": "a"}, {"other": "b"}]))
+    with pytest.raises(UserError, match="2.json has no known set of columns"):
+        opened()
+
+
+@pytest.mark.parametrize(
+    ("name", "output"), [("data", "data/out"), ("data/**/*.json*", "data/out"), ("data", "data")]
+)
+def test_what_a_run_writes_among_the_data_is_not_data(zoo, name, output):
+    shard(1)
+    arguments = basics(zoo["llama"], name, output), "--data_cache_dir data/tokens --save_steps 1"
+    train(*arguments, "--max_steps 1")
+    assert "unknown kinds" not in train(*arguments, "--max_steps 2").expect(0, "resuming").text
+    assert find_data(options(*arguments, "--output_dir elsewhere"))[0] == [Path("data/1.jsonl")]
+
+
+def test_a_very_long_row_is_tokenized_in_pieces(monkeypatch):
+    rows = [{"text": " ".join(tiny.sentences(count)), "url": "x"} for count in (3, 2000, 2)]
+    whole = opened(tiny.write_rows(Path("rows.jsonl"), rows))
+    monkeypatch.setattr(reading, "LONG_ROW", 1000)
+    assert len([*reading.in_pieces(Example(Path(), 1, rows[1]["text"]))]) > 3
+    pieces = opened("rows.jsonl", "--data_cache_dir other")
+    assert np.array_equal(pieces.ids, whole.ids) and np.array_equal(pieces.documents, whole.documents)
+
+
+def questions(passage, *answers):
+    return {
+        "context": passage,
+        "qas": [{"question": f"{a}?", "answers": [{"text": a, "at": 0}]} for a in answers],
+    }
+
+
+NESTED = {
+    "version": "1",
+    "data": [
+        {"paragraphs": [questions("P", "a", "b"), questions("Q", "c")]},
+        {"paragraphs": [questions("R", "d")]},
+    ],
+}
+
+
+def test_a_dotted_name_reaches_into_objects_and_lists():
+    path = write("nested.json", json.dumps(NESTED, indent=2))
+    assert read(path, text="data.paragraphs.context") == [["P"], ["Q"], ["R"]]
+    within = "data.paragraphs.qas"
+    pairs = read(path, prompt=f"{within}.question", response=f"{within}.answers.text")
+    assert pairs == [["P\n\na?", "a"], ["P\n\nb?", "b"], ["Q\n\nc?", "c"], ["R\n\nd?", "d"]]
+    flaws = opened(path, "--text_column data.paragraphs.context").survey["flaws"]
+    assert {"unread:qas", "unread:version"} <= flaws.keys()
+    with pytest.raises(UserError, match="no column 'data.paragraphs.text'.*'context'"):
+        read(path, text="data.paragraphs.text")
+
+
+def test_numbers_choose_an_item_and_lists_side_by_side_go_in_pairs():
+    row = {"a.b": "literal", "talk": {"asked": ["q", "r"], "said": ["a", "b"], "more": ["x", "y", "z"]}}
+    path = tiny.write_rows(Path("rows.jsonl"), [row])
+    assert read(path, text="a.b") == [["literal"]] and read(path, text="talk.said.1") == [["b"]]
+    assert read(path, prompt="talk.asked", response="talk.said") == [["q", "a"], ["r", "b"]]
+    with pytest.raises(UserError, match="line 1: the lists .* not equally long"):
+        read(path, prompt="talk.asked", response="talk.more")
+
+
+def test_equal_rows_stay_on_one_side():
+    cache = opened(tiny.write_rows(Path("rows.jsonl"), tiny.pair_rows(4) * 10))
+    for share in (1, 10, 50, 99):
+        trained, held = (set(cache.documents["hash"][side[0]]) for side in hold_out(cache, share))
+        assert trained and held and not trained & held
+    with pytest.raises(UserError, match="leaves nothing"):
+        hold_out(opened(tiny.write_rows(Path("rows.jsonl"), tiny.pair_rows(1) * 10)), 10)
+
+
+def as_release_0_1():
+    from surefit import job
+
+    job._began_in_release_0_1 = lambda _: True
+
+
+def test_a_run_that_release_0_1_began_keeps_its_split(zoo):
+    rows = tiny.write_rows(Path("rows.jsonl"), tiny.pair_rows(4) * 10)
+    flags = "--validation_split_percentage 10 --save_steps 1 --lr_scheduler_type constant"
+    train(basics(zoo["llama"], rows, "unbroken"), flags, "--max_steps 3", prelude=as_release_0_1)
+    train(basics(zoo["llama"], rows), flags, "--max_steps 1", prelude=as_release_0_1)
+    record = storage.read_json(Path("out/run.json"))
+    del record["began_in_release_0_1"]
+    storage.write_json(Path("out/run.json"), record)
+    for steps in (2, 3):
+        train(basics(zoo["llama"], rows), flags, f"--max_steps {steps}").expect(0, "4 sequences held out")
+    assert metrics() == metrics("unbroken")
+    assert len(make_job(basics(zoo["llama"], rows, "new"), flags).validation) == 10
