@@ -37,7 +37,8 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["train-single", "train-tp", "train-pp", "train-deepspeed", "train-tpu", "generate", "diagnose"]
+    "name",
+    "train-single train-tp train-pp train-deepspeed train-tpu train-tokenizer generate diagnose".split(),  # noqa: SIM905
 )
 def test_installed_commands(name):
     command(f"surefit-{name} --help").expect(0, f"{name.replace('-', '_')}.py")

@@ -16,7 +16,7 @@ old_names __version__
 __init__ base layouts
 options
 architectures data schedule cli distributed
-kernels zero_config generation pasted
+kernels zero_config generation tokenization pasted
 forward optim
 fast_path
 job

@@ -1,0 +1,1 @@
+"""What train_tokenizer.py needs around its training: flags, the corpus, and the result."""
