@@ -34,6 +34,9 @@ LLAMA = _EIGHT_B | {
     "intermediate_size": 14336,
     "vocab_size": 128256,
 }
+SMOLLM2 = {"model_type": "llama", "hidden_size": 960, "num_hidden_layers": 32, "intermediate_size": 2560}
+SMOLLM2 |= {"num_attention_heads": 15, "num_key_value_heads": 5, "tie_word_embeddings": True}
+SMOLLM2 |= {"vocab_size": 49152 + 8000}
 CASES = [  # recipe, the model's shape, devices, GiB on each
     ("polyglot-5.8b-1xa100", _polyglot(4096, 28, 16), 1, 80),
     ("polyglot-5.8b-1x24gb", _polyglot(4096, 28, 16), 1, 24),
@@ -48,6 +51,7 @@ CASES = [  # recipe, the model's shape, devices, GiB on each
     ("qwen3-8b-qlora-t4", LLAMA, 1, 15),
     ("rugpt3-novel-16gb", RUGPT3, 1, 16),
     ("rugpt3-novel-16gb-epochs", RUGPT3, 1, 16),
+    ("english-to-korean", SMOLLM2, 1, 15),
     ("korean-gpt-tpu", SHAPES["kogpt-j-base"], 8, 8),
 ]
 
@@ -61,7 +65,8 @@ def estimate(recipe: str, shape: dict, devices: int, folder: Path, *extra: str) 
     AutoConfig.for_model(**shape).save_pretrained(folder)
     (folder / "ids.jsonl").write_text(json.dumps({"input_ids": [1] * 20000}))
     given = read_flags(Options, [*flags, *extra], script, "")
-    given = {name: value for name, value in given.items() if name not in ("text_column", "dataset_name")}
+    of_the_data = ("text_column", "dataset_name", "mix", "validation_split_percentage", "eval_steps")
+    given = {name: value for name, value in given.items() if name not in of_the_data}
     given |= dict.fromkeys(("config_name", "tokenizer_name", "data_cache_dir"), str(folder))
     if "model_name_or_path" in given:  # or the Hub would be asked whether it is an adapter
         given["model_name_or_path"] = str(folder)

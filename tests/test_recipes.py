@@ -22,12 +22,23 @@ def command_of(recipe, flags):
     return command(ROOT / f"recipes/{recipe}.sh", flags, env=path).expect(0).stdout.splitlines()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_recipe_for_a_new_language(zoo):
+    Path("korean.txt").write_text(
+        "바다에서 어부가 그물을 던진다.\n" * 300 + "\n".join(tiny.sentences(300)), "utf-8"
+    )
+    Path("english.txt").write_text("The ferry leaves at dawn. " * 300)
+    corpora = {"MODEL": str(zoo["llama"]), "KOREAN": "korean.txt", "ENGLISH": "english.txt"}
+    flags = "--max_steps 2 --block_size 64 --gradient_accumulation_steps 1"
+    command(ROOT / "recipes/english-to-korean.sh", flags, env=corpora).expect(0, "eval_english_loss", "done")
+    assert load("runs/korean").config.vocab_size > tiny.VOCABULARY
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "english-to-korean"])
 def test_a_recipe_trains_a_tiny_model(recipe):
     family = "gpt2" if "rugpt3" in recipe else "gpt_neox"
     model = tiny.save(Path("model"), tiny.make_model(family, max_position_embeddings=2048).half())
     rows = [
-        {"instruction": r["prompt"], "output": r["completion"], "context": r["completion"]}
+        {"instruction": r["prompt"], "output": r["completion"], "context": r["prompt"]}
         for r in tiny.pair_rows(9)
     ]
     flags = [*basics(model, tiny.write_rows(Path("rows.json"), rows)), "--max_steps", "2"]
