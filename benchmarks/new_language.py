@@ -100,6 +100,6 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--seconds", type=float, default=240)
-    parser.add_argument("--learning_rate", default="1e-4")
+    parser.add_argument("--learning_rate", default="2e-5")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))
