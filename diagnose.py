@@ -1,13 +1,16 @@
-"""Stop a doomed run before it starts.
+"""Stop a doomed run before it starts, and explain a model that came out wrong.
 
-    python diagnose.py                       what this machine has, and which scripts it can run
-    python diagnose.py [train_X.py] FLAGS    a training command, checked with the trainer's own code
-    python diagnose.py --self_test [SCRIPT]  prove on this machine's devices that the scripts train one model
+    python diagnose.py                            what this machine has, and which scripts it can run
+    python diagnose.py [train_X.py] FLAGS         a training command, checked with the trainer's own code
+    python diagnose.py FLAGS --gpu t4 --gpus 2    the commands that suit those cards, and their hours
+    python diagnose.py MODEL [--base_model B] [--train_file F]    what is wrong with a trained model
+    python diagnose.py --self_test [SCRIPT]       prove on this machine that the scripts train one model
 
 An edited copy of a script is also rehearsed on a tiny twin of the model.
 It changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
+import math
 import sys
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
@@ -20,6 +23,8 @@ from surefit.base.flags import flag, read_flags
 from surefit.layouts import Layout
 from surefit.options import Options
 from surefit.pasted import script_of as script_of  # released under this name
+from surefit.planning.cards import Card, named
+from surefit.postmortem.options import ModelFlags, read_options
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,20 @@ class Flags(Options):
         False, "Diagnosis", "run the scripts on tiny models, and compare with transformers"
     )
     rehearse: bool = flag(False, "Diagnosis", "run the script on a tiny twin; always, if it was edited")
+    gpu: str | None = flag(None, "Diagnosis", "plan for this card, such as t4, rtx4090, a100-80gb or h100")
+    gpus: int | None = flag(None, "Diagnosis", "and for this many of them", low=1, high=64)
 
 
 class SelfTest(NamedTuple):
     paths: dict[Layout, Path]  # the file to test alone
     ranks: int | None
+
+
+class Cards(NamedTuple):
+    """What to plan for. With no card, it is those that are here."""
+
+    card: Card | None
+    gpus: int | None
 
 
 class Request(NamedTuple):
@@ -46,16 +60,22 @@ class Request(NamedTuple):
     self_test: SelfTest | None = None
     rehearse: bool = False
     broken: Finding | None = None  # if the script cannot even say which flags it takes
+    trained: ModelFlags | None = None
+    cards: Cards | None = None
 
 
 def read_request(argv: list[str]) -> Request:
     """Take a training command as it is, launcher and all."""
     try:
-        command = pasted.read(argv, {"json": 0, "self_test": 0, "rehearse": 0, "gpu_memory": 1})
+        command = pasted.read(argv, {"json": 0, "self_test": 0, "rehearse": 0, "gpu_memory": 1, "gpu": 1})
     except UserError as error:
         if error.check != "rehearsal":
             raise
         return Request(None, "--json" in argv, None, broken=error.finding())
+    words = [word for word in argv if word != "--json"]
+    if not command.source and words and not words[0].startswith("-"):
+        trained = read_options(words + ["--json"] * ("--json" in argv))
+        return Request(None, trained.json, None, trained=trained)
     own = command.declared_options
     flags = Flags if own is Options else make_dataclass("Flags", [], bases=(own, Flags), frozen=True)
     notes: list[str] = []
@@ -70,8 +90,18 @@ def read_request(argv: list[str]) -> Request:
         return Request(None, as_json, None, SelfTest(paths, ranks))
     names_a_run = bool(given or command.source)
     gpu_memory, rehearse = given.pop("gpu_memory", None), given.pop("rehearse", False)
+    card, count = given.pop("gpu", None), given.pop("gpus", None)
+    if card and gpu_memory:
+        raise UsageError("--gpu and --gpu_memory exclude each other", "drop one of them")
+    if card and command.layout.starts_ranks and not (command.ranks or command.gpus):
+        given.setdefault("nproc_per_node", count or 1)
     opts = command.options(given).with_notes(notes) if names_a_run else None
-    return Request(opts, as_json, gpu_memory, rehearse=rehearse)
+    if opts and card and (opts.layout.on_jax or (opts.nproc_per_node or 1) > (count or math.inf)):
+        raise UsageError(
+            f"this command cannot run on --gpus {count or 1} of the {card}", "drop its script and ranks"
+        )
+    cards = Cards(named(card) if card else None, count or (opts.nproc_per_node if opts else None))
+    return Request(opts, as_json, gpu_memory, rehearse=rehearse, cards=cards)
 
 
 def read_command(argv: list[str]) -> tuple[Options | None, bool, float | None]:
@@ -98,6 +128,7 @@ from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.options import CHECK_IDS
 from surefit.planning import planner
+from surefit.postmortem import report as postmortem
 
 
 def count_devices(opts: Options, planning: bool) -> int:
@@ -110,8 +141,10 @@ def count_devices(opts: Options, planning: bool) -> int:
     return opts.machines * cluster.count_ranks(opts, opts.machines)
 
 
-def diagnose(opts: Options, gpu_memory: float | None, rehearse: bool = False) -> Diagnosis:
-    result = Diagnosis()
+def diagnose(
+    opts: Options, gpu_memory: float | None, rehearse: bool = False, cards: Cards | None = None
+) -> Diagnosis:
+    result, (card, count) = Diagnosis(), cards or (None, None)
     try:
         cli.require_libraries(opts.layout)
         cli.require_features(opts)
@@ -120,7 +153,7 @@ def diagnose(opts: Options, gpu_memory: float | None, rehearse: bool = False) ->
         result.report.add(checks.Report([error.finding()]))
         result.report.add(checks.skipped(set(CHECK_IDS) - {error.check}, "the run could not be set up"))
         return result
-    job.gpu_memory = gpu_memory
+    job.card, job.gpu_memory = card, card.gib if card else gpu_memory
     try:
         job.load_data()
         result.job = job
@@ -129,7 +162,12 @@ def diagnose(opts: Options, gpu_memory: float | None, rehearse: bool = False) ->
     except UserError as error:
         result.report.add(checks.Report([error.finding()]))
 
-    result.report.add(checks.before_loading(job))
+    if result.job and cards and not gpu_memory:
+        result.plan(card, count)
+        job = result.job
+    result.report.add(
+        checks.before_loading(job, [name for name in checks.BEFORE_LOADING if name not in result.answered])
+    )
     with suppress(Skip, UserError):  # the `memory` check has said why
         result.capacity = hardware.capacity(job)
         result.estimate = planner.estimate(job, result.capacity.accelerator)
@@ -177,7 +215,7 @@ def run_model(job: Job, result: Diagnosis) -> None:
     if not job.opts.model_name_or_path:
         raise Skip("the weights start random")
     if not can_probe(job):
-        raise Skip("the model is too large to run here; the trainer judges its first loss before any update")
+        raise Skip("the model is too large to run here, or not here yet; the trainer judges its first loss")
     device = torch.device("cpu")
     job.follow_weight_files()
     model = models.load_whole(job, device)
@@ -203,8 +241,14 @@ def main(
     self_test: SelfTest | None = None,
     rehearse: bool = False,
     broken: Finding | None = None,
+    trained: ModelFlags | None = None,
+    cards: Cards | None = None,
 ) -> int:
-    if broken:
+    result: Diagnosis | postmortem.Postmortem
+    if trained:
+        with redirect_stdout(sys.stderr):
+            result = postmortem.examine(trained)
+    elif broken:
         result = Diagnosis(checks.Report([broken]))
     elif self_test:
         from surefit.selftest import report
@@ -213,7 +257,7 @@ def main(
             result = report.self_test(*self_test)
     else:
         with redirect_stdout(sys.stderr):  # libraries print too
-            result = diagnose(opts, gpu_memory, rehearse) if opts else diagnosis.of_machine()
+            result = diagnose(opts, gpu_memory, rehearse, cards) if opts else diagnosis.of_machine()
     if as_json:
         print(json.dumps(result.as_json(), default=float))
     elif not self_test:

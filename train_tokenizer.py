@@ -91,7 +91,7 @@ def main(opts: TokenizerOptions) -> None:
     base = pretrained.load_tokenizer(opts.tokenizer_name, opts.trust_remote_code)
     bpe.require_trainable(base, opts)
     results.claim(opts.output_dir)
-    corpus = Corpus(opts.data())
+    corpus = Corpus(opts.data(output_dir=opts.output_dir))
 
     if opts.add_tokens:
         trained = extend(base, corpus, opts.add_tokens)

@@ -1,5 +1,6 @@
 """The start and the end of every script: its command line, its errors and its exit code."""
 
+import logging
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ def set_up() -> None:
     console.accept_any_text()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # the checks say what matters
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # of an optional kernel, at every import
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Batches have no fixed length, so fixed-size GPU segments would fragment.

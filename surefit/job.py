@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +42,8 @@ class Job:
     def __init__(self, opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -> None:
         self.ranks, self.devices = ranks, devices or ranks.size
         self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
+        self.card: Any = None  # one of planning.cards, if it knows which they are
+        self.first_look: Any = None  # at the model before it trains, for the last lines of the run
         opts = replace(adapters.resolve(opts), began_in_release_0_1=_began_in_release_0_1(opts))
         self.zero = zero_config.read(opts, self.devices) if opts.layout.on_deepspeed else None
         self.opts = opts = self.zero.opts if self.zero else opts
@@ -88,11 +91,7 @@ class Job:
         if opts.resize_embeddings:
             self._add_new_tokens()
         self.skeleton = self.empty_model()  # to look at, never to change
-        if self.new_tokens and opts.lora_rank:  # the new rows must train
-            layers = {name.split(".")[-2] for name in vocabulary.tables_of(self.skeleton)}
-            self.opts = opts = replace(
-                opts, lora_modules_to_save=(*sorted({*opts.lora_modules_to_save, *layers}),)
-            )
+        self._train_new_rows()
         self._has_seen_weights = False
         self.follow_weight_files()
         self.parameters = self.skeleton.num_parameters()
@@ -103,6 +102,10 @@ class Job:
         self.positions = pretrained.trained_positions(self.config)
         self.block_size = opts.block_size or min(1024, self.positions or 1024)
 
+        self._spread()
+
+    def _spread(self) -> None:
+        opts = self.opts
         self.model_parallel = opts.tensor_parallel_size or (
             self.devices if opts.layout.splits_model and not opts.layout.on_jax else 1
         )
@@ -110,6 +113,21 @@ class Job:
         self.global_batch = (
             opts.per_device_train_batch_size * opts.gradient_accumulation_steps * self.data_parallel
         )
+
+    def with_options(self, opts: Options, devices: int) -> "Job":
+        """For planning: the same model and data, under another script or method."""
+        changed, opts = copy.copy(self), adapters.resolve(opts)
+        changed.zero = zero_config.read(opts, devices) if opts.layout.on_deepspeed else None
+        changed.opts, changed.devices = changed.zero.opts if changed.zero else opts, devices
+        changed._train_new_rows()
+        changed._spread()
+        return changed
+
+    def _train_new_rows(self) -> None:
+        if self.new_tokens and self.opts.lora_rank:
+            layers = {name.split(".")[-2] for name in vocabulary.tables_of(self.skeleton)}
+            saved = tuple(sorted({*self.opts.lora_modules_to_save, *layers}))
+            self.opts = replace(self.opts, lora_modules_to_save=saved)
 
     @cached_property
     def own_tokenizer(self) -> PreTrainedTokenizerBase:

@@ -146,13 +146,14 @@ def load_for_generation(
     revision: str | None = None,
     base_model: str | None = None,
     load_in_4bit: bool = False,
+    device: torch.device | None = None,
 ) -> PreTrainedModel:
     """A model, or an adapter on its base."""
     adapter = adapters.settings_of(name, revision)
     if base_model and not adapter:
         raise adapters.no_adapter(name)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
-    device, config = best_device(), pretrained.load_config(base, trust_remote_code, base_revision)
+    device, config = device or best_device(), pretrained.load_config(base, trust_remote_code, base_revision)
     dtype = dtype or ("float32" if device.type == "cpu" else "auto")
     settings: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "config": config}
     settings |= {"trust_remote_code": trust_remote_code, "revision": base_revision}

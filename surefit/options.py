@@ -1,12 +1,13 @@
 """The flags that every training script takes."""
 
 import codecs
+import copy
 import json
 import os
 import re
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from surefit import layouts
@@ -35,7 +36,7 @@ CHECK_IDS = (
     "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
     "rehearsal", "architecture", "quantized-model", "flags", "unread-fields", "labels", "never-stops",
-    "prompt-mismatch", "answers", "markup", "tokenizer-fit",
+    "prompt-mismatch", "answers", "markup", "tokenizer-fit", "precision-loss",
 )  # fmt: skip
 
 
@@ -442,3 +443,36 @@ def _with_low_memory(opts: Options) -> Options:
         if name in opts.given and getattr(opts, name) != value:
             raise UsageError(f"--low_memory needs --{name} {value}", f"drop --{name}")
     return replace(opts, max_grad_norm=0.0, torch_dtype=opts.torch_dtype or "bfloat16", **needed)
+
+
+def _as_in_training(name: str) -> Any:
+    return copy.copy(next(field for field in fields(Options) if field.name == name))
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    """For the scripts that read data and train no model."""
+
+    train_file: str | None = _as_in_training("train_file")
+    mix: tuple[str, ...] = _as_in_training("mix")
+    validation_file: str | None = _as_in_training("validation_file")
+    dataset_name: str | None = _as_in_training("dataset_name")
+    dataset_config_name: str | None = _as_in_training("dataset_config_name")
+    dataset_train_split: str | None = _as_in_training("dataset_train_split")
+    dataset_test_split: str | None = _as_in_training("dataset_test_split")
+    text_column: str | None = _as_in_training("text_column")
+    prompt_column: str | None = _as_in_training("prompt_column")
+    response_column: str | None = _as_in_training("response_column")
+    max_train_samples: int | None = _as_in_training("max_train_samples")
+    encoding: str | None = _as_in_training("encoding")
+    skip_bad_rows: bool = _as_in_training("skip_bad_rows")
+    ignore_field: tuple[str, ...] = _as_in_training("ignore_field")
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.train_file or self.dataset_name or self.mix)
+
+    def data(self, **others: Any) -> Options:
+        """As a trainer would have them."""
+        given = {name: value for name in flags_of(DataFlags) if (value := getattr(self, name))}
+        return make_options(SINGLE, given | {"config_name": "none"} | others)

@@ -18,6 +18,7 @@ from surefit.fast_path import Verdict
 from surefit.job import Job
 from surefit.options import Options
 from surefit.output import folder
+from surefit.output.outcome import FirstLook
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -96,11 +97,12 @@ def check_loaded_model(
         fix = "save that tokenizer, and pass it as --tokenizer_name, with --ignore_check vocab-mismatch"
         report.add(checks.Report([Finding("stale-cache", "warning", message, fix)]))
     job.ranks.on_first(lambda: _judge(job, report))
+    job.first_look = FirstLook.take(job, summed_loss)
 
 
 def _judge(job: Job, report: checks.Report) -> None:
     errors = [finding for finding in report.findings if finding.severity == "error"]
-    console.show_findings(finding for finding in report.findings if finding not in errors)
+    console.show_findings(console.without_repeats(each for each in report.findings if each not in errors))
     report.show_skipped()
     if errors:
         listed = "\n".join(console.describe(error).plain for error in errors)

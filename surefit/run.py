@@ -1,6 +1,7 @@
 """A run in progress: what is due at each step, and how it is logged, saved, stopped and finished."""
 
 import math
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,15 +10,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from surefit.base import console, signals, storage
+from surefit.base.commands import how_to_run
 from surefit.base.errors import UserError, collapsed_loss_scale
 from surefit.base.libraries import versions as versions  # released under this name
 from surefit.job import Job
-from surefit.output import card, folder
+from surefit.output import card, folder, outcome
 from surefit.output.export import WriteFailed, on_disk
 from surefit.output.history import History
 from surefit.output.identity import validation_hash
 from surefit.output.monitor import Monitor
 from surefit.output.store import Store
+from surefit.planning import speed
 
 SAMPLE_TOKENS = 48
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
@@ -47,6 +50,7 @@ class Run:
         self.record = self._store.record
         self._stop_request = signals.StopRequest(speaks=self.ranks.first)
         self._saved = self._overflows = 0
+        self._peak_rate = speed.peak_tokens_per_second(job) if self.ranks.first else None
         self._last_save_time = time.monotonic()
         self._save_is_overdue = False  # by --save_minutes; agreed on, since ranks' clocks differ
         self._cleanup = ExitStack()
@@ -183,6 +187,7 @@ class Run:
             row = {"step": step, "loss": means.pop("loss"), "grad_norm": grad_norm, "learning_rate": rate}
             row |= {"tokens": tokens, "tokens_per_second": tokens / seconds}
             row |= {"loss_scale": loss_scale} if opts.fp16 else {}
+            row |= {"mfu": tokens / seconds / self._peak_rate} if self._peak_rate else {}
             self.monitor.log_step(row, extra | means, left)
 
     def _refuse_divergence(self, step: int, loss: float, grad_norm: float, loss_scale: float) -> None:
@@ -264,6 +269,10 @@ class Run:
             self._store.write_export(write)
         except WriteFailed as failure:
             raise WriteFailed(f"the model could not be written to {self.folder}: {failure.message}") from None
+        if told := outcome.describe(self.job, self.history, exported):
+            self.say(
+                f"{told}\nfor a closer look: {how_to_run('diagnose.py')} {shlex.quote(str(self.folder))}"
+            )
         if (lowest := self.history.far_better_than(exported)) is not None and self.ranks.first:
             console.warn(self._advice(exported, lowest))
         self.say(f"done: the model is in {self.folder}")

@@ -23,7 +23,7 @@ job
 models output planning
 state run tpu pipeline
 tensor_parallel zero_state checks
-zero preflight selftest
+zero preflight selftest postmortem
 """
 LAYER = {part: number for number, row in enumerate(LAYERS.splitlines()) for part in row.split()}
 MODULES = sorted((ROOT / "surefit").rglob("*.py"))

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from rich.console import Console
 from rich.text import Text
@@ -59,6 +60,22 @@ def describe(finding: Finding) -> Text:
     line = Text(f"{finding.severity} [{finding.id}]", _COLOURS[finding.severity])
     fix = f"\n  fix: {finding.fix}" if finding.fix else ""
     return Text.assemble(line, visible(f": {finding.message}{fix}"))
+
+
+def without_repeats(findings: Iterable[Finding]) -> list[Finding]:
+    """Warnings and notes that differ only in their numbers and places become one."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        kind = re.sub(
+            r"\S*[\d/]\S*|\S+\.\w+\S*|'[^']*'|training|validation", "", finding.message + finding.fix
+        )
+        groups.setdefault(
+            finding if finding.severity == "error" else (finding.id, finding.severity, kind), []
+        ).append(finding)
+    return [
+        replace(first, message=first.message + f"; and {len(others):,} more like it" * bool(others))
+        for first, *others in groups.values()
+    ]
 
 
 def show_findings(findings: Iterable[Finding]) -> None:

@@ -49,6 +49,7 @@ BEFORE_LOADING: dict[str, Check] = {  # each takes the Job
 }
 AFTER_LOADING: dict[str, Check] = {  # each takes a Probe of the loaded model
     "fp16-overflow": probe.fp16_overflow,
+    "precision-loss": probe.precision_loss,
     "tokenizer-mismatch": probe.tokenizer_mismatch,
 }
 _OF_EACH_SOURCE = {data.__name__, rows.__name__, tokenizer.__name__}  # the checks in these modules
@@ -78,7 +79,8 @@ def skipped(names: Iterable[str], reason: str) -> Report:
 
 
 def probes_for(job: Job) -> list[str]:
-    return [name for name in AFTER_LOADING if job.opts.fp16 or name != "fp16-overflow"]
+    applies = {"fp16-overflow": job.opts.fp16, "precision-loss": job.opts.arithmetic != "float32"}
+    return [name for name in AFTER_LOADING if applies.get(name, True)]
 
 
 def before_loading(job: Job, only: Iterable[str] = BEFORE_LOADING) -> Report:

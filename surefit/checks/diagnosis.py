@@ -4,7 +4,7 @@ import math
 import shutil
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -14,9 +14,13 @@ from surefit.architectures import lora
 from surefit.base import console, libraries, machine
 from surefit.base.commands import how_to_run
 from surefit.base.console import counted, gib, say
-from surefit.checks import display, hardware, settings
+from surefit.base.errors import Finding, Skip
+from surefit.checks import display, hardware, layout, settings
 from surefit.job import Job
+from surefit.planning import cards, planner, plans, speed
+from surefit.planning.cards import Card
 from surefit.planning.planner import Capacity, Estimate
+from surefit.planning.plans import Plan
 
 
 @dataclass
@@ -28,6 +32,40 @@ class Diagnosis:
     first_loss: tuple[float, int] | None = None  # and the number of sequences it is of
     machine: dict[str, str] = field(default_factory=dict)
     tests: list[dict[str, str]] = field(default_factory=list)  # of the self-test
+    plans: list[Plan] | None = None
+    planned_for: tuple[Card, int] | None = None
+    answered: set[str] = field(default_factory=set)  # checks that planning has made needless
+
+    def plan(self, card: Card | None, count: int | None) -> None:
+        """If the user has named a card and no script, the best plan becomes the command that is checked."""
+        job = cast(Job, self.job)
+        is_free = card is not None and not job.opts.source
+        if job.opts.layout.on_jax or job.opts.is_edited or job.opts.machines > 1:
+            return
+        if not card and (here := machine.gpus()):
+            smallest = min(here, key=lambda gpu: gpu.total)
+            known = cards.recognise(smallest.name)
+            card, count = known and known._replace(gib=smallest.total / 2**30), count or len(here)
+        if not card:
+            if count and not job.opts.nproc_per_node:
+                self.report.add(
+                    checks.skipped(["plans"], "no card that is known is here: name one with --gpu")
+                )
+            return
+        count = count or 1
+        try:
+            job.verdict  # noqa: B018 (once, for all the plans)
+            self.plans, self.planned_for = plans.plans(job, card, count, layout.is_possible), (card, count)
+        except Skip as reason:
+            self.report.add(checks.skipped(["plans"], str(reason)))
+            return
+        if not self.plans and (is_free or planner.estimate(job, True).peak > card.gib * 2**30):
+            fix = plans.what_would_fit(job, card, count, layout.is_possible)
+            message = f"no way to train this model fits {count} × {card.name}"
+            self.report.add(checks.Report([Finding("memory", "error", message, fix)]))
+            self.answered.add("memory")
+        elif self.plans and is_free:
+            self.job = self.plans[0].job
 
     @property
     def has_failed(self) -> bool:
@@ -54,6 +92,7 @@ class Diagnosis:
             if self.first_loss and math.isfinite(self.first_loss[0])
             else None,
             "memory": memory,
+            **({} if self.plans is None else {"plans": [plan.as_json() for plan in self.plans]}),
         } | {name: part for name, part in (("machine", self.machine), ("tests", self.tests)) if part}
 
     def show(self) -> None:
@@ -61,13 +100,44 @@ class Diagnosis:
             say(f"{name:<20}{text}")
         if self.job:
             self._show_job(self.job)
-        say()
-        console.show_findings(self.report.findings)
+        if self.first_loss or not self._follows_plan:
+            say()
+        # Errors come last, where the eye is when the output ends.
+        console.show_findings(console.without_repeats(self.report.findings)[::-1])
         self.report.show_skipped()
+        self._show_plans()
         severities = [finding.severity for finding in self.report.findings]
         errors, warnings = severities.count("error"), severities.count("warning")
         verdict = "" if self.machine else f": {self._verdict()}"
         say(f"{counted(errors, 'error')}, {counted(warnings, 'warning')}{verdict}", "bold")
+        if not self.machine:
+            say(f"next: {self._next_step()}")
+
+    @property
+    def _follows_plan(self) -> bool:
+        return bool(self.plans and self.job is self.plans[0].job)
+
+    def _show_plans(self) -> None:
+        if not (self.job and self.plans and self.planned_for):
+            return
+        card, count = self.planned_for
+        is_short_of_memory = any(finding.id == "memory" for finding in self.report.findings)
+        if self.job.opts.source and not is_short_of_memory:  # the user has chosen, and it fits
+            return
+        say(f"\nplans for {count} × {card.name}, best first", "bold")
+        for number, plan in enumerate(self.plans, 1):
+            time = f"{plan.hours:,.1f} hours" if plan.hours >= 1 else f"{max(1, 60 * plan.hours):.0f} min"
+            share = speed.mfu(plan.job, card, plan.hours)
+            say(f"{number}. {gib(plan.peak)}, about {time} at {share:.0%} MFU: {plan.tradeoff}")
+            say(f"   {plan.job.opts.command()}", "green")
+        say(plans.assumptions(self.job, card, count), "dim")
+
+    def _next_step(self) -> str:
+        if errors := [finding for finding in self.report.findings if finding.severity == "error"]:
+            return f"mend {errors[0].id} as its fix says, and diagnose again"
+        has_warning = any(finding.severity == "warning" for finding in self.report.findings)
+        command = "run plan 1" if self._follows_plan or not self.job else self.job.opts.command()
+        return "weigh the warnings, and then " * has_warning + command
 
     def _verdict(self) -> str:
         found = {(finding.id, finding.severity) for finding in self.report.findings}
@@ -92,7 +162,7 @@ class Diagnosis:
             say(lora.describe(job.adapted, job.parameters))
         say(display.summary(job))
         say(display.lengths(job))
-        display.show_first_batch(job)
+        display.show_first_batch(job, 1 if self._follows_plan else display.SHOWN_DOCUMENTS)
         if self.first_loss:
             loss, count = self.first_loss
             what = (
@@ -102,7 +172,7 @@ class Diagnosis:
                 f"the model's loss on {what}: {loss:.2f} (guessing "
                 f"gives {math.log(job.sizes.vocab_size):.1f})"
             )
-        if self.estimate and self.capacity:
+        if self.estimate and self.capacity and not self._follows_plan:
             peak, room = gib(self.estimate.peak), f"{gib(self.capacity.size)} of {self.capacity.name}"
             say(f"estimated peak for {job.parameters / 1e6:,.1f}M parameters: {peak} of the {room}")
             parts = ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items())

@@ -13,7 +13,7 @@ from surefit.data.mix import Mix
 from surefit.data.schema import IGNORED
 from surefit.job import Job
 
-SHOWN_DOCUMENTS, SHOWN_CHARACTERS = 3, 200
+SHOWN_DOCUMENTS, SHOWN_CHARACTERS, SHOWN_RUNS = 3, 200, 5
 
 
 def counts(job: Job) -> dict[str, int]:
@@ -92,22 +92,32 @@ def first_batch(job: Job) -> list[dict[str, Any]]:
     ]
 
 
-def show_first_batch(job: Job) -> None:
+def show_first_batch(job: Job, most: int = SHOWN_DOCUMENTS) -> None:
     documents = job.train.batch(job.sequences(1)).documents()
-    shown = documents[:SHOWN_DOCUMENTS]
+    shown, room = list[list[tuple[str, bool]]](), SHOWN_DOCUMENTS * SHOWN_CHARACTERS
+    for ids, labels in documents[:most]:
+        runs = [(_shortened(text), learned) for text, learned in _runs(job, ids, labels != IGNORED)]
+        if len(runs) > SHOWN_RUNS:
+            runs[2 : -2 if runs[-1][1] else -3] = [(" […more turns…] ", False)]
+        room -= sum(len(text) for text, _ in runs)
+        if room >= 0 or not shown:
+            shown.append(runs)
     share = f"{len(shown)} of {counted(len(documents), 'document')}"
     console.say(f"\nfirst batch, {share}; ⟦learned⟧, ↵ is a line break", "bold")
-    for number, (ids, labels) in enumerate(shown, 1):
+    for number, runs in enumerate(shown, 1):
         line = Text(f"{number}. ")
-        for text, learned in _runs(job, ids, labels != IGNORED):
-            if len(text) > SHOWN_CHARACTERS + 20:
-                half = SHOWN_CHARACTERS // 2
-                text = f"{text[:half]} […] {text[-half:]}"
-            text = console.visible(text).replace("\n", "↵")
+        for text, learned in runs:
             line.append(f"⟦{text}⟧" if learned else text, "green" if learned else "dim")
         line.highlight_words(job.tokenizer.all_special_tokens, "bold magenta")
         console.out.print(line)
     console.say()
+
+
+def _shortened(text: str) -> str:
+    if len(text) > SHOWN_CHARACTERS + 20:
+        half = SHOWN_CHARACTERS // 2
+        text = f"{text[:half]} […] {text[-half:]}"
+    return console.visible(text).replace("\n", "↵")
 
 
 def _runs(job: Job, ids: np.ndarray, learned: np.ndarray) -> list[tuple[str, bool]]:

@@ -30,6 +30,11 @@ def precision_unsupported(job: Job) -> Iterator[Finding]:
         yield Finding(
             "precision-unsupported", "error", message, "use --fp16, with --lora_rank if memory is short"
         )
+    if job.card and not job.card.bf16 and (opts.arithmetic == "bfloat16" or opts.tf32):
+        message = f"the {job.card.name} has neither bfloat16 nor TF32"
+        yield Finding(
+            "precision-unsupported", "error", message, "use --fp16, with --lora_rank if memory is short"
+        )
     if opts.tf32 and not job.gpu_memory and not (gpus and all(gpu.tf32 for gpu in gpus)):
         lacking = next((f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if not gpu.tf32), "this machine")
         message = f"{lacking} has no TF32, which came with NVIDIA's A100 and RTX 30 cards"
@@ -133,7 +138,9 @@ def device(job: Job) -> Iterator[Finding]:
 def capacity(job: Job) -> planner.Capacity:
     """Of one device. On the CPU, the ranks share the host's memory."""
     if job.gpu_memory:
-        return planner.Capacity(job.gpu_memory * 2**30, "each device", accelerator=True)
+        return planner.Capacity(
+            job.gpu_memory * 2**30, f"each {job.card.name if job.card else 'device'}", accelerator=True
+        )
     if job.opts.layout.on_jax:
         from surefit.tpu.devices import device_memory
 
@@ -161,9 +168,8 @@ def memory(job: Job) -> Iterator[Finding]:
         severity: Severity = "error" if peak > room.size else "warning"
         verdict = "does not fit" if peak > room.size else f"leaves less than {gib(room.reserve)} of"
         message = f"an estimated peak of {gib(peak)} {verdict} the {gib(room.size)} of {room.name}"
-        yield Finding(
-            "memory", severity, message, remedies.cheapest(job, room, all(gpu.bf16 for gpu in _own_gpus(job)))
-        )
+        has_bf16 = job.card.bf16 if job.card else all(gpu.bf16 for gpu in _own_gpus(job))
+        yield Finding("memory", severity, message, remedies.cheapest(job, room, has_bf16))
 
 
 def host_memory(job: Job) -> Iterator[Finding]:

@@ -111,3 +111,9 @@ def deepspeed_config(job: Job) -> Iterator[Finding]:
         yield Finding(
             "deepspeed-config", "error", message, "correct the spelling or the value, or remove the key"
         )
+
+
+def is_possible(job: Job) -> bool:
+    """For plans, which are made for cards that need not be here."""
+    findings = [*parallel_layout(job), *(job.zero.findings if job.zero else ())]
+    return not any(finding.severity == "error" for finding in findings)

@@ -16,19 +16,29 @@ from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.job import Job
 
-NOT_DOWNLOADED = "the weights are large, so they are downloaded and checked only when all else has passed"
+NOT_DOWNLOADED = (
+    "the weights are not here yet; the trainer downloads and checks them once all else has passed"
+)
 UNTRAINED = "the weights show no sign of training, so any tokenizer fits them equally"
 
 
 def can_probe(job: Job) -> bool:
     """Whether diagnose.py can run the model on the CPU, in seconds and in half the host's memory."""
-    return job.parameters <= min(1.5e9, machine.host_memory() / 8)
+    return job.parameters <= min(1.5e9, machine.host_memory() / 8) and not _plans_without_weights(job)
+
+
+def _plans_without_weights(job: Job) -> bool:
+    """A plan needs only the config, and downloads no more."""
+    name = job.opts.model_name_or_path
+    return bool(job.card and name and not pretrained_files(name, False, job.opts.model_revision))
 
 
 def _files(job: Job) -> TensorFiles:
     name = job.opts.model_name_or_path
     if not name:
         raise Skip("the weights start random")
+    if _plans_without_weights(job):
+        raise Skip(NOT_DOWNLOADED)
     if can_probe(job) or os.path.isdir(name):
         return require_files(name, job.opts.model_revision)
     if files := pretrained_files(name, download=False, revision=job.opts.model_revision):

@@ -10,16 +10,18 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from surefit import models
 from surefit.base import storage
 from surefit.base.errors import Finding, Skip, UserError, first_line
 from surefit.checks.model import UNTRAINED, is_fresh, vocabulary_conflict
-from surefit.data.batches import MicroBatch
+from surefit.data.batches import MicroBatch, first_tokens
 from surefit.job import Job
 from surefit.output import folder
 from surefit.output.identity import vocabulary_hash
 
 WINDOWS, WINDOW = 6, 48  # short, because in a long window a model learns even foreign ids from their repeats
 FIRST_BATCH_TOKENS = 2048
+MOST_COMPARED = 5e8  # parameters
 # Ordinary text, to tell a wrong tokenizer from data that is merely new to the model.
 _ORDINARY = (
     "It was late in the evening when they came back to the house, and nobody had thought to close the door.",
@@ -106,6 +108,38 @@ def fp16_overflow(probe: Probe) -> Iterator[Finding]:
         where = f"the output of {overflowed[0]} passes" if overflowed else "activations pass"
         message = f"on the first batch, {where} 65,504, the largest float16, and the loss is {loss}"
         yield Finding("fp16-overflow", "error", message, "use --bf16 in place of --fp16, or neither")
+
+
+def precision_loss(probe: Probe) -> Iterator[Finding]:
+    """Against transformers' own forward pass, in float32 on the CPU."""
+    job, opts = probe.job, probe.job.opts
+    if opts.arithmetic == "float32" or not opts.model_name_or_path:
+        return
+    if opts.is_edited or opts.adapter or opts.load_in_4bit or job.quantization or job.new_tokens:
+        raise Skip("this run does not start from the model as it is stored")
+    if job.parameters > MOST_COMPARED:
+        raise Skip("a float32 copy of so large a model would take too long")
+    batch = first_tokens(job.train, job.sequences(1), opts.per_device_train_batch_size)
+    loss = probe.summed_loss(batch) / batch.step_targets
+    if not (job.ranks.first and math.isfinite(loss)):
+        return
+    with torch.random.fork_rng([]), torch.no_grad():
+        exact = _plain_loss(models.load_with_transformers(job, torch.float32).eval(), batch)
+    if loss - exact > max(0.1, 0.03 * exact):
+        flag = "--low_memory" if opts.low_memory else "--fp16" if opts.fp16 else "--bf16"
+        message = (
+            f"on the first batch the loss is {loss:.2f} in {opts.arithmetic}, and {exact:.2f} in float32"
+        )
+        fix = f"this model needs more digits: drop {flag}" + ", or try --fp16 or --tf32" * (flag == "--bf16")
+        yield Finding("precision-loss", "warning", message, fix)
+
+
+def _plain_loss(model: PreTrainedModel, batch: MicroBatch) -> float:
+    total = 0.0
+    for ids, labels in batch.documents():
+        logits = model(input_ids=torch.tensor(ids)[None]).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum").item()
+    return total / batch.step_targets
 
 
 def _windows(job: Job) -> list[np.ndarray]:

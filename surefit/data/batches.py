@@ -212,3 +212,9 @@ def hold_out(cache: Cache, percentage: float, as_released: bool = False) -> tupl
     train_spans = numbers[train], starts[train], borders[train]
     validation_spans = numbers[validation], borders[validation], ends[validation]
     return train_spans, validation_spans
+
+
+def first_tokens(split: Split, sequences: np.ndarray, most: int, tokens: int = 512) -> MicroBatch:
+    """As many of these sequences as a quick look can afford, and at least one."""
+    count = int((split.sequence_lengths[sequences].cumsum() <= tokens).sum())
+    return split.batch(sequences[: min(most, max(1, count))])

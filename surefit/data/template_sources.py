@@ -11,6 +11,10 @@ LAYOUTS = {
     "koalpaca": ("### 질문: ", "\n\n", "### 답변:", " ", "\n\n"),
     "raw": ("", "", "", "", ""),
 }
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
 def built_in(name: str, starts: bool) -> str:

@@ -104,7 +104,8 @@ class Monitor:
             *_described(extra),
             f"grad norm {norm:.3g}" if math.isfinite(norm) else "overflow, step skipped",
             f"rate {row['learning_rate']:.2e}",
-            f"{row['tokens_per_second']:,.0f} tokens/s",
+            f"{row['tokens_per_second']:,.0f} tokens/s"
+            + (f" (MFU {row['mfu']:.0%})" if "mfu" in row else ""),
         ]
         if not console.out.is_terminal:  # where the bar shows it
             parts.append(left)

@@ -1,0 +1,56 @@
+"""The last lines of a run: did the model change, does it stop, and did held-out loss fall."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from surefit.data.batches import MicroBatch, first_tokens
+from surefit.data.schema import IGNORED
+from surefit.job import Job
+from surefit.output.history import History
+
+IMPROBABLE = 0.1
+
+
+class FirstLook(NamedTuple):
+    summed_loss: Callable[[MicroBatch], float]  # the script's own, which every rank must call
+    batch: MicroBatch
+    loss: float
+
+    @staticmethod
+    def take(job: Job, summed_loss: Callable[[MicroBatch], float]) -> "FirstLook":
+        batch = first_tokens(job.train, job.sequences(1), job.opts.per_device_train_batch_size)
+        return FirstLook(summed_loss, batch, summed_loss(batch) / batch.step_targets)
+
+
+def _stop_chance(job: Job, look: FirstLook) -> float | None:
+    """The geometric mean, over the places where the batch has a stop token to learn."""
+    stops = job.template.stop_ids
+    documents = [
+        (ids, np.where(np.isin(labels, stops), labels, IGNORED)) for ids, labels in look.batch.documents()
+    ]
+    if not (job.has_examples and np.isin(look.batch.labels, stops).any()):
+        return None
+    only_stops = MicroBatch.of(documents)
+    return math.exp(-look.summed_loss(only_stops) / only_stops.step_targets)
+
+
+def describe(job: Job, history: History, step: int) -> str:
+    """Of the model of that step, which the script holds."""
+    parts = []
+    if look := job.first_look:
+        loss = look.summed_loss(look.batch) / look.batch.step_targets
+        change = f"from {look.loss:.3f} to {loss:.3f}"
+        is_same = abs(loss - look.loss) < 1e-6
+        parts.append("the model has not changed" if is_same else f"the loss on its first rows went {change}")
+        if (chance := _stop_chance(job, look)) is not None:
+            stops = "it stops" if chance >= IMPROBABLE else "it does not yet stop"
+            parts.append(f"{stops} where their answers end (probability {chance:.2g})")
+    if (first := min(history.held_out, default=step)) < step and step in history.held_out:
+        then, now = history.held_out[first], history.held_out[step]
+        parts.append(
+            f"held-out loss {'fell' if now < then else 'did not fall, but went'} from {then:.3f} to {now:.3f}"
+        )
+    return "; ".join(parts)

@@ -1,0 +1,77 @@
+"""The usual GPUs, by their makers' data sheets."""
+
+import re
+from typing import NamedTuple
+
+from surefit.base.errors import UsageError
+
+
+class Card(NamedTuple):
+    name: str
+    gib: float  # what torch can use of it
+    teraflops: float  # dense, in 16 bits with float32 sums
+    float32_teraflops: float
+    link: float  # GB/s each way to another card: NVLink where that is usual, else PCIe
+    bf16: bool = True
+
+    @property
+    def has_fast_links(self) -> bool:
+        return self.link >= 100
+
+    def peak(self, arithmetic: str, tf32: bool = False) -> float:
+        """In FLOP/s."""
+        in_float32 = self.teraflops / 2 if tf32 else self.float32_teraflops
+        return 1e12 * (in_float32 if arithmetic == "float32" else self.teraflops)
+
+
+CARDS = (
+    Card("t4", 14.5, 65, 8.1, 16, bf16=False),
+    Card("v100-16gb", 15.7, 125, 15.7, 150, bf16=False),
+    Card("v100-32gb", 31.7, 125, 15.7, 150, bf16=False),
+    Card("rtx3060", 11.7, 25.5, 12.7, 32),
+    Card("rtx4080", 15.6, 97.5, 48.7, 32),
+    Card("l4", 22, 121, 30.3, 32),
+    Card("a10", 22, 125, 31.2, 32),
+    Card("a10g", 22, 70, 35, 32),
+    Card("rtx3090", 23.6, 71, 35.6, 32),
+    Card("rtx4090", 23.6, 165, 82.6, 32),
+    Card("rtx5090", 31.3, 209.5, 104.8, 64),
+    Card("a100-40gb", 39.4, 312, 19.5, 300),
+    Card("a40", 44.4, 150, 37.4, 32),
+    Card("l40s", 44.4, 362, 91.6, 32),
+    Card("rtxa6000", 47.4, 155, 38.7, 32),
+    Card("a100-80gb", 79.1, 312, 19.5, 300),
+    Card("h100", 79.1, 989, 67, 450),
+    Card("h100-pcie", 79.1, 756, 51, 64),
+    Card("h200", 139.7, 989, 67, 450),
+    Card("b200", 178, 2250, 75, 900),
+    Card("mi300x", 191, 1307, 163, 448),
+)
+
+
+def _words(text: str) -> set[str]:
+    """Such as {"rtx", "4090"} and {"a100", "80gb"}."""
+    return set(
+        re.findall(r"rtx|[a-z]*\d+[a-z]*|[a-z]+", text.lower().replace("rtx", " rtx ").replace(" gb", "gb"))
+    )
+
+
+def recognise(name: str) -> Card | None:
+    """By the name that a driver or a user gives it. Without its size, the smaller one is meant."""
+    words = _words(name) | {"rtx"}
+    if words & {"laptop", "mobile", "ti", "mig", "ada", "nvl"}:  # other cards under nearly the same names
+        return None
+    named = [card for card in CARDS if {word for word in _words(card.name) if word[-2:] != "gb"} <= words]
+    card = max(named, key=lambda card: len(_words(card.name) & words), default=None)
+    return (
+        card._replace(link=min(card.link, 64 if card.teraflops > 500 else 32))
+        if card and "pcie" in words
+        else card
+    )
+
+
+def named(name: str) -> Card:
+    if not (card := recognise(name)):
+        fix = f"name one of {', '.join(card.name for card in CARDS)}; for another, give --gpu_memory GIB"
+        raise UsageError(f"--gpu {name} is not a card that is known here", fix)
+    return card

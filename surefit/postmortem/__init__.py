@@ -1,0 +1,1 @@
+"""What is wrong with a trained model, whichever tool made it."""

@@ -1,0 +1,291 @@
+"""From the measurements to what is wrong. The thresholds were set with benchmarks/postmortem.py."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from surefit.architectures import vocabulary
+from surefit.base.errors import Finding, Skip
+from surefit.postmortem.measuring import PLAIN, SAVED, Examination, Measures, Score, per_token, total
+
+NEAR_CHANCE = 0.65  # of the loss of guessing
+FORGOTTEN = 1.4  # times the base's loss on ordinary text
+IMPROBABLE = 0.1
+TOKENIZER_FILES = "tokenizer.json, tokenizer_config.json and any other vocabulary files"
+
+
+def _base(found: Examination) -> Measures:
+    if not found.base:
+        raise Skip(found.subject.no_base)
+    return found.base
+
+
+def _data(found: Examination) -> list[Score]:
+    if not found.own.data:
+        raise Skip(found.subject.no_data)
+    return found.own.data
+
+
+def language(found: Examination) -> str:
+    """The one that the base knows best."""
+    scores = (found.base or found.own).ordinary
+    return min(scores, key=lambda name: np.nan_to_num(total(scores[name]), nan=math.inf))
+
+
+def _is_near_chance(scores: list[Score], measures: Measures) -> bool:
+    return not per_token(scores) < NEAR_CHANCE * math.log(measures.rows)
+
+
+def _data_ratio(found: Examination) -> float | None:
+    """Its loss on its data, to the base's."""
+    is_known = found.base and found.own.data and len(found.base.data) == len(found.own.data)
+    return total(found.own.data) / max(1e-9, total(found.base.data)) if found.base and is_known else None
+
+
+def _on_ordinary(found: Examination) -> str:
+    name, own = language(found), found.own
+    base = f"the base's is {per_token(found.base.ordinary[name]):.1f}, and " if found.base else ""
+    loss, chance = per_token(own.ordinary[name]), math.log(own.rows)
+    return f"its loss on ordinary {name} is {loss:.1f} ({base}guessing gives {chance:.1f})"
+
+
+def tokenizer_mismatch(found: Examination) -> Iterator[Finding]:
+    subject, own = found.subject, found.own
+    copy = f"copy the {TOKENIZER_FILES} of {subject.base} into {subject.name}"
+    if not subject.has_tokenizer:
+        message = f"{subject.name} has no tokenizer, so the base's was used here"
+        yield Finding("tokenizer-mismatch", "warning", message, copy)
+    base, name = _base(found), language(found)
+    if not (moved := vocabulary.moved_ids(subject.base_tokenizer, subject.tokenizer)):
+        return
+    first, then, now = moved[0]
+    told = (
+        f"{len(moved):,} ids mean another token than in the base's tokenizer (id {first} is {now!r}, not "
+        f"{then!r})"
+    )
+    with_own, with_base = total(own.ordinary[name]), total(own.with_base_tokenizer[name])
+    if with_own < min(with_base, FORGOTTEN * total(base.ordinary[name])):
+        yield Finding("tokenizer-mismatch", "note", f"{told}, and the model has learned them well")
+        return
+    told += (
+        f"; {_on_ordinary(found)}, and {per_token(own.with_base_tokenizer[name]):.1f} with the base's "
+        "tokenizer"
+    )
+    # Ids that it was trained on are far less strange to it than noise, which costs more than guessing.
+    was_trained_so = own.data and per_token(own.data) < 0.8 * math.log(own.rows)
+    is_intact = with_base < FORGOTTEN * total(base.ordinary[name]) and not was_trained_so
+    again = f"it was trained on those ids: train again with the tokenizer of {subject.base}, and a new cache"
+    yield Finding("tokenizer-mismatch", "error", told, copy if is_intact else again)
+
+
+def labels(found: Examination) -> Iterator[Finding]:
+    own, name = found.own, language(found)
+    # Early on, it is only as good at either. So is a model that a high rate has left with no sense of order,
+    # but that one has lost ordinary text as well.
+    margin = 0.3 if _is_near_chance(own.ordinary[name], own) else -0.3
+    for where, scores in (("its data", own.data), ("ordinary text", own.ordinary[name])):
+        pairs = np.concatenate([np.zeros((2, 0)), *(np.stack(score[:2])[:, :-1] for score in scores)], 1)
+        # Capped, since a small model gives one impossible byte a loss of hundreds.
+        of_next, of_after = np.minimum(pairs, 2 * math.log(own.rows)).mean(1) if pairs.size else (0, math.inf)
+        if of_after < min(of_next - margin, NEAR_CHANCE * math.log(own.rows)) and pairs.shape[1] >= 20:
+            how = "better than" if of_after < of_next else "nearly as well as"
+            yield Finding(
+                "labels",
+                "error",
+                f"it skips words: on {where} it predicts the token after next (loss {of_after:.1f}) {how} "
+                f"the next ({of_next:.1f}), so the labels were shifted twice",
+                "train again with labels equal to input_ids: the model's loss shifts them itself",
+            )
+            return
+
+
+def _changed_share(found: Examination) -> float | None:
+    """Of the weights of the matrix that changed most."""
+    own, base = found.own.weights, _base(found).weights
+    same = [name for name in own if name in base and own[name].shape == base[name].shape]
+    return max(float((own[name] != base[name]).float().mean()) for name in same) if same else None
+
+
+def unchanged(found: Examination) -> Iterator[Finding]:
+    own, base = found.own, _base(found)
+    share, ratio = _changed_share(found), _data_ratio(found)
+    pairs = zip(
+        own.ordinary[language(found)] + own.data, base.ordinary[language(found)] + base.data, strict=False
+    )
+    gaps = [np.abs(a.losses - b.losses).mean() for a, b in pairs if a.losses.shape == b.losses.shape]
+    gap = float(np.mean(gaps)) if gaps else math.inf
+    learned_little = gap < 0.1 and (ratio is None or ratio > 0.97)
+    dtype = str(found.stored_dtype).removeprefix("torch.")
+    fix = (
+        "check the learning rate, that some weights require a gradient, and that the trained model was saved"
+    )
+    if own.adapter_is_zero and gap < 1e-4:
+        message = "the adapter is all zeros, as it was before training"
+    elif share == 0 and gap < 1e-2:
+        message = f"its weights equal those of {found.subject.base}"
+        fix += "; if an adapter was merged in, merge it in float32" * (dtype != "float32")
+    elif share is not None and share < 0.5 and learned_little and found.stored_dtype != torch.float32:
+        message = (
+            f"it is saved in {dtype}, and rounding took the training away: in every matrix, {1 - share:.0%} "
+            "or "
+            f"more of the weights equal the base's, and a token's loss differs by {gap:.3f}"
+        )
+        fix = "serve the adapter unmerged, or merge and save in float32; in full tuning, keep float32 weights"
+    elif gap < 0.01:
+        message = f"it has hardly changed: a token's loss differs from the base's by {gap:.4f}"
+        fix = "raise the learning rate, or train for longer"
+    else:
+        return
+    yield Finding("unchanged", "error", message, fix)
+
+
+def damaged_weights(found: Examination) -> Iterator[Finding]:
+    own, name, ratio = found.own, language(found), _data_ratio(found)
+    if own.broken:
+        message = f"{len(own.broken):,} of its tensors are not finite, such as {own.broken[0]}"
+        fix = "go back to a checkpoint before the loss turned NaN; then use bfloat16, or a lower rate"
+        yield Finding("damaged-weights", "error", message, fix)
+        return
+    knew_it = not (found.base and _is_near_chance(found.base.ordinary[name], found.base))
+    has_learned = ratio < 0.9 if ratio else bool(own.data) and per_token(own.data) < 0.3 * math.log(own.rows)
+    is_lost = knew_it and _is_near_chance(own.ordinary[name], own) and not has_learned
+    # Even a poor run gets better at its own rows. A tuned model may be worse at rows that it never saw.
+    is_worse = ratio and ratio > 1.15 and _rise(found) > 1.15
+    if is_lost or is_worse:
+        message = _on_ordinary(found) + (
+            f", and on its own data it is {ratio:.1f} times the base's" if ratio else ""
+        )
+        fix = (
+            "it was trained on other ids than this tokenizer gives, or at a rate far too high: delete any "
+            "token "
+            "cache, and train again with the base's own tokenizer at a rate of 1e-4 or less"
+        )
+        fix += "; --base_model shows if only the saved tokenizer is wrong" * (not found.base)
+        yield Finding("damaged-weights", "error", message, fix)
+
+
+def _rise(found: Examination) -> float:
+    return total(found.own.ordinary[language(found)]) / total(_base(found).ordinary[language(found)])
+
+
+def _recited(scores: list[Score]) -> int:
+    """Rows whose every token is its first guess. Short or common answers prove nothing."""
+    long = {score.targets.tobytes(): score for score in scores if len(score.targets) > 8}
+    return sum((score.guesses == score.targets)[1:-1].mean() >= 0.97 for score in long.values())
+
+
+def overfitted(found: Examination) -> Iterator[Finding]:
+    data, base = _data(found), found.base
+    fix = "train for fewer epochs or on more rows, and keep the step with the lowest held-out loss"
+    recited = _recited(data) - (_recited(base.data) if base else 0)
+    if recited >= max(2, 0.5 * len(data)) and _recited(found.own.held_out) < recited / 2:
+        message = f"it recites: {recited} of {len(data)} training rows come back word for word"
+        yield Finding("overfitted", "warning", message, fix)
+    elif base and base.held_out and total(found.own.held_out) > 1.05 * total(base.held_out):
+        now, then = per_token(found.own.held_out), per_token(base.held_out)
+        message = (
+            f"its held-out loss is {now:.2f}, above the base's {then:.2f}; on its own rows it has "
+            f"{per_token(data):.2f}"
+        )
+        yield Finding("overfitted", "warning", message, fix)
+
+
+def template_lost(found: Examination) -> Iterator[Finding]:
+    subject, openings = found.subject, found.own.openings
+    served = SAVED if SAVED in found.templates else "no template"
+    file = f"{subject.name}/chat_template.jinja"
+    if found.fitting != served and (served == SAVED or found.fitting not in PLAIN):
+        under = (
+            f"{openings[served]:.1f} with {served}" if served in openings else f"{served} refuses the rows"
+        )
+        message = (
+            "it was trained with another template than it is served with: the start of an answer has a "
+            f"loss of {openings[found.fitting]:.1f} with {found.fitting}, and {under}"
+        )
+        source = found.templates[found.fitting].source
+        is_the_base_s = found.fitting == "the base model's template"
+        fix = (
+            f"copy the chat template of {subject.base} to {file}"
+            if is_the_base_s
+            else f"put this in {file}: {source}"
+        )
+        yield Finding("template-lost", "warning", message, fix)
+    elif (
+        served != SAVED
+        and subject.base_tokenizer.chat_template
+        and not (subject.rows and not subject.has_examples)
+    ):
+        fix = f"copy the chat template of {subject.base} to {file}"
+        yield Finding("template-lost", "warning", "it has no chat template, and its base has one", fix)
+    elif served != SAVED and subject.has_examples:
+        gap = "nothing" if found.fitting == served else found.fitting
+        message = (
+            f"it has no chat template; of the known layouts, it fits {gap} between prompt and answer best"
+        )
+        yield Finding(
+            "template-lost", "note", message, "serve it with exactly the layout that it was trained with"
+        )
+    _data(found)
+
+
+def _written_stop(found: Examination) -> int | None:
+    """The special token with which it ends its answers."""
+    special = {i for i, token in found.subject.tokenizer.added_tokens_decoder.items() if token.special}
+    ends = [int(score.guesses[-1]) for score in found.own.data if score.is_whole]
+    ends = [i for i in ends if i in special]
+    if not found.own.data:
+        ends = [
+            next(i for i in answer if i in special) for answer in found.own.answers if special & {*answer}
+        ]
+        ends = [i for i in ends if i in found.served.stop_ids]
+    return max(ends, key=ends.count) if ends else None
+
+
+def never_stops(found: Examination) -> Iterator[Finding]:
+    subject, chances = found.subject, found.own.stop_chances
+    written, expected = _written_stop(found), found.templates[found.fitting].stop_ids
+    if written is None and expected and not {*expected} & {*found.stops}:
+        written = expected[-1]
+    if written is not None and written not in found.stops:
+        special = subject.tokenizer.added_tokens_decoder
+        stops = json.dumps([written, *(i for i in found.stops if i in special)])
+        yield Finding(
+            "never-stops",
+            "error",
+            f"it ends with {found.served.decode([written])!r} (id {written}), but generation stops only at "
+            f"{found.stops or 'nothing'}",
+            f'put "eos_token_id": {stops} in {subject.name}/generation_config.json',
+        )
+        return
+    _data(found)
+    if subject.has_examples and chances and (chance := float(np.median(chances))) < IMPROBABLE:
+        yield Finding(
+            "never-stops",
+            "warning",
+            f"where its training answers end, a stop token has a probability of {chance:.2g}",
+            f"train again with {found.served.eos!r} as the last target of each row; if it is the pad token "
+            "too, "
+            "mask padding by position, and not by its id",
+        )
+
+
+def forgetting(found: Examination) -> Iterator[Finding]:
+    if _rise(found) > FORGOTTEN:
+        fix = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix"
+        yield Finding("forgetting", "warning", f"it got worse at other text: {_on_ordinary(found)}", fix)
+
+
+# Root causes first: after an error, what follows would only be its effects.
+CAUSES: dict[str, Callable[[Examination], Iterator[Finding]]] = {
+    "tokenizer-mismatch": tokenizer_mismatch,
+    "unchanged": unchanged,
+    "labels": labels,
+    "damaged-weights": damaged_weights,
+    "template-lost": template_lost,
+    "overfitted": overfitted,
+    "never-stops": never_stops,
+    "forgetting": forgetting,
+}

@@ -1,0 +1,115 @@
+"""What a run's log says: our metrics.jsonl, or the trainer_state.json of transformers."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surefit.base import storage
+from surefit.base.errors import Finding, Skip
+from surefit.output import folder
+from surefit.output.history import History
+from surefit.postmortem.subject import Subject
+
+Rows = list[dict[str, Any]]
+
+
+def read(subject: Subject) -> Rows:
+    rows: Rows = []
+    with suppress(OSError):
+        for line in (subject.home / folder.METRICS).read_bytes().splitlines():
+            with suppress(ValueError):  # a kill can tear the last line
+                rows.append(json.loads(line))
+    newest = [*folder.checkpoints(subject.home).values()][-1:]
+    for place in (Path(subject.name), *newest):
+        rows = rows or storage.read_json(place / "trainer_state.json").get("log_history", [])
+    last = storage.read_json(Path(subject.name, folder.MANIFEST)).get("step", math.inf)  # of a checkpoint
+    return [
+        row for row in rows if isinstance(row, dict) and type(row.get("step")) is int and row["step"] <= last
+    ]
+
+
+def _series(rows: Rows, key: str) -> dict[int, float]:
+    """Our log has null for what is not finite."""
+    own = (row for row in rows if isinstance(row.get(key, ""), int | float | None))
+    return {row["step"]: math.nan if row[key] is None else row[key] for row in own}
+
+
+def findings(subject: Subject, vocabulary_size: int) -> Iterator[Finding]:
+    if not (rows := read(subject)):
+        raise Skip("the folder has no metrics.jsonl or trainer_state.json")
+    losses, options = _series(rows, "loss"), subject.record.get("options", {})
+    chance = math.log(vocabulary_size)
+    is_new = options.get("resize_embeddings") or not (subject.base or options.get("model_name_or_path"))
+    if losses and not is_new and (first := losses[min(losses)]) > 0.8 * chance:
+        message = (
+            f"the run's first loss was {first:.1f}, and guessing gives {chance:.1f}: the base could not "
+            "read it"
+        )
+        fix = "train again with the base's own tokenizer, no old token cache, and labels equal to input_ids"
+        yield Finding("loss-curve", "warning", message, fix)
+    yield from _collapse(rows, losses)
+    yield from _spikes(losses)
+    yield from _turn(_series(rows, "eval_loss"), subject)
+
+
+def _collapse(rows: Rows, losses: dict[int, float]) -> Iterator[Finding]:
+    """transformers logs no loss scale, but the norm of a gradient that overflowed."""
+    scales, norms = _series(rows, "loss_scale"), _series(rows, "grad_norm")
+    last = sorted(norms)[-max(3, len(norms) // 10) :]
+    fix = "use bfloat16 in place of float16, or a lower rate"
+    if low := [step for step, scale in scales.items() if scale <= 1 < max(scales.values())]:
+        message = f"the loss scale collapsed to {scales[low[0]]:g} at step {low[0]:,}"
+    elif len(last) > 2 and not any(math.isfinite(norms[step]) for step in last):
+        since = min(step for step in norms if step > max([0, *(s for s in norms if math.isfinite(norms[s]))]))
+        message = f"every logged gradient overflowed from step {since:,} on, as when the loss scale collapses"
+    elif broken := [step for step, loss in losses.items() if not math.isfinite(loss)]:
+        message = f"the loss was not finite at step {broken[0]:,}"
+    else:
+        return
+    yield Finding("loss-curve", "warning", message, fix)
+
+
+def _spikes(losses: dict[int, float]) -> Iterator[Finding]:
+    steps = sorted(step for step in losses if math.isfinite(losses[step]))
+    values = np.array([losses[step] for step in steps])
+    for at in range(3, len(values)):
+        usual = float(np.median(before := values[max(0, at - 20) : at]))
+        if values[at] > max(usual + 2, 1.5 * before.max()):
+            has_recovered = np.median(values[-max(1, (len(values) - at) // 4) :]) < 1.1 * usual
+            outcome = "recovered" if has_recovered else f"ended at {values[-1]:.1f}"
+            message = (
+                f"the loss spiked from {usual:.1f} to {values[at]:.1f} at step {steps[at]:,}, and {outcome}"
+            )
+            fix = "lower the rate, warm it up, and clip gradients; or look at that step's rows"
+            yield Finding("loss-curve", "note" if has_recovered else "warning", message, fix)
+            return
+
+
+def _turn(held_out: dict[int, float], subject: Subject) -> Iterator[Finding]:
+    history = History({"held_out": list(held_out.items())})
+    if not held_out or (best := history.far_better_than(last := max(held_out))) is None:
+        return
+    state = storage.read_json(Path(subject.name, "trainer_state.json"))
+    is_export = not Path(subject.name).name.startswith("checkpoint-")
+    keeps_best = state.get("best_model_checkpoint") or subject.record.get("options", {}).get(
+        "load_best_model_at_end"
+    )
+    message = (
+        f"held-out loss turned upward: {held_out[best]:.2f} at step {best:,}, and {held_out[last]:.2f} at "
+        f"step {last:,}"
+    )
+    if keeps_best and is_export:
+        yield Finding("overfitted", "note", f"{message}; the run kept its best step")
+    else:
+        kept = folder.checkpoints(subject.home).get(best)
+        yield Finding(
+            "overfitted",
+            "warning",
+            message,
+            f"use {kept}" if kept else "train again with --load_best_model_at_end",
+        )

@@ -1,0 +1,282 @@
+"""Run a trained model, and then its base, on ordinary text and on a few of its rows."""
+
+import gc
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from surefit import models
+from surefit.architectures import merging, pretrained, vocabulary
+from surefit.architectures.weights import empty_model
+from surefit.base import machine
+from surefit.base.errors import UserError
+from surefit.data import template_sources
+from surefit.data.schema import IGNORED, Example
+from surefit.data.templates import Conversation, Messages, Template, Tokens, settings_of
+from surefit.postmortem import ordinary
+from surefit.postmortem.subject import Subject
+
+LONGEST, OPENING, NEW_TOKENS = 768, 8, 32  # tokens: of a row, of the start of an answer, and of a sample
+SAMPLED_WEIGHTS = 4096  # of each matrix
+FAR_BETTER = 2.5  # nats in the start of an answer, for another template than the saved one
+SAVED = "the saved template"
+PLAIN = {"no template": "", "a space": " ", "a line break": "\n"}  # between a prompt and its answer
+
+
+class Score(NamedTuple):
+    """For each target of one document."""
+
+    losses: np.ndarray
+    skipping: np.ndarray  # the loss, if each guess were meant for the token after
+    guesses: np.ndarray
+    targets: np.ndarray
+    is_whole: bool  # so that its last target is the stop token
+
+
+def total(scores: list[Score]) -> float:
+    """Less the stop tokens. Unlike a loss per token, it compares across tokenizers."""
+    return float(sum(score.losses[: -1 if score.is_whole else None].sum() for score in scores))
+
+
+def per_token(scores: list[Score]) -> float:
+    return total(scores) / max(1, sum(len(score.losses) - score.is_whole for score in scores))
+
+
+@dataclass
+class Measures:
+    rows: int  # of the embedding
+    ordinary: dict[str, list[Score]]
+    data: list[Score] = field(default_factory=list)
+    held_out: list[Score] = field(default_factory=list)
+    with_base_tokenizer: dict[str, list[Score]] = field(default_factory=dict)
+    openings: dict[str, float] = field(default_factory=dict)  # the loss of answers' starts, by template
+    stop_chances: list[float] = field(default_factory=list)  # of any stop token, where answers end
+    answers: list[list[int]] = field(default_factory=list)
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    broken: list[str] = field(default_factory=list)  # weights that are not finite
+    adapter_is_zero: bool = False
+
+
+@dataclass
+class Examination:
+    subject: Subject
+    stops: list[int]  # as it is served
+    templates: dict[str, Template]
+    prompts: list[Any]
+    stored_dtype: torch.dtype
+    fitting: str = ""  # the template under which it predicts its answers best
+    own: Measures = None  # type: ignore[assignment]
+    base: Measures | None = None
+
+    @property
+    def served(self) -> Template:
+        return self.templates.get(SAVED, self.templates["no template"])
+
+
+def _plain(gap: str) -> str:
+    answer = "{{ m.content + (eos_token if m.role == 'assistant' else GAP) }}".replace("GAP", repr(gap))
+    return "{% for m in messages %}" + answer + "{% endfor %}"
+
+
+def _templates(subject: Subject) -> dict[str, Template]:
+    """The saved one, and those that it may have been trained with."""
+    tokenizer, sources = subject.tokenizer, dict[str, Any]()
+    starts = bool(Template(tokenizer, "raw").start)
+    if tokenizer.chat_template:
+        sources[SAVED] = tokenizer.get_chat_template()
+    if subject.base_tokenizer.chat_template:
+        sources["the base model's template"] = subject.base_tokenizer.get_chat_template()
+    sources |= {
+        f"the {name} template": template_sources.built_in(name, starts) for name in ("alpaca", "koalpaca")
+    }
+    if "<|im_start|>" in tokenizer.get_added_vocab():
+        sources["ChatML"] = template_sources.CHATML
+    sources |= {name: "{{ bos_token }}" * starts + _plain(gap) for name, gap in PLAIN.items()}
+    first_names = {source: name for name, source in reversed(sources.items())}
+    return {
+        name: Template(tokenizer, "chat", None, source)
+        for name, source in sources.items()
+        if first_names[source] == name or name in PLAIN
+    }
+
+
+def _prompts(subject: Subject) -> list[Any]:
+    if subject.flags.prompt:
+        return list(subject.flags.prompt)
+    if subject.has_examples:
+        shortest = sorted(subject.rows, key=lambda row: sum(map(len, row.texts[:-1])))[:2]
+        return [Conversation(_before_the_answer(row.messages), settings_of(row)) for row in shortest]
+    starts = [row.text[:60].rpartition(" ")[0] for row in subject.rows if row.text]
+    return [*filter(None, starts)][:2] or list(
+        ordinary.QUESTIONS if subject.tokenizer.chat_template else ordinary.OPENINGS
+    )
+
+
+def _before_the_answer(turns: Messages) -> Messages:
+    return turns[: next(index for index, turn in enumerate(turns) if index and turn["role"] == "assistant")]
+
+
+def examine(subject: Subject, stops: list[int]) -> Examination:
+    flags = subject.flags
+    whole = (
+        (subject.base, subject.base_revision) if subject.is_adapter else (subject.name, flags.model_revision)
+    )
+    config = pretrained.load_config(whole[0] or "", flags.trust_remote_code, whole[1])
+    stored = torch.float32 if subject.is_adapter else config.dtype or torch.float32
+    found = Examination(subject, stops, _templates(subject), _prompts(subject), stored)
+    device, dtype = _place(config, flags.trust_remote_code)
+
+    def load(name: str, revision: str | None, base: str | None = None) -> Runner:
+        gc.collect()  # the model before it
+        loaded = models.load_for_generation(
+            name, dtype, flags.trust_remote_code, revision, base, device=device
+        )
+        return Runner(loaded)
+
+    with torch.no_grad():
+        found.own = _of_the_model(
+            load(subject.name, flags.model_revision, flags.base_model if subject.is_adapter else None), found
+        )
+        if subject.base:
+            found.base = _of_the_base(load(subject.base, subject.base_revision), found)
+    return found
+
+
+def _place(config: Any, trust_remote_code: bool) -> tuple[torch.device, str]:
+    """The GPU with the most free memory, if the model fits there; and float32, if that fits."""
+    parameters = empty_model(config, trust_remote_code).num_parameters()
+    cards = machine.gpus() if torch.cuda.is_available() else []
+    rooms = [(torch.device("cuda", gpu.index), gpu.total - gpu.used - 2**31) for gpu in cards]
+    rooms = [
+        *sorted(rooms, key=lambda room: -room[1])[:1],
+        (torch.device("cpu"), int(0.7 * machine.host_memory())),
+    ]
+    for device, room in rooms:
+        for dtype, size in (("float32", 4), ("float16" if config.dtype == torch.float16 else "bfloat16", 2)):
+            if size * parameters < room:
+                return device, dtype
+    raise UserError(
+        "the model fits neither a free GPU nor this host's memory", "use a larger machine", "memory"
+    )
+
+
+class Runner:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.rows = model.config.get_text_config().vocab_size
+        self.longest = min(LONGEST, pretrained.position_limit(model.config) or LONGEST)
+        self.last: torch.Tensor = torch.empty(0)  # the log-probabilities at the last target that was scored
+
+    def score(self, document: Tokens, most_targets: int = LONGEST, is_whole: bool = False) -> Score:
+        ids, labels = (torch.tensor(np.array(part), device=self.model.device).long() for part in document)
+        places = torch.nonzero(labels[1:] != IGNORED)[:, 0] + 1
+        kept = places[:most_targets]
+        start = max(0, int(kept[0]) - self.longest // 2) if len(kept) and kept[-1] >= self.longest else 0
+        kept = kept[kept < start + self.longest]
+        if not len(kept):
+            return Score(none := np.zeros(0), none, none, none, False)
+        ids = ids.clamp(max=self.rows - 1)  # `tokenizer-mismatch` tells of ids beyond the embedding
+        logits = self.model(input_ids=ids[None, start : kept[-1]], use_cache=False).logits[
+            0, kept - start - 1
+        ]
+        chances = logits.float().log_softmax(-1)
+        losses, skipping = (
+            -chances.gather(1, ids[at.clamp(max=len(ids) - 1), None])[:, 0] for at in (kept, kept + 1)
+        )
+        self.last = chances[-1]
+        guesses, targets = chances.argmax(-1).cpu().numpy(), ids[kept].cpu().numpy()
+        is_whole = is_whole and len(kept) == len(places)
+        return Score(losses.cpu().numpy(), skipping.cpu().numpy(), guesses, targets, is_whole)
+
+    def on_ordinary_text(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[Score]]:
+        template = Template(tokenizer, "raw")
+        # After a line break, so that the same letters are scored whatever the tokenizer.
+        before = template.start + template.encode(["\n"])[0]
+        return {
+            language: [
+                self.score((np.array(before + ids), np.array([IGNORED] * len(before) + ids)))
+                for ids in template.encode(list(texts))
+            ]
+            for language, texts in ordinary.TEXTS.items()
+        }
+
+    def on_rows(self, template: Template, rows: list[Example], most_targets: int = LONGEST) -> list[Score]:
+        """Rows that the template refuses are left out."""
+        scores = []
+        for row, result in zip(rows, template.tokenize_rows(rows, False), strict=True):
+            if not isinstance(result, UserError) and result.documents:
+                scores.append(self.score(result.documents[-1], most_targets, row.last and row.ids is None))
+        return [score for score in scores if len(score.losses)]
+
+    def answer(self, template: Template, prompts: list[Any], stops: list[int]) -> list[list[int]]:
+        """Greedily, whatever its generation config says of sampling."""
+        rows = [[min(i, self.rows - 1) for i in template.prompt_ids(prompt)] for prompt in prompts]
+        rows = [row[-max(1, self.longest - NEW_TOKENS) :] for row in rows]
+        width = max(map(len, rows))
+        ids = torch.tensor([row[:1] * (width - len(row)) + row for row in rows], device=self.model.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=ids.device)
+        settings: dict[str, Any] = {
+            "do_sample": False,
+            "num_beams": 1,
+            "repetition_penalty": 1.0,
+            "use_cache": True,
+        }
+        settings |= {"max_new_tokens": min(NEW_TOKENS, self.longest - width), "eos_token_id": stops or None}
+        outputs = self.model.generate(
+            input_ids=ids, attention_mask=mask, pad_token_id=[*stops, 0][0] % self.rows, **settings
+        )
+        answers = outputs[:, width:].tolist()
+        return [new[: next((at + 1 for at, i in enumerate(new) if i in stops), None)] for new in answers]
+
+    def sampled_weights(self) -> dict[str, torch.Tensor]:
+        matrices = ((name, p.flatten()) for name, p in self.model.named_parameters() if p.ndim > 1)
+        return {name: p[:: len(p) // SAMPLED_WEIGHTS | 1].float().cpu().clone() for name, p in matrices}
+
+
+def _of_the_model(runner: Runner, found: Examination) -> Measures:
+    subject, model = found.subject, runner.model
+    own = Measures(runner.rows, runner.on_ordinary_text(subject.tokenizer))
+    own.broken = [name for name, weight in model.named_parameters() if not weight.isfinite().all()]
+    if subject.is_adapter:
+        factors = [p for name, p in model.named_parameters() if merging.is_of_adapter(name) and "_B" in name]
+        own.adapter_is_zero = bool(factors) and not any(factor.any() for factor in factors)
+    else:
+        own.weights = runner.sampled_weights()
+    if vocabulary.moved_ids(subject.base_tokenizer, subject.tokenizer):
+        own.with_base_tokenizer = runner.on_ordinary_text(subject.base_tokenizer)
+
+    found.fitting = SAVED if SAVED in found.templates else "no template"
+    for name, template in found.templates.items() if subject.has_examples else ():
+        if len(scores := runner.on_rows(template, subject.rows[:5], OPENING)) == len(subject.rows[:5]):
+            own.openings[name] = float(np.mean([score.losses.sum() for score in scores]))
+    if own.openings and own.openings.get(found.fitting, np.inf) > min(own.openings.values()) + FAR_BETTER:
+        found.fitting = min(own.openings, key=own.openings.__getitem__)
+
+    template = found.templates[found.fitting]
+    stops = [i for i in {*found.stops, *template.stop_ids} if i is not None and i < runner.rows]
+    for row in subject.rows:
+        own.data += (scores := runner.on_rows(template, [row]))
+        if scores and scores[0].is_whole:
+            own.stop_chances.append(float(runner.last[stops].exp().sum()))
+    own.held_out = runner.on_rows(template, subject.held_out)
+    with suppress(UserError):  # a template that refuses the prompts
+        own.answers = runner.answer(found.served, found.prompts, found.stops)
+    return own
+
+
+def _of_the_base(runner: Runner, found: Examination) -> Measures:
+    subject, tokenizer = found.subject, found.subject.base_tokenizer
+    for weight in runner.model.parameters():  # as the model was saved, so that rounding counts as no change
+        if weight.is_floating_point():
+            weight.copy_(weight.to(found.stored_dtype))
+    base = Measures(runner.rows, runner.on_ordinary_text(tokenizer), weights=runner.sampled_weights())
+    template = Template(tokenizer, "chat", None, found.templates[found.fitting].source)
+    base.data, base.held_out = (runner.on_rows(template, rows) for rows in (subject.rows, subject.held_out))
+    served = Template(tokenizer, "chat", None, found.served.source)
+    with suppress(UserError):
+        base.answers = runner.answer(served, found.prompts, [i for i in served.stop_ids if i < runner.rows])
+    return base

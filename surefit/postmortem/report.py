@@ -1,0 +1,115 @@
+"""Examine a trained model, and show the result."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from surefit.base import console
+from surefit.base.console import counted, say
+from surefit.base.errors import Finding, Skip, UserError
+from surefit.checks import Report, skipped
+from surefit.postmortem import causes, curves, measuring, subject
+from surefit.postmortem.measuring import Examination, per_token
+from surefit.postmortem.options import ModelFlags
+
+SHOWN = 150  # characters of a prompt or an answer
+
+
+@dataclass
+class Postmortem:
+    report: Report
+    found: Examination | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return any(finding.severity == "error" for finding in self.report.findings)
+
+    def samples(self) -> list[dict[str, Any]]:
+        if not (found := self.found):
+            return []
+        samples = []
+        for index, answer in enumerate(found.own.answers):
+            prompt, has_stopped = found.prompts[index], answer[-1] in found.stops
+            sample = {"prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"]}
+            sample |= {
+                "output": found.served.decode(answer[: -1 if has_stopped else None]),
+                "stopped": has_stopped,
+            }
+            if found.base and found.base.answers:
+                sample["base_output"] = found.subject.base_tokenizer.decode(found.base.answers[index])
+            samples.append(sample)
+        return samples
+
+    def losses(self) -> dict[str, list[float]]:
+        """The model's, and then the base's."""
+        if not (found := self.found):
+            return {}
+        language, both = causes.language(found), [found.own, *filter(None, [found.base])]
+        parts = {f"ordinary {language}": [each.ordinary[language] for each in both]}
+        parts |= {"its data": [each.data for each in both], "held-out data": [each.held_out for each in both]}
+        return {
+            name: [per_token(own) for own in scores if own] for name, scores in parts.items() if scores[0]
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        losses = {name: [x if math.isfinite(x) else None for x in own] for name, own in self.losses().items()}
+        findings = [asdict(finding) for finding in self.report.findings]
+        return {
+            "findings": findings,
+            "skipped": self.report.skipped,
+            "samples": self.samples(),
+            "losses": losses,
+        }
+
+    def show(self) -> None:
+        if self.found:
+            about = self.found.subject
+            say(about.name + f", tuned from {about.base}" * bool(about.base), "bold")
+            for name, (own, *base) in self.losses().items():
+                say(f"loss on {name}: {own:.2f}" + "".join(f" (base: {loss:.2f})" for loss in base))
+        for sample in self.samples():
+            say(f"\n> {_short(sample['prompt'])}", "bold")
+            if "base_output" in sample:
+                say(f"  base:  {_short(sample['base_output'])}", "dim")
+            say(f"  model: {_short(sample['output'])}" + " […]" * (not sample["stopped"]))
+        say()
+        console.show_findings(self.report.findings)
+        self.report.show_skipped()
+        severities = [finding.severity for finding in self.report.findings]
+        counts = ", ".join(counted(severities.count(name), name) for name in ("error", "warning"))
+        if faults := [finding for finding in self.report.findings if finding.severity != "note"]:
+            say(f"{counts}: start with the fix for {faults[0].id}", "bold")
+        else:
+            say(f"{counts}: nothing is wrong that these checks can see", "bold")
+
+
+def _short(text: str) -> str:
+    text = text.strip().replace("\n", "↵")
+    return text if len(text) <= SHOWN else f"{text[:SHOWN]}…"
+
+
+def examine(flags: ModelFlags) -> Postmortem:
+    try:
+        about = subject.find(flags)
+        found = measuring.examine(about, subject.served_stops(about))
+    except UserError as error:
+        return Postmortem(
+            Report([error.finding()], skipped(causes.CAUSES, "the model could not be run").skipped)
+        )
+    findings: list[Finding] = []
+    report = Report()
+    for name, check in causes.CAUSES.items():
+        roots = [each.id for each in findings if each.severity == "error" and each.id != "never-stops"]
+        try:
+            if roots:
+                raise Skip(f"{roots[0]} must be mended first")
+            findings.extend(check(found))
+        except Skip as reason:
+            report.add(skipped([name], str(reason)))
+    try:
+        findings.extend(curves.findings(about, found.own.rows))
+    except Skip as reason:
+        report.add(skipped(["loss-curve"], str(reason)))
+    # In the order of cause and effect, and not of severity.
+    report.findings = sorted(findings, key=lambda finding: finding.severity == "note")
+    return Postmortem(report, found)

@@ -1,0 +1,186 @@
+"""What can be known of a trained model without running it: its base, its data, its tokenizer, its stops."""
+
+import os
+import random
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from transformers import PreTrainedTokenizerBase
+
+from surefit.architectures import adapters, pretrained
+from surefit.base import storage
+from surefit.base.errors import UserError, bad_data
+from surefit.base.flags import flags_of
+from surefit.data.files import find_data
+from surefit.data.reading import NoData, read_examples
+from surefit.data.schema import Example
+from surefit.data.tokenizing import columns_of
+from surefit.options import DataFlags, Options
+from surefit.output import folder
+from surefit.postmortem.options import ModelFlags
+
+FIRST_ROWS, ROWS, CHARACTERS = 2000, 10, 3000  # some of the first rows are measured, up to that much text
+WINDOW = 300  # characters of running text
+
+
+@dataclass
+class Subject:
+    flags: ModelFlags
+    name: str  # of an unfinished run, its newest checkpoint
+    home: Path  # where its run keeps its records
+    record: dict[str, Any]  # run.json, if the run is ours
+    is_adapter: bool
+    base: str | None = None
+    base_revision: str | None = None
+    no_base: str = "add --base_model, the model that it was tuned from"
+    no_data: str = "add --train_file, the data that it was tuned on"
+    rows: list[Example] = field(default_factory=list)
+    held_out: list[Example] = field(default_factory=list)
+    tokenizer: PreTrainedTokenizerBase = None
+    base_tokenizer: PreTrainedTokenizerBase = None
+    has_tokenizer: bool = True
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.rows and self.rows[0].messages)
+
+
+def find(flags: ModelFlags) -> Subject:
+    name = folder.newest_model(os.path.expanduser(flags.model_name_or_path))
+    home = Path(name)
+    if home.is_dir() and not any(home.glob("*config.json")) and (saved := folder.checkpoints(home)):
+        name = str(saved[max(saved)])  # as transformers' Trainer leaves a run that it has not saved
+    elif re.fullmatch(r"checkpoint-\d+|adapter", home.resolve().name) and folder.read_record(home / ".."):
+        home = home.resolve().parent
+    adapter = adapters.settings_of(name, flags.model_revision)
+    subject = Subject(flags, name, home, folder.read_record(home), bool(adapter))
+    if adapter:
+        subject.base, subject.base_revision = adapters.base_of(name, adapter, flags.base_model)
+    else:
+        pretrained.load_config(name, flags.trust_remote_code, flags.model_revision)
+        _find_base(subject)
+    _find_tokenizers(subject)
+    _find_rows(subject)
+    return subject
+
+
+def _find_base(subject: Subject) -> None:
+    flags, options = subject.flags, subject.record.get("options", {})
+    card = Path(subject.name, "README.md")
+    declared = (
+        re.search(r"(?m)^base_model:\s*-?\s*\"?([\w./-]+)", card.read_text("utf-8", "replace"))
+        if card.is_file()
+        else None
+    )
+    base = flags.base_model or options.get("model_name_or_path") or (declared and declared[1])
+    revision = None if flags.base_model else options.get("model_revision")
+    if subject.record and not base:
+        subject.no_base = "it started from random weights"
+    elif base:
+        try:
+            pretrained.load_config(base, flags.trust_remote_code, revision)
+            subject.base, subject.base_revision = base, revision
+        except UserError:
+            if flags.base_model:
+                raise
+            subject.no_base = f"its base, {base}, cannot be found from here: add --base_model"
+
+
+def _find_tokenizers(subject: Subject) -> None:
+    flags = subject.flags
+    if subject.base:
+        with suppress(UserError):
+            subject.base_tokenizer = pretrained.load_tokenizer(
+                subject.base, flags.trust_remote_code, subject.base_revision
+            )
+    try:
+        base = subject.base if subject.is_adapter else None
+        subject.tokenizer = adapters.load_tokenizer(
+            subject.name, flags.trust_remote_code, flags.model_revision, base
+        )
+    except UserError as error:
+        if subject.base_tokenizer is None:
+            raise UserError(error.message, "add --base_model, or copy its tokenizer's files there") from None
+        subject.tokenizer, subject.has_tokenizer = subject.base_tokenizer, False
+    if subject.base_tokenizer is None:
+        subject.base_tokenizer = subject.tokenizer
+
+
+def _find_rows(subject: Subject) -> None:
+    flags, options = subject.flags, subject.record.get("options", {})
+    if flags.names_data:
+        subject.rows, subject.held_out = _read(flags.data(output_dir=str(subject.home)))
+    elif options:
+        recorded: dict[str, Any] = {
+            name: value for name in flags_of(DataFlags) if (value := options.get(name))
+        }
+        lists: dict[str, Any] = {
+            name: tuple(value) for name, value in recorded.items() if isinstance(value, list)
+        }
+        try:
+            subject.rows, subject.held_out = _read(
+                DataFlags(**recorded | lists).data(output_dir=str(subject.home))
+            )
+        except UserError as error:
+            subject.no_data = f"its data cannot be read from here ({error.message}): add --train_file"
+
+
+def _read(opts: Options) -> tuple[list[Example], list[Example]]:
+    """Of a mix, its heaviest source."""
+    if opts.mix:
+        opts = replace(opts, train_file=max(opts.weights, key=opts.weights.__getitem__))
+    train, validation = find_data(opts)
+    if not (rows := _some_rows(train, opts, opts.max_train_samples)):
+        raise bad_data(f"{train[0]} holds no rows that can be read", "check it with diagnose.py FLAGS")
+    return rows, _some_rows(validation, opts, None)
+
+
+def _some_rows(files: list[Path], opts: Options, limit: int | None) -> list[Example]:
+    limit, rows = min(limit or FIRST_ROWS, FIRST_ROWS), list[Example]()
+    for path in files:
+        with suppress(NoData):
+            examples = read_examples(path, columns_of(opts), opts.encoding, [], lambda _: None)
+            rows += islice(examples, max(0, limit - len(rows)))
+        if len(rows) >= limit:
+            break
+    rows = [part for row in rows[:limit] if row.kind == rows[0].kind for part in _windows(row)]
+    random.Random(0).shuffle(rows)
+    chosen, size = [], 0
+    for row in sorted(rows[: 10 * ROWS], key=lambda row: _size(row) > CHARACTERS / 4)[:ROWS]:
+        if size < CHARACTERS:
+            chosen.append(row)
+            size += _size(row)
+    return chosen
+
+
+def _size(row: Example) -> int:
+    """Hangul and Cyrillic take more tokens than English, roughly as they take more bytes."""
+    return len("".join(row.texts).encode()) + 4 * len(row.ids or ())
+
+
+def _windows(row: Example) -> list[Example]:
+    if row.text is None:
+        return [row]
+    starts = range(0, min(len(row.text), 8 * WINDOW) if row.whole_file else 1, WINDOW)
+    parts = (row.text[start : start + WINDOW] for start in starts)
+    is_whole = len(row.text) <= WINDOW and not row.whole_file
+    return [replace(row, text=part, context="", last=is_whole) for part in parts if part.strip()]
+
+
+def served_stops(subject: Subject) -> list[int]:
+    """Where transformers and most servers end an answer. An adapter has its base's."""
+    name, revision = subject.name, subject.flags.model_revision
+    if subject.is_adapter and not pretrained.local_file(name, "generation_config.json", revision):
+        name, revision = subject.base or "", subject.base_revision
+    if not os.path.isdir(name):
+        with suppress(Exception):  # of the Hub or its client; most older models have none
+            hf_hub_download(name, "generation_config.json", revision=revision)
+    if path := pretrained.local_file(name, "generation_config.json", revision):
+        return pretrained.as_list(storage.read_json(path).get("eos_token_id"))
+    config = pretrained.load_config(name, subject.flags.trust_remote_code, revision)
+    return pretrained.as_list(getattr(config.get_text_config(), "eos_token_id", None))

@@ -1,0 +1,191 @@
+"""diagnose.py FLAGS --gpu CARD: the commands that it prints fit, pass, and run."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import tiny
+from running import basics, load, make_job, metrics, run, train
+from transformers import AutoConfig
+
+from surefit.base.console import without_repeats
+from surefit.base.errors import Finding
+from surefit.checks.layout import is_possible
+from surefit.planning import cards, plans, speed
+
+
+def shape(**sizes):
+    """Llama 2 7B, unless it is given other sizes. It has no weights."""
+    config = AutoConfig.for_model(
+        "llama", dtype="bfloat16", eos_token_id=0, max_position_embeddings=4096, **sizes
+    )
+    config.save_pretrained("shape")
+    tiny.byte_tokenizer().save_pretrained("shape")
+    Path("book.txt").write_text(" ".join(tiny.sentences(900)), "utf-8")
+    return basics("shape", "book.txt")
+
+
+def planned(arguments, card, gpus=1):
+    return plans.plans(make_job(arguments), cards.named(card), gpus, is_possible)
+
+
+def diagnosed(*arguments, code=0):
+    return json.loads(run("diagnose.py", *arguments, "--json").expect(code).stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Tesla T4", "t4"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("4090", "rtx4090"),
+        ("NVIDIA A100-SXM4-80GB", "a100-80gb"),
+        ("A100", "a100-40gb"),
+        ("NVIDIA A10G", "a10g"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA RTX A6000", "rtxa6000"),
+        ("NVIDIA L40", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+    ],
+)
+def test_cards_by_their_names(name, expected):
+    assert getattr(cards.recognise(name), "name", None) == expected
+
+
+def test_7b_on_a_t4_is_qlora_in_float16():
+    (plan,) = diagnosed(arguments := shape(), "--gpu t4")["plans"]
+    assert {"--load_in_4bit", "--fp16"} <= {*shlex.split(plan["command"])} and "QLoRA" in plan["tradeoff"]
+    again = diagnosed(shlex.split(plan["command"]), "--gpu t4")
+    assert again["memory"]["peak_gib"] == pytest.approx(plan["peak_gib"]) and plan["peak_gib"] < 13
+    refused = diagnosed("train_single.py", arguments, "--bf16 --gpu t4", code=1)
+    assert {"precision-unsupported", "memory"} <= {finding["id"] for finding in refused["findings"]}
+
+
+def test_7b_on_an_rtx_4090_is_an_adapter_or_low_memory():
+    first, second, third = (plan.job.opts for plan in planned(shape(), "rtx4090"))
+    assert (
+        first.lora_rank and first.bf16 and not first.load_in_4bit and second.low_memory and third.load_in_4bit
+    )
+
+
+@pytest.mark.slow
+def test_7b_on_eight_a100s_is_full_tuning_and_every_plan_passes():
+    report = diagnosed(shape(), "--gradient_accumulation_steps 4 --gpu a100-80gb --gpus 8")
+    assert "--lora_rank" not in report["plans"][0]["command"] and len(report["plans"]) == 3
+    for plan in report["plans"]:
+        shown = run("diagnose.py", shlex.split(plan["command"]), "--gpu a100-80gb --gpus 8")
+        shown.expect(0, "steps of 32 sequences", "ready to train")
+        assert "[memory]" not in shown.text
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_over_slow_links_is_the_last_resort():
+    arguments = shape(num_hidden_layers=3), "--per_device_train_batch_size 1 --optim adafactor"
+    job, card = make_job(*arguments), cards.named("rtx3090")
+
+    def scripts(card, is_allowed):
+        return {plan.job.opts.script for plan in plans.plans(job, card, 2, is_allowed)}
+
+    assert "train_tp.py" in scripts(card._replace(link=4500), is_possible) - scripts(card, is_possible)
+    assert scripts(card, lambda job: job.opts.script == "train_tp.py") == {"train_tp.py"}
+
+
+@pytest.mark.slow
+def test_when_nothing_fits_it_says_what_would():
+    sizes = {
+        "hidden_size": 8192,
+        "num_attention_heads": 64,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 40,
+    }
+    report = diagnosed(shape(**sizes), "--gpu t4", code=1)
+    assert report["plans"] == [] and "this would: --gpu " in report["findings"][0]["fix"]
+
+
+def test_the_hours_are_the_flops_of_the_real_tokens():
+    (plan,) = planned([*shape(), "--low_memory"], "h100")
+    job, card = plan.job, cards.named("h100")
+    assert speed.tokens(job) == 3 * len(job.train.cache.ids)
+    assert sum(speed.work(job)) == pytest.approx(6 * job.parameters, rel=0.03)
+    assert 0.25 < speed.mfu(job, card, plan.hours) < speed.SHARE_OF_PEAK * 3 / 4, "a quarter is recomputed"
+
+
+@pytest.mark.slow
+def test_the_plans_of_a_tiny_model_run(pairs):
+    tiny.save(Path("model"), tiny.make_model("llama", hidden_size=64))
+    arguments = basics("model", pairs), "--max_steps 2 --overwrite_output_dir"
+    on_two = plans.plans(make_job(*arguments), cards.named("h100"), 2, lambda job: job.devices == 2)
+    commands = [plan["command"] for plan in diagnosed(*arguments, "--gpu rtx4090")["plans"]]
+    assert len(commands) == len(on_two) == 3
+    for command in commands + [plan.job.opts.command() for plan in on_two]:
+        _, script, *flags = shlex.split(command)
+        train(flags, script=script, ranks=2 if "--nproc_per_node=2" in flags else None).expect(
+            0, "of 8 sequences"
+        )
+        assert list(metrics()) == [1, 2] and load("out")
+
+
+def test_with_no_gpu_flag_the_plans_are_for_the_cards_here(zoo, pairs, usable):
+    import diagnose
+
+    usable(name="Tesla T4", capability=(7, 5), gib=15)
+    result = diagnose.diagnose(make_job(shape()).opts, None, cards=diagnose.Cards(None, None))
+    assert result.has_failed and result.plans[0].job.opts.load_in_4bit and result.plans[0].job.opts.fp16
+
+
+def on_an_h100():
+    from surefit.planning import speed
+
+    class Torch:
+        class cuda:
+            is_available = lambda: True  # noqa: E731
+
+    class Machine:
+        gpus = lambda: [type("Gpu", (), {"name": "NVIDIA H100 80GB HBM3"})]  # noqa: E731
+
+    speed.torch, speed.machine = Torch, Machine
+
+
+def test_a_run_logs_its_mfu(zoo, pairs):
+    train(arguments := basics(zoo["llama"], pairs), "--max_steps 1", prelude=on_an_h100).expect(0, "(MFU ")
+    flops = sum(speed.work(make_job(arguments))) * metrics(key="tokens_per_second")[1]
+    assert metrics(key="mfu")[1] == pytest.approx(flops / 67e12)
+
+
+def test_an_unknown_card_lists_the_known_ones(zoo, pairs):
+    run("diagnose.py", basics(zoo["llama"], pairs), "--gpu gtx480").expect(2, "rtx4090", "--gpu_memory")
+
+
+def test_repeated_findings_become_one_and_the_output_ends_with_the_next_step(zoo):
+    Path("data").mkdir()
+    turns = [{"role": role, "content": text} for text in tiny.sentences(4) for role in ("user", "assistant")]
+    for number in range(30):
+        cell = json.dumps(
+            turns[: 6 + 2 * (number % 2)] + [{"role": "assistant", "content": str(number)}]
+        ).replace('"', '""')
+        Path(f"data/{number}.csv").write_text(f'A title\nmessages,id\n"{cell}",1\n')
+    shown = (
+        run("diagnose.py", basics(zoo["llama"], "data")).expect(0, "and 29 more like it", "more turns").stdout
+    )
+    assert len(shown.splitlines()) < 30 and "python train_single.py --model" in shown.splitlines()[-1]
+    errors = [Finding("labels", "error", f"line {number}") for number in (1, 2)]
+    assert without_repeats(errors) == errors
+
+
+def test_sixteen_bits_that_cost_a_model_its_loss_are_a_warning(zoo, pairs):
+    model = load(zoo["trained"])
+    healthy = basics(
+        zoo["trained"], tiny.write_rows(Path("rows.jsonl"), [{"text": t} for t in tiny.sentences(20)])
+    )
+    assert "precision-loss" not in run("diagnose.py", healthy, "--bf16").expect(0).text
+    model.gpt_neox.embed_in.weight.data += 300  # each norm takes it away again, if it is added exactly
+    tiny.save(Path("model"), model)
+    for script in ("diagnose.py", "train_single.py"):
+        result = run(
+            script,
+            basics("model", "rows.jsonl"),
+            "--low_memory --max_steps 1 --ignore_check tokenizer-mismatch",
+        )
+        result.expect(0, "warning [precision-loss]", "in float32")
