@@ -343,3 +343,11 @@ def test_running_text_keeps_its_cache_of_format_1(zoo, monkeypatch):
     job = job_of(zoo["gpt2"], "book.txt", "--validation_split_percentage 10")
     report = checks.before_loading(job, ["markup", "duplicates", "eval-leakage"])
     assert job.train.cache.folder == folder and not report.findings and "older" in report.skipped[0]["reason"]
+
+
+def test_an_unknown_role_is_a_warning(zoo):
+    turns = [{"role": role, "content": "a"} for role in ("user", "asistant", "user", "assistant")]
+    Path("chatml.jinja").write_text(tiny.CHATML)
+    data = tiny.write_rows(Path("rows.jsonl"), [{"messages": turns}])
+    job = make_job(basics(zoo["llama"], data), "--chat_template_path chatml.jinja")
+    assert "role 'asistant'" in checks.before_loading(job, ["unread-fields"]).findings[0].message

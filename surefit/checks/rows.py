@@ -73,6 +73,10 @@ def unread_fields(job: Job) -> Iterator[Finding]:
     if names := sorted(others):
         listed = ", ".join(map(repr, names[:20])) + f" and {len(names) - 20:,} more" * (len(names) > 20)
         yield Finding("unread-fields", "note", f"these fields are not read: {listed}")
+    for flaw in _once(found(job, "role")):
+        told = flaw.told(f"have turns of the role {flaw.name!r}, which are never learned")
+        fix = "if that is a slip, write user or assistant; or add --ignore_check unread-fields"
+        yield Finding("unread-fields", "warning", told, fix)
     for flaw in _once(found(job, "unshown")):
         outcome = "; each is learned as its JSON text" if flaw.name == "tool calls" else ""
         yield Finding(

@@ -66,6 +66,8 @@ class Survey:
             found.append(
                 ("prompt-mismatch", "ends in {!r}, and in training {!r} stood there".format(*layout.mismatch))
             )
+        roles = {turn["role"] for turn in example.messages} - symptoms.ROLES
+        found += [(f"role:{role[:40]}", "") for role in sorted(roles)]
         if example.messages:
             prompt, answer = symptoms.last_exchange(example)
             found += symptoms.of_answer(prompt, answer)

@@ -16,6 +16,7 @@ _WRAPPING = re.compile(
 )
 _QUOTED = re.compile(r"\"[^\"]*\"|`[^`]*`|(?<!\w)'[^']*'")
 _ESCAPE = re.compile(r"\\n(?![a-z])|(?<=[.!?:,])\\n|(\\u[0-9a-fA-F]{4}){2}")  # not LaTeX's \neq, nor C:\new
+ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _NULLS = ("nan", "none", "null", "<na>")
 # What to do about a field that would change a row's meaning, by its plain name.
 MEANINGFUL = {
