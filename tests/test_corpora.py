@@ -160,7 +160,7 @@ def test_one_rank_of_a_machine_verifies_the_cache(zoo, pairs):
 
 def test_empty_shards_and_metadata_are_left_out():
     expected = opened(shard(1)).ids.tobytes()
-    write("data/0.jsonl", "")
+    write("data/0.jsonl.zst", "")
     write("data/dataset_info.json", json.dumps({"name": "ferries", "rows": 5}, indent=1))
     write("data/LICENSE.txt", "Anyone may use it.")
     cache = opened()

@@ -83,6 +83,7 @@ VARIANTS = {
     "printed.json": "".join(json.dumps(row, indent=index % 3) + "\n" for index, row in enumerate(ROWS)),
     "joined.jsonl": JSONL.replace("\n", "", 1).replace("\n{", "\n\ufeff{"),
     "pandas.json": json.dumps([row | {"score": float("nan"), "x": "}\udc00"} for row in ROWS]),
+    "last_comma.json": json.dumps(ROWS)[:-1] + ",\n]",
     "my files/학습 [1].jsonl": JSONL,
     "clean.csv": as_csv(),
     "UPPER.CSV": as_csv(),
@@ -217,6 +218,11 @@ def test_a_legacy_encoding_is_named_with_a_line_as_it_was_read(text, encoding):
     assert "".join(piece for (piece,) in read(write("old.txt", text.encode(encoding)), notes=notes)) == text
     assert encoding in notes[0].message and text.splitlines()[-1][:20] in notes[0].message
     assert notes[0].severity == "note" and "--encoding" in notes[0].fix
+
+
+def test_a_byte_order_mark_comes_before_the_flag():
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert read(write("marked.txt", KOREAN.encode(encoding)), "cp949") == [[KOREAN]]
 
 
 def test_a_few_accents_are_a_warning_until_the_encoding_is_named():

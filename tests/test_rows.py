@@ -15,6 +15,8 @@ from surefit import checks
 from surefit.base import storage
 from surefit.base.errors import UserError
 from surefit.data import cache
+from surefit.data.reading import read_examples
+from surefit.data.schema import Columns
 
 ROW_CHECKS = ["unread-fields", "labels", "never-stops", "prompt-mismatch", "answers", "markup", "bad-data"]
 
@@ -351,3 +353,78 @@ def test_an_unknown_role_is_a_warning(zoo):
     data = tiny.write_rows(Path("rows.jsonl"), [{"messages": turns}])
     job = make_job(basics(zoo["llama"], data), "--chat_template_path chatml.jinja")
     assert "role 'asistant'" in checks.before_loading(job, ["unread-fields"]).findings[0].message
+
+
+def first(row, **columns):
+    return next(read_examples(tiny.write_rows(Path("one.jsonl"), [row]), Columns(**columns), None, []))
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content} | more
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args"])
+def test_a_call_keeps_its_arguments_and_a_listed_result_stays_a_list(key):
+    call = said("assistant", None, tool_calls=[{"name": "tide", key: {"port": "Busan"}}])
+    _, call, result, _ = first(
+        {"messages": [said("user", "q"), call, said("tool", ["1", "2"]), said("assistant", "a")]}
+    ).messages
+    assert (
+        call["tool_calls"][0]["function"]["arguments"] == {"port": "Busan"}
+        and result["content"] == '["1", "2"]'
+    )
+
+
+def test_a_prompt_that_its_answer_repeats_is_there_once_and_is_not_learned():
+    system, asked = said("system", "s"), [said("user", "q"), said("assistant", "old"), said("user", "r")]
+    for prompt, chosen in (
+        ([system, *asked], asked),
+        (asked, [system, *asked]),
+        ([system, *asked], [system, *asked]),
+    ):
+        turns = first({"prompt": prompt, "completion": [*chosen, said("assistant", "new")]}).messages
+        assert [(turn["content"], turn.get("weight")) for turn in turns] == [
+            ("s", None),
+            ("q", None),
+            ("old", 0),
+            ("r", None),
+            ("new", None),
+        ]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"tools": "hammer, saw"},
+        {"tools": ["hammer"]},
+        {"functions": ["f"]},
+        {"history": "[2019] flu"},
+        {"label": 0, "id": 1},
+        {"rejected": True},
+    ],
+    ids=range(6),
+)
+def test_a_field_that_cannot_be_read_as_its_name_says_is_a_warning(zoo, more):
+    data = tiny.write_rows(
+        Path("rows.jsonl"), [{"prompt": "q", "completion": "a", "input": float("nan")} | more]
+    )
+    findings = checks.before_loading(make_job(basics(zoo["llama"], data)), ["unread-fields"]).findings
+    assert [repr(next(iter(more))) in each.message for each in findings if each.severity == "warning"] == [
+        True
+    ]
+
+
+def test_prompts_and_answers_that_are_read_as_running_text_are_a_warning(zoo):
+    data = tiny.write_rows(Path("rows.jsonl"), [{"instruction": "q", "context": "c", "response": "a"}])
+    job = make_job(basics(zoo["llama"], data), "--text_column context")
+    assert "drop --text_column" in checks.before_loading(job, ["unread-fields"]).findings[0].fix
+
+
+def test_a_first_row_with_no_known_columns_is_one_broken_row(zoo):
+    data = tiny.write_rows(Path("rows.jsonl"), [{"prompt": "q"}, *tiny.pair_rows(3)])
+    assert len(make_job(basics(zoo["llama"], data), "--skip_bad_rows").train) == 3
+
+
+def test_preference_data_of_whole_dialogues_is_running_text():
+    with pytest.raises(UserError, match="--text_column chosen"):
+        first({"chosen": "Human: hi Assistant: hello", "rejected": "Human: hi Assistant: no"})

@@ -118,6 +118,11 @@ def _run(checks: dict[str, Check], subject: Any, job: Job) -> Report:
 
 
 def _as_asked(finding: Finding, job: Job) -> Finding:
+    if job.opts.began_in_release_0_1 and finding.id in (
+        "answers",
+        "labels",
+    ):  # that release let the run start
+        return replace(finding, severity="warning")
     if finding.id in job.opts.ignore_check and finding.id not in BINDING and finding.severity == "error":
         return replace(
             finding, severity="warning", message=f"{finding.message} (an error, ignored on request)"

@@ -64,8 +64,10 @@ def _once(flaws: Iterator[Flaw]) -> list[Flaw]:
 def unread_fields(job: Job) -> Iterator[Finding]:
     kept = set(job.opts.keep_column)
     meaningful = [flaw for flaw in _once(found(job, "meaningful")) if flaw.name not in kept]
+    classes = {flaw.name for flaw in meaningful if flaw.seen == "label" and any(found(job, "classes"))}
+    meaningful = [flaw for flaw in meaningful if flaw.name not in classes]  # 0 is then one class of several
     for flaw in meaningful:
-        what = f"have {flaw.name!r} false" if flaw.seen == "label" else f"have {flaw.name!r}"
+        what = f"have {flaw.name!r}" + " false" * (flaw.seen == "label" and "rejected" not in flaw.name)
         silence = f"--ignore_field {flaw.name.rpartition('.')[2]}"
         fix = f"{MEANINGFUL[flaw.seen]}; to train without it, add {silence}"
         yield Finding("unread-fields", "warning", flaw.told(f"{what}, which is not read"), fix)
@@ -73,6 +75,12 @@ def unread_fields(job: Job) -> Iterator[Finding]:
     if names := sorted(others):
         listed = ", ".join(map(repr, names[:20])) + f" and {len(names) - 20:,} more" * (len(names) > 20)
         yield Finding("unread-fields", "note", f"these fields are not read: {listed}")
+    for flaw in _once(found(job, "anew")):
+        if flaw.name == "weight" and job.opts.train_on_prompt:
+            told = flaw.told("have answers that are not to be learned, and --train_on_prompt learns them too")
+            yield Finding(
+                "unread-fields", "warning", told, "drop that flag; or add --ignore_check unread-fields"
+            )
     for flaw in _once(found(job, "role")):
         told = flaw.told(f"have turns of the role {flaw.name!r}, which are never learned")
         fix = "if that is a slip, write user or assistant; or add --ignore_check unread-fields"

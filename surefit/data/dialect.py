@@ -17,7 +17,10 @@ _PARAMETERS = {
     "required": ["p"],
 }
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": "Zqtool", "parameters": _PARAMETERS}}]
-_TAGGED = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+# Some files leave the opening tag to the prompt. One that stands between words is only talked about.
+_TAGGED = re.compile(
+    r"\s*(?:<think>|(?=.*?(?:\n</think>|</think>\S|</think>\n)))(.*?)</think>\s*(.*)", re.DOTALL
+)
 
 
 class Ending(NamedTuple):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import charset_normalizer
+from charset_normalizer.utils import identify_sig_or_bom
 from xopen import xopen
 
 from surefit.base.errors import Finding, UserError, bad_data
@@ -27,7 +28,7 @@ def open_bytes(path: Path) -> Any:
 
 def open_text(path: Path, asked: str | None, notes: list[Finding]) -> IO[str]:
     """The file as text, with every kind of line break read as a line feed."""
-    encoding = asked or _detect(path, notes)
+    encoding = _detect(path, asked, notes)
     encoding = "utf-8-sig" if codecs.lookup(encoding).name in ("ascii", "utf-8") else encoding
     _require_decodable(path, encoding)
     return io.TextIOWrapper(open_bytes(path), encoding)
@@ -47,7 +48,11 @@ def _sample(path: Path) -> bytes:
     ]
 
 
-def _detect(path: Path, notes: list[Finding]) -> str:
+def _detect(path: Path, asked: str | None, notes: list[Finding]) -> str:
+    if asked:  # a byte-order mark comes first, so that a folder may hold both kinds
+        with open_bytes(path) as file:
+            marked = identify_sig_or_bom(file.read(4))[0]
+        return marked if marked in ("utf_8", "utf_16", "utf_32") else asked
     # With no threshold, UTF-8 that looks odd, as a line of emoji does, is still among the answers.
     matches = charset_normalizer.from_bytes(
         _sample(path), steps=16, threshold=math.inf, cp_exclusion=["utf_7"], preemptive_behaviour=False

@@ -20,7 +20,8 @@ def plain(name: str) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+    is_missing = value is None or value != value  # pandas writes NaN
+    return is_missing or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
 class Fields:

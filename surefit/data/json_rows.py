@@ -110,7 +110,7 @@ def _items(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
             if size + len(rest) > MAX_ROW:
                 raise too_long(f"{path}, line {row()[0]}")
         held.append(rest)
-        parser.send(_BEYOND_IJSON.sub("0", rest).encode())
+        parser.send(re.sub(r"^\s*,(?=\s*\])", "", rest).encode())  # a comma may follow the last row
         parser.close()
     except ijson.JSONError as error:
         if row()[1].strip():
@@ -134,6 +134,7 @@ def read_json_rows(
                 row, at = _decode(path, line, text, start.start())
             except UserError as error:
                 (refuse if is_array else reject)(error)
-                at = text.find("\n{", counted) + 1 or len(text)
+                indent = text[text.rfind("\n", 0, counted) + 1 : counted]
+                at = text.find(f"\n{indent}{{", counted) + 1 or len(text)
             else:
                 yield line, row

@@ -33,13 +33,15 @@ def _rows(value: Any, paths: Paths, where: str, place: str) -> Iterator[Row]:
 
 
 def _from_object(value: Row, paths: Paths, where: str, place: str) -> Iterator[Row]:
-    others, branches = {}, []
+    others, branches, lengths = {}, [], set()
     for key, inner in value.items():
         if own := {name: path[1:] for name, path in paths.items() if plain(path[0]) == plain(key)}:
             branches.append(list(_rows(inner, own, where, f"{place}{key}.")))
+            is_whole_list = isinstance(inner, list) and not any(own.values()) and not is_turns(inner)
+            lengths |= {len(branches[-1])} if is_whole_list or len(branches[-1]) > 1 else set()
         else:
             others[place + key if key.isdecimal() else key] = inner
-    if len(lengths := {len(branch) for branch in branches} - {1}) > 1:  # lists side by side go in pairs
+    if len(lengths) > 1:  # lists side by side go in pairs
         message = f"{where}: the lists of {' and '.join(paths)} are not equally long"
         raise bad_data(message, "mend or remove the row")
     for index in range(max(lengths, default=1)):

@@ -18,6 +18,7 @@ from surefit.data.schema import Columns, Example, to_example
 from surefit.data.tables import read_csv, read_xlsx
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
+SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
 LONG_ROW = 1 << 18  # characters; the tokenizer needs over 100 bytes for each
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -61,6 +62,8 @@ def _read(
 
     if is_foreign_cache(path) or suffix(path) in (".pkl", ".pickle", ".pt", ".xls"):
         raise bad_data(f"{path} is in a format that is never opened", "export it as JSON Lines, CSV or .xlsx")
+    if not path.stat().st_size:
+        return
     with open_bytes(path) as raw:
         magic = raw.read(64)
         raw.seek(0)
@@ -107,19 +110,27 @@ def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows
 
 
 def _examples(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Iterator[Example]:
-    schema, rows = None, _flat_rows(path, rows, columns, reject)
-    for line, row in rows:
-        schema = schema or columns.match(row)
-        if schema is None:
-            error = columns.unknown(path, list(row))
-            is_one_object = suffix(path) == ".json" and next(rows, None) is None
-            raise NoData(*error.args) if is_one_object else error
+    schema, unknown = None, list[tuple[int, UserError]]()
+    for line, row in _flat_rows(path, rows, columns, reject):
+        if not (schema := schema or columns.match(row)):
+            unknown.append((line, columns.unknown(path, row)))
+            if len(unknown) == SCHEMA_WITHIN:
+                break
+            continue
+        for earlier, _ in unknown:
+            reject(
+                bad_data(f"{path}, line {earlier}: it lacks one of {list(schema)}", "mend or remove the row")
+            )
+        unknown.clear()
         try:
             example = to_example(path, line, row, schema, columns)
         except UserError as error:
             reject(error)
         else:
             yield example
+    if unknown:
+        is_one_object = suffix(path) == ".json" and len(unknown) == 1
+        raise NoData(*unknown[0][1].args) if is_one_object else unknown[0][1]
 
 
 def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:

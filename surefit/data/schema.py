@@ -93,9 +93,13 @@ class Columns:
         asked = [name for name in self.names if plain(name) not in present]
         if {"chosen", "rejected"} <= present and not asked:
             prompt = next((schema[0] for schema in _SCHEMAS if schema[0] in present), "chosen")
+            fix = (
+                f"to tune on the chosen answers alone, add --prompt_column {prompt} --response_column chosen"
+            )
+            if prompt == "chosen" and isinstance(names, dict) and not turns.is_turns(names.get("chosen")):
+                fix = "to tune on the chosen dialogues as running text, add --text_column chosen"
             return bad_data(
-                f"{path} is preference data, with a chosen and a rejected answer, as DPO needs it",
-                f"to tune on the chosen answers alone, add --prompt_column {prompt} --response_column chosen",
+                f"{path} is preference data, with a chosen and a rejected answer, as DPO needs it", fix
             )
         problem = f"no column {asked[0]!r}" if asked else "no known set of columns"
         return bad_data(
@@ -149,7 +153,8 @@ def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...],
         message = f"{example.where}: {schema[-1]!r} has no assistant turn to learn, only {roles[:8]}"
         raise bad_data(message, "add one, or remove the row")
     turns.pair_results(messages)
-    example.tools = turns.read_tools(given.structure("tools") or given.structure("functions"), example.where)
+    offered = (given.structure(name) for name in ("tools", "functions") if turns.holds(given, name))
+    example.tools = turns.read_tools(next(filter(None, offered), None), example.where)
     settings = as_data(given.structure("chat_template_kwargs") or {}, example.where, "chat_template_kwargs")
     if not isinstance(settings, dict):
         raise bad_data(f"{example.where}: 'chat_template_kwargs' is not an object", "mend or remove the row")
@@ -170,10 +175,13 @@ def _holds_turns(given: Fields, prompt: str, response: str) -> bool:
 
 
 def _from_lists(given: Fields, prompt: str, response: str) -> list[Turn]:
-    both_json = all(isinstance(given.peek(name), str) for name in (prompt, response))
+    values = {name: given.peek(name) for name in (prompt, response)}
+
+    def is_list(name: str) -> bool:
+        return isinstance(values[name], list) or all(isinstance(value, str) for value in values.values())
 
     def read(name: str, role: str) -> list[Turn]:
-        if both_json or isinstance(given.peek(name), list):
+        if is_list(name):
             return turns.read_turns(given, name)
         return [{"role": role, "content": given.text(name)}]
 
@@ -181,8 +189,20 @@ def _from_lists(given: Fields, prompt: str, response: str) -> list[Turn]:
     if prompt == response:
         return answer
     asked = read(prompt, "user")
-    if all(turn in answer for turn in asked):  # preference data often repeats the prompt in each answer
-        return answer
+    for repeated in (asked, [turn for turn in asked if turn["role"] != "system"]):
+        if repeated and answer[: len(repeated)] == repeated:  # preference data often has it in each answer
+            answer = answer[len(repeated) :]
+            break
+    else:
+        if asked == [turn for turn in answer if turn["role"] != "system"][: len(asked)]:
+            asked, answer = answer[: len(asked) + 1], answer[len(asked) + 1 :]
+        elif (
+            not is_list(prompt)
+            and len(answer) > 1
+            and asked[0] in answer[:-1]
+            and answer[0]["role"] != "assistant"
+        ):
+            return answer  # the prompt column only quotes one of its turns
     # As in TRL, only the completion is learned.
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in asked] + answer
 

@@ -43,7 +43,7 @@ def lay_out(dialect: Dialect, turns: list[Turn], settings: dict[str, Any]) -> La
         """With `start`, the turns between the first prompt and that one are left out."""
         before = messages[: spoken[0]] + messages[start:index] if start else messages[:index]
         found = _answer(dialect, render, before, messages[index])
-        if (reasoning := reasoning_in(turns[index])) and reasoning.splitlines()[-1].strip() not in found.text:
+        if (reasoning := reasoning_in(turns[index])) and not _shows(found.text, reasoning, turns[index]):
             unshown.add("reasoning")
         mismatches.append(found.mismatch)
         return found
@@ -54,6 +54,12 @@ def lay_out(dialect: Dialect, turns: list[Turn], settings: dict[str, Any]) -> La
         last = last._replace(after=whole[len(said) :])
     _close(dialect, documents[-1], last)
     return Layout(documents, frozenset(unshown), next(filter(None, mismatches), None))
+
+
+def _shows(text: str, reasoning: str, turn: Turn) -> bool:
+    """The answer itself may repeat the reasoning's last line."""
+    last = reasoning.splitlines()[-1].strip()
+    return text.count(last) > (turn["content"].strip().count(last) if "reasoning" in turn else 0)
 
 
 def _answer(dialect: Dialect, render: Callable[..., str], before: list[Turn], turn: Turn) -> Answer:

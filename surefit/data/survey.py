@@ -58,6 +58,7 @@ class Survey:
         self.rows += 1
         found = [*symptoms.of_texts(example, is_wrapped=self.template.name != "raw")]
         for name, value in example.unread.items():
+            found += [("classes", "")] * (type(value) is int and value not in (0, 1) and "label" in name)
             meaning = symptoms.meaning_of(name, value, example)
             found.append((f"{'meaningful' if meaning else 'unread'}:{name[:60]}", meaning or ""))
         found += [(f"unshown:{what}", "") for what in sorted(layout.unshown)]

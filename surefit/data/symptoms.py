@@ -23,10 +23,13 @@ MEANINGFUL = {
     name: advice
     for names, advice in {
         "chosen": "this is preference data: to tune on it, use --prompt_column and --response_column",
+        "response": "these rows have prompts and answers, and are read as running text: drop --text_column, "
+        "or give each row both",
         "label": "such rows are answers not to give: remove them from the data",
         "image images audio audios video videos": "only text is trained on: remove the rows that need it",
-        "system system_prompt history context input tools": "it is read only beside prompts and answers, "
-        "as docs/data.md shows",
+        "system system_prompt history context input tools functions": "it is read only beside prompts and "
+        "answers, "
+        "in the form that docs/data.md shows",
         "reasoning reasoning_content thinking": "put it in the assistant's turn, as reasoning_content",
         "weight train training loss loss_mask mask": "give a turn the weight 0 to leave it unlearned, or see "
         "--keep_column",
@@ -41,10 +44,16 @@ def meaning_of(name: str, value: Any, example: Example) -> str | None:
     """The key of MEANINGFUL for an unread field, if it has one."""
     last = plain(name.rpartition(".")[2])
     if last == "label":  # KTO marks a bad answer so. Classes are numbers too, and often start at 0.
-        is_bad = str(value).lower() == "false" or (value == 0 and example.unread.keys() == {name})
+        is_bad = str(value).lower() == "false" or value == 0
         return last if is_bad and example.messages else None
+    if last == "rejected" and str(value).lower() == "true":
+        return "label"
+    if re.search(r"tool_calls\[\]|function_call", name) and last != "index":
+        return "tool_calls"
+    if example.text is not None and len(pair := Columns().match(example.unread) or ()) == 2:
+        return "response" if plain(name) == pair[1] else None
     is_plain_text = example.text is not None and last in ("context", "input", "weight", "labels", "mask")
-    return last if last in MEANINGFUL and not is_plain_text else None
+    return last if last in MEANINGFUL.keys() - {"response"} and not is_plain_text else None
 
 
 def of_texts(example: Example, is_wrapped: bool) -> Iterator[Symptom]:

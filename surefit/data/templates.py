@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and the labels aligned with them
+MOST_SPLITS = 8  # of a conversation, for one token's sake each; more would make its cost quadratic
 _REFUSALS = (jinja2.TemplateError, ValueError, TypeError, AttributeError, LookupError)  # of a template's code
 
 
@@ -183,7 +184,8 @@ class Template:
             for index, (own, would_merge) in enumerate(self._own_ids(parts, encoded)):
                 ids += own
                 labels += own if parts[index][1] or learns_all else [IGNORED] * len(own)
-                if would_merge and parts[index][1] and index < last_answer and not train_on_prompt:
+                can_split = index < last_answer and not train_on_prompt and len(results) < MOST_SPLITS
+                if would_merge and parts[index][1] and can_split:
                     # The next prompt is served with those tokens merged, and so starts a document of its own.
                     prompt = "".join(text for text, _ in parts[: index + 2])
                     waiting.append([(prompt, False), *parts[index + 2 :]])

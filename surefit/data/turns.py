@@ -4,6 +4,7 @@ A turn has a `role` and a `content`. An assistant's may have `reasoning`, `tool_
 """
 
 import json
+import re
 from typing import Any
 
 from surefit.base.errors import bad_data
@@ -37,7 +38,7 @@ def _turn(given: Fields) -> Turn:
     extras: Turn = {"name": given.optional_text("name")}
     if turn["role"] == "tool":
         extras["tool_call_id"] = given.optional_text("tool_call_id")
-        if isinstance(given.peek(content), dict):
+        if isinstance(result := given.peek(content), dict | list) and not _are_parts(result):
             turn["content"] = _json(as_data(given.take(content), given.where, content))
     if turn["role"] == "assistant":
         extras["reasoning"] = given.optional_text(*REASONING)
@@ -54,6 +55,11 @@ def _turn(given: Fields) -> Turn:
     if "content" not in turn:
         turn["content"] = _content(given, content)
     return turn | {name: value for name, value in extras.items() if value}
+
+
+def _are_parts(value: Any) -> bool:
+    kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "input_audio")
+    return bool(value) and all(isinstance(part, dict) and part.get("type") in kinds for part in value)
 
 
 def _json(value: Any) -> str:
@@ -94,7 +100,8 @@ def _calls(given: Fields, in_content: str | None) -> list[dict[str, Any]]:
 def _call(call: Fields) -> dict[str, Any]:
     call.take("type")
     function = call.inner(call.take("function"), "function") if call.peek("function") else call
-    name, arguments = function.text("name"), function.structure("arguments") or {}
+    key = next((key for key in ("arguments", "parameters", "args") if key in function), "arguments")
+    name, arguments = function.text("name"), function.structure(key) or {}
     if not isinstance(arguments, dict):
         raise bad_data(f"{call.where}: {function.place}arguments is not an object", "mend or remove the row")
     arguments = as_data(arguments, call.where, f"{function.place}arguments")
@@ -122,6 +129,16 @@ def pair_results(turns: list[Turn]) -> None:
             turn.setdefault("name", call["function"]["name"])
 
 
+def holds(row: Fields, name: str, kinds: tuple[type, ...] = (dict,)) -> bool:
+    """Whether the field lists such things, perhaps as JSON. A column that only shares the name stays "
+    "unread."""
+    value = row.peek(name)
+    items = value if isinstance(value, list) else [value]
+    return all(
+        isinstance(item, kinds) or re.match(r"\s*(\[\s*[]{[]|\{\s*['\"])", str(item)) for item in items
+    )
+
+
 def read_tools(listed: Any, where: str) -> list[dict[str, Any]]:
     """In OpenAI's form, whether or not each is wrapped in its "function"."""
     tools = []
@@ -136,7 +153,7 @@ def read_tools(listed: Any, where: str) -> list[dict[str, Any]]:
 
 def read_history(row: Fields) -> list[Turn]:
     """Alpaca's earlier exchanges, as pairs of a prompt and its answer."""
-    if not isinstance(history := row.peek("history"), list) and not str(history).lstrip().startswith("["):
+    if not holds(row, "history", (list, dict)):
         return []
     if is_turns(history := row.structure("history")):
         return read_turns(row, "history")
