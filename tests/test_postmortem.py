@@ -1,6 +1,7 @@
 """diagnose.py MODEL, on a tiny model that is spoiled with plain torch. benchmarks/postmortem.py has real "
 "ones."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -153,6 +154,9 @@ def test_our_own_run_brings_its_base_and_its_data_and_ends_with_a_first_look(zoo
     run("diagnose.py", "out/checkpoint-40 --prompt", ["who?"]).expect(
         0, "> who?", "base: ", "loss on its data"
     )
+    Path("elsewhere").mkdir()
+    with contextlib.chdir("elsewhere"):
+        assert not report.examine(ModelFlags(model_name_or_path="../out")).report.skipped
     idle = "--max_steps 1 --learning_rate 0 --ignore_check schedule"
     train(basics(zoo["trained"], data, "idle"), idle).expect(0, "the model has not changed")
     run("diagnose.py", "idle").expect(1, "start with the fix for unchanged")
@@ -177,6 +181,11 @@ def falling(count):
     ("rows", "told"),
     [
         (falling(30), None),
+        ([row | {"grad_norm": None} for row in falling(30)], None),
+        (
+            [*falling(20), *({"step": step, "loss": 0.0} for step in range(21, 30))],
+            "after step 20 the loss is exactly 0",
+        ),
         ([{"step": 1, "loss": 6.1}, *falling(30)[1:]], "first loss was 6.1"),
         (
             [*falling(20), *({"step": step, "loss": 5.0} for step in range(21, 30))],
@@ -192,7 +201,7 @@ def falling(count):
         ),
         ([{"step": step, "eval_loss": loss} for step, loss in enumerate([2.0, 1.0, 1.5])], "1.00 at step 1"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_the_curves_of_another_trainer(zoo, rows, told):
     shutil.copytree(zoo["trained"], "run/checkpoint-30")

@@ -51,6 +51,7 @@ def describe(job: Job, history: History, step: int) -> str:
     if (first := min(history.held_out, default=step)) < step and step in history.held_out:
         then, now = history.held_out[first], history.held_out[step]
         parts.append(
-            f"held-out loss {'fell' if now < then else 'did not fall, but went'} from {then:.3f} to {now:.3f}"
+            f"held-out loss {'fell' if round(now, 3) < round(then, 3) else 'did not fall, but went'} from "
+            f"{then:.3f} to {now:.3f}"
         )
     return "; ".join(parts)

@@ -60,6 +60,7 @@ class Store:
                 options={"script": self.job.opts.script} | self.job.opts.values(),
                 source=source.as_record() if source else None,
                 versions=versions(),
+                directory=str(Path.cwd()),
             )
         except OSError as error:
             fix = "free some space, or choose another --output_dir"

@@ -185,12 +185,9 @@ def plans(job: Job, card: Card, gpus: int, is_possible: IsPossible, most: int = 
 
 def what_would_fit(job: Job, card: Card, gpus: int, is_possible: IsPossible) -> str:
     more = ((card, count) for count in (2, 4, 8) if count > gpus)
-    by_size = {
-        round(each.gib / 8): each
-        for each in cards.CARDS
-        if each.gib > 1.2 * card.gib and each.name != "h100-pcie"
-    }
-    larger = ((each, count) for count in sorted({gpus, max(gpus, 8)}) for each in by_size.values())
+    usual = [cards.named(name) for name in ("rtx4090", "l40s", "a100-80gb", "h200")]
+    better = [each for each in usual if each.gib > card.gib]
+    larger = ((each, count) for count in sorted({gpus, max(gpus, 8)}) for each in better)
     ways = [
         next(
             (

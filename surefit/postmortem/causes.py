@@ -149,11 +149,14 @@ def damaged_weights(found: Examination) -> Iterator[Finding]:
         fix = "go back to a checkpoint before the loss turned NaN; then use bfloat16, or a lower rate"
         yield Finding("damaged-weights", "error", message, fix)
         return
+    if found.subject.record and not found.subject.record["options"].get("model_name_or_path"):
+        raise Skip(found.subject.no_base)
     knew_it = not (found.base and _is_near_chance(found.base.ordinary[name], found.base))
     has_learned = ratio < 0.9 if ratio else bool(own.data) and per_token(own.data) < 0.3 * math.log(own.rows)
     is_lost = knew_it and _is_near_chance(own.ordinary[name], own) and not has_learned
     # Even a poor run gets better at its own rows. A tuned model may be worse at rows that it never saw.
-    is_worse = ratio and ratio > 1.15 and _rise(found) > 1.15
+    never_ends = own.stop_chances and np.median(own.stop_chances) < IMPROBABLE and found.subject.has_examples
+    is_worse = ratio and ((ratio > 1.15 and _rise(found) > 1.15) or (ratio > 1.05 and never_ends))
     if is_lost or is_worse:
         message = _on_ordinary(found) + (
             f", and on its own data it is {ratio:.1f} times the base's" if ratio else ""
@@ -164,7 +167,7 @@ def damaged_weights(found: Examination) -> Iterator[Finding]:
             "cache, and train again with the base's own tokenizer at a rate of 1e-4 or less"
         )
         fix += "; --base_model shows if only the saved tokenizer is wrong" * (not found.base)
-        yield Finding("damaged-weights", "error", message, fix)
+        yield Finding("damaged-weights", "error" if found.base else "warning", message, fix)
 
 
 def _rise(found: Examination) -> float:

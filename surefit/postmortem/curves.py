@@ -26,7 +26,9 @@ def read(subject: Subject) -> Rows:
                 rows.append(json.loads(line))
     newest = [*folder.checkpoints(subject.home).values()][-1:]
     for place in (Path(subject.name), *newest):
-        rows = rows or storage.read_json(place / "trainer_state.json").get("log_history", [])
+        theirs = storage.read_json(place / "trainer_state.json").get("log_history", [])
+        # There, null is what was not measured.
+        rows = rows or [{key: value for key, value in row.items() if value is not None} for row in theirs]
     last = storage.read_json(Path(subject.name, folder.MANIFEST)).get("step", math.inf)  # of a checkpoint
     return [
         row for row in rows if isinstance(row, dict) and type(row.get("step")) is int and row["step"] <= last
@@ -67,6 +69,11 @@ def _collapse(rows: Rows, losses: dict[int, float]) -> Iterator[Finding]:
     elif len(last) > 2 and not any(math.isfinite(norms[step]) for step in last):
         since = min(step for step in norms if step > max([0, *(s for s in norms if math.isfinite(norms[s]))]))
         message = f"every logged gradient overflowed from step {since:,} on, as when the loss scale collapses"
+    elif len(losses) > 3 and losses[min(losses)] > 0 == sum(losses[step] for step in sorted(losses)[-3:]):
+        since = max(step for step, loss in losses.items() if loss)
+        message = (
+            f"after step {since:,} the loss is exactly 0, which is how transformers logs one that is NaN"
+        )
     elif broken := [step for step, loss in losses.items() if not math.isfinite(loss)]:
         message = f"the loss was not finite at step {broken[0]:,}"
     else:

@@ -250,8 +250,11 @@ def _of_the_model(runner: Runner, found: Examination) -> Measures:
         own.with_base_tokenizer = runner.on_ordinary_text(subject.base_tokenizer)
 
     found.fitting = SAVED if SAVED in found.templates else "no template"
-    for name, template in found.templates.items() if subject.has_examples else ():
-        if len(scores := runner.on_rows(template, subject.rows[:5], OPENING)) == len(subject.rows[:5]):
+    # A run may have left out the rows that its template refuses.
+    results = zip(subject.rows, found.served.tokenize_rows(subject.rows, False), strict=True)
+    rows = [row for row, result in results if not isinstance(result, UserError) and result.documents][:5]
+    for name, template in found.templates.items() if subject.has_examples and rows else ():
+        if len(scores := runner.on_rows(template, rows, OPENING)) == len(rows):
             own.openings[name] = float(np.mean([score.losses.sum() for score in scores]))
     if own.openings and own.openings.get(found.fitting, np.inf) > min(own.openings.values()) + FAR_BETTER:
         found.fitting = min(own.openings, key=own.openings.__getitem__)

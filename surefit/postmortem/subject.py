@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -69,6 +69,17 @@ def find(flags: ModelFlags) -> Subject:
     return subject
 
 
+def _run_s_directory(subject: Subject) -> str:
+    """Its command's paths start from there."""
+    then = subject.record.get("directory", ".")
+    return then if os.path.isdir(then) else "."
+
+
+def _as_recorded(subject: Subject, name: str | None) -> str | None:
+    path = Path(_run_s_directory(subject), name or "")
+    return os.path.relpath(path) if name and not os.path.isabs(name) and path.is_dir() else name
+
+
 def _find_base(subject: Subject) -> None:
     flags, options = subject.flags, subject.record.get("options", {})
     card = Path(subject.name, "README.md")
@@ -77,7 +88,11 @@ def _find_base(subject: Subject) -> None:
         if card.is_file()
         else None
     )
-    base = flags.base_model or options.get("model_name_or_path") or (declared and declared[1])
+    base = (
+        flags.base_model
+        or _as_recorded(subject, options.get("model_name_or_path"))
+        or (declared and declared[1])
+    )
     revision = None if flags.base_model else options.get("model_revision")
     if subject.record and not base:
         subject.no_base = "it started from random weights"
@@ -107,7 +122,8 @@ def _find_tokenizers(subject: Subject) -> None:
         if subject.base_tokenizer is None:
             raise UserError(error.message, "add --base_model, or copy its tokenizer's files there") from None
         subject.tokenizer, subject.has_tokenizer = subject.base_tokenizer, False
-    if subject.base_tokenizer is None:
+    pretrained.require_end_token(subject.tokenizer)
+    if subject.base_tokenizer is None or not subject.base_tokenizer.eos_token:
         subject.base_tokenizer = subject.tokenizer
 
 
@@ -123,9 +139,9 @@ def _find_rows(subject: Subject) -> None:
             name: tuple(value) for name, value in recorded.items() if isinstance(value, list)
         }
         try:
-            subject.rows, subject.held_out = _read(
-                DataFlags(**recorded | lists).data(output_dir=str(subject.home))
-            )
+            data = DataFlags(**recorded | lists).data(output_dir=str(subject.home.resolve()))
+            with chdir(_run_s_directory(subject)):
+                subject.rows, subject.held_out = _read(data)
         except UserError as error:
             subject.no_data = f"its data cannot be read from here ({error.message}): add --train_file"
 
