@@ -170,7 +170,7 @@ def tokenizer_fit(job: Job) -> Iterator[Finding]:
     words = [word for text in texts for word in text.split()]
     foreign = [f" {word}" for word in words if len(re.findall(r"[^\W\0-\x7f]", word)) > len(word) / 2]
     size = len("".join(foreign).encode())
-    if size < max(200, len(" ".join(words).encode()) / 5):
+    if size < 200 or len(foreign) < len(words) / 2:
         return
     # A tokenizer that knows a script takes 0.15 to 0.3 tokens for a byte of it.
     if (tokens := sum(map(len, job.template.encode(foreign)))) > 0.4 * size:

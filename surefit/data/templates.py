@@ -174,7 +174,7 @@ class Template:
             _, (own, _) = self._own_ids(layout.documents[0], encoded)
             tokens = np.array(self._as_document(own, example), np.int32)
             return [(tokens, tokens)]
-        results, waiting = [], layout.documents[::-1]
+        results, waiting = list[Tokens](), layout.documents[::-1]
         while waiting:
             parts = waiting.pop()
             learns_all = train_on_prompt and not waiting  # the last document holds every prompt
