@@ -54,6 +54,7 @@ def test_cards_by_their_names(name, expected):
     assert getattr(cards.recognise(name), "name", None) == expected
 
 
+@pytest.mark.slow
 def test_7b_on_a_t4_is_qlora_in_float16():
     (plan,) = diagnosed(arguments := shape(), "--gpu t4")["plans"]
     assert {"--load_in_4bit", "--fp16"} <= {*shlex.split(plan["command"])} and "QLoRA" in plan["tradeoff"]
@@ -63,6 +64,7 @@ def test_7b_on_a_t4_is_qlora_in_float16():
     assert {"precision-unsupported", "memory"} <= {finding["id"] for finding in refused["findings"]}
 
 
+@pytest.mark.slow
 def test_7b_on_an_rtx_4090_is_an_adapter_or_low_memory():
     first, second, third = (plan.job.opts for plan in planned(shape(), "rtx4090"))
     assert (
@@ -104,6 +106,7 @@ def test_when_nothing_fits_it_says_what_would():
     assert report["plans"] == [] and "this would: --gpu " in report["findings"][0]["fix"]
 
 
+@pytest.mark.slow
 def test_the_hours_are_the_flops_of_the_real_tokens():
     (plan,) = planned([*shape(), "--low_memory"], "h100")
     job, card = plan.job, cards.named("h100")
@@ -127,6 +130,7 @@ def test_the_plans_of_a_tiny_model_run(pairs):
         assert list(metrics()) == [1, 2] and load("out")
 
 
+@pytest.mark.slow
 def test_with_no_gpu_flag_the_plans_are_for_the_cards_here(zoo, pairs, usable):
     import diagnose
 
