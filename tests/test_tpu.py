@@ -16,6 +16,7 @@ from test_resume import signal_in_step
 
 from surefit.architectures import pretrained, weights
 from surefit.checks.layout import parallel_layout
+from surefit.output.outcome import FirstLook
 from surefit.tpu import attention, sharding
 from surefit.tpu.decoder import Decoder
 
@@ -146,6 +147,7 @@ def lower_for_tpu(splash):
     jit = jax.jit
     if splash:
         attention.why_not_splash = lambda *_: None
+        FirstLook.take = lambda *_: None  # it would run that kernel, which only a TPU can
 
     def exporting(function, **settings):
         def step(*arguments):
