@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 from surefit.base.errors import UsageError
 
+# The shares of a data sheet's rates that good kernels are assumed to reach.
+PRODUCT_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.708, 0.303, 0.806
+LAUNCH_SECONDS = 10e-6  # of the host, for each operation
+
 
 class Card(NamedTuple):
     name: str
     gib: float  # what torch can use of it
     teraflops: float  # dense, in 16 bits with float32 sums
     float32_teraflops: float
+    bandwidth: float  # GB/s of its memory
     link: float  # GB/s each way to another card: NVLink where that is usual, else PCIe
     bf16: bool = True
 
@@ -25,27 +30,27 @@ class Card(NamedTuple):
 
 
 CARDS = (
-    Card("t4", 14.5, 65, 8.1, 16, bf16=False),
-    Card("v100-16gb", 15.7, 125, 15.7, 150, bf16=False),
-    Card("v100-32gb", 31.7, 125, 15.7, 150, bf16=False),
-    Card("rtx3060", 11.7, 25.5, 12.7, 32),
-    Card("rtx4080", 15.6, 97.5, 48.7, 32),
-    Card("l4", 22, 121, 30.3, 32),
-    Card("a10", 22, 125, 31.2, 32),
-    Card("a10g", 22, 70, 35, 32),
-    Card("rtx3090", 23.6, 71, 35.6, 32),
-    Card("rtx4090", 23.6, 165, 82.6, 32),
-    Card("rtx5090", 31.3, 209.5, 104.8, 64),
-    Card("a100-40gb", 39.4, 312, 19.5, 300),
-    Card("a40", 44.4, 150, 37.4, 32),
-    Card("l40s", 44.4, 362, 91.6, 32),
-    Card("rtxa6000", 47.4, 155, 38.7, 32),
-    Card("a100-80gb", 79.1, 312, 19.5, 300),
-    Card("h100", 79.1, 989, 67, 450),
-    Card("h100-pcie", 79.1, 756, 51, 64),
-    Card("h200", 139.7, 989, 67, 450),
-    Card("b200", 178, 2250, 75, 900),
-    Card("mi300x", 191, 1307, 163, 448),
+    Card("t4", 14.5, 65, 8.1, 320, 16, bf16=False),
+    Card("v100-16gb", 15.7, 125, 15.7, 900, 150, bf16=False),
+    Card("v100-32gb", 31.7, 125, 15.7, 900, 150, bf16=False),
+    Card("rtx3060", 11.7, 25.5, 12.7, 360, 32),
+    Card("rtx4080", 15.6, 97.5, 48.7, 717, 32),
+    Card("l4", 22, 121, 30.3, 300, 32),
+    Card("a10", 22, 125, 31.2, 600, 32),
+    Card("a10g", 22, 70, 35, 600, 32),
+    Card("rtx3090", 23.6, 71, 35.6, 936, 32),
+    Card("rtx4090", 23.6, 165, 82.6, 1008, 32),
+    Card("rtx5090", 31.3, 209.5, 104.8, 1792, 64),
+    Card("a100-40gb", 39.4, 312, 19.5, 1555, 300),
+    Card("a40", 44.4, 150, 37.4, 696, 32),
+    Card("l40s", 44.4, 362, 91.6, 864, 32),
+    Card("rtxa6000", 47.4, 155, 38.7, 768, 32),
+    Card("a100-80gb", 79.1, 312, 19.5, 2039, 300),
+    Card("h100", 79.1, 989, 67, 3350, 450),
+    Card("h100-pcie", 79.1, 756, 51, 2000, 64),
+    Card("h200", 139.7, 989, 67, 4800, 450),
+    Card("b200", 178, 2250, 75, 8000, 900),
+    Card("mi300x", 191, 1307, 163, 5300, 448),
 )
 
 

@@ -1,0 +1,89 @@
+"""Real models' shapes and made-up token ids, for the benchmarks that download nothing."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from surefit.architectures import families
+from surefit.base.flags import read_flags
+from surefit.data.schema import IGNORED
+from surefit.job import Job
+from surefit.options import Options, make_options
+
+ROOT = Path(__file__).parent.parent
+
+
+def _polyglot(hidden: int, layers: int, heads: int) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads}
+    return sizes | {"model_type": "gpt_neox", "intermediate_size": 4 * hidden, "vocab_size": 30080}
+
+
+def _like_llama(kind: str, layers: int, mlp: int, vocabulary: int, **others: Any) -> dict[str, Any]:
+    sizes = {"model_type": kind, "num_hidden_layers": layers, "intermediate_size": mlp}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    return sizes | heads | {"hidden_size": 4096, "vocab_size": vocabulary} | others
+
+
+_SMOLLM2 = {"hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5}
+SHAPES = families.SHAPES | {
+    "polyglot-1.3b": _polyglot(2048, 24, 16),
+    "polyglot-5.8b": _polyglot(4096, 28, 16),
+    "polyglot-12.8b": _polyglot(5120, 40, 40),
+    "rugpt3-large": {"model_type": "gpt2", "n_embd": 1536, "n_layer": 24, "n_head": 16, "n_positions": 2048},
+    "smollm2-360m": _like_llama("llama", 32, 2560, 49152, **_SMOLLM2, tie_word_embeddings=True),
+    "llama-1b": _like_llama("llama", 16, 8192, 128256, hidden_size=2048, tie_word_embeddings=True),
+    "llama-8b": _like_llama("llama", 32, 14336, 128256),
+    "qwen3-8b": _like_llama("qwen3", 36, 12288, 151936, head_dim=128),
+}
+
+
+def save_shape(shape: dict[str, Any], folder: Path) -> None:
+    """A config, and a tokenizer that only has to exist."""
+    vocabulary = Tokenizer(models.WordLevel({str(i): i for i in range(9)}, "0"))
+    PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="0").save_pretrained(folder)
+    AutoConfig.for_model(**shape, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
+
+
+def save_rows(path: Path, count: int, length: int | None = None) -> None:
+    """Rows of this length that are learned whole, or like GSM8K's: 80 tokens of prompt, and 100 of answer."""
+    random, rows = np.random.RandomState(0), []
+    for _ in range(count):
+        prompt, answer = (0, length) if length else random.lognormal(np.log([76, 92]), [0.3, 0.4]).astype(int)
+        ids = [*random.randint(1, 9, prompt + answer - 1).tolist(), 0]
+        rows.append(json.dumps({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}))
+    path.write_text("\n".join(rows))
+
+
+def command_of(recipe: str) -> list[str]:
+    """Its script's name, and then its flags."""
+    text = (ROOT / f"recipes/{recipe}.sh").read_text("utf-8").partition("\nexec ")[2]
+    _, script, *flags, _ = shlex.split(text.replace("\\\n", "").replace("$root", str(ROOT)))
+    return [Path(script).name, *flags]
+
+
+def job_of(command: list[str], shape: dict[str, Any], folder: Path, devices: int, whole_blocks: bool) -> Job:
+    """The command, on this shape and on one step's worth of made-up rows."""
+    script, *flags = command
+    save_shape(shape, folder)
+    of_the_data = (
+        "text_column",
+        "dataset_name",
+        "mix",
+        "validation_split_percentage",
+        "eval_steps",
+        "template",
+    )
+    given = read_flags(Options, flags, script, "")
+    given = {name: value for name, value in given.items() if name not in of_the_data}
+    given |= dict.fromkeys(("config_name", "tokenizer_name", "data_cache_dir"), str(folder))
+    if "model_name_or_path" in given:  # or the Hub would be asked whether it is an adapter
+        given["model_name_or_path"] = str(folder)
+    job = Job(make_options(script, given | {"train_file": str(folder / "ids.jsonl")}), devices=devices)
+    save_rows(folder / "ids.jsonl", job.global_batch, job.block_size if whole_blocks else None)
+    job.load_data()
+    return job
