@@ -112,7 +112,7 @@ def train(opts: ScriptOptions) -> None:
 
             # Forward and backward. The engine would average over ranks and micro-batches; ours must add up.
             totals: dict[str, Tensor] = {}
-            for batch in forward.prefetch(zero.in_step(job, job.micro_batches(step, ranks.rank)), device):
+            for batch in forward.prefetch(zero.in_step(job, job.grouped_batches(step, ranks.rank)), device):
                 terms = engine(batch, compute=partial(objective, opts=opts))
                 engine.backward(terms["loss"] * zero.loss_multiplier(engine), scale_wrt_gas=False)
                 for name, value in (terms | batch.side_losses).items():  # such as a router's

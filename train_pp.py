@@ -132,9 +132,10 @@ def train(opts: ScriptOptions) -> None:
 
             # Forward and backward of all micro-batches, interleaved across the stages
             totals.clear()
-            stage.load(job.micro_batches(step), len(numbers))
+            stage.load(job.grouped_batches(step), len(numbers))
             inputs = [numbers] if stage.is_first else []  # the others receive theirs
-            schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
+            with models.rounded_weights(model, job):
+                schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
 
             # Update
             stage.sum_tied_gradient()

@@ -105,12 +105,13 @@ def train(opts: ScriptOptions) -> None:
 
             # Forward and backward
             totals: dict[str, Tensor] = {}
-            for batch in forward.prefetch(job.micro_batches(step), device):
-                with models.autocast(job, device):
-                    terms = objective(model, batch, opts)
-                scaler.scale(terms["loss"]).backward()
-                for name, value in (terms | batch.side_losses).items():  # such as a router's
-                    totals[name] = totals.get(name, 0) + value.detach()
+            with models.rounded_weights(model, job):
+                for batch in forward.prefetch(job.grouped_batches(step), device):
+                    with models.autocast(job, device):
+                        terms = objective(model, batch, opts)
+                    scaler.scale(terms["loss"]).backward()
+                    for name, value in (terms | batch.side_losses).items():  # such as a router's
+                        totals[name] = totals.get(name, 0) + value.detach()
 
             # Update
             if opts.low_memory:  # each gradient was applied and freed during the backward pass

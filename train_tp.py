@@ -152,12 +152,13 @@ def train(opts: ScriptOptions) -> None:
 
             # Forward and backward
             totals: dict[str, Tensor] = {}
-            for batch in forward.prefetch(job.micro_batches(step, data_rank), device):
-                with models.autocast(job, device):
-                    terms = objective(model, batch, opts)
-                (terms["loss"] * scaler.scale).backward()
-                for name, value in terms.items():
-                    totals[name] = totals.get(name, 0) + value.detach()
+            with models.rounded_weights(model, job):
+                for batch in forward.prefetch(job.grouped_batches(step, data_rank), device):
+                    with models.autocast(job, device):
+                        terms = objective(model, batch, opts)
+                    (terms["loss"] * scaler.scale).backward()
+                    for name, value in terms.items():
+                        totals[name] = totals.get(name, 0) + value.detach()
 
             # Update
             tensor_parallel.sum_gradients(model, mesh["data"])

@@ -25,6 +25,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from surefit import forward, models, optim, tensor_parallel
 from surefit.architectures import lora
+from surefit.checks import hardware
 from surefit.job import Job
 from surefit.kernels import attention, matmul
 from surefit.kernels.shards import shard_of
@@ -74,10 +75,10 @@ def fake_model(job: Job, meter: Meter, mesh: Any) -> Any:
     return model
 
 
-def run_step(job: Job, model: Any, optimizer: Any, meter: Meter, mesh: Any) -> None:
+def run_passes(job: Job, model: Any, meter: Meter) -> torch.Tensor:
     script, opts = importlib.import_module(job.opts.script.removesuffix(".py")), job.opts
     known: dict[tuple[int, ...], Counter[str]] = {}  # a micro-batch like an earlier one costs the same
-    for index, micro in enumerate(job.micro_batches(1)):
+    for index, micro in enumerate(job.grouped_batches(1)):
         if (lengths := tuple(micro.lengths)) in known:
             meter.totals += known[lengths]
             continue
@@ -87,6 +88,13 @@ def run_step(job: Job, model: Any, optimizer: Any, meter: Meter, mesh: Any) -> N
         loss.backward()
         if index:  # the first has no gradients to add to
             known[lengths] = meter.totals - before
+    return loss
+
+
+def run_step(job: Job, model: Any, optimizer: Any, meter: Meter, mesh: Any) -> None:
+    opts = job.opts
+    with models.rounded_weights(model, job):
+        loss = run_passes(job, model, meter)
     meter.is_updating = True
     if mesh:
         norm = tensor_parallel.gradient_norm(model, mesh)
@@ -103,6 +111,7 @@ def run_step(job: Job, model: Any, optimizer: Any, meter: Meter, mesh: Any) -> N
 def trace(job: Job, card: Card) -> Counter[str]:
     """Of one rank, in one step."""
     job.card, job.gpu_memory, mesh = card, card.gib, None
+    job.sizing = hardware.sizing_for(job, is_known=True)
     meter = Meter(card, job.devices)
     with ExitStack() as stack:
         as_on_a_gpu(stack)

@@ -134,6 +134,8 @@ def _memory_advice(opts: Options) -> str:
     batch, layout = opts.per_device_train_batch_size, opts.layout
     remedies = {
         "--gradient_checkpointing": not opts.gradient_checkpointing,
+        "a smaller --micro_batch_tokens": "micro_batch_tokens" in layout.honours
+        and (opts.gradient_accumulation_steps > 1 or bool(opts.micro_batch_tokens)),
         f"--per_device_train_batch_size 1 --gradient_accumulation_steps "
         f"{batch * opts.gradient_accumulation_steps}": batch > 1 and not opts.low_memory,
         "--per_device_eval_batch_size 1": opts.per_device_eval_batch_size > batch,

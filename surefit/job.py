@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +19,13 @@ from surefit.architectures import adapters, lora, pretrained, quantized, vocabul
 from surefit.base import libraries, storage
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
+from surefit.data import grouping
 from surefit.data.batches import MicroBatch, Split
 from surefit.data.cache import Cache
 from surefit.data.mix import Mix
 from surefit.data.splits import Source, open_splits
 from surefit.data.templates import Template
+from surefit.kernels import loss
 from surefit.options import Options, template_defaults
 
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
@@ -36,6 +38,14 @@ def _began_in_release_0_1(opts: Options) -> bool:
     )
     written = asked or own
     return "identity" in written and written.get("began_in_release_0_1", True)
+
+
+class Sizing(NamedTuple):
+    """What a step does with memory to spare. `planning.sizing` chooses it."""
+
+    tokens: int = 0  # in a micro-batch, if more than the batch size gives
+    loss_chunk: int = loss.CHUNK
+    keeps_rounded: bool = False  # whether the weights' 16-bit copies last for the whole step
 
 
 class Job:
@@ -106,6 +116,7 @@ class Job:
 
     def _spread(self) -> None:
         opts = self.opts
+        self.sizing = Sizing()
         self.model_parallel = opts.tensor_parallel_size or (
             self.devices if opts.layout.splits_model and not opts.layout.on_jax else 1
         )
@@ -255,8 +266,38 @@ class Job:
         return self.train.step(step, self.global_batch, self.opts.seed) if len(self.train) else np.arange(0)
 
     def micro_batches(self, step: int, data_rank: int = 0) -> Iterator[MicroBatch]:
+        """The literal split, by the batch size."""
         size = self.opts.per_device_train_batch_size
         return self.train.micro_batches(self.sequences(step), size, data_rank, self.data_parallel)
+
+    @property
+    def groups_by_tokens(self) -> bool:
+        """A run that release 0.1 began keeps its split, and with it its dropout."""
+        opts = self.opts
+        is_default = not (opts.began_in_release_0_1 or opts.layout.on_jax or opts.low_memory)
+        return opts.group_by_tokens and (is_default or bool(opts.micro_batch_tokens))
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """The most that any micro-batch holds."""
+        opts, longest = self.opts, self.train.longest_batch
+        size = opts.per_device_train_batch_size
+        if not opts.micro_batch_tokens:
+            return self.sizing.tokens or longest(size)
+        return min(max(opts.micro_batch_tokens, longest(1)), longest(size * opts.gradient_accumulation_steps))
+
+    def grouped_batches(self, step: int, data_rank: int = 0) -> Iterator[MicroBatch]:
+        """A step's micro-batches, even in tokens. Their number varies, but is the same on all ranks."""
+        if not self.groups_by_tokens:
+            return self.micro_batches(step, data_rank)
+        sequences = self.sequences(step)
+        lengths = self.train.sequence_lengths[sequences]
+        if self.opts.layout.splits == "layers":  # fewer would leave the stages idle for longer
+            groups = grouping.balanced(lengths, self.opts.gradient_accumulation_steps)
+        else:
+            groups = grouping.fewest(lengths, self.micro_batch_tokens, self.data_parallel)
+        targets = max(1, int(self.train.sequence_targets[sequences].sum()))
+        return (self.train.batch(sequences[own], targets) for own in groups[data_rank :: self.data_parallel])
 
     def eval_batches(self, data_rank: int | None = None, source: Split | None = None) -> Iterator[MicroBatch]:
         """One data rank's share of the validation data, or all of it. `source` is one of `held_out`."""

@@ -30,12 +30,15 @@ class Layout:
 
 _TORCH = ("fp16", "tf32", "torch_compile")
 _LORA = ("lora_rank", "use_peft", "load_in_4bit")
-ONE_DEVICE = Layout("train_single.py", "torch", "nothing", (*_TORCH, *_LORA, "low_memory"))
+_ANY_SPLIT = (*_TORCH, "micro_batch_tokens")  # a pipeline's schedule is built for one number of micro-batches
+ONE_DEVICE = Layout("train_single.py", "torch", "nothing", (*_ANY_SPLIT, *_LORA, "low_memory"))
 TENSOR_PARALLEL = Layout(
-    "train_tp.py", "torch", "tensors", (*_TORCH, "nproc_per_node", "tensor_parallel_size")
+    "train_tp.py", "torch", "tensors", (*_ANY_SPLIT, "nproc_per_node", "tensor_parallel_size")
 )
 PIPELINE_PARALLEL = Layout("train_pp.py", "torch", "layers", (*_TORCH, "nproc_per_node"))
-ZERO = Layout("train_deepspeed.py", "deepspeed", "batch", (*_TORCH, "nproc_per_node", "deepspeed", *_LORA))
+ZERO = Layout(
+    "train_deepspeed.py", "deepspeed", "batch", (*_ANY_SPLIT, "nproc_per_node", "deepspeed", *_LORA)
+)
 JAX_MESH = Layout("train_tpu.py", "jax", "tensors", ("tensor_parallel_size",))
 ALL = (ONE_DEVICE, TENSOR_PARALLEL, PIPELINE_PARALLEL, ZERO, JAX_MESH)
 

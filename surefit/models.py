@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
-from surefit.kernels import attention, matmul
+from surefit.kernels import attention, loss, matmul, rounding
 
 
 def best_device() -> torch.device:
@@ -35,6 +35,13 @@ def autocast(job: Job, device: torch.device) -> AbstractContextManager:
     dtype = torch.float16 if job.opts.fp16 else torch.bfloat16
     # Cached 16-bit weights would outlive a checkpointed block. Only the plain path uses a weight twice.
     return torch.autocast(device.type, dtype, job.opts.fp16 or job.opts.bf16, bool(job.verdict.reason))
+
+
+def rounded_weights(model: PreTrainedModel, job: Job) -> AbstractContextManager:
+    """Around a step's micro-batches: where memory allows, they share one 16-bit copy of each matrix."""
+    if not job.sizing.keeps_rounded:
+        return nullcontext()
+    return rounding.rounded_weights(model, getattr(torch, job.opts.arithmetic))
 
 
 def weight_dtype(job: Job) -> torch.dtype:
@@ -270,6 +277,7 @@ def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     first_batch = job.train.batch(job.sequences(1)[: opts.per_device_train_batch_size])
     kernel = attention.choose_kernel(model, device, getattr(torch, opts.arithmetic), first_batch.lengths)
     fast_path.prepare(model, verdict, kernel, recompute=not opts.torch_compile)
+    loss.tune(model.get_output_embeddings(), job.sizing.loss_chunk, opts.torch_compile)
     if device.type == "cpu" and opts.arithmetic == "float32" and not opts.torch_compile:
         matmul.speed_up(model)
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"

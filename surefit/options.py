@@ -230,6 +230,12 @@ class Options:
     )
     resize_embeddings: bool = flag(False, "Model", "add rows for the new tokens of --tokenizer_name")
     began_in_release_0_1: bool = internal(False)  # such a run keeps its files and its validation split
+    group_by_tokens: bool = flag(
+        True, "Steps", "split each step into micro-batches of even tokens; false splits it by the batch size"
+    )
+    micro_batch_tokens: int | None = flag(
+        None, "Steps", "the most tokens in a micro-batch (default: as batch size and memory allow)", low=1
+    )
 
     @property
     def weights(self) -> dict[str, float]:
@@ -369,6 +375,7 @@ def _refuse_contradictions(opts: Options) -> None:
         ("validation_split_percentage", "dataset_test_split"),
         ("low_memory", "lora_rank"),
         ("low_memory", "fp16"),
+        ("low_memory", "micro_batch_tokens"),
     ):
         if getattr(opts, first) and getattr(opts, second):
             raise UsageError(f"--{first} and --{second} exclude each other", "drop one of them")
@@ -379,6 +386,7 @@ def _refuse_contradictions(opts: Options) -> None:
         ("model_revision", "model_name_or_path"),
         ("load_in_4bit", "model_name_or_path"),
         ("use_bnb_nested_quant", "load_in_4bit"),
+        ("micro_batch_tokens", "group_by_tokens"),
     ):
         if getattr(opts, first) and not getattr(opts, second):
             raise UsageError(f"--{first} needs --{second}", f"add --{second}")

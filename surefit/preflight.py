@@ -10,12 +10,12 @@ from surefit.architectures import lora, weights
 from surefit.base import console, storage
 from surefit.base.errors import Finding, UserError, bad_data
 from surefit.base.ranks import ALONE, Ranks
-from surefit.checks import display
+from surefit.checks import display, hardware
 from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe, require_forward
 from surefit.data.batches import MicroBatch
 from surefit.fast_path import Verdict
-from surefit.job import Job
+from surefit.job import Job, Sizing
 from surefit.options import Options
 from surefit.output import folder
 from surefit.output.outcome import FirstLook
@@ -68,6 +68,12 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
         ranks.on_each(lambda: _download(job.opts))
     job.follow_weight_files()
     job.verdict = Verdict._make(ranks.on_first(lambda: list(job.verdict)))
+    is_known = bool(opts.source and opts.source.is_current)
+    job.sizing = Sizing._make(
+        min(ranks.gather(list(hardware.sizing_for(job, is_known))))
+    )  # the smallest cards'
+    if job.sizing.tokens and ranks.first:
+        console.say(display.grouping(job))
     return job
 
 

@@ -81,7 +81,8 @@ class ZeroConfig:
     @property
     def accumulates_in_float32(self) -> bool:
         """Of 16-bit gradients, which DeepSpeed would add up in 16 bits. Only stages 2 and 3 can do better."""
-        is_rounded = self.opts.arithmetic != "float32" and self.opts.gradient_accumulation_steps > 1
+        accumulates = self.opts.gradient_accumulation_steps > 1 or bool(self.opts.micro_batch_tokens)
+        is_rounded = self.opts.arithmetic != "float32" and accumulates
         return is_rounded and self.stage >= 2 and self.get("data_types.grad_accum_dtype") in (None, "fp32")
 
     @property

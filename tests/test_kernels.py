@@ -43,6 +43,18 @@ def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn, finish)
     torch.testing.assert_close([summed, by_token], [expected, expected])
 
 
+def test_the_loss_in_bfloat16_keeps_the_gradient_of_a_token_that_is_nearly_certain():
+    torch.manual_seed(0)
+    head, targets = torch.nn.Linear(64, 4000, bias=False), torch.arange(200)
+    hidden = (45 * head.weight[targets]).detach().requires_grad_()
+    exact = F.cross_entropy(head(hidden), targets, reduction="sum")
+    with torch.autocast("cpu"):
+        rounded = loss.head_loss(hidden, head, targets)
+    assert exact / 200 < 0.05 and rounded.item() == pytest.approx(exact.item(), rel=0.02)
+    (ours,), (right,) = (torch.autograd.grad(each, hidden) for each in (rounded, exact))
+    assert (ours - right).norm() < 0.05 * right.norm()
+
+
 def test_token_losses_keep_no_logits(monkeypatch):
     monkeypatch.setattr(loss, "CHUNK", 8)
     head, hidden, made = torch.nn.Linear(4, 999), torch.randn(40, 4, requires_grad=True), []

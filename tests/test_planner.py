@@ -8,6 +8,7 @@ import tiny
 from running import ROOT, basics, batch, make_job, train
 
 from benchmarks import live_tensors
+from surefit.checks import hardware
 from surefit.planning import planner
 
 pytestmark = pytest.mark.slow
@@ -80,7 +81,9 @@ def test_within_a_tenth_of_the_measured_peak(family, script, flags):
     ranks = None if script == "train_single.py" else 2
     shown = train(*arguments, script=script, ranks=ranks, prelude=live_tensors.watch).stdout
     measured = max(map(int, re.findall(r"live tensors (\d+)", shown)))
-    estimate = planner.estimate(make_job(*arguments, script=script, devices=ranks or 1), accelerator=False)
+    job = make_job(*arguments, script=script, devices=ranks or 1)
+    job.sizing = hardware.sizing_for(job, is_known=True)
+    estimate = planner.estimate(job, accelerator=False)
     print(
         f"estimated / measured: {estimate.peak / measured:.3f} "
         f"{family} {script} {flags} {measured} {estimate}"

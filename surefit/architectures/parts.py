@@ -70,6 +70,11 @@ def recurrent_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     return found
 
 
+def sublayers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Attention layers and dense MLPs."""
+    return [module for module in model.modules() if type(module).__name__.endswith(("Attention", "MLP"))]
+
+
 def fused_experts(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Modules that hold the matrices of all their experts in tensors of three dimensions."""
     named = (module for name, module in model.named_modules() if name.endswith("experts"))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 # The trainers of every release, and of this one. A test gives the new hash when one of them changes.
 UNEDITED = {
     "0.1": "f66687995f63 38daf3f49c0a 238ba6b02a63 42bb2cfc5466 37e75299d58d",
-    "now": "3a8f7edcbc03 c8cd15401a61 a6afe5e329ac d244850d68eb 477db675c5e1",
+    "now": "4003a5e7d9f1 21f481ec739d 619742081823 c8f6f9d153e2 477db675c5e1",
 }
 
 
@@ -23,6 +23,10 @@ class Source(NamedTuple):
     @property
     def is_edited(self) -> bool:
         return not any(self.hash in hashes.split() for hashes in UNEDITED.values())
+
+    @property
+    def is_current(self) -> bool:
+        return self.hash in UNEDITED["now"].split()
 
     def as_record(self) -> dict[str, Any]:
         return {"name": Path(self.path).name, "hash": self.hash, "edited": self.is_edited}

@@ -177,6 +177,8 @@ class Diagnosis:
             say(f"estimated peak for {job.parameters / 1e6:,.1f}M parameters: {peak} of the {room}")
             parts = ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items())
             say(f"  at that moment: {parts}")
+            if job.sizing.tokens:
+                say(f"  with {display.grouping(job)}")
 
 
 def _needs(*modules: str) -> str | None:

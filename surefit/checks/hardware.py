@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 
 import psutil
 import torch
@@ -11,9 +12,9 @@ import torch
 from surefit.base import cluster, machine
 from surefit.base.console import gib
 from surefit.base.errors import Finding, Severity, Skip
-from surefit.job import Job
+from surefit.job import Job, Sizing
 from surefit.output import folder
-from surefit.planning import planner, remedies
+from surefit.planning import planner, remedies, sizing
 
 
 def _own_gpus(job: Job) -> list[machine.Gpu]:
@@ -155,6 +156,13 @@ def capacity(job: Job) -> planner.Capacity:
         else f"each of {_local_ranks(job)} ranks' share of host memory"
     )
     return planner.Capacity(machine.host_memory() / _local_ranks(job), share, accelerator=False)
+
+
+def sizing_for(job: Job, is_known: bool) -> Sizing:
+    """Other processes' memory counts in coarse steps, so that a rerun splits its steps as before."""
+    room, coarse = capacity(job), 2 * 2**30
+    taken = max((gpu.used for gpu in _own_gpus(job)), default=0) // coarse * coarse
+    return sizing.choose(job, replace(room, size=room.size - taken), is_known)
 
 
 def _local_ranks(job: Job) -> int:

@@ -91,7 +91,11 @@ class Split:
 
     def longest_batch(self, size: int) -> int:
         """The most tokens that `size` sequences can hold."""
-        return int(np.sort(self.sequence_lengths)[-size:].sum())
+        return int(self._sorted_lengths[-size:].sum())
+
+    @cached_property
+    def _sorted_lengths(self) -> np.ndarray:
+        return np.sort(self.sequence_lengths)
 
     def step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
         """The sequences of a step, counted from 1. The last step of an epoch may be short."""

@@ -46,7 +46,7 @@ class Mix(Split):
         return round(float(self.passes @ np.diff(self.firsts)))
 
     def longest_batch(self, size: int) -> int:
-        return size * int(self.sequence_lengths.max(initial=0))  # a small source may come round again
+        return size * super().longest_batch(1)  # a small source may come round again
 
     def step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
         at, taken = (step - 1) * batch_size, np.arange(0)

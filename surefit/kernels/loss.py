@@ -3,6 +3,8 @@
 Each chunk's gradient is formed while its logits exist, so they are neither kept nor computed twice.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from surefit.kernels.matmul import product
 from surefit.kernels.shards import shard_of
 
-CHUNK = 512  # tokens
+CHUNK = 512  # tokens, unless `tune` gives a head another number
 TILE = 4096  # rows of the head's gradient that are formed at once
 
 
@@ -29,6 +31,11 @@ class Finish(NamedTuple):
 BARE = Finish()
 
 
+def tune(head: Any, chunk: int, is_compiled: bool) -> None:
+    """A larger chunk takes more memory, and passes less often over the head's gradient."""
+    head.loss_chunk, head.compiles_loss = chunk, is_compiled
+
+
 def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Finish = BARE) -> torch.Tensor:
     """The summed loss of `targets` [n] given `hidden` [n, width]. The head may be sharded by vocabulary."""
     device = hidden.device.type
@@ -39,13 +46,15 @@ def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Fi
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.local.dtype
     with torch.autocast(device, enabled=False):
         settings = (targets - weight.start, dtype, weight.group, torch.is_grad_enabled(), finish.cap)
-        return _HeadLoss.apply(hidden, weight.local, bias, settings)
+        is_compiled = getattr(head, "compiles_loss", False) and not weight.group
+        chunking = getattr(head, "loss_chunk", CHUNK), _compiled() if is_compiled else _to_gradient
+        return _HeadLoss.apply(hidden, weight.local, bias, settings + chunking)
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, settings: tuple) -> torch.Tensor:
-        targets, dtype, group, training, cap = settings
+        targets, dtype, group, training, cap, size, to_gradient = settings
         ctx.gradients = d_hidden, d_weight, d_bias = [
             torch.zeros_like(x, dtype=torch.float32) if training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
@@ -56,28 +65,30 @@ class _HeadLoss(torch.autograd.Function):
         # The loss scale is not known yet, so a constant lifts small probabilities into float16's range.
         ctx.lift = 64 if dtype == torch.float16 else 1
         loss = torch.zeros((), device=hidden.device)
-        for start in range(0, len(hidden), CHUNK):
-            rows = slice(start, start + CHUNK)
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
-            logits = product(chunk, weight, bias).float()
+            logits = product(chunk, weight, bias)
+            if cap or dtype == torch.float16:  # bfloat16 has the range for small probabilities
+                logits = logits.float()
             if cap:
                 slope = logits.div_(cap).tanh_().square().neg_().add_(1)
                 logits *= cap
-            loss += _to_gradient(logits, targets[rows], group)
+            loss += to_gradient(logits, targets[rows], group)
             if cap:
                 logits *= slope
                 del slope
             if ctx.lift != 1:
                 logits *= ctx.lift
             if d_bias is not None:
-                d_bias += logits.sum(0)
+                d_bias += logits.sum(0, dtype=torch.float32)
             d_logits = logits.to(dtype)
             if d_hidden is not None:
                 d_hidden[rows] = product(d_logits, weight.T)
             if d_weight is not None:
-                mean = chunk.T / CHUNK  # a mean cannot overflow float16 where a sum could
+                mean = chunk.T / size  # a mean cannot overflow float16 where a sum could
                 for total, d_tile in zip(d_weight.split(TILE), d_logits.split(TILE, 1), strict=True):
-                    total.add_(product(d_tile.T, mean), alpha=CHUNK)
+                    total.add_(product(d_tile.T, mean), alpha=size)
                 del d_tile
             del logits, d_logits
         if group and d_hidden is not None:
@@ -106,15 +117,25 @@ def mean_row(weight: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Ten
 def _to_gradient(
     logits: torch.Tensor, targets: torch.Tensor, group: dist.ProcessGroup | None
 ) -> torch.Tensor:
-    """Return the summed loss, and turn `logits` in place into its gradient: softmax minus one-hot."""
+    """Return the summed loss, and turn `logits` in place into its gradient: softmax minus one-hot.
+
+    What there is one of for each token is float32, whatever the logits are.
+    """
     here = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
     index = targets.clamp(0, logits.shape[1] - 1)[:, None]
-    top = logits.amax(1, keepdim=True)
+    top = logits.amax(1, keepdim=True).float()
     if group:
         dist.all_reduce(top, dist.ReduceOp.MAX, group)
-    picked = logits.sub_(top).gather(1, index) * here
-    sums = torch.stack([logits.exp_().sum(1, keepdim=True), picked])
+    picked = (logits.gather(1, index) - top) * here
+    logits.sub_(top.to(logits.dtype)).exp_()
+    sums = torch.stack([logits.sum(1, keepdim=True, dtype=torch.float32), picked])
     if group:
         dist.all_reduce(sums, group=group)
-    logits.div_(sums[0]).scatter_add_(1, index, -here)
+    at_target = logits.gather(1, index) / sums[0] - here
+    logits.div_(sums[0]).scatter_(1, index, at_target.to(logits.dtype))
     return (sums[0].log() - sums[1]).sum()
+
+
+@cache
+def _compiled() -> Callable[..., torch.Tensor]:
+    return torch.compile(_to_gradient, dynamic=True)

@@ -168,11 +168,13 @@ def _share(job: Job, layers: range) -> Share:
 def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[Estimate]:
     opts, size = job.opts, activations.sizes_of(job)
     batch, micro_batches = opts.per_device_train_batch_size, opts.gradient_accumulation_steps
-    tokens = batch * job.block_size if opts.layout.on_jax else job.train.longest_batch(batch)
+    tokens = batch * job.block_size if opts.layout.on_jax else job.micro_batch_tokens
+    rounded = share.layers * share.block * size.weight_copy * job.sizing.keeps_rounded
 
     # Activations. With checkpointing, a layer keeps only its input, and one layer at a time is recomputed.
     stream = tokens * job.sizes.hidden_size * size.residual
-    layer = activations.per_layer(job, tokens, share.split, accelerator) + share.block * size.weight_copy
+    layer = activations.per_layer(job, tokens, share.split, accelerator)
+    layer += 0 if rounded else share.block * size.weight_copy
     per_layer, recomputed = (stream, layer) if opts.gradient_checkpointing else (layer, 0)
     # The pipeline engine has a buffer for each micro-batch that can arrive from each neighbour.
     neighbours = (not share.embedding) + (not share.head)
@@ -185,7 +187,7 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     # Gradients. They fill up during the backward pass, unless a micro-batch or the engine has left them
     # there.
     state, in_update = _zero_state(job, share, accelerator) if job.zero else _state(job, share)
-    is_reserved = micro_batches > 1 or opts.layout.on_jax or (job.zero and job.zero.stage == 3)
+    is_reserved = accumulates(job) or opts.layout.on_jax or (job.zero and job.zero.stage == 3)
     start = state if is_reserved else replace(state, gradients=0)
     fills_up = not (is_reserved or opts.low_memory)
     number = 4 if opts.lora_rank and not job.zero else size.weight  # of a gradient
@@ -205,7 +207,16 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     )
     still_kept = kept if opts.low_memory and not share.tied else buffers  # it updates the head at once
     at_the_update = replace(state, optimizer=state.optimizer + in_update, activations=still_kept)
-    return [at_the_loss, in_last_layer, in_first_layer, in_embedding, at_the_update]
+    in_passes = (at_the_loss, in_last_layer, in_first_layer, in_embedding)
+    return [*(replace(moment, weights=moment.weights + rounded) for moment in in_passes), at_the_update]
+
+
+def accumulates(job: Job) -> bool:
+    """Whether a step can have several micro-batches."""
+    opts = job.opts
+    if opts.micro_batch_tokens:
+        return job.micro_batch_tokens < job.train.longest_batch(job.global_batch // job.data_parallel)
+    return opts.gradient_accumulation_steps > 1
 
 
 def _at_loss(job: Job, share: Share, tokens: int) -> float:
@@ -217,9 +228,12 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
         return 3 * 4 * batch * min(128, job.block_size) * vocabulary
     if job.verdict.reason:  # the model's own loss keeps every token's probabilities
         return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
-    targets = int(np.sort(job.train.sequence_targets)[-batch:].sum())
-    logits = min(targets, loss.CHUNK) * vocabulary * (4 if size.arithmetic == 4 else 6)
-    logits += min(targets, loss.CHUNK) * vocabulary * 4 * bool(job.verdict.cap)  # the cap's slope
+    targets = np.sort(job.train.sequence_targets)[-batch:].sum() * tokens / job.train.longest_batch(batch)
+    chunk = min(targets, job.sizing.loss_chunk) * vocabulary
+    if opts.arithmetic == "float16" or job.verdict.cap:  # these also need them in float32
+        logits = chunk * (4 + 2 * (size.arithmetic == 2) + 4 * bool(job.verdict.cap))  # and the cap's slope
+    else:
+        logits = chunk * size.arithmetic
     gradient = (
         0
         if not _trains(job.adapted.get_output_embeddings())

@@ -11,7 +11,7 @@ from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.layouts import Layout
 from surefit.options import make_options
-from surefit.planning import cards, planner, speed
+from surefit.planning import cards, planner, sizing, speed
 from surefit.planning.cards import Card
 
 Flags = dict[str, Any]  # None removes a flag
@@ -19,7 +19,7 @@ IsPossible = Callable[[Job], bool]
 MOST_PLANS = 3
 HOST_PER_CARD = 64 * 2**30  # what another machine is assumed to have
 _OF_A_LAYOUT = dict.fromkeys(
-    ("nproc_per_node", "tensor_parallel_size", "deepspeed", "gradient_checkpointing")
+    ("nproc_per_node", "tensor_parallel_size", "deepspeed", "gradient_checkpointing", "micro_batch_tokens")
 )
 _NO_ADAM = dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"))
 
@@ -158,7 +158,9 @@ def _fitting(job: Job, card: Card, gpus: int, method: Method, is_possible: IsPos
             None, (_variant(job, card, layout, ranks, method.flags | own | split) for split in splits)
         )
         timed = sorted(((speed.hours(each, card), each) for each in variants), key=lambda pair: pair[0])
-        hours, best = next(pair for pair in timed if peak(pair[1]) <= room.size - room.reserve)
+        best = next(each for _, each in timed if peak(each) <= room.size - room.reserve)
+        best.sizing = sizing.choose(best, room)
+        hours = speed.hours(best, card)
         tradeoff = method.tradeoff.format(host=gib(ranks * planner.host_bytes(best, True)))
         tradeoff += "; it recomputes activations" * best.opts.gradient_checkpointing
         yield Plan(

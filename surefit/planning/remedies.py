@@ -34,6 +34,7 @@ def _choices(job: Job, accelerator: bool, has_bf16: bool) -> Iterator[list[Chang
         for size in range(1, batch)
         if batch % size == 0
     ]
+    yield [(0.5, {"micro_batch_tokens": None})] if opts.micro_batch_tokens else []
     yield [(2, {"gradient_checkpointing": True})]
     if accelerator and opts.arithmetic == "float32":
         yield [(4, {"bf16" if has_bf16 else "fp16": True})]
