@@ -12,15 +12,38 @@ from typing import Any
 import torch
 from speed import make_job
 
+from surefit import models
+from surefit.architectures import lora, quantized
 from surefit.job import Job
 
 
 def run_surefit(job: Job, flags: list[str], one_at_a_time: bool) -> tuple[list[float], float]:
     split = ["--per_device_train_batch_size=1", f"--gradient_accumulation_steps={job.global_batch}"]
+    split.append("--group_by_tokens=false")
     sys.argv = ["train_single.py", *flags, *split * one_at_a_time]
     runpy.run_module("train_single", run_name="__main__")
     rows = [json.loads(line) for line in (job.output_dir / "metrics.jsonl").read_text().splitlines()]
     return [row["loss"] for row in rows], sum(row["tokens"] / row["tokens_per_second"] for row in rows[1:])
+
+
+def peer_model(job: Job) -> Any:
+    """From transformers and peft, with the adapter that surefit starts from."""
+    import transformers
+
+    opts, settings = job.opts, {"config": job.training_config(), "dtype": models.weight_dtype(job)}
+    if opts.load_in_4bit:
+        settings["quantization_config"] = quantized.nf4(
+            getattr(torch, opts.arithmetic), opts.use_bnb_nested_quant
+        )
+        settings["device_map"] = {"": models.best_device()}
+    model = transformers.AutoModelForCausalLM.from_pretrained(opts.model_name_or_path, **settings)
+    if not opts.lora_rank:
+        return model
+    import peft
+
+    adapted = peft.get_peft_model(model, lora._new_config(model, opts))
+    lora.set_initial_values(model, opts.seed)
+    return adapted
 
 
 def run_peer(job: Job, library: str, mode: str) -> tuple[list[float], float]:
@@ -35,11 +58,13 @@ def run_peer(job: Job, library: str, mode: str) -> tuple[list[float], float]:
     rows = [{"input_ids": ids.tolist(), "labels": labels.tolist()} for step in steps for ids, labels in step]
     size = 1 if mode == "1xN" else len(steps[0]) // opts.gradient_accumulation_steps
     settings: dict[str, Any] = {
-        name: getattr(opts, name) for name in ("output_dir", "max_steps", "learning_rate", "fp16", "bf16")
+        name: getattr(opts, name)
+        for name in ("output_dir", "max_steps", "learning_rate", "fp16", "bf16", "torch_compile")
     }
     settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": len(steps[0]) // size}
     settings |= {"train_sampling_strategy": "sequential", "logging_steps": 1, "save_strategy": "no"}
-    settings |= {"report_to": "none", "optim": "adamw_torch_fused", "disable_tqdm": True}
+    settings |= {"report_to": "none", "disable_tqdm": True}
+    settings["optim"] = "adamw_torch_fused" if opts.optim == "adamw_torch" else opts.optim
     if mode != "padded" or opts.gradient_checkpointing:  # TRL turns it on by default
         settings["gradient_checkpointing"] = opts.gradient_checkpointing
     ends: list[float] = []
@@ -48,9 +73,7 @@ def run_peer(job: Job, library: str, mode: str) -> tuple[list[float], float]:
         def on_log(self, *_: Any, **__: Any) -> None:  # logging waits for the device
             ends.append(time.perf_counter())
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        opts.model_name_or_path, config=job.training_config(), dtype=torch.float32
-    )
+    model = peer_model(job)
     shared = {"model": model, "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
     if library == "trl":
         import trl
