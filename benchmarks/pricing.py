@@ -45,7 +45,7 @@ class Meter(TorchDispatchMode):
     def __init__(self, card: Card, ranks: int) -> None:
         super().__init__()
         self.card, self.ranks, self.fake = card, ranks, FakeTensorMode(allow_non_fake_inputs=True)
-        self.totals: Counter[str] = Counter()  # seconds of each kind, and "sent", "launches" and "waits"
+        self.totals: Counter[str] = Counter()  # "sent", "launches", "waits", and seconds by kind and operator
         self.queued = 0.0  # seconds by which the host is ahead
         self.lengths: list[int] = []  # of the documents in the micro-batch
         self.weight_shapes: set[tuple[int, ...]] = set()
@@ -72,12 +72,13 @@ class Meter(TorchDispatchMode):
             for output in outputs:
                 output.on_device = True  # type: ignore[attr-defined]
             if not (operator.is_view or name.startswith(_FREE)):
-                self._run(*self._price(operator, args, kwargs, result))
+                self._run(name, *self._price(operator, args, kwargs, result))
         return result
 
-    def _run(self, kind: str, seconds: float) -> None:
+    def _run(self, name: str, kind: str, seconds: float) -> None:
         self.totals["idle"] += max(0, cards.LAUNCH_SECONDS - self.queued)  # type: ignore[assignment]
         self.totals[kind] += seconds  # type: ignore[assignment]
+        self.totals[f"{kind}: {name}"] += seconds  # type: ignore[assignment]
         self.totals["launches"] += 1
         self.queued = max(0, self.queued - cards.LAUNCH_SECONDS) + seconds
 
@@ -100,6 +101,6 @@ class Meter(TorchDispatchMode):
         largest = max(tensors, key=torch.Tensor.numel)
         if self.is_updating:
             return "update", moving
-        if tuple(largest.shape) in self.weight_shapes:
+        if tuple(largest.shape) in self.weight_shapes and name != "sum":
             return "weights", moving
         return "loss" if self.vocabulary in largest.shape else "elementwise", moving

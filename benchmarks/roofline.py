@@ -27,7 +27,7 @@ from surefit import forward, models, optim, tensor_parallel
 from surefit.architectures import lora
 from surefit.checks import hardware
 from surefit.job import Job
-from surefit.kernels import attention, matmul
+from surefit.kernels import attention, matmul, norms
 from surefit.kernels.shards import shard_of
 from surefit.options import SINGLE, TP
 from surefit.planning import cards, speed
@@ -46,10 +46,28 @@ CASES = [  # a shape, a recipe (or else the usual flags), and cards
 ]
 
 
+class FusedNorm(torch.autograd.Function):
+    """Moves the bytes that the GPU's RMS norm moves, in as many kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, shape: Any, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:  # type: ignore[override]
+        (x,) = ctx.saved_tensors
+        sums = [each.flatten(0, -2).sum(0) for each in (x, grad) if ctx.needs_input_grad[2]]
+        return grad * x, None, sums[0] if sums else None, None
+
+
 def as_on_a_gpu(stack: ExitStack) -> None:
     """Take the paths that a GPU takes."""
     stack.enter_context(patch.object(attention, "choose_kernel", lambda *_: attention.VARLEN))
     stack.enter_context(patch.object(matmul, "prefers_onednn", lambda: False))
+    stack.enter_context(patch.object(norms, "has_kernel", lambda _: True))
+    stack.enter_context(patch.object(norms, "_kernel_is_right", lambda *_: True))
+    stack.enter_context(patch.object(torch.nn.functional, "rms_norm", FusedNorm.apply))
     stack.enter_context(patch.object(optim, "can_fuse", lambda *_: True))
 
 
@@ -122,14 +140,18 @@ def trace(job: Job, card: Card) -> Counter[str]:
         model = fake_model(job, meter, mesh)
         script = importlib.import_module(job.opts.script.removesuffix(".py"))
         optimizer = script.make_optimizer(model, job.opts, CPU)
-        meter.totals.clear()
         with meter:
+            if not job.opts.low_memory:  # as in any step but the first, the optimizer has its state
+                for parameter in (p for p in model.parameters() if p.requires_grad):
+                    parameter.grad = torch.zeros_like(parameter)
+                optimizer.step()
+                optimizer.zero_grad()
+            meter.totals.clear()
             run_step(job, model, optimizer, meter, mesh)
     return meter.totals
 
 
-def row(name: str, job: Job, card: Card) -> str:
-    totals = trace(job, card)
+def row(name: str, job: Job, card: Card, totals: Counter[str]) -> str:
     seconds = sum(totals[kind] for kind in KINDS)
     hours = seconds * job.steps / 3600  # every step is the same one
     cells = [name, f"{speed.mfu(job, card, hours):.0%}", f"{seconds:.3f}"]
@@ -146,6 +168,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=1, help="with more than one, train_tp.py")
     parser.add_argument("--shape", choices=SHAPES)
     parser.add_argument("--recipe", default="", help="take the flags of this recipe")
+    parser.add_argument("--operators", type=int, default=0, help="list this many of the costliest")
     args, flags = parser.parse_known_args()
     card = cards.named(args.gpu)
     columns = ["", "MFU", "s", *KINDS, "GB sent", "launches", "waits", "diagnose.py's hours ÷ these"]
@@ -159,7 +182,11 @@ def main() -> None:
                 job = job_of(command, SHAPES[shape], Path(folder), devices, whole_blocks)
                 if job.opts.script not in (SINGLE, TP) or job.opts.load_in_4bit or job.opts.torch_compile:
                     parser.error("pipelines, DeepSpeed, JAX, 4 bits and compiled blocks cannot be traced")
-                print(row(f"{recipe or shape}, {data}", job, card), flush=True)
+                totals = trace(job, card)
+                print(row(f"{recipe or shape}, {data}", job, card, totals), flush=True)
+            costliest = [(name, seconds) for name, seconds in totals.most_common() if ":" in name]
+            for name, seconds in costliest[: args.operators]:
+                print(f"    {1000 * seconds:8.1f} ms  {name}")
 
 
 if __name__ == "__main__":

@@ -11,14 +11,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit import forward
 from surefit.architectures import compat, pretrained, routers, twins
-from surefit.architectures.parts import decoder_of
+from surefit.architectures.parts import blocks_of, decoder_of
 from surefit.architectures.shrinking import TRAINED_LENGTH, VOCABULARY
 from surefit.base.errors import Skip, first_line
 from surefit.data.batches import MicroBatch
-from surefit.kernels import attention, recurrent, savings
+from surefit.data.schema import IGNORED
+from surefit.kernels import attention, mlp, recurrent, savings
 from surefit.kernels.loss import Finish
 
 LENGTHS = (TRAINED_LENGTH - 1, TRAINED_LENGTH + 3)  # both beyond a twin's windows
+PROMPT = 2  # tokens of each that are not learned
 TOLERANCE = 1e-3  # rounding gives about 1e-5; a leak, or a window that is off by one, gives about 1
 Gradients = dict[str, torch.Tensor]
 
@@ -78,13 +80,19 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
 
 def prepared(twin: PreTrainedModel) -> PreTrainedModel:
     prepare(twin, Verdict(None, None, *measure_finish(twin)), attention.LOOP)
+    spare_prompts(twin)
     return twin
+
+
+def spare_prompts(model: PreTrainedModel) -> None:
+    for last_block in blocks_of(model)[-1:]:
+        mlp.spare_unread_positions(last_block)
 
 
 def sample() -> MicroBatch:
     random = np.random.RandomState(0)
     documents = [random.randint(3, VOCABULARY // 2, length) for length in LENGTHS]
-    return MicroBatch.of([(ids, ids) for ids in documents])
+    return MicroBatch.of([(ids, np.where(np.arange(len(ids)) < PROMPT, IGNORED, ids)) for ids in documents])
 
 
 def packed(twin: PreTrainedModel, device: torch.device | str = "cpu") -> tuple[float, Gradients]:
@@ -96,8 +104,10 @@ def packed(twin: PreTrainedModel, device: torch.device | str = "cpu") -> tuple[f
 
 def _each_alone(twin: PreTrainedModel) -> tuple[float, Gradients]:
     batch = sample()
-    documents = [torch.from_numpy(ids)[None] for ids, _ in batch.documents()]
-    losses = [twin(input_ids=ids, labels=ids, use_cache=False).loss * (ids.numel() - 1) for ids in documents]
+    losses = []
+    for document in batch.documents():
+        ids, labels = (torch.from_numpy(each)[None] for each in document)
+        losses.append(twin(input_ids=ids, labels=labels, use_cache=False).loss * (ids.numel() - PROMPT))
     loss = torch.stack(losses).sum() / batch.step_targets
     loss.backward()
     gradients = gradients_of(twin.named_parameters())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,11 @@ def _decoded(model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor |
     )
 
 
+def _decoded_for_loss(model: PreTrainedModel, batch: Batch) -> Any:
+    """The last hidden states may be wrong, except at `batch.predictors`."""
+    return _decoded(model, replace(batch, documents=replace(batch.documents, read=batch.predictors)))
+
+
 def hidden_states(
     model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -104,13 +109,13 @@ def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """
     if not is_fast(model):
         return _plain_loss(model, batch)
-    outputs = _decoded(model, batch)
+    outputs = _decoded_for_loss(model, batch)
     loss = loss_of_hidden(model, outputs[0], batch)
     return _with_router_loss(loss, _router_losses(model, outputs, batch), batch)
 
 
 def loss_of_hidden(model: PreTrainedModel, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
-    head, hidden = model.get_output_embeddings(), hidden[0, batch.predictors]
+    head, hidden = model.get_output_embeddings(), hidden.squeeze(0).index_select(0, batch.predictors)
     if is_plain(head):
         return head_loss(hidden, head, batch.targets, finish_of(model))
     return head_losses([hidden], [head], batch.targets, cross_entropy, [finish_of(model)]).sum()
@@ -123,7 +128,7 @@ def token_losses(
     models = (model, *others)
     if not all(map(is_fast, models)):
         return _plain_token_losses(models, batch, formula)
-    outputs = [_decoded(each, batch) for each in models]
+    outputs = [_decoded_for_loss(each, batch) for each in models]
     hidden = [output[0][0, batch.predictors] for output in outputs]
     heads = [each.get_output_embeddings() for each in models]
     losses = head_losses(hidden, heads, batch.targets, formula, [finish_of(each) for each in models])

@@ -43,7 +43,7 @@ def _began_in_release_0_1(opts: Options) -> bool:
 class Sizing(NamedTuple):
     """What a step does with memory to spare. `planning.sizing` chooses it."""
 
-    tokens: int = 0  # in a micro-batch, if more than the batch size gives
+    tokens: int = 0  # in a micro-batch, if not what the batch size gives
     loss_chunk: int = loss.CHUNK
     keeps_rounded: bool = False  # whether the weights' 16-bit copies last for the whole step
 

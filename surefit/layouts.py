@@ -31,7 +31,9 @@ class Layout:
 _TORCH = ("fp16", "tf32", "torch_compile")
 _LORA = ("lora_rank", "use_peft", "load_in_4bit")
 _ANY_SPLIT = (*_TORCH, "micro_batch_tokens")  # a pipeline's schedule is built for one number of micro-batches
-ONE_DEVICE = Layout("train_single.py", "torch", "nothing", (*_ANY_SPLIT, *_LORA, "low_memory"))
+ONE_DEVICE = Layout(
+    "train_single.py", "torch", "nothing", (*_ANY_SPLIT, *_LORA, "low_memory", "activation_offloading")
+)
 TENSOR_PARALLEL = Layout(
     "train_tp.py", "torch", "tensors", (*_ANY_SPLIT, "nproc_per_node", "tensor_parallel_size")
 )

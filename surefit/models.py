@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -16,13 +17,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from surefit import fast_path
 from surefit.architectures import adapters, compat, lora, pretrained, quantized, routers, vocabulary
 from surefit.architectures.families import family_of
-from surefit.architectures.parts import auto_class, beside_language, freeze_beside_language, has_own_code
+from surefit.architectures.parts import (
+    auto_class,
+    beside_language,
+    decoder_of,
+    freeze_beside_language,
+    has_own_code,
+)
 from surefit.architectures.weights import Source, empty_model, orbax_weights, starting_weights
 from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
-from surefit.kernels import attention, loss, matmul, rounding
+from surefit.kernels import attention, long_rows, loss, matmul, rounding
 
 
 def best_device() -> torch.device:
@@ -275,8 +282,15 @@ def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     if verdict.reason:
         return f"plain path, one document at a time through the model's own loss, because {verdict.reason}"
     first_batch = job.train.batch(job.sequences(1)[: opts.per_device_train_batch_size])
-    kernel = attention.choose_kernel(model, device, getattr(torch, opts.arithmetic), first_batch.lengths)
+    dtype = getattr(torch, opts.arithmetic)
+    kernel = attention.choose_kernel(model, device, dtype, first_batch.lengths, opts.torch_compile)
     fast_path.prepare(model, verdict, kernel, recompute=not opts.torch_compile)
+    if opts.activation_offloading and not opts.torch_compile:
+        long_rows.chunk_mlps(decoder_of(model))
+    # An edited script may read any position's hidden states.
+    is_ours = opts.source and not opts.is_edited
+    if opts.lora_rank and is_ours and not opts.torch_compile:
+        fast_path.spare_prompts(model)
     loss.tune(model.get_output_embeddings(), job.sizing.loss_chunk, opts.torch_compile)
     if device.type == "cpu" and opts.arithmetic == "float32" and not opts.torch_compile:
         matmul.speed_up(model)
@@ -296,6 +310,7 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     opts, given, model = job.opts, model, unwrapped(model)
     if device.type == "cuda":  # either way, since NVIDIA's containers turn TF32 on
         torch.set_float32_matmul_precision("high" if opts.tf32 else "highest")
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
     path = choose_path(model, job, device)
     if job.ranks.first:
         arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")
@@ -315,7 +330,10 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
         keep_freed_memory()
     if opts.gradient_checkpointing:
         compat.enable_checkpointing(model)
+    if opts.activation_offloading:
+        long_rows.offload_inputs(decoder_of(model), device)
     if opts.torch_compile:
+        shape_config.use_duck_shape = False  # or a length that happens to equal a width would be tied to it
         # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
         for block in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]:
             block.compile(dynamic=True)

@@ -236,6 +236,9 @@ class Options:
     micro_batch_tokens: int | None = flag(
         None, "Steps", "the most tokens in a micro-batch (default: as batch size and memory allow)", low=1
     )
+    activation_offloading: bool = flag(
+        False, "Memory", "for long rows: checkpoint into host memory, and run the MLPs in chunks"
+    )
 
     @property
     def weights(self) -> dict[str, float]:
@@ -336,6 +339,10 @@ def make_options(script: str | Layout, given: dict[str, Any], options: type[Opti
     _refuse_foreign_to_layout(opts)
     opts = _with_trl_defaults(opts) if opts.use_peft else opts
     _refuse_contradictions(opts)
+    if opts.activation_offloading:
+        if not given.get("gradient_checkpointing", True):
+            raise UsageError("--activation_offloading needs --gradient_checkpointing", "drop one of the two")
+        opts = replace(opts, gradient_checkpointing=True)
     if opts.eval_steps and "eval_strategy" not in given:
         opts = replace(opts, eval_strategy="steps")
     if opts.keeps_best and opts.eval_strategy == "no":

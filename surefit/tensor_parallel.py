@@ -1,5 +1,6 @@
 """Split a model's matrices among the ranks of a mesh, as DTensors."""
 
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -19,12 +20,12 @@ from transformers.pytorch_utils import Conv1D
 from surefit import fast_path, models, optim
 from surefit.architectures import plans, twins
 from surefit.architectures.families import family_of
-from surefit.architectures.parts import blocks_of, has_own_code
+from surefit.architectures.parts import blocks_of, has_own_code, sublayers
 from surefit.architectures.weights import empty_model
 from surefit.base.errors import UserError, first_line
 from surefit.distributed import total
 from surefit.job import Job
-from surefit.kernels import attention
+from surefit.kernels import attention, split_layers
 from surefit.kernels.shards import shard_of
 from surefit.state import WEIGHT, State
 
@@ -105,6 +106,11 @@ def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -
         inputs, outputs = block.get_submodule(name).weight.shape
         block.set_submodule(name, torch.nn.Linear(inputs, outputs, device="meta"))
     parallelize_module(block, mesh, plan, src_data_rank=None)
+    styles = {block.get_submodule(name): style for name, style in plan.items()}
+    for sublayer in sublayers(block):
+        layers = [layer for layer in sublayer.modules() if isinstance(layer, torch.nn.Linear)]
+        if layers and all(layer in sublayer.children() and _is_usual(styles.get(layer)) for layer in layers):
+            split_layers.run_on_shards(sublayer, layers, mesh.get_group())
     for name in converted:
         block.get_submodule(name).weight.transposed = True
     if "attn.c_attn" in converted:
@@ -113,6 +119,13 @@ def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -
     for name in (name for name, style in plan.items() if isinstance(style, PackedColwise)):
         for parameter in block.get_submodule(name).parameters():
             parameter.fused = 2
+
+
+def _is_usual(style: ParallelStyle | None) -> bool:
+    """Column-wise or row-wise, with nothing gathered in between."""
+    usual = (ColwiseParallel(), RowwiseParallel(), PackedColwise())
+    settings = attrgetter("input_layouts", "output_layouts", "use_local_output")
+    return any(type(style) is type(each) and settings(style) == settings(each) for each in usual)
 
 
 def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:

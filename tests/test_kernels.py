@@ -3,11 +3,20 @@
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from running import FIVE_STEPS, assert_same_run, basics, make_job, metrics, train
+from running import (
+    FIVE_STEPS,
+    assert_close_in_sixteen_bits,
+    assert_same_run,
+    basics,
+    make_job,
+    metrics,
+    train,
+)
 from torch._subclasses import FakeTensorMode
 
 from surefit import forward, models, optim
@@ -182,7 +191,39 @@ def test_compiled_blocks_train_the_same_and_do_not_recompile_for_new_lengths(zoo
     )
     assert_same_run("out", "plain")
     graphs = Path("graphs").read_text().split()
-    assert len(set(metrics(key="tokens").values())) > 3 and len(set(graphs)) == 1 and int(graphs[0]) > 0
+    assert len(set(metrics(key="tokens").values())) > 3 and len(set(graphs)) == 1
+    assert graphs[0] == "3", "the blocks' for the checks before training, the blocks' in training, the loss's"
+
+
+@pytest.mark.slow
+def test_tensor_parallel_blocks_compile(zoo, pairs):
+    flags = (FIVE_STEPS, "--per_device_train_batch_size 1 --gradient_accumulation_steps 4", "--bf16")
+    train(basics(zoo["llama"], pairs, "plain"), *flags)
+    train(basics(zoo["llama"], pairs), *flags, "--torch_compile", script="train_tp.py", ranks=2)
+    assert_close_in_sixteen_bits("out", "plain")
+
+
+@pytest.mark.parametrize("kernel", [attention.LOOP, attention.VARLEN])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_block_is_one_graph_for_any_documents(monkeypatch, zoo, pairs, family, kernel):
+    """The graph is traced and not run, since the GPU's kernel cannot run here."""
+    monkeypatch.setattr(attention, "choose_kernel", lambda *_: kernel)
+    job, graphs = make_job(basics(zoo[family], pairs), "--bf16 --torch_compile"), []
+    model = models.load_model(job, CPU)
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return lambda *inputs: [next(x for x in inputs if torch.is_tensor(x) and x.ndim == 3)]
+
+    torch.compiler.reset()
+    for block in model.model.layers:
+        block.compile(dynamic=True, fullgraph=True, backend=backend)
+    for lengths in ([model.config.hidden_size], [5, 9, 3], [40, 2], [7]):
+        micro = MicroBatch.of([(np.ones(n, int), np.ones(n, int)) for n in lengths])
+        with models.autocast(job, CPU):
+            forward.hidden_states(model, forward.to_device(micro, CPU))
+    torch.compiler.reset()
+    assert len(graphs) == 1 and ("varlen" in graphs[0]) == (kernel == attention.VARLEN)
 
 
 @pytest.mark.gpu

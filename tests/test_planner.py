@@ -5,15 +5,18 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from running import ROOT, basics, batch, make_job, train
 
 from benchmarks import live_tensors
 from surefit.checks import hardware
+from surefit.kernels import long_rows
 from surefit.planning import planner
 
 pytestmark = pytest.mark.slow
 # Activations dominate the first, and parameters the second.
 LONG, SHORT = "--block_size 256 " + batch(4), "--block_size 32 " + batch(1)
+ROW = "--block_size 8192 --max_steps 2 --ignore_check context-length " + batch(1)
 QLORA = "--lora_rank 32 --load_in_4bit --optim adamw_8bit"
 
 
@@ -42,6 +45,9 @@ CASES = [
     ("llama", "train_single.py", f"{SHORT} --lora_rank 2 --load_in_4bit --gradient_checkpointing"),
     ("llama", "train_single.py", f"{LONG} {QLORA} --bf16 --torch_dtype bfloat16 --gradient_checkpointing"),
     ("gpt_neox", "train_single.py", f"{LONG} {QLORA}"),
+    ("llama", "train_single.py", f"{LONG} --bf16 --micro_batch_tokens 256"),
+    ("llama", "train_single.py", f"{ROW} {QLORA} --bf16 --torch_dtype bfloat16 --gradient_checkpointing"),
+    ("llama", "train_single.py", f"{ROW} {QLORA} --bf16 --torch_dtype bfloat16 --activation_offloading"),
     ("gemma3", "train_single.py", LONG),
     ("mixtral", "train_single.py", LONG),
     ("qwen3_5_text", "train_single.py", LONG),
@@ -63,8 +69,17 @@ CASES = [
 ]
 
 
+def watch_with_a_host():
+    """Host memory is apart from a device's. Here, NumPy's stands for it."""
+    long_rows.to_host = lambda tensor: (tensor.detach().float().numpy().copy(), tensor.dtype)
+    long_rows.from_host = lambda stored, _: torch.tensor(stored[0], dtype=stored[1])
+    long_rows.MLP_CHUNK = 1024
+    live_tensors.watch()
+
+
 @pytest.mark.parametrize(("family", "script", "flags"), CASES, ids=range(len(CASES)))
-def test_within_a_tenth_of_the_measured_peak(family, script, flags):
+def test_within_a_tenth_of_the_measured_peak(family, script, flags, monkeypatch):
+    monkeypatch.setattr(long_rows, "MLP_CHUNK", 1024)
     sizes = {"hidden_size": 128, "num_hidden_layers": 6, "vocab_size": 3001}
     modern = {"intermediate_size": 384, "head_dim": 32}
     sizes |= {
@@ -77,13 +92,13 @@ def test_within_a_tenth_of_the_measured_peak(family, script, flags):
     }.get(family, {})
     Path("book.txt").write_text(" ".join(tiny.sentences(600)), "utf-8")
     arguments = (basics(tiny.save(Path("model"), tiny.make_model(family, **sizes)), "book.txt"), flags)
-    arguments += ("--max_steps 3 --save_strategy no",)
+    arguments = ("--max_steps 3 --save_strategy no", *arguments)
     ranks = None if script == "train_single.py" else 2
-    shown = train(*arguments, script=script, ranks=ranks, prelude=live_tensors.watch).stdout
+    shown = train(*arguments, script=script, ranks=ranks, prelude=watch_with_a_host).stdout
     measured = max(map(int, re.findall(r"live tensors (\d+)", shown)))
     job = make_job(*arguments, script=script, devices=ranks or 1)
     job.sizing = hardware.sizing_for(job, is_known=True)
-    estimate = planner.estimate(job, accelerator=False)
+    estimate = planner.estimate(job, accelerator=job.opts.activation_offloading)
     print(
         f"estimated / measured: {estimate.peak / measured:.3f} "
         f"{family} {script} {flags} {measured} {estimate}"

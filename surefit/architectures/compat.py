@@ -12,10 +12,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from surefit.architectures.parts import decoder_of
 
 
-@cache
 def takes_grouped_heads(varlen_attn: Callable) -> bool:
     """Where it does not, keys and values must be repeated for each query head."""
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+    return "enable_gqa" in varlen_attn.__code__.co_varnames  # unlike `inspect`, this compiles
 
 
 @cache

@@ -9,7 +9,7 @@ _OFF = (*FALSE, "0.0", "none", "", "{}")
 # At any value, these change only how another trainer gets its result, or where it keeps it.
 NO_EFFECT = """
 attn_implementation use_liger_kernel liger_kernel_config padding_free pad_to_multiple_of pad_token
-eval_packing gradient_checkpointing_kwargs activation_checkpointing_kwargs activation_offloading use_cache
+eval_packing gradient_checkpointing_kwargs activation_checkpointing_kwargs use_cache
 torch_compile_backend torch_compile_mode torch_empty_cache_steps bnb_4bit_quant_storage
 dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
 dataloader_multiprocessing_context dataloader_in_order dataset_num_proc preprocessing_num_workers

@@ -1,10 +1,12 @@
 """Causal attention within each document of a flat batch, with no mask and no padding."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
@@ -27,6 +29,11 @@ _KNOWN = {"dropout", "scaling", "sliding_window", "softcap", "s_aux", "position_
 class Documents:
     lengths: list[int]  # on the host, so that reading them never waits for the device
     offsets: torch.Tensor  # int32, on the device: 0 and the end of each document
+    read: torch.Tensor | None = None  # the positions whose last hidden states are used, if not all
+
+    def __post_init__(self) -> None:
+        # A compiled graph reads these, since it would be specialised to the list.
+        self.longest, self.offsets_on_host = max(self.lengths, default=0), offsets_of(self.lengths)
 
 
 def offsets_of(lengths: list[int]) -> torch.Tensor:
@@ -104,10 +111,64 @@ def _plain_call(
     return _by_scores(query, key, value, visible, kwargs).transpose(1, 2).contiguous(), None
 
 
-# Both take [1, heads, tokens, size] and give [1, tokens, heads, size]. They stay out of compiled graphs,
-# which then depend on the number of tokens alone and not on how it divides into documents.
-@torch.compiler.disable
+def _loop(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kwargs: dict[str, Any]) -> Tensor:
+    if q.is_cuda:  # only the flash kernel takes grouped heads
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+    pieces = zip(*(x.split(lengths, 2) for x in (q, k, v)), strict=True)
+    return torch.cat([_one_document(q, k, v, kwargs).transpose(1, 2) for q, k, v in pieces], 1)
+
+
+@torch.library.custom_op("surefit::attend", mutates_args=())
+def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scaling: float) -> Tensor:
+    """The loop as one operator, so that a compiled graph does not depend on how its tokens divide."""
+    return _loop(
+        q, k, v, offsets.diff().tolist(), {"sliding_window": window, "scaling": scaling}
+    ).contiguous()
+
+
+@torch.library.custom_op("surefit::attend_backward", mutates_args=())
+def _attend_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scaling: float
+) -> list[Tensor]:
+    loop = partial(
+        _loop, lengths=offsets.diff().tolist(), kwargs={"sliding_window": window, "scaling": scaling}
+    )
+    return [gradient.contiguous() for gradient in torch.func.vjp(loop, q, k, v)[1](grad)]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+_attend.register_fake(lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]))
+_attend_backward.register_fake(lambda grad, q, k, v, *_: [x.new_empty(x.shape) for x in (q, k, v)])
+_attend.register_autograd(
+    lambda ctx, grad: (*_attend_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None),
+    setup_context=_keep_inputs,
+)
+
+
+def _in_one_type(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Under autocast, rotary embeddings and norms may leave their outputs in float32."""
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    return [x.to(dtype) for x in (query, key, value)]
+
+
+# Both kernels take [1, heads, tokens, size] and give [1, tokens, heads, size].
 def per_document(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any = None, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    documents = documents_in(kwargs, mask) if torch.compiler.is_compiling() else None
+    if documents is None or kwargs.get("dropout") or _needs_scores(kwargs):
+        return _uncompiled(module, query, key, value, mask, **kwargs)
+    settings = kwargs.get("sliding_window") or 0, kwargs.get("scaling") or query.shape[-1] ** -0.5
+    return _attend(*_in_one_type(query, key, value), documents.offsets_on_host, *settings), None
+
+
+@torch.compiler.disable
+def _uncompiled(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any = None, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
     mask = kwargs.pop("attention_mask", mask)  # some models pass it by name
@@ -116,13 +177,9 @@ def per_document(
     for name in sorted(kwargs.keys() - _KNOWN):
         if isinstance(kwargs[name], torch.Tensor) or type(kwargs[name]) in (int, float):
             raise NotImplementedError(f"attention is given {name}, which is unknown to it")
-    if query.is_cuda:  # only the flash kernel takes grouped heads
-        key, value = _ungrouped(key, query), _ungrouped(value, query)
-    pieces = zip(*(x.split(documents.lengths, 2) for x in (query, key, value)), strict=True)
-    return torch.cat([_one_document(q, k, v, kwargs).transpose(1, 2) for q, k, v in pieces], 1), None
+    return _loop(query, key, value, documents.lengths, kwargs), None
 
 
-@torch.compiler.disable
 def variable_length(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any = None, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
@@ -130,18 +187,15 @@ def variable_length(
     documents = documents_in(kwargs, mask)
     if not documents or kwargs.get("dropout") or _needs_scores(kwargs) or not fits:
         return per_document(module, query, key, value, mask, **kwargs)
-    offsets, longest = documents.offsets, max(documents.lengths)
+    offsets, longest = documents.offsets, documents.longest
     window = kwargs.get("sliding_window")
-    earlier = window - 1 if window and window < longest else -1  # keys that a query sees; -1 is all
+    earlier = window - 1 if window else -1  # keys that a query sees; -1 is all
     settings: dict[str, Any] = {"scale": kwargs.get("scaling"), "window_size": (earlier, 0)}
     if compat.takes_grouped_heads(varlen_attn):
         settings["enable_gqa"] = key.shape[1] != query.shape[1]
     else:
         key, value = _ungrouped(key, query), _ungrouped(value, query)
-    # Under autocast, rotary embeddings and norms leave their outputs in float32.
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in _in_one_type(query, key, value))
     output: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, **settings)
     return output.unsqueeze(0), None
 
@@ -153,20 +207,28 @@ AttentionMaskInterface.register(VARLEN, sdpa_mask)
 
 
 def choose_kernel(
-    model: PreTrainedModel, device: torch.device, dtype: torch.dtype, lengths: list[int]
+    model: PreTrainedModel,
+    device: torch.device,
+    dtype: torch.dtype,
+    lengths: list[int],
+    compiled: bool = False,
 ) -> str:
     has_attention = hasattr(model.config.get_text_config(), "num_attention_heads")
     if device.type != "cuda" or dtype == torch.float32 or not has_attention:
         return LOOP
-    return checked_kernel(model.config, device, dtype, lengths)
+    return checked_kernel(model.config, device, dtype, lengths, compiled)
 
 
 def checked_kernel(
-    config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, lengths: list[int]
+    config: PreTrainedConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    lengths: list[int],
+    compiled: bool = False,
 ) -> str:
     """The GPU kernel, if its output and gradients match the loop's for these documents and heads."""
     try:
-        error = varlen_error(config, device, dtype, lengths)
+        error = varlen_error(config, device, dtype, lengths, compiled)
         if error < VARLEN_TOLERANCE:
             return VARLEN
         problem = f"differs from the plain kernel by {error:.1%}"
@@ -177,7 +239,11 @@ def checked_kernel(
 
 
 def varlen_error(
-    config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, lengths: list[int]
+    config: PreTrainedConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    lengths: list[int],
+    compiled: bool = False,
 ) -> float:
     """The largest relative difference between the two kernels, over the model's kinds of attention."""
     layers = layer_configs(config.get_text_config())
@@ -186,11 +252,12 @@ def varlen_error(
     # The model's own window may be longer than these documents, and a wide one would hide a slip by one.
     windows = (None, 3) if has_window else (None,)
     documents = Documents(lengths, offsets_of(lengths).to(device))
-    return max(_difference(shape, window, documents, dtype) for shape in shapes for window in windows)
+    kernel = torch.compile(variable_length, dynamic=True) if compiled else variable_length
+    return max(_difference(kernel, shape, window, documents, dtype) for shape in shapes for window in windows)
 
 
 def _difference(
-    shape: tuple[int, int, int], window: int | None, documents: Documents, dtype: torch.dtype
+    tried: Any, shape: tuple[int, int, int], window: int | None, documents: Documents, dtype: torch.dtype
 ) -> float:
     """Of outputs and gradients, on random inputs."""
     heads, shared_heads, size = shape
@@ -206,4 +273,4 @@ def _difference(
         return torch.cat([x.flatten() for x in (output.detach(), *gradients)]).float()
 
     expected = results(per_document)
-    return float((results(variable_length) - expected).norm() / expected.norm())
+    return float((results(tried) - expected).norm() / expected.norm())

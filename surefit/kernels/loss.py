@@ -55,15 +55,18 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, settings: tuple) -> torch.Tensor:
         targets, dtype, group, training, cap, size, to_gradient = settings
+        # The first chunk writes the head's gradient, and later ones add to it.
+        makers = torch.zeros_like, torch.empty_like if len(hidden) else torch.zeros_like, torch.zeros_like
         ctx.gradients = d_hidden, d_weight, d_bias = [
-            torch.zeros_like(x, dtype=torch.float32) if training and needed else None
-            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            make(x, dtype=torch.float32) if training and needed else None
+            for make, x, needed in zip(makers, (hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         # Unlike softmax, a cap minds what all logits share.
         weight = weight.to(dtype) if dtype == torch.float32 or cap else _centred(weight, dtype, group)
         bias = None if bias is None else bias.to(dtype)
         # The loss scale is not known yet, so a constant lifts small probabilities into float16's range.
-        ctx.lift = 64 if dtype == torch.float16 else 1
+        lift = 64 if dtype == torch.float16 else 1
+        ctx.factors = 1 / lift, size / lift, 1 / lift
         loss = torch.zeros((), device=hidden.device)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
@@ -74,21 +77,23 @@ class _HeadLoss(torch.autograd.Function):
             if cap:
                 slope = logits.div_(cap).tanh_().square().neg_().add_(1)
                 logits *= cap
-            loss += to_gradient(logits, targets[rows], group)
+            summed, divisor = to_gradient(logits, targets[rows], group)
+            loss += summed
             if cap:
                 logits *= slope
                 del slope
-            if ctx.lift != 1:
-                logits *= ctx.lift
-            if d_bias is not None:
-                d_bias += logits.sum(0, dtype=torch.float32)
+            if lift != 1:  # otherwise, the division waits for tensors that are much smaller
+                logits *= lift / divisor
+                divisor = torch.ones_like(divisor)
             d_logits = logits.to(dtype)
+            if d_bias is not None:
+                d_bias += (divisor.reciprocal().T.to(logits.dtype) @ logits)[0]
             if d_hidden is not None:
-                d_hidden[rows] = product(d_logits, weight.T)
+                torch.div(product(d_logits, weight.T), divisor, out=d_hidden[rows])
             if d_weight is not None:
-                mean = chunk.T / size  # a mean cannot overflow float16 where a sum could
+                mean = (hidden[rows] / (divisor * size)).to(dtype).T  # a sum could overflow float16
                 for total, d_tile in zip(d_weight.split(TILE), d_logits.split(TILE, 1), strict=True):
-                    total.add_(product(d_tile.T, mean), alpha=size)
+                    (total.add_ if start else total.copy_)(product(d_tile.T, mean))
                 del d_tile
             del logits, d_logits
         if group and d_hidden is not None:
@@ -98,7 +103,8 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple:  # type: ignore[override]
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if gradient is None else gradient.mul_(scale / ctx.lift) for gradient in gradients]
+        pairs = zip(gradients, ctx.factors, strict=True)
+        scaled = [None if gradient is None else gradient.mul_(scale * factor) for gradient, factor in pairs]
         return *scaled, None
 
 
@@ -116,10 +122,10 @@ def mean_row(weight: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Ten
 
 def _to_gradient(
     logits: torch.Tensor, targets: torch.Tensor, group: dist.ProcessGroup | None
-) -> torch.Tensor:
-    """Return the summed loss, and turn `logits` in place into its gradient: softmax minus one-hot.
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the summed loss, and softmax's divisor for each token. Both are float32.
 
-    What there is one of for each token is float32, whatever the logits are.
+    `logits` turns in place into the gradient (softmax minus one-hot), times that divisor.
     """
     here = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
     index = targets.clamp(0, logits.shape[1] - 1)[:, None]
@@ -131,11 +137,11 @@ def _to_gradient(
     sums = torch.stack([logits.sum(1, keepdim=True, dtype=torch.float32), picked])
     if group:
         dist.all_reduce(sums, group=group)
-    at_target = logits.gather(1, index) / sums[0] - here
-    logits.div_(sums[0]).scatter_(1, index, at_target.to(logits.dtype))
-    return (sums[0].log() - sums[1]).sum()
+    at_target = logits.gather(1, index) - here * sums[0]
+    logits.scatter_(1, index, at_target.to(logits.dtype))
+    return (sums[0].log() - sums[1]).sum(), sums[0]
 
 
 @cache
-def _compiled() -> Callable[..., torch.Tensor]:
+def _compiled() -> Callable:
     return torch.compile(_to_gradient, dynamic=True)

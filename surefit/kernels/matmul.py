@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
+NARROW = 64
+
 
 @cache
 def prefers_onednn() -> bool:
@@ -33,17 +35,22 @@ def product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        if weight.requires_grad:
+            ctx.save_for_backward(x, weight)
+        else:  # saving would make a checkpoint compute this product again, for no gradient
+            ctx.frozen = None, weight
         return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        x, weight = ctx.saved_tensors
+        x, weight = ctx.saved_tensors or ctx.frozen
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1])
+        # oneDNN would first transpose the gradient, which takes longer than an adapter's whole product.
+        of_weight = product if min(weight.shape) > NARROW else F.linear
         return (
             product(grad, weight.T) if needs_x else None,
-            product(rows.T, x.reshape(-1, x.shape[-1]).T) if needs_weight else None,
+            of_weight(rows.T, x.reshape(-1, x.shape[-1]).T) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
         )
 
@@ -62,7 +69,6 @@ def speed_up(model: torch.nn.Module) -> None:
     faster: dict[type, type] = {torch.nn.Linear: _Linear, Conv1D: _Conv1D}
     for module in model.modules() if prefers_onednn() else ():
         # Sharded weights stay with their engine's own products.
-        if type(module) in faster and not (
-            isinstance(module.weight, DTensor) or hasattr(module.weight, "ds_id")
-        ):
+        is_whole = type(module) in faster and not isinstance(module.weight, DTensor)
+        if is_whole and not hasattr(module.weight, "ds_id"):
             module.__class__ = faster[type(module)]

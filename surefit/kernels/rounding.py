@@ -1,6 +1,6 @@
 """Round weights and inputs to 16 bits once, where autocast would do it for every use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,10 +24,9 @@ def rounded_weights(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None
     layers = [layer for layer in projections(model) if _can_stand_in(layer.weight)]
     try:
         for layer in layers:
-            weight = layer.weight
-            rounded = weight.detach().to(dtype).requires_grad_()
-            rounded.register_post_accumulate_grad_hook(partial(_hand_over, weight))
-            vars(layer)["weight"] = rounded  # found before the parameter
+            copy = layer.weight.detach().to(dtype).requires_grad_()
+            copy.register_post_accumulate_grad_hook(partial(_hand_over, layer.weight))
+            vars(layer)["weight"] = copy  # found before the parameter
         yield
     finally:
         for layer in layers:
@@ -40,10 +39,33 @@ def _can_stand_in(weight: Tensor) -> bool:
     return weight.requires_grad and weight.dtype == torch.float32 and not has_hooks
 
 
-def _hand_over(weight: Tensor, rounded: Any) -> None:
+def _hand_over(weight: Tensor, copy: Any) -> None:
     """Widened and added in one pass."""
     if weight.grad is None:
-        weight.grad = rounded.grad.float()
+        weight.grad = copy.grad.float()
     else:
-        weight.grad.add_(rounded.grad)
-    rounded.grad = None
+        weight.grad.add_(copy.grad)
+    copy.grad = None
+
+
+def share_input(sublayer: torch.nn.Module) -> None:
+    """Its projections then keep one copy, and their gradients add up before they are widened."""
+    if {"q_proj", "k_proj"} <= (names := sublayer._modules.keys()) or {"gate_proj", "up_proj"} <= names:
+        change_input(sublayer, rounded)
+
+
+def rounded(x: Tensor) -> Tensor:
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def change_input(sublayer: torch.nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    sublayer.register_forward_pre_hook(partial(_changed, change), with_kwargs=True)
+
+
+def _changed(change: Callable, _: torch.nn.Module, arguments: tuple, kwargs: dict[str, Any]) -> tuple:
+    if arguments:
+        return (change(arguments[0]), *arguments[1:]), kwargs
+    if "hidden_states" in kwargs:
+        return arguments, {**kwargs, "hidden_states": change(kwargs["hidden_states"])}
+    return arguments, kwargs

@@ -17,7 +17,8 @@ from surefit.architectures.families import (
 from surefit.architectures.parts import blocks_of, fused_experts, recurrent_layers
 from surefit.base.errors import Skip, first_line
 from surefit.job import Job
-from surefit.kernels.savings import is_gated_mlp
+from surefit.kernels import long_rows
+from surefit.kernels.mlp import is_gated_mlp
 
 
 class Sizes(NamedTuple):
@@ -62,16 +63,25 @@ def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
     return sum(_of_block(job, *pair, tokens, split, accelerator) for pair in pairs) / len(blocks)
 
 
-def _adapted_inputs(job: Job, inputs: float, accelerator: bool) -> float:
-    """A frozen projection keeps no input, but its adapter does. `inputs` are those of all, for a token."""
+def _share_at_once(job: Job, tokens: int) -> float:
+    """Of the tokens, in a gated MLP."""
+    is_chunked = job.opts.activation_offloading and not (job.opts.torch_compile or job.verdict.reason)
+    return min(1, long_rows.MLP_CHUNK / tokens) if is_chunked else 1
+
+
+def _adapted_inputs(job: Job, inputs: float, accelerator: bool, recomputed: float) -> float:
+    """A frozen projection keeps no input, but its adapter does, unless that input is `recomputed`.
+
+    `inputs` are those of all projections, for a token.
+    """
     blocks, number = blocks_of(job.adapted) or [job.adapted], sizes_of(job).arithmetic
     layers: list[Any] = [layer for block in blocks for layer in block.modules()]
     adapted = [layer for layer in layers if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")]
-    widths = sum(layer.in_features for layer in adapted) / len(blocks)
+    widths = sum(layer.in_features for layer in adapted if layer.in_features != recomputed) / len(blocks)
     low_rank = sum(max(layer.r.values()) for layer in adapted) / len(blocks)
     if job.opts.lora_dropout:  # each has a copy of its own, and a mask
-        return low_rank + widths * (1 + (1 if accelerator else 4) / number)
-    return low_rank + min(inputs, widths)
+        return low_rank + widths * (1 + (1 / number if accelerator else 1))
+    return low_rank + min(inputs - recomputed, widths)
 
 
 def _units(block: torch.nn.Module, config: PreTrainedConfig) -> tuple[int, int]:
@@ -124,18 +134,16 @@ def _of_block(
     mlp = dense / split
 
     # A projection keeps its input. Projections share one copy, unless each casts the input for itself.
-    projections, normed = {"gpt_neox": (2, 2), "gpt2": (2, 2), "gptj": (4, 1)}.get(kind, (5, 2))
-    inputs = (
-        (
-            projections
-            if number != size.residual or (job.opts.lora_rank and number == 2 and not job.zero)
-            else normed
-        )
-        * width
-        + queries
-        + mlp
-    )
-    inputs = _adapted_inputs(job, inputs, accelerator) if job.opts.lora_rank else inputs
+    own_casts, normed = {"gptj": (2, 1)}.get(kind, (5 if is_plain else 2, 2))
+    # peft's own layer, which the plain path keeps, casts it to float32 and back.
+    casts = number != size.residual or (job.opts.lora_rank and number == 2 and is_plain and not job.zero)
+    inputs = (own_casts if casts else normed) * width + queries + mlp
+    recomputes_gate = not is_plain and any(map(is_gated_mlp, parts.values()))
+    if job.opts.lora_rank:
+        is_partitioned = job.zero and job.zero.stage == 3
+        inputs = _adapted_inputs(job, inputs, accelerator, mlp * (recomputes_gate and not is_partitioned))
+    if recomputes_gate:
+        mlp *= _share_at_once(job, tokens)
     norm_inputs = 1 if kind == "gptj" or getattr(config, "use_parallel_residual", False) else 2
     norm_inputs += 2 * ("pre_feedforward_layernorm" in parts)  # Gemma norms each layer's output too
 
@@ -143,7 +151,6 @@ def _of_block(
     attention = 2 * queries + 2 * keys + (2 * queries if kind == "gpt_neox" else 0)
     attention += keys * (kind == "gpt2" and number == 4)  # likewise GPT-2's, beside the shifted keys
     attention += (queries + keys) * any(name.endswith("q_norm") for name in parts)  # that norm's input
-    recomputes_gate = not is_plain and any(map(is_gated_mlp, parts.values()))
     inner = attention + mlp * ((2 if recomputes_gate else 3) if _is_like_llama(job) else 1)
     # Each expert keeps its gate, values, activation and product, and a copy of its input and of its output.
     inner += 4 * routed + 2 * width * routers.experts_per_token(config) * bool(routed)
@@ -165,7 +172,10 @@ def in_backward(job: Job, tokens: int, split: int) -> float:
     """Gradients of activations that exist at once while one block runs backward."""
     size = sizes_of(job)
     config, blocks = layer_configs(job.sizes)[-1], blocks_of(job.skeleton)
-    inner = 2 * (max(_units(blocks[-1], config)) if blocks else mlp_size(config)) * size.arithmetic
+    inner: float = 2 * (max(_units(blocks[-1], config)) if blocks else mlp_size(config)) * size.arithmetic
+    if blocks and any(map(is_gated_mlp, blocks[-1].modules())):
+        inner *= (1.5 if job.opts.lora_rank else 1) * _share_at_once(job, tokens)  # an adapter adds its own
+        inner = max(inner, 4 * config.hidden_size * size.arithmetic)  # attention's, if the MLP is in chunks
     has_sinks = any(name.endswith("sinks") for name, _ in blocks.named_parameters())
     if has_sinks or getattr(config, "attn_logit_softcapping", None):  # one document's scores, several times
         inner += 5 * 4 * config.num_attention_heads * int(job.train.lengths.max()) ** 2 / tokens

@@ -87,9 +87,7 @@ def _trains(layer: torch.nn.Module) -> bool:
 
 
 def host_bytes(job: Job, accelerator: bool = False) -> float:
-    """What one rank keeps in host memory when ZeRO offloads."""
-    if not job.zero:
-        return 0
+    """What one rank keeps in host memory when it offloads."""
     zero, size, total = job.zero, activations.sizes_of(job).weight, 0.0
 
     def buffer(count: float, each: int, pinned: bool) -> float:
@@ -97,6 +95,11 @@ def host_bytes(job: Job, accelerator: bool = False) -> float:
         is_rounded = pinned and accelerator and count
         return 2 ** math.ceil(math.log2(count * each)) if is_rounded else count * each
 
+    if job.opts.activation_offloading and accelerator:
+        inputs = buffer(job.micro_batch_tokens * job.sizes.hidden_size, size, pinned=True)
+        return (job.sizes.num_hidden_layers + 1) * inputs
+    if not zero:
+        return 0
     if zero.offloads("optimizer"):
         own = trainable_parameters(job) / job.devices
         pinned = zero.get("zero_optimization.offload_optimizer.pin_memory") is not False
@@ -176,6 +179,8 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     layer = activations.per_layer(job, tokens, share.split, accelerator)
     layer += 0 if rounded else share.block * size.weight_copy
     per_layer, recomputed = (stream, layer) if opts.gradient_checkpointing else (layer, 0)
+    if opts.activation_offloading and accelerator:  # only the input of the layer that runs is here
+        per_layer, recomputed = 0, layer + stream
     # The pipeline engine has a buffer for each micro-batch that can arrive from each neighbour.
     neighbours = (not share.embedding) + (not share.head)
     buffers = micro_batches * stream * neighbours
@@ -214,7 +219,7 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
 def accumulates(job: Job) -> bool:
     """Whether a step can have several micro-batches."""
     opts = job.opts
-    if opts.micro_batch_tokens:
+    if opts.micro_batch_tokens or job.sizing.tokens:
         return job.micro_batch_tokens < job.train.longest_batch(job.global_batch // job.data_parallel)
     return opts.gradient_accumulation_steps > 1
 

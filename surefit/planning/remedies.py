@@ -35,7 +35,10 @@ def _choices(job: Job, accelerator: bool, has_bf16: bool) -> Iterator[list[Chang
         if batch % size == 0
     ]
     yield [(0.5, {"micro_batch_tokens": None})] if opts.micro_batch_tokens else []
-    yield [(2, {"gradient_checkpointing": True})]
+    recomputing: list[Change] = [(2, {"gradient_checkpointing": True})]
+    if accelerator and "activation_offloading" in opts.layout.honours:
+        recomputing.append((3, {"gradient_checkpointing": True, "activation_offloading": True}))
+    yield recomputing
     if accelerator and opts.arithmetic == "float32":
         yield [(4, {"bf16" if has_bf16 else "fp16": True})]
     half = "float16" if opts.fp16 or not has_bf16 else "bfloat16"

@@ -1,4 +1,4 @@
-"""Spend the memory that a run leaves free on speed."""
+"""Size a step for its device: the memory that a run leaves free is spent on speed."""
 
 import copy
 from bisect import bisect_left
@@ -10,28 +10,38 @@ from surefit.planning import activations, planner
 
 SHARE_OF_MEMORY = 0.9  # the planner is held to within a tenth
 MOST_TOKENS = 16384  # beyond this, moving the weights is no cost worth the memory
-TOKEN_STEP = 256
-LOSS_CHUNKS = (4096, 2048, 1024)
+TOKEN_STEP, CPU_TOKENS = 256, 512
+LOSS_CHUNKS = (8192, 4096, 2048, 1024)
 
 
 def choose(job: Job, room: planner.Capacity, is_known: bool = True) -> Sizing:
     """`is_known` says that the script holds no more than the planner counts: no second model, for one."""
     trial, chosen, opts = copy.copy(job), Sizing(), job.opts
 
-    def fits(sizing: Sizing) -> bool:
+    def peak(sizing: Sizing) -> float:
         trial.sizing = sizing
-        limit = min(SHARE_OF_MEMORY * room.size, room.size - room.reserve)
-        return planner.estimate(trial, room.accelerator).peak <= limit
+        return planner.estimate(trial, room.accelerator).peak
 
-    if opts.layout.on_jax:
+    def fits(sizing: Sizing) -> bool:
+        return peak(sizing) <= limit
+
+    if opts.layout.on_jax or job.verdict.reason:
         return chosen
+    # A CPU is at full speed with few tokens, and an adapter's gradients cost nothing to add up.
+    is_cheap_to_split = opts.lora_rank and not job.zero and not room.accelerator
+    if is_cheap_to_split and is_known and job.groups_by_tokens and not opts.micro_batch_tokens:
+        tokens = max(CPU_TOKENS, job.train.longest_batch(1))
+        return (
+            Sizing(tokens) if tokens < job.train.longest_batch(opts.per_device_train_batch_size) else chosen
+        )
     with suppress(Skip, UserError):  # the `memory` check tells why there is no estimate
-        if not fits(chosen) or job.verdict.reason:
+        if (least := peak(chosen)) > room.size - room.reserve:
             return chosen
+        limit = max(least + 1, min(SHARE_OF_MEMORY * room.size, room.size - room.reserve))
         # Without checkpointing, autograd holds these copies for most of the time anyway.
         if _can_keep_rounded(job) and not opts.gradient_checkpointing and fits(Sizing(keeps_rounded=True)):
             chosen = Sizing(keeps_rounded=True)
-        if not (room.accelerator and is_known):  # on a CPU, a few hundred tokens run at full speed
+        if not (room.accelerator and is_known):
             return chosen
         larger = [chosen._replace(tokens=tokens) for tokens in _larger_micro_batches(job)]
         fitting = bisect_left(larger, True, key=lambda sizing: not fits(sizing))

@@ -1,0 +1,64 @@
+"""For rows so long that even checkpointed blocks do not fit: --activation_offloading."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from surefit.base import console
+from surefit.base.errors import first_line
+from surefit.kernels.mlp import is_gated_mlp
+
+MLP_CHUNK = 4096  # tokens
+
+
+def to_host(tensor: Tensor) -> Any:
+    """The host never reads the copy, and the device does its work in order, so nothing has to wait."""
+    if not tensor.is_cuda:
+        return tensor.detach()
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+
+
+def from_host(stored: Any, device: torch.device) -> Tensor:
+    return stored.to(device, non_blocking=True)
+
+
+def _pack(tensor: Tensor) -> tuple[Any, torch.device | None]:
+    is_hidden_state = tensor.ndim == 3 and tensor.is_floating_point()
+    return (to_host(tensor), tensor.device) if is_hidden_state else (tensor, None)
+
+
+def _unpack(packed: tuple[Any, torch.device | None]) -> Tensor:
+    stored, device = packed
+    return stored if device is None else from_host(stored, device)
+
+
+def _offloading(forward: Any, *arguments: Any, **kwargs: Any) -> Any:
+    with saved_tensors_hooks(_pack, _unpack):  # a checkpointed block saves nothing here but its input
+        return forward(*arguments, **kwargs)
+
+
+def offload_inputs(decoder: Any, device: torch.device) -> None:
+    try:
+        sample = torch.arange(2.0**20, device=device).view(1, 1024, 1024)
+        problem = None if torch.equal(_unpack(_pack(sample)), sample) else "a copy came back changed"
+    except RuntimeError as failure:  # some systems allow little pinned memory
+        problem = first_line(failure)
+    if problem:
+        console.warn(f"activations cannot go to the host here ({problem}); keeping them on the device")
+    else:
+        decoder.forward = partial(_offloading, decoder.forward)
+
+
+def chunk_mlps(decoder: torch.nn.Module) -> None:
+    for mlp in filter(is_gated_mlp, decoder.modules()):
+        mlp.forward = partial(_in_chunks, mlp.forward)
+
+
+def _in_chunks(forward: Any, x: Tensor) -> Tensor:
+    if x.shape[-2] <= MLP_CHUNK:
+        return forward(x)
+    return torch.cat([checkpoint(forward, each, use_reentrant=False) for each in x.split(MLP_CHUNK, -2)], -2)
