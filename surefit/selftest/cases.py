@@ -13,6 +13,8 @@ from surefit import layouts
 from surefit.base import machine, processes, shipped
 from surefit.base.console import gib
 from surefit.base.errors import Failed, Skip
+from surefit.checks import hardware
+from surefit.kernels import norms
 from surefit.kernels.attention import VARLEN_TOLERANCE
 from surefit.layouts import ONE_DEVICE, Layout
 from surefit.planning import planner
@@ -55,6 +57,9 @@ def cases(bench: Bench) -> Iterator[Case]:
     if not bench.paths:
         yield "attention per document", attention_per_document
         yield "variable-length attention", variable_length_attention
+        yield "fused RMS norm", fused_norm
+        yield "--activation_offloading", partial(on_a_gpu, extra="--activation_offloading")
+        yield "--torch_compile", compiled
         yield "speed and memory", speed
         yield "bandwidth", bandwidth
 
@@ -155,6 +160,26 @@ def variable_length_attention(bench: Bench) -> str:
     return f"GPU 0: output and gradients within {error:.1%} of the loop's"
 
 
+def fused_norm(bench: Bench) -> str:
+    if not bench.gpus:
+        raise Skip("needs a GPU")
+    if not (error := bench.measure("norm_error")) < norms.TOLERANCE:
+        raise Failed(f"differs by {error:.1%} from the model's own; the trainers will use a slower one")
+    return f"GPU 0: output and gradients within {error:.0e} of the model's own"
+
+
+def on_a_gpu(bench: Bench, extra: str, tolerance: compare.Tolerance | None = None) -> str:
+    if not bench.gpus:
+        raise Skip("needs a GPU")
+    return trains(bench, extra=extra, tolerance=tolerance)
+
+
+def compiled(bench: Bench) -> str:
+    """In 16 bits, which is when the variable-length kernel is part of the graph."""
+    precision = "--bf16" if all(gpu.bf16 for gpu in bench.gpus) else "--fp16"
+    return on_a_gpu(bench, f"--torch_compile {precision}", compare.SIXTEEN_BIT)
+
+
 def speed(bench: Bench) -> str:
     if not bench.gpus:
         raise Skip("needs a GPU")
@@ -174,6 +199,7 @@ def speed(bench: Bench) -> str:
     ]
     peak = bench.measure("training_peak", bench.path(ONE_DEVICE), *flags)
     job = bench.job(ONE_DEVICE, flags)
+    job.sizing = hardware.sizing_for(job, is_known=True)
     rate = statistics.median(list(compare.metrics(job.output_dir, "tokens_per_second").values())[3:])
     # Six operations per weight and token, and as many per width, layer and position for causal attention.
     tflops = rate * 6 * (job.parameters + layers * config.hidden_size * length) / 1e12

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from surefit import cli, distributed, models
 from surefit.base import launch
-from surefit.kernels import attention
+from surefit.kernels import attention, norms
 from surefit.options import Options
 
 LENGTHS = [130, 1, 47, 257, 64]  # documents that end inside the kernels' tiles, and on their edges
@@ -41,6 +42,10 @@ def varlen_error() -> float:
     return max(
         attention.varlen_error(HEADS, device, dtype, LENGTHS) for dtype in (torch.bfloat16, torch.float16)
     )
+
+
+def norm_error() -> float:
+    return norms.error_of(LlamaRMSNorm(HEADS.hidden_size), norms.by_kernel, 0, models.best_device())
 
 
 def training_peak(script: str, *flags: str) -> int:
