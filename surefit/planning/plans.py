@@ -212,8 +212,7 @@ def what_would_fit(job: Job, card: Card, gpus: int, is_possible: IsPossible) -> 
 def assumptions(job: Job, card: Card, gpus: int) -> str:
     links = f", pipeline bubbles and links of {card.link:g} GB/s" * (gpus > 1)
     return (
-        f"Estimates: the FLOPs of {speed.tokens(job):,.0f} tokens at that share (MFU) of {card.teraflops:g} "
-        f"TFLOP/s, which is {speed.SHARE_OF_PEAK:.0%} less the cost of small micro-batches, "
-        f"recomputing{links}. "
+        f"Estimates, for {speed.tokens(job):,.0f} tokens: products at {cards.PRODUCT_SHARE:.0%} of "
+        f"{card.teraflops:g} TFLOP/s, the rest by memory of {card.bandwidth:,g} GB/s{links}. "
         f"Each plan keeps the batch of {counted(job.global_batch, 'sequence')}."
     )

@@ -1,5 +1,6 @@
 """The arithmetic of a run, and from it an estimate of its time."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,14 +8,19 @@ import torch
 from transformers import PreTrainedModel
 
 from surefit.architectures import routers
-from surefit.architectures.parts import decoder_of, fused_experts
+from surefit.architectures.families import layer_configs, mlp_size
+from surefit.architectures.parts import blocks_of, decoder_of, fused_experts
 from surefit.base import machine
 from surefit.job import Job
-from surefit.planning import cards, planner
+from surefit.kernels.mlp import is_gated_mlp
+from surefit.planning import activations, cards, planner
 from surefit.planning.cards import Card
 
-SHARE_OF_PEAK = 0.42  # what a step is assumed to reach, before pipeline bubbles and the time on links
-HALF_SPEED = 600  # tokens; in a micro-batch this small, moving the weights takes as long as using them
+# Bytes that a step moves beside its products, and its launches: fitted to benchmarks/roofline.py's traces.
+PER_WIDTH, PER_GATED_UNIT, PER_UNIT, PER_ADAPTED_UNIT = 190, 32, 12, 50  # for a token in a layer
+PER_LOGIT = 12
+PER_UPDATED = {"adamw_torch": 42, "adamw_8bit": 28, "adafactor": 90}
+LAUNCHES, ADAPTER_LAUNCHES = 70, 140  # for a layer and a micro-batch
 FOUR_BIT_COST = 1.3  # assumed, for dequantizing each weight at each use
 
 
@@ -38,12 +44,23 @@ def _multiplied(model: PreTrainedModel) -> float:
     )
 
 
-def work(job: Job) -> Work:
+def _share_of_targets(job: Job) -> float:
+    return job.train.targets.sum() / job.train.lengths.sum()
+
+
+def _attention(job: Job) -> float:
+    """FLOPs for one token, forward."""
     sizes, lengths = job.sizes, job.train.lengths.astype(float)
-    head = job.skeleton.get_output_embeddings().weight.numel() * job.train.targets.sum() / lengths.sum()
-    products = 2 * (_multiplied(job.skeleton) + head)  # the head sees only the targets
     seen = (lengths @ lengths) / lengths.sum() / 2  # earlier tokens, on average
-    attention = 4 * seen * getattr(sizes, "hidden_size", 0) * getattr(sizes, "num_hidden_layers", 0)
+    return 4 * seen * getattr(sizes, "hidden_size", 0) * getattr(sizes, "num_hidden_layers", 0)
+
+
+def work(job: Job) -> Work:
+    head = job.skeleton.get_output_embeddings().weight.numel() * _share_of_targets(job)
+    products, attention = (
+        2 * (_multiplied(job.skeleton) + head),
+        _attention(job),
+    )  # the head sees only targets
     # A frozen weight needs no gradient of its own.
     return Work(products + attention, products * (1 if job.opts.lora_rank else 2) + 2 * attention)
 
@@ -55,11 +72,48 @@ def tokens(job: Job) -> float:
     )
 
 
+def _micro_batches(job: Job) -> int:
+    """Of one rank, in a usual step."""
+    if not job.groups_by_tokens or job.opts.layout.splits == "layers":
+        return job.opts.gradient_accumulation_steps
+    return math.ceil(_tokens_of_a_step(job) / job.micro_batch_tokens - 1e-9)
+
+
+def _tokens_of_a_step(job: Job) -> float:
+    """Of one data rank."""
+    return tokens(job) / job.steps / job.data_parallel
+
+
+def _bytes_of_a_step(job: Job) -> float:
+    """What one rank reads and writes between its products."""
+    opts, sizes, split, size = job.opts, job.sizes, job.model_parallel, activations.sizes_of(job)
+    is_gated = any(map(is_gated_mlp, blocks_of(job.skeleton)[-1:].modules()))
+    per_unit = (PER_GATED_UNIT if is_gated else PER_UNIT) + PER_ADAPTED_UNIT * bool(opts.lora_rank)
+    # Under tensor parallelism, every rank has the whole residual stream, which is most of this.
+    shared = 0.7 + 0.3 / split if opts.layout.splits == "tensors" else 1 / split
+    of_layer = PER_WIDTH * sizes.hidden_size * shared + per_unit * mlp_size(layer_configs(sizes)[-1]) / split
+    of_token = (
+        of_layer * sizes.num_hidden_layers + PER_LOGIT * sizes.vocab_size * _share_of_targets(job) / split
+    )
+    # A gradient is added for each micro-batch. Without kept copies, it and its weight are cast too.
+    trained = planner.trainable_parameters(job) / split
+    adding = 10 if job.sizing.keeps_rounded or not size.weight_copy else 24
+    updating = PER_UPDATED[opts.optim] / (job.devices if job.zero and job.zero.stage else 1)
+    of_weight = adding * (_micro_batches(job) - 1) + 6 * size.weight_copy + updating
+    return of_token * _tokens_of_a_step(job) + of_weight * trained
+
+
 def hours(job: Job, card: Card) -> float:
-    opts, each = job.opts, work(job)
-    flops = tokens(job) * (sum(each) + each.forward * opts.gradient_checkpointing)
-    seconds = flops / (job.devices * SHARE_OF_PEAK * card.peak(opts.arithmetic, opts.tf32))
-    seconds *= 1 + HALF_SPEED / (opts.per_device_train_batch_size * job.train.sequence_lengths.mean())
+    """Of uncompiled steps: each takes the longer of the device's time and the host's."""
+    opts, each, attention = job.opts, work(job), _attention(job)
+    again, peak = opts.gradient_checkpointing, card.peak(opts.arithmetic, opts.tf32)
+    products = sum(each) - 3 * attention + (each.forward - attention) * again * 0.7  # not the last ones
+    flops = products / cards.PRODUCT_SHARE + attention * (3.5 + again) / cards.ATTENTION_SHARE
+    on_device = _tokens_of_a_step(job) * flops / (job.model_parallel * peak)
+    on_device += _bytes_of_a_step(job) / (card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE)
+    layers = job.sizes.num_hidden_layers / (job.devices if opts.layout.splits == "layers" else 1)
+    launches = _micro_batches(job) * layers * (LAUNCHES + ADAPTER_LAUNCHES * bool(opts.lora_rank))
+    seconds = job.steps * max(on_device, launches * cards.LAUNCH_SECONDS)
     seconds *= FOUR_BIT_COST if opts.load_in_4bit else 1
     if opts.layout.splits == "layers":
         seconds *= 1 + (job.devices - 1) / opts.gradient_accumulation_steps
@@ -78,9 +132,17 @@ def mfu(job: Job, card: Card, hours: float) -> float:
 def _seconds_on_links(job: Job, card: Card) -> float:
     """With no overlap."""
     opts, trained = job.opts, planner.trainable_parameters(job)
-    micro_batches, sent = opts.gradient_accumulation_steps, 0.0
-    if opts.layout.splits == "tensors":  # 24 bytes per token and hidden unit are reduced in each layer
-        sent = 2 * 24 * tokens(job) / job.data_parallel * job.sizes.hidden_size * job.sizes.num_hidden_layers
+    micro_batches, sent = _micro_batches(job), 0.0
+    if opts.layout.splits == "tensors":  # four all-reduces in each layer
+        sent = (
+            2
+            * 4
+            * activations.sizes_of(job).arithmetic
+            * tokens(job)
+            / job.data_parallel
+            * job.sizes.hidden_size
+            * job.sizes.num_hidden_layers
+        )
         sent += job.steps * 8 * trained / job.model_parallel * (job.data_parallel > 1)
     elif (
         job.zero
