@@ -170,7 +170,8 @@ def diagnose(
     )
     with suppress(Skip, UserError):  # the `memory` check has said why
         result.capacity = hardware.capacity(job)
-        job.sizing = hardware.sizing_for(job, is_known=not opts.source or opts.source.is_current)
+        if not opts.source or opts.source.is_current:
+            job.sizing = hardware.sizing_for(job)
         result.estimate = planner.estimate(job, result.capacity.accelerator)
     try:
         run_model(job, result)

@@ -129,7 +129,7 @@ def run_step(job: Job, model: Any, optimizer: Any, meter: Meter, mesh: Any) -> N
 def trace(job: Job, card: Card) -> Counter[str]:
     """Of one rank, in one step."""
     job.card, job.gpu_memory, mesh = card, card.gib, None
-    job.sizing = hardware.sizing_for(job, is_known=True)
+    job.sizing = hardware.sizing_for(job)
     meter = Meter(card, job.devices)
     with ExitStack() as stack:
         as_on_a_gpu(stack)

@@ -43,7 +43,7 @@ def _began_in_release_0_1(opts: Options) -> bool:
 class Sizing(NamedTuple):
     """What a step does with memory to spare. `planning.sizing` chooses it."""
 
-    tokens: int = 0  # in a micro-batch, if not what the batch size gives
+    tokens: int = 0  # that micro-batches are filled to; with 0, there are as many as the flags say
     loss_chunk: int = loss.CHUNK
     keeps_rounded: bool = False  # whether the weights' 16-bit copies last for the whole step
 
@@ -266,7 +266,9 @@ class Job:
         return self.train.step(step, self.global_batch, self.opts.seed) if len(self.train) else np.arange(0)
 
     def micro_batches(self, step: int, data_rank: int = 0) -> Iterator[MicroBatch]:
-        """The literal split, by the batch size."""
+        """The literal split, by the batch size, unless --micro_batch_tokens asks for another."""
+        if self.opts.micro_batch_tokens:
+            return self.grouped_batches(step, data_rank)
         size = self.opts.per_device_train_batch_size
         return self.train.micro_batches(self.sequences(step), size, data_rank, self.data_parallel)
 
@@ -292,10 +294,11 @@ class Job:
             return self.micro_batches(step, data_rank)
         sequences = self.sequences(step)
         lengths = self.train.sequence_lengths[sequences]
-        if self.opts.layout.splits == "layers":  # fewer would leave the stages idle for longer
-            groups = grouping.balanced(lengths, self.opts.gradient_accumulation_steps)
-        else:
+        if self.opts.micro_batch_tokens or self.sizing.tokens:
             groups = grouping.fewest(lengths, self.micro_batch_tokens, self.data_parallel)
+        else:  # as many as the literal split has: nothing says that fuller ones would fit
+            rounds = -(-len(sequences) // (self.opts.per_device_train_batch_size * self.data_parallel))
+            groups = grouping.balanced(lengths, rounds * self.data_parallel)
         targets = max(1, int(self.train.sequence_targets[sequences].sum()))
         return (self.train.batch(sequences[own], targets) for own in groups[data_rank :: self.data_parallel])
 

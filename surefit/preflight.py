@@ -68,10 +68,9 @@ def preflight(opts: Options, ranks: Ranks = ALONE, devices: int | None = None) -
         ranks.on_each(lambda: _download(job.opts))
     job.follow_weight_files()
     job.verdict = Verdict._make(ranks.on_first(lambda: list(job.verdict)))
-    is_known = bool(opts.source and opts.source.is_current)
-    job.sizing = Sizing._make(
-        min(ranks.gather(list(hardware.sizing_for(job, is_known))))
-    )  # the smallest cards'
+    if opts.source and opts.source.is_current:
+        by_rank = ranks.gather(list(hardware.sizing_for(job)))
+        job.sizing = Sizing._make(map(min, zip(*by_rank, strict=True)))
     if job.sizing.tokens and ranks.first:
         console.say(display.grouping(job))
     return job

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import FIVE_STEPS, assert_same_run, basics, batch, make_job, options, train
+from running import FIVE_STEPS, ROOT, assert_same_run, basics, batch, make_job, options, train
 from shapes import SHAPES, command_of, job_of
 
 from surefit import forward, models
@@ -41,6 +41,19 @@ def test_ranks_get_equal_work_and_the_flag_keeps_the_literal_split(zoo):
     assert grouped.shape == (2, 1) and literal.shape == (2, 4) and grouped.sum() == literal.sum()
     assert np.ptp(grouped) < 0.03 * grouped.max()
     assert tokens("--micro_batch_tokens 1").shape[1] > 8, "no sequence is cut"
+    assert tokens("").shape == (2, 4) and np.ptp(tokens("")) < np.ptp(literal) / 2
+
+
+def test_an_edited_script_and_a_released_one_keep_their_number_of_micro_batches(zoo, pairs):
+    flags = (FIVE_STEPS, batch(16), "--lora_rank 2")
+    Path("mine.py").write_text((ROOT / "train_single.py").read_text() + "# mine\n")
+    train(basics(zoo["llama"], pairs, "ours"), *flags).expect(0, "micro-batches of up to 512 tokens")
+    for script in (Path("mine.py").resolve(), ROOT / "tests/released/scripts/train_single.py"):
+        assert (
+            "micro-batches of"
+            not in train(basics(zoo["llama"], pairs, script.stem), *flags, script=script).text
+        )
+        assert_same_run(script.stem, "ours")
 
 
 def test_any_grouping_trains_the_same_model(zoo, pairs):
@@ -66,8 +79,6 @@ def test_micro_batches_grow_within_the_flags_and_the_card(tmp_path):
         assert gib == 50 or planner.estimate(job, True).peak <= 0.9 * gib * 2**30
     assert sizes[50] == Sizing() and literal < sizes[70].tokens < sizes[140].tokens == 2 * 2048
     assert len(list(job.grouped_batches(1))) == 6 and len(list(job.micro_batches(1))) == 64
-    edited = sizing.choose(job, planner.Capacity(140 * 2**30, "", True), is_known=False)
-    assert edited == Sizing(keeps_rounded=True)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])

@@ -97,7 +97,7 @@ def test_within_a_tenth_of_the_measured_peak(family, script, flags, monkeypatch)
     shown = train(*arguments, script=script, ranks=ranks, prelude=watch_with_a_host).stdout
     measured = max(map(int, re.findall(r"live tensors (\d+)", shown)))
     job = make_job(*arguments, script=script, devices=ranks or 1)
-    job.sizing = hardware.sizing_for(job, is_known=True)
+    job.sizing = hardware.sizing_for(job)
     estimate = planner.estimate(job, accelerator=job.opts.activation_offloading)
     print(
         f"estimated / measured: {estimate.peak / measured:.3f} "

@@ -1,5 +1,6 @@
 """Checks of the machine against the run."""
 
+import math
 import os
 import re
 import shutil
@@ -15,6 +16,8 @@ from surefit.base.errors import Finding, Severity, Skip
 from surefit.job import Job, Sizing
 from surefit.output import folder
 from surefit.planning import planner, remedies, sizing
+
+CONTEXT = 0.75 * 2**30  # what the driver and our own process may hold of an idle card
 
 
 def _own_gpus(job: Job) -> list[machine.Gpu]:
@@ -158,11 +161,11 @@ def capacity(job: Job) -> planner.Capacity:
     return planner.Capacity(machine.host_memory() / _local_ranks(job), share, accelerator=False)
 
 
-def sizing_for(job: Job, is_known: bool) -> Sizing:
-    """Other processes' memory counts in coarse steps, so that a rerun splits its steps as before."""
-    room, coarse = capacity(job), 2 * 2**30
-    taken = max((gpu.used for gpu in _own_gpus(job)), default=0) // coarse * coarse
-    return sizing.choose(job, replace(room, size=room.size - taken), is_known)
+def sizing_for(job: Job) -> Sizing:
+    """Other processes' memory counts in whole GiB, so that a rerun splits its steps as before."""
+    room, used = capacity(job), max((gpu.used for gpu in _own_gpus(job)), default=0)
+    taken = math.ceil(max(0, used - CONTEXT) / 2**30) * 2**30
+    return sizing.choose(job, replace(room, size=room.size - taken))
 
 
 def _local_ranks(job: Job) -> int:

@@ -41,7 +41,8 @@ def _gated(mlp: Any, form: tuple[str, ...], x: Tensor) -> Tensor:
         return activation(gate) * values
 
     # Only the adapter needs this layer's input. Recomputing ends there, before the frozen product.
-    if getattr(down, "frozen_product_is_last", False):
+    # On MPS, a checkpoint would not repeat the adapter's dropout.
+    if getattr(down, "frozen_product_is_last", False) and not x.is_mps:
         return checkpoint(lambda *widened: down(gated(*widened)), *widened, use_reentrant=False)
     return down(checkpoint(gated, *widened, use_reentrant=False, preserve_rng_state=False))
 

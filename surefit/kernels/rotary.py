@@ -51,22 +51,27 @@ def _is_the_usual(own: Callable) -> bool:
         return False
 
 
-@cache
 def _with_our_rotation(forward: Any) -> Callable | None:
+    inner = inspect.unwrap(forward)  # from the wrapper that would swap kernels from the Hub in
+    if not isinstance(inner, FunctionType) or _NAME not in inner.__code__.co_names:
+        return None
+    return _rebound(inner, inner.__globals__.get(_NAME))  # a script may put its own there at any time
+
+
+@cache
+def _rebound(forward: FunctionType, own: Any) -> Callable | None:
     """A copy of the function that finds ours under that name. The library's module stays as it is."""
-    forward = inspect.unwrap(forward)  # from the wrapper that would swap kernels from the Hub in
-    if not isinstance(forward, FunctionType) or _NAME not in forward.__code__.co_names:
+    if not _is_the_usual(own):
         return None
-    if not _is_the_usual(own := forward.__globals__.get(_NAME)):  # type: ignore[arg-type]
-        return None
-    names = forward.__globals__ | {_NAME: partial(_rotate, own)}  # type: ignore[arg-type]
+    names = forward.__globals__ | {_NAME: partial(_rotate, own)}
     changed = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     changed.__kwdefaults__ = forward.__kwdefaults__
     return changed
 
 
 def _forward(layer: Any, *arguments: Any, **kwargs: Any) -> Any:
-    return _with_our_rotation(type(layer).forward)(layer, *arguments, **kwargs)  # type: ignore[misc]
+    forward = type(layer).forward
+    return (_with_our_rotation(forward) or forward)(layer, *arguments, **kwargs)
 
 
 def speed_up(layer: torch.nn.Module) -> None:

@@ -141,7 +141,8 @@ def _of_block(
     recomputes_gate = not is_plain and any(map(is_gated_mlp, parts.values()))
     if job.opts.lora_rank:
         is_partitioned = job.zero and job.zero.stage == 3
-        inputs = _adapted_inputs(job, inputs, accelerator, mlp * (recomputes_gate and not is_partitioned))
+        recomputes_input = recomputes_gate and not (is_partitioned or job.opts.torch_compile)
+        inputs = _adapted_inputs(job, inputs, accelerator, mlp * recomputes_input)
     if recomputes_gate:
         mlp *= _share_at_once(job, tokens)
     norm_inputs = 1 if kind == "gptj" or getattr(config, "use_parallel_residual", False) else 2

@@ -233,7 +233,9 @@ def _at_loss(job: Job, share: Share, tokens: int) -> float:
         return 3 * 4 * batch * min(128, job.block_size) * vocabulary
     if job.verdict.reason:  # the model's own loss keeps every token's probabilities
         return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
-    targets = np.sort(job.train.sequence_targets)[-batch:].sum() * tokens / job.train.longest_batch(batch)
+    # Grouped by tokens, a micro-batch may hold any number of the step's sequences.
+    sequences = job.global_batch if job.groups_by_tokens else batch
+    targets = min(tokens, int(np.sort(job.train.sequence_targets)[-sequences:].sum()))
     chunk = min(targets, job.sizing.loss_chunk) * vocabulary
     if opts.arithmetic == "float16" or job.verdict.cap:  # these also need them in float32
         logits = chunk * (4 + 2 * (size.arithmetic == 2) + 4 * bool(job.verdict.cap))  # and the cap's slope

@@ -74,7 +74,7 @@ def tokens(job: Job) -> float:
 
 def _micro_batches(job: Job) -> int:
     """Of one rank, in a usual step."""
-    if not job.groups_by_tokens or job.opts.layout.splits == "layers":
+    if not (job.opts.micro_batch_tokens or job.sizing.tokens):
         return job.opts.gradient_accumulation_steps
     return math.ceil(_tokens_of_a_step(job) / job.micro_batch_tokens - 1e-9)
 

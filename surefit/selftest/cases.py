@@ -199,7 +199,7 @@ def speed(bench: Bench) -> str:
     ]
     peak = bench.measure("training_peak", bench.path(ONE_DEVICE), *flags)
     job = bench.job(ONE_DEVICE, flags)
-    job.sizing = hardware.sizing_for(job, is_known=True)
+    job.sizing = hardware.sizing_for(job)
     rate = statistics.median(list(compare.metrics(job.output_dir, "tokens_per_second").values())[3:])
     # Six operations per weight and token, and as many per width, layer and position for causal attention.
     tflops = rate * 6 * (job.parameters + layers * config.hidden_size * length) / 1e12
