@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
-NARROW = 64
-
 
 @cache
 def prefers_onednn() -> bool:
@@ -46,11 +44,9 @@ class _Product(torch.autograd.Function):
         x, weight = ctx.saved_tensors or ctx.frozen
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1])
-        # oneDNN would first transpose the gradient, which takes longer than an adapter's whole product.
-        of_weight = product if min(weight.shape) > NARROW else F.linear
         return (
             product(grad, weight.T) if needs_x else None,
-            of_weight(rows.T, x.reshape(-1, x.shape[-1]).T) if needs_weight else None,
+            product(rows.T, x.reshape(-1, x.shape[-1]).T) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
         )
 
@@ -67,8 +63,9 @@ class _Conv1D(Conv1D):
 
 def speed_up(model: torch.nn.Module) -> None:
     faster: dict[type, type] = {torch.nn.Linear: _Linear, Conv1D: _Conv1D}
-    for module in model.modules() if prefers_onednn() else ():
-        # Sharded weights stay with their engine's own products.
-        is_whole = type(module) in faster and not isinstance(module.weight, DTensor)
-        if is_whole and not hasattr(module.weight, "ds_id"):
+    for name, module in model.named_modules() if prefers_onednn() else ():
+        # An adapter's products are too small to gain. Sharded weights stay with their engine's own.
+        if type(module) not in faster or ".lora_" in name:
+            continue
+        if not (isinstance(module.weight, DTensor) or hasattr(module.weight, "ds_id")):
             module.__class__ = faster[type(module)]
