@@ -126,7 +126,8 @@ def test_the_first_batch_is_the_trainer_s_id_for_id(zoo, pairs):
     cache = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.bin")}
     train(*arguments, prelude=record_training_batches)
     seen = [document for line in Path("seen.jsonl").read_text().splitlines() for document in json.loads(line)]
-    assert [[entry["input_ids"], entry["labels"]] for entry in report["first_batch"]] == seen
+    shown = [[entry["input_ids"], entry["labels"]] for entry in report["first_batch"]]
+    assert sorted(shown) == sorted(seen), "grouping by tokens changes only their order within the step"
     assert {entry["target_text"] for entry in report["first_batch"]} <= {
         row["completion"] + tiny.EOS for row in tiny.pair_rows(19)
     }

@@ -169,7 +169,7 @@ def test_any_optimizer_of_tensors_and_numbers_resumes(zoo, pairs, script, folder
 def test_a_second_optimizer_and_a_parameter_beside_the_model_resume(zoo, pairs):
     second = "scale = torch.nn.Parameter(torch.ones(()))\nsecond = torch.optim.Adam([scale], 0.1)"
     changes = {
-        'scaler.scale(terms["loss"])': 'terms["loss"] = terms["loss"] * scale\n                terms["loss"]',
+        'scaler.scale(terms["loss"])': f'terms["loss"] = terms["loss"] * scale\n{" " * 20}terms["loss"]',
         "optimizer.zero_grad()": "optimizer.zero_grad(), second.step(), second.zero_grad()",
         "model, optimizer, scaler)": "model, [optimizer, second], scaler)",
     }

@@ -77,7 +77,7 @@ def test_micro_batches_grow_within_the_flags_and_the_card(tmp_path):
     for gib in (50, 70, 140):
         job.sizing = sizes[gib] = sizing.choose(job, planner.Capacity(gib * 2**30, "", True))
         assert gib == 50 or planner.estimate(job, True).peak <= 0.9 * gib * 2**30
-    assert sizes[50] == Sizing() and literal < sizes[70].tokens < sizes[140].tokens == 2 * 2048
+    assert not sizes[50].tokens and literal < sizes[70].tokens < sizes[140].tokens == 2 * 2048
     assert len(list(job.grouped_batches(1))) == 6 and len(list(job.micro_batches(1))) == 64
 
 

@@ -66,7 +66,7 @@ def test_a_doubled_loss_fails_its_script_s_lines():
 def test_attention_that_leaks_between_documents_fails_the_script_and_the_kernel(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "surefit", "surefit")  # the children run in this folder, and import this copy
     source = "surefit/kernels/attention.py"
-    split = "x.split(documents.lengths, 2)"
+    split = "x.split(lengths, 2)"
     # Only in rows longer than the twin's, which would otherwise send the model to the plain path.
     edited(source, split, f"{split} if x.shape[2] < 30 else [x]", source)
     bench = Bench(tmp_path, {})

@@ -179,8 +179,8 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
     layer = activations.per_layer(job, tokens, share.split, accelerator)
     layer += 0 if rounded else share.block * size.weight_copy
     per_layer, recomputed = (stream, layer) if opts.gradient_checkpointing else (layer, 0)
-    if opts.activation_offloading and accelerator:  # only the input of the layer that runs is here
-        per_layer, recomputed = 0, layer + stream
+    if opts.activation_offloading and accelerator:  # the layer that runs counts its own input
+        per_layer = 0
     # The pipeline engine has a buffer for each micro-batch that can arrive from each neighbour.
     neighbours = (not share.embedding) + (not share.head)
     buffers = micro_batches * stream * neighbours
