@@ -65,6 +65,7 @@ def run_peer(job: Job, library: str, mode: str) -> tuple[list[float], float]:
     settings |= {"train_sampling_strategy": "sequential", "logging_steps": 1, "save_strategy": "no"}
     settings |= {"report_to": "none", "disable_tqdm": True}
     settings["optim"] = "adamw_torch_fused" if opts.optim == "adamw_torch" else opts.optim
+    settings["use_cpu"] = models.best_device().type == "cpu"  # or it refuses --bf16 there
     if mode != "padded" or opts.gradient_checkpointing:  # TRL turns it on by default
         settings["gradient_checkpointing"] = opts.gradient_checkpointing
     ends: list[float] = []
