@@ -119,11 +119,15 @@ class Split:
     def _row_ends(self) -> np.ndarray:
         return np.array(self.cache.documents["end"])
 
+    def step_targets(self, sequences: np.ndarray) -> int:
+        """The divisor of the loss, if these are a step."""
+        return max(1, int(self.sequence_targets[sequences].sum()))
+
     def micro_batches(
         self, sequences: np.ndarray, size: int, rank: int = 0, ranks: int = 1
     ) -> Iterator[MicroBatch]:
         """One rank's share of `sequences`. All ranks get equally many micro-batches, so some may be empty."""
-        targets = max(1, int(self.sequence_targets[sequences].sum()))
+        targets = self.step_targets(sequences)
         for start in range(0, len(sequences), size * ranks):
             yield self.batch(sequences[start + rank * size :][:size], targets)
 

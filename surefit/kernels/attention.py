@@ -17,6 +17,7 @@ from surefit.architectures import compat
 from surefit.architectures.families import head_size, key_value_heads, layer_configs
 from surefit.base import console
 from surefit.base.errors import first_line
+from surefit.kernels.rounding import arithmetic_of
 
 LOOP, VARLEN = "surefit_loop", "surefit_varlen"
 DESCRIPTIONS = {LOOP: "attention per document", VARLEN: "variable-length attention"}
@@ -151,9 +152,7 @@ _attend.register_autograd(
 
 def _in_one_type(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Under autocast, rotary embeddings and norms may leave their outputs in float32."""
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    return [x.to(dtype) for x in (query, key, value)]
+    return [x.to(arithmetic_of(value)) for x in (query, key, value)]
 
 
 # Both kernels take [1, heads, tokens, size] and give [1, tokens, heads, size].

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from surefit.kernels.matmul import product
+from surefit.kernels.rounding import arithmetic_of
 from surefit.kernels.shards import shard_of
 
 CHUNK = 512  # tokens, unless `tune` gives a head another number
@@ -43,7 +44,7 @@ def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Fi
     bias = None if head.bias is None else shard_of(head.bias).local
     if finish.scale != 1:  # here, where there are fewer numbers to multiply
         hidden, bias = hidden * finish.scale, None if bias is None else bias * finish.scale
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.local.dtype
+    dtype = arithmetic_of(weight.local)
     with torch.autocast(device, enabled=False):
         settings = (targets - weight.start, dtype, weight.group, torch.is_grad_enabled(), finish.cap)
         is_compiled = getattr(head, "compiles_loss", False) and not weight.group

@@ -54,9 +54,14 @@ def share_input(sublayer: torch.nn.Module) -> None:
         change_input(sublayer, rounded)
 
 
-def rounded(x: Tensor) -> Tensor:
+def arithmetic_of(x: Tensor) -> torch.dtype:
+    """Autocast's type, if it is on for the tensor's device, or else the tensor's own."""
     device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def rounded(x: Tensor) -> Tensor:
+    return x.to(arithmetic_of(x))
 
 
 def change_input(sublayer: torch.nn.Module, change: Callable[[Tensor], Tensor]) -> None:
