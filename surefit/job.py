@@ -280,6 +280,12 @@ class Job:
         return opts.group_by_tokens and (is_default or bool(opts.micro_batch_tokens))
 
     @property
+    def fills_micro_batches(self) -> bool:
+        """Whether their number follows from `micro_batch_tokens`, and not from the accumulation."""
+        is_fixed = self.opts.layout.splits == "layers"  # by the schedule, which would skip any beyond it
+        return bool(self.opts.micro_batch_tokens or self.sizing.tokens) and not is_fixed
+
+    @property
     def micro_batch_tokens(self) -> int:
         """The most that any micro-batch holds."""
         opts, longest = self.opts, self.train.longest_batch
@@ -294,12 +300,12 @@ class Job:
             return self.micro_batches(step, data_rank)
         sequences = self.sequences(step)
         lengths = self.train.sequence_lengths[sequences]
-        if self.opts.micro_batch_tokens or self.sizing.tokens:
+        if self.fills_micro_batches:
             groups = grouping.fewest(lengths, self.micro_batch_tokens, self.data_parallel)
         else:  # as many as the literal split has: nothing says that fuller ones would fit
             rounds = -(-len(sequences) // (self.opts.per_device_train_batch_size * self.data_parallel))
             groups = grouping.balanced(lengths, rounds * self.data_parallel)
-        targets = max(1, int(self.train.sequence_targets[sequences].sum()))
+        targets = self.train.step_targets(sequences)
         return (self.train.batch(sequences[own], targets) for own in groups[data_rank :: self.data_parallel])
 
     def eval_batches(self, data_rank: int | None = None, source: Split | None = None) -> Iterator[MicroBatch]:

@@ -56,6 +56,13 @@ def test_an_edited_script_and_a_released_one_keep_their_number_of_micro_batches(
         assert_same_run(script.stem, "ours")
 
 
+def test_a_script_may_size_its_own_step_but_a_pipeline_keeps_its_micro_batches(zoo, pairs):
+    for script, counts in (("train_single.py", range(3, 9)), ("train_pp.py", [2])):
+        job = make_job(basics(zoo["llama"], pairs), batch(4, 2), script=script)
+        job.sizing = Sizing(150, 2048, keeps_rounded=True)
+        assert len(list(job.grouped_batches(1))) in counts
+
+
 def test_any_grouping_trains_the_same_model(zoo, pairs):
     train(basics(zoo["llama"], pairs, "literal"), FIVE_STEPS, batch(1, 4), "--group_by_tokens false")
     train(basics(zoo["llama"], pairs), FIVE_STEPS, batch(4), "--micro_batch_tokens 150")

@@ -218,10 +218,9 @@ def _moments(job: Job, share: Share, in_flight: int, accelerator: bool) -> list[
 
 def accumulates(job: Job) -> bool:
     """Whether a step can have several micro-batches."""
-    opts = job.opts
-    if opts.micro_batch_tokens or job.sizing.tokens:
+    if job.fills_micro_batches:
         return job.micro_batch_tokens < job.train.longest_batch(job.global_batch // job.data_parallel)
-    return opts.gradient_accumulation_steps > 1
+    return job.opts.gradient_accumulation_steps > 1
 
 
 def _at_loss(job: Job, share: Share, tokens: int) -> float:

@@ -57,10 +57,8 @@ def _attention(job: Job) -> float:
 
 def work(job: Job) -> Work:
     head = job.skeleton.get_output_embeddings().weight.numel() * _share_of_targets(job)
-    products, attention = (
-        2 * (_multiplied(job.skeleton) + head),
-        _attention(job),
-    )  # the head sees only targets
+    products = 2 * (_multiplied(job.skeleton) + head)  # the head sees only the targets
+    attention = _attention(job)
     # A frozen weight needs no gradient of its own.
     return Work(products + attention, products * (1 if job.opts.lora_rank else 2) + 2 * attention)
 
@@ -74,7 +72,7 @@ def tokens(job: Job) -> float:
 
 def _micro_batches(job: Job) -> int:
     """Of one rank, in a usual step."""
-    if not (job.opts.micro_batch_tokens or job.sizing.tokens):
+    if not job.fills_micro_batches:
         return job.opts.gradient_accumulation_steps
     return math.ceil(_tokens_of_a_step(job) / job.micro_batch_tokens - 1e-9)
 
@@ -134,15 +132,8 @@ def _seconds_on_links(job: Job, card: Card) -> float:
     opts, trained = job.opts, planner.trainable_parameters(job)
     micro_batches, sent = _micro_batches(job), 0.0
     if opts.layout.splits == "tensors":  # four all-reduces in each layer
-        sent = (
-            2
-            * 4
-            * activations.sizes_of(job).arithmetic
-            * tokens(job)
-            / job.data_parallel
-            * job.sizes.hidden_size
-            * job.sizes.num_hidden_layers
-        )
+        stream = _tokens_of_a_step(job) * job.sizes.hidden_size * activations.sizes_of(job).arithmetic
+        sent = job.steps * 2 * 4 * stream * job.sizes.num_hidden_layers
         sent += job.steps * 8 * trained / job.model_parallel * (job.data_parallel > 1)
     elif (
         job.zero
