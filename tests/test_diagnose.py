@@ -115,11 +115,14 @@ def record_training_batches():
     forward.summed_loss = recording
 
 
-def test_the_first_batch_is_the_trainer_s_id_for_id(zoo, pairs):
+# Grouping by tokens changes the documents' order within the step, and nothing else.
+@pytest.mark.parametrize(("flags", "ordered"), [("--group_by_tokens false", list), ("", sorted)])
+def test_the_first_batch_is_the_trainer_s_id_for_id(zoo, pairs, flags, ordered):
     arguments = (
         basics(zoo["trained"], pairs),
         batch(2, 2),
         "--packing --block_size 200 --seed 5 --max_steps 1",
+        flags,
     )
     report = diagnosed("python train_single.py", *arguments)
     assert not Path("out").exists()
@@ -127,7 +130,7 @@ def test_the_first_batch_is_the_trainer_s_id_for_id(zoo, pairs):
     train(*arguments, prelude=record_training_batches)
     seen = [document for line in Path("seen.jsonl").read_text().splitlines() for document in json.loads(line)]
     shown = [[entry["input_ids"], entry["labels"]] for entry in report["first_batch"]]
-    assert sorted(shown) == sorted(seen), "grouping by tokens changes only their order within the step"
+    assert ordered(shown) == ordered(seen)
     assert {entry["target_text"] for entry in report["first_batch"]} <= {
         row["completion"] + tiny.EOS for row in tiny.pair_rows(19)
     }

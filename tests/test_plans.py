@@ -112,7 +112,7 @@ def test_the_hours_are_the_flops_of_the_real_tokens():
     job, card = plan.job, cards.named("h100")
     assert speed.tokens(job) == 3 * len(job.train.cache.ids)
     assert sum(speed.work(job)) == pytest.approx(6 * job.parameters, rel=0.03)
-    assert 0.25 < speed.mfu(job, card, plan.hours) < cards.PRODUCT_SHARE * 0.8, "a fifth is recomputed"
+    assert 0.25 < speed.mfu(job, card, plan.hours) < 0.36, "the most that a traced --low_memory step reaches"
 
 
 @pytest.mark.slow
