@@ -17,6 +17,7 @@ import torch.distributed as dist
 from running import ROOT, Started, assert_same_weights, basics, batch, load, metrics, run, train, wait_until
 
 from surefit.base import storage
+from surefit.kernels.adafactor import Adafactor
 from surefit.kernels.shards import shard_of
 from surefit.output import export
 from surefit.run import Run
@@ -168,6 +169,21 @@ def test_kills_at_seeded_moments(zoo, pairs, script):
     assert_identical("out", "unbroken")
 
 
+def give_key_biases_their_exact_gradient(hidden_size):
+    """It is zero. Adafactor would scale its rounding noise up to full steps, and so clip GPT-2's query and
+    value biases, which share its tensor, by an amount that depends on the processor."""
+    update = Adafactor._update
+
+    def exact_update(self, parameter, group):
+        if parameter.shape == (3 * hidden_size,):
+            _, key, _ = shard_of(parameter.grad).local.chunk(3)
+            assert key.abs().max() < 1e-7, "only noise may be removed"
+            key.zero_()
+        update(self, parameter, group)
+
+    Adafactor._update = exact_update
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "optim"),
@@ -186,6 +202,7 @@ def test_a_run_moves_through_every_layout(zoo, pairs, family, optim):
     ]
     legs += [("train_deepspeed.py", 2, batch(2)), ("train_deepspeed.py", 2, zero2)] * (optim == "adamw_torch")
     legs += [("train_single.py", None, batch(2, 2))]
+    prelude = partial(give_key_biases_their_exact_gradient, load(zoo[family]).config.hidden_size)
     losses, resume = {}, ""
     for leg, (script, ranks, layout) in enumerate(legs, 1):
         train(
@@ -196,13 +213,14 @@ def test_a_run_moves_through_every_layout(zoo, pairs, family, optim):
             resume,
             script=script,
             ranks=ranks,
+            prelude=prelude,
         )
         assert list(metrics(f"leg{leg}")) == [2 * leg - 1, 2 * leg]
         losses |= metrics(f"leg{leg}")
         resume = f"--resume_from_checkpoint leg{leg}/checkpoint-{2 * leg}"
-    train(basics(zoo[family], pairs), *flags, batch(4), f"--max_steps {2 * len(legs)}")
+    train(basics(zoo[family], pairs), *flags, batch(4), f"--max_steps {2 * len(legs)}", prelude=prelude)
     assert losses == pytest.approx(metrics(), abs=1e-5, rel=0)
-    assert_same_weights(load(f"leg{len(legs)}"), load("out"), adafactor=optim == "adafactor")
+    assert_same_weights(load(f"leg{len(legs)}"), load("out"))
 
 
 @pytest.fixture(scope="module")
