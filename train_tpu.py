@@ -144,7 +144,7 @@ def train(opts: ScriptOptions) -> None:
         for step in run.steps():
             micro_batches = partial(job.micro_batches, step)  # of any data rank
             batches = sharding.feed_with_columns(mesh, shape, micro_batches, opts.keep_column)
-            targets = max(1.0, float(job.train.sequence_targets[job.sequences(step)].sum()))
+            targets = float(job.train.step_targets(job.sequences(step)))
             seed = job.step_seed(step) >> 1  # JAX takes 31 bits
             state.weights, state.moments, totals, grad_norm = update(
                 state.weights, state.moments, batches, targets, job.rate_factor(step), seed

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 # The trainers of every release, and of this one. A test gives the new hash when one of them changes.
 UNEDITED = {
     "0.1": "f66687995f63 38daf3f49c0a 238ba6b02a63 42bb2cfc5466 37e75299d58d",
-    "now": "4003a5e7d9f1 21f481ec739d 619742081823 c8f6f9d153e2 477db675c5e1",
+    "now": "4003a5e7d9f1 21f481ec739d 619742081823 c8f6f9d153e2 f5179faded32",
 }
 
 
