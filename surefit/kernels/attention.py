@@ -152,7 +152,8 @@ _attend.register_autograd(
 
 def _in_one_type(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Under autocast, rotary embeddings and norms may leave their outputs in float32."""
-    return [x.to(arithmetic_of(value)) for x in (query, key, value)]
+    dtype = arithmetic_of(value)
+    return [x.to(dtype) for x in (query, key, value)]
 
 
 # Both kernels take [1, heads, tokens, size] and give [1, tokens, heads, size].
