@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit.architectures import routers
 from surefit.architectures.families import (
@@ -69,16 +69,24 @@ def _share_at_once(job: Job, tokens: int) -> float:
     return min(1, long_rows.MLP_CHUNK / tokens) if is_chunked else 1
 
 
+@cache  # it walks the whole model, and a plan asks for every block of every setting that it tries
+def _adapter_sizes(model: PreTrainedModel, recomputed: float) -> tuple[float, float]:
+    """For a mean block, the sums of its adapters' input widths (but the `recomputed` one) and ranks."""
+    blocks = blocks_of(model) or [model]
+    layers: list[Any] = [layer for block in blocks for layer in block.modules()]
+    adapted = [layer for layer in layers if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")]
+    widths = sum(layer.in_features for layer in adapted if layer.in_features != recomputed)
+    ranks = sum(max(layer.r.values()) for layer in adapted)
+    return widths / len(blocks), ranks / len(blocks)
+
+
 def _adapted_inputs(job: Job, inputs: float, accelerator: bool, recomputed: float) -> float:
     """A frozen projection keeps no input, but its adapter does, unless that input is `recomputed`.
 
     `inputs` are those of all projections, for a token.
     """
-    blocks, number = blocks_of(job.adapted) or [job.adapted], sizes_of(job).arithmetic
-    layers: list[Any] = [layer for block in blocks for layer in block.modules()]
-    adapted = [layer for layer in layers if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")]
-    widths = sum(layer.in_features for layer in adapted if layer.in_features != recomputed) / len(blocks)
-    low_rank = sum(max(layer.r.values()) for layer in adapted) / len(blocks)
+    widths, low_rank = _adapter_sizes(job.adapted, recomputed)
+    number = sizes_of(job).arithmetic
     if job.opts.lora_dropout:  # each has a copy of its own, and a mask
         return low_rank + widths * (1 + (1 / number if accelerator else 1))
     return low_rank + min(inputs - recomputed, widths)
