@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit import forward, speedups
 from surefit.architectures import compat, pretrained, routers, twins
-from surefit.architectures.parts import decoder_of, fused_experts
+from surefit.architectures.parts import decoder_of, fused_experts, is_seq2seq
 from surefit.architectures.shrinking import TRAINED_LENGTH, VOCABULARY
 from surefit.base.errors import Skip, first_line
 from surefit.data.batches import MicroBatch
@@ -71,6 +71,8 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
 
     All is seeded, and runs on the CPU in float32, so the answer is always the same.
     """
+    if is_seq2seq(skeleton.config):
+        return Verdict("it is an encoder-decoder", has_twin=False)
     try:
         twin = twins.miniature(skeleton)
     except Skip as no_twin:

@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from surefit.architectures import routers
-from surefit.architectures.parts import blocks_of, decoder_of, recurrent_layers
+from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers
 from surefit.architectures.wrappers import unwrapped
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
+from surefit.kernels import padded
 from surefit.kernels.attention import Documents, as_mask, offsets_of
 from surefit.kernels.loss import BARE, Finish, head_loss
 from surefit.kernels.token_loss import Formula, cross_entropy, head_losses, is_plain
@@ -124,6 +125,8 @@ def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
 
     A router's loss adds to the gradient, and not to the value: that goes to `batch.side_losses`.
     """
+    if is_seq2seq(unwrapped(model).config):
+        return padded.summed_loss(model, batch.micro, batch.input_ids.device)
     if not is_fast(model):
         return _plain_loss(model, batch)
     outputs = _decoded(model, batch)

@@ -19,9 +19,10 @@ from surefit.architectures.families import family_of
 from surefit.architectures.parts import (
     auto_class,
     beside_language,
+    build,
     decoder_of,
-    freeze_beside_language,
     has_own_code,
+    is_seq2seq,
 )
 from surefit.architectures.weights import Source, empty_model, give_storage, orbax_weights, starting_weights
 from surefit.architectures.wrappers import unwrapped
@@ -63,7 +64,7 @@ def is_read_by_tensor(job: Job) -> bool:
     """Whether each starting weight can be had alone. If not, transformers must build the whole model."""
     if not job.opts.model_name_or_path:
         return family_of(job.config) is not None
-    return not (has_own_code(job.skeleton) or job.quantization)
+    return not (has_own_code(job.skeleton) or job.quantization or is_seq2seq(job.config))
 
 
 def initial_weights(job: Job) -> Source:
@@ -142,7 +143,7 @@ def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> Pr
     if not name:
         torch.manual_seed(job.opts.seed)
         settings = build_settings(config, dtype, job.opts.trust_remote_code)
-        return freeze_beside_language(auto_class(config).from_config(config, **settings))
+        return build(config, **settings)
     if job.quantization:
         config.quantization_config = quantized.dequantizing(name, job.quantization)
     model = _load_pretrained(job, config, dtype, **placement)
@@ -163,7 +164,12 @@ def _load_pretrained(
     require_unchanged_base(job)  # transformers has read the files by their paths
     if job.new_tokens:
         vocabulary.resize(model, job.new_tokens, job.sizes.vocab_size)
-    return freeze_beside_language(model)
+    # Loading would let fixed tables train, such as Marian's sines of the positions.
+    fixed = {name for name, parameter in job.skeleton.named_parameters() if not parameter.requires_grad}
+    for name, parameter in model.named_parameters():
+        if name in fixed:
+            parameter.requires_grad_(False)
+    return model
 
 
 def require_unchanged_base(job: Job) -> None:
@@ -314,6 +320,8 @@ def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     verdict = (
         job.verdict if is_as_judged else fast_path.judge(empty_model(model.config, opts.trust_remote_code))
     )
+    if is_seq2seq(model.config):
+        return "padded rows of like length, with logits for the targets alone"
     if verdict.reason:
         return f"plain path, one document at a time through the model's own loss, because {verdict.reason}"
     first_batch = job.train.batch(job.sequences(1)[: opts.per_device_train_batch_size])

@@ -18,7 +18,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from surefit import forward
-from surefit.architectures.parts import decoder_of, sublayers
+from surefit.architectures.parts import decoder_of, is_seq2seq, sublayers
 from surefit.architectures.wrappers import unwrapped
 from surefit.kernels import matmul, mlp, rounding
 
@@ -53,7 +53,8 @@ def reorder_adapters(model: PreTrainedModel) -> None:
 
 def use_onednn(model: PreTrainedModel) -> None:
     """On AMD processors, float32 linear layers go through oneDNN, which is about twice as fast as MKL."""
-    for name, layer in model.named_modules() if forward.is_fast(model) and matmul.prefers_onednn() else ():
+    is_known = forward.is_fast(model) or is_seq2seq(unwrapped(model).config)
+    for name, layer in model.named_modules() if is_known and matmul.prefers_onednn() else ():
         # An adapter's products are too small to gain.
         if type(layer) in (torch.nn.Linear, Conv1D) and ".lora_" not in name and layer.weight.is_cpu:
             _replace_forward(layer, matmul.linear)

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from surefit.architectures import adapters, merging
-from surefit.architectures.parts import beside_language, fused_experts, path_of
+from surefit.architectures.parts import beside_language, fused_experts, is_seq2seq, path_of
 from surefit.architectures.weights import generator_for, give_storage
 from surefit.architectures.wrappers import gathered
 from surefit.base.errors import UserError, first_line
@@ -133,7 +133,7 @@ def _new_config(model: PreTrainedModel, opts: Options) -> Any:
             raise _no_match(model, "--lora_modules_to_save", wanted)
     alpha = opts.lora_alpha or SCALING * opts.lora_rank
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_2_SEQ_LM" if is_seq2seq(model.config) else "CAUSAL_LM",
         r=opts.lora_rank,
         lora_alpha=alpha if alpha % 1 else int(alpha),
         use_rslora=opts.use_rslora,

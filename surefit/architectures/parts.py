@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -17,6 +19,21 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return is_known and config.get_text_config() is not config
 
 
+def is_seq2seq(config: PreTrainedConfig) -> bool:
+    """An encoder-decoder from text to text."""
+    is_known = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return config.is_encoder_decoder and (
+        is_known or "AutoModelForSeq2SeqLM" in getattr(config, "auto_map", ())
+    )
+
+
+def decoder_start(config: PreTrainedConfig, target: Any) -> Any:
+    """The id that the decoder reads first. mBART reads the last one of its target."""
+    if config.model_type in ("mbart", "plbart"):
+        return target[-1] if len(target) else 0
+    return getattr(config, "decoder_start_token_id", None)
+
+
 def has_own_code(model: PreTrainedModel) -> bool:
     """If so, the user has trusted that code, or the model would not have been built."""
     return not type(model).__module__.startswith("transformers.")
@@ -24,7 +41,19 @@ def has_own_code(model: PreTrainedModel) -> bool:
 
 def auto_class(config: PreTrainedConfig) -> Any:
     """For a multimodal checkpoint, AutoModelForCausalLM may give a class with other weights, or none."""
+    if is_seq2seq(config):
+        return AutoModelForSeq2SeqLM
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def build(config: PreTrainedConfig, **settings: Any) -> PreTrainedModel:
+    """From a config alone."""
+    model = auto_class(config).from_config(config, **settings)
+    if getattr(config, "_has_own_head", False):
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        del model.all_tied_weights_keys[f"{path_of(model, head)}.weight"]
+    return freeze_beside_language(model)
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:

@@ -116,6 +116,15 @@ def require_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
         )
 
 
+def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """For an encoder-decoder with random weights, whose config may have been written for other ids."""
+    start, pad = getattr(config, "decoder_start_token_id", None), tokenizer.pad_token_id
+    starts_with_end = pad is None or start == config.eos_token_id  # as BART does; T5 starts with padding
+    config.decoder_start_token_id = tokenizer.eos_token_id if starts_with_end else pad
+    config.pad_token_id, config.eos_token_id = pad, tokenizer.eos_token_id
+    config.vocab_size = len(tokenizer)
+
+
 def for_training(config: PreTrainedConfig, dropout: float | None) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     text_config = config.get_text_config()

@@ -28,8 +28,8 @@ def _widths(heads: int, settings: Settings) -> dict[str, int]:
         mamba_heads: heads * expansion,
         r"qk_head_dim": 2 * HEAD_SIZE,  # its rotary part and the rest
         r"rotary_dim": HEAD_SIZE // 2,
-        r".*(head_dim|head_size|d_head|dim_head)|kv_channels": HEAD_SIZE,
-        r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|n_inner|d_inner|dff|dim_ff|block_ff_dim": 8 * heads,
+        r".*(head_dim|head_size|d_head|dim_head)|kv_channels|d_kv": HEAD_SIZE,
+        r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|[nd]_inner|d_?ff|dim_ff|block_ff_dim": 8 * heads,
         r".*(_rank|_lowrank|d_state|state_size|router_hidden_size)|hidden_size_per_layer_input": 8,
     }
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from surefit.architectures.parts import auto_class, blocks_of, freeze_beside_language, has_own_code
+from surefit.architectures.parts import blocks_of, build, has_own_code, is_seq2seq
 from surefit.architectures.pretrained import for_training
 from surefit.architectures.shrinking import twin_config
 from surefit.architectures.weights import empty_model
@@ -29,16 +29,18 @@ def make_twin(
             raise ValueError("it stays too large")
         with torch.random.fork_rng([]), torch.no_grad():
             torch.default_generator.manual_seed(0)
-            model = auto_class(small).from_config(
+            model = build(
                 small, dtype=torch.float32, trust_remote_code=trust_remote_code, attn_implementation="eager"
             )
             if heads:
                 _roughen(model)
-            model.eval()(input_ids=torch.ones(1, 2, dtype=torch.long), use_cache=False)
+            ids = torch.ones(1, 2, dtype=torch.long)
+            more = {"decoder_input_ids": ids} if is_seq2seq(small) else {}
+            model.eval()(input_ids=ids, use_cache=False, **more)
     except Exception as error:  # each architecture objects in its own way
         cause = first_line(error.__context__ or error) if isinstance(error, UserError) else first_line(error)
         raise Skip(f"no tiny twin of this {config.model_type} can be built: {cause}") from None
-    return freeze_beside_language(model)
+    return model
 
 
 def miniature(model: PreTrainedModel, heads: int = 4, all_layers: bool = False) -> PreTrainedModel:

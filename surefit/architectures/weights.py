@@ -16,7 +16,7 @@ from safetensors import safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit.architectures.conversion import Conversion
-from surefit.architectures.parts import auto_class, freeze_beside_language
+from surefit.architectures.parts import build
 from surefit.base import libraries, storage
 from surefit.base.errors import UserError, first_line
 
@@ -27,10 +27,7 @@ _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", tor
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     try:
         with torch.device("meta"):
-            model = auto_class(config).from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
-        return freeze_beside_language(model)
+            return build(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
     except Exception as error:  # each architecture objects in its own way
         raise UserError(
             "no causal language model can be built from this "

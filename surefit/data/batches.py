@@ -1,7 +1,7 @@
 """From cached documents to sequences and micro-batches, as a function of data, seed and step alone."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -63,6 +63,9 @@ class MicroBatch:
 
 class Split:
     """Training or validation data. A sequence is a run of pieces, and a piece is (part of) one document."""
+
+    # For an encoder-decoder's running text: makes a document from a block's ids, the step and its number.
+    noise: Callable[[np.ndarray, int, int], tuple[np.ndarray, np.ndarray]] | None = None
 
     def __init__(self, cache: Cache, spans: Spans, block_size: int, packing: bool, cuts: bool = True) -> None:
         """An example that is longer than `block_size` is cut if `cuts`, and otherwise left out."""
@@ -126,7 +129,13 @@ class Split:
         epoch, index = divmod(step - 1, -(-len(self) // batch_size))
         return epoch_order(len(self), seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
-    def batch(self, sequences: np.ndarray, step_targets: int = 0) -> MicroBatch:
+    def batch(self, sequences: np.ndarray, step_targets: int = 0, step: int = 1) -> MicroBatch:
+        if self.noise:
+            blocks = ((self._batch([each]).input_ids, step, each) for each in sequences)
+            return MicroBatch.of([self.noise(*block) for block in blocks])
+        return self._batch(sequences, step_targets)
+
+    def _batch(self, sequences: Any, step_targets: int = 0) -> MicroBatch:
         pieces = [piece for s in sequences for piece in range(self.bounds[s], self.bounds[s + 1])]
         spans = [slice(self.starts[piece], self.starts[piece] + self.lengths[piece]) for piece in pieces]
         documents = [(self.cache.ids[span], self.cache.labels[span]) for span in spans]

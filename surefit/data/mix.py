@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,7 @@ class Mix(Split):
         source = np.searchsorted(self.firsts, sequence, side="right") - 1
         return self._sources[source].where(sequence - self.firsts[source])
 
-    def batch(self, sequences: np.ndarray, step_targets: int = 0) -> MicroBatch:
+    def _batch(self, sequences: Any, step_targets: int = 0) -> MicroBatch:
         runs = groupby(sequences, lambda sequence: np.searchsorted(self.firsts, sequence, side="right") - 1)
         parts = [self._sources[source].batch(np.array([*run]) - self.firsts[source]) for source, run in runs]
         parts = parts or [self._sources[0].batch(np.arange(0))]

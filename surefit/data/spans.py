@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     unshown: frozenset[str] = frozenset()
     mismatch: tuple[str, str] | None = None
     unreached: int = 0  # answers that were not laid out, because their prompts fill a whole sequence
+    cut: tuple[str, ...] = ()  # an encoder-decoder's sides that lost their ends
 
 
 def lay_out(

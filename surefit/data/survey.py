@@ -67,6 +67,7 @@ class Survey:
             meaning = symptoms.meaning_of(name, value, example)
             found.append((f"{'meaningful' if meaning else 'unread'}:{name[:200]}", meaning or ""))
         found += [(f"unshown:{what}", "") for what in sorted(layout.unshown)]
+        found += [(f"cut:{side}", "") for side in layout.cut]
         found += [(f"anew:{what}", "") for what in sorted(example.read_anew)]
         if any(turn.get("weight") == 0 and "in_prompt" not in turn for turn in example.messages):
             found.append(("marked-unlearned", ""))

@@ -74,6 +74,7 @@ class Template:
         bos = tokenizer.bos_token_id
         starts = bos is not None and tokenizer.encode("a")[:1] == [bos] != self.encode(["a"])[0][:1]
         self.start = [bos] if starts else []
+        self.answer_start: list[int] = []  # the tokens that every answer starts with, which are no text
         if self.name == "chat" and not (source or tokenizer.chat_template):
             raise UserError(
                 "--template chat: this tokenizer has no chat template",
@@ -162,6 +163,9 @@ class Template:
         except _REFUSALS as error:
             raise UserError(f"the template refuses the prompt: {error}", "try another --template") from None
         return self.encode([text])[0] or [self.eos_id]
+
+    def positions_of(self, document: Tokens) -> int:
+        return len(document[0])
 
     def _as_text(self, value: Any) -> Any:
         """Break each turn marker within these turns, so that it cannot forge a turn or teach a stop."""

@@ -22,7 +22,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from surefit import distributed, forward, models, optim
 from surefit.architectures import compat, lora, merging
-from surefit.architectures.parts import auto_class, blocks_of, freeze_beside_language
+from surefit.architectures.parts import blocks_of, build
 from surefit.architectures.weights import give_storage
 from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch
@@ -75,7 +75,7 @@ def empty_model(job: Job) -> PreTrainedModel:
     config, dtype = job.training_config(), models.weight_dtype(job)
     with torch.device("meta"):
         settings = models.build_settings(config, torch.float32, job.opts.trust_remote_code)
-        model = freeze_beside_language(auto_class(config).from_config(config, **settings))
+        model = build(config, **settings)
         exact = _kept_in_float32(model)
         for parameter in set(model.parameters()) - exact:
             parameter.data = parameter.data.to(dtype)

@@ -1,0 +1,38 @@
+"""An encoder-decoder's loss. Its documents go through the model as padded rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from surefit.architectures.parts import decoder_start
+from surefit.data.batches import MicroBatch
+from surefit.data.schema import IGNORED
+from surefit.data.seq2seq import sides
+
+
+def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Tensor:
+    def padded(rows: Any, filler: int) -> torch.Tensor:
+        tensors = [torch.from_numpy(row).long() for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=filler).to(device)
+
+    sources, targets, labels = zip(*(sides(*document) for document in micro.documents()), strict=True)
+    read = [np.append(decoder_start(model.config, target), target[:-1]) for target in targets]
+    width = max(map(len, read))
+    learned = np.concatenate([at * width + np.flatnonzero(own != IGNORED) for at, own in enumerate(labels)])
+    places, pad = torch.from_numpy(learned).to(device), model.config.pad_token_id or 0
+
+    # The head sees only the targets, so that padding gets no logits. Padding follows a row's tokens,
+    # and so the causal decoder needs no mask.
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[places][None]):
+        logits = model(
+            input_ids=padded(sources, pad),
+            attention_mask=padded(map(np.ones_like, sources), 0),
+            decoder_input_ids=padded(read, pad),
+            use_cache=False,
+        ).logits[0]
+    expected = torch.from_numpy(micro.labels[micro.labels != IGNORED]).to(device)
+    return F.cross_entropy(logits.float(), expected, reduction="sum")
