@@ -62,6 +62,7 @@ def as_finished(
     rows: Sequence[int] | None = None,
     batch_size: int | None = None,
     forced: Sequence[Ids] = (),
+    decoder_prompt: Ids = (),
     on_token: Callable[[Tensor], None] | None = None,
     max_new_tokens: int = 256,
     **decoding: Any,
@@ -71,28 +72,30 @@ def as_finished(
     A sample depends only on the seed, its prompt's number in `rows`, and its index among the `n`.
     `decoding` has transformers' names, and is greedy by default, whatever the model's generation config says.
     With `forced`, each prompt gets these continuations, and their log-probabilities.
+    For an encoder-decoder, the prompts are the sources, and every answer follows `decoder_prompt`.
     """
     core, beams = unwrapped(model), decoding.get("num_beams", 1)
     limit = pretrained.position_limit(core.config) or math.inf
-    if max(map(len, prompts), default=0) >= limit:
+    if max(map(len, prompts), default=0) >= limit + bool(decoder_prompt):
         raise UserError(f"a prompt fills all the model's {limit} positions", "shorten it")
     n = len(forced) or n
     max_new_tokens = max(map(len, forced), default=max_new_tokens)
     # Without position ids, padding would shift a prompt. A cache of the model's own kind has no known rows.
-    can_pad = "position_ids" in inspect.signature(core.forward).parameters
+    can_pad = bool(decoder_prompt) or "position_ids" in inspect.signature(core.forward).parameters
     is_alone = not core._supports_default_dynamic_cache() or _learns_a_prompt(model)
     is_alone = is_alone or (beams > 1 and (n > 1 or decoding.get("do_sample", False)))
 
     def shape(index: int) -> tuple[int, int]:
         """What the prompts of a batch must share: their room for new tokens, and perhaps their length."""
-        length = len(prompts[index])
+        length = len(decoder_prompt or prompts[index])
         return int(min(max_new_tokens, limit - length)), 0 if can_pad else length
 
     def complete(batch: list[int], samples: Sequence[int]) -> list[Completion]:
         seeds = [(seed, rows[index] if rows else index, sample) for index in batch for sample in samples]
         given = [forced[sample] for _, _, sample in seeds] if forced else []
         config = _config(decoding, stops, shape(batch[0])[0])
-        return _complete(model, [prompts[index] for index in batch], config, seeds, given, on_token)
+        inputs = _padded([prompts[index] for index in batch], decoder_prompt, core.device)
+        return _complete(model, inputs, config, seeds, given, on_token)
 
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
@@ -148,24 +151,31 @@ def _sequences_that_fit(model: PreTrainedModel, width: int, room: int) -> int:
     return min(most, int(free / size))
 
 
+def _padded(prompts: list[Ids], decoder_prompt: Ids, device: torch.device) -> dict[str, Any]:
+    # On the left, so that answers follow prompts directly; and with each prompt's own first token, because a
+    # repetition penalty would count a stop token used as padding against stopping.
+    width, rows = max(map(len, prompts)), dict[str, list]()
+    for prompt in prompts:
+        lacking = width - len(prompt)
+        gaps = (0, lacking) if decoder_prompt else (lacking, 0)  # an encoder counts positions from the left
+        own = {"input_ids": np.pad(prompt, gaps, "edge"), "attention_mask": np.pad([1] * len(prompt), gaps)}
+        for name, row in (own | ({"decoder_input_ids": decoder_prompt} if decoder_prompt else {})).items():
+            rows.setdefault(name, []).append(row)
+    return {name: torch.tensor(np.array(own), device=device, dtype=torch.long) for name, own in rows.items()}
+
+
 def _complete(
     model: PreTrainedModel,
-    prompts: list[Ids],
+    inputs: dict[str, Any],
     config: GenerationConfig,
     seeds: list[tuple[int, int, int]],
     forced: list[Ids],
     on_token: Callable[[Tensor], None] | None,
 ) -> list[Completion]:
     """One batch, with a completion for each seed."""
-    core, width = unwrapped(model), max(map(len, prompts))
-    # Padded on the left, so that answers follow prompts directly; and with each prompt's own first token,
-    # because a repetition penalty would count a stop token used as padding against stopping.
-    ids = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    inputs: dict[str, Any] = {
-        name: torch.tensor(rows, device=core.device)
-        for name, rows in (("input_ids", ids), ("attention_mask", mask))
-    }
+    core, read = unwrapped(model), inputs.get("decoder_input_ids", inputs["input_ids"])
+    if "decoder_input_ids" in inputs:
+        config.decoder_start_token_id = int(read[0, 0])
     is_search = (config.num_beams or 1) > 1
     if not is_search:
         loop = partial(_decode, seeds=seeds, forced=forced, on_token=on_token)
@@ -180,7 +190,7 @@ def _complete(
         core.generation_config = own
     if not is_search:
         return outputs
-    answers, stops = outputs[:, width:].tolist(), config.eos_token_id or ()
+    answers, stops = outputs[:, read.shape[1] :].tolist(), config.eos_token_id or ()
     ends = [next((at + 1 for at, token in enumerate(new) if token in stops), None) for new in answers]
     return [Completion(new[:end], end is not None) for new, end in zip(answers, ends, strict=True)]
 
@@ -212,7 +222,7 @@ def _decode(
             ids, next_sequence_length=unread, is_first_iteration=not step, **inputs
         )
         outputs = model(**own, return_dict=True)
-        inputs = model._update_model_kwargs_for_generation(outputs, inputs)
+        inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
         logits = outputs.logits[:, -1].float()
         if len(ids) < len(live):  # each prompt has been read once, and now gets a row for each sample
             owners = torch.tensor(live, device=ids.device) * len(ids) // len(live)
@@ -249,6 +259,8 @@ def _select(inputs: dict[str, Any], rows: Tensor) -> dict[str, Any]:
     """The model's inputs for these rows of the batch. The cache changes in place."""
     for cache in (value for value in inputs.values() if isinstance(value, Cache)):
         cache.reorder_cache(rows)
+    if encoded := inputs.get("encoder_outputs"):
+        encoded["last_hidden_state"] = encoded.last_hidden_state[rows]
     # A multimodal model's position ids have one more dimension, before that of the rows.
     by_row = (name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim > 1)
     return inputs | {name: inputs[name].index_select(-2, rows) for name in by_row}

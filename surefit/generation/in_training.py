@@ -29,6 +29,7 @@ def scoring(job: Job) -> tuple[list[Request], list[scores.Scorer]]:
 
 def _speaker(job: Job, model: PreTrainedModel, max_new_tokens: int) -> Speaker:
     opts, limit = AnswerOptions(max_new_tokens=max_new_tokens), pretrained.position_limit(job.config)
+    limit = None if job.config.is_encoder_decoder else limit  # its template cuts a source to fit
     return Speaker("the model", job.serving, opts, model.eval, limit)
 
 

@@ -37,6 +37,9 @@ class AnswerOptions:
     encoding: str | None = flag(None, "Input", "encoding of the file (default: detected)")
     skip_bad_rows: bool = flag(False, "Input", "leave broken rows of --validation_file out")
     system_prompt: str | None = flag(None, "Input", "default: the one that it was trained with; '' for none")
+    source_prefix: str | None = flag(None, "Input", "for an encoder-decoder (default: as in training)")
+    source_lang: str | None = flag(None, "Input", "likewise, for mBART and its kin")
+    target_lang: str | None = flag(None, "Input", "and the language of their answers")
     tools: str | None = flag(None, "Input", "a JSON file of the tools that the model may call", is_path=True)
     labels: tuple[str, ...] = flag(
         (), "Input", "hold each answer to these, and give their probabilities", several=True

@@ -18,11 +18,13 @@ from transformers import PreTrainedModel
 
 from surefit import forward, models, sampling
 from surefit.architectures import adapters, hub, pretrained
+from surefit.architectures.parts import decoder_start, is_seq2seq
 from surefit.base import console, storage
-from surefit.base.errors import UserError, bad_data
+from surefit.base.errors import UsageError, UserError, bad_data
 from surefit.data.batches import MicroBatch
 from surefit.data.requests import Answer, Request, passages
 from surefit.data.schema import IGNORED, Example
+from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.templates import Template, Tokens
 from surefit.data.turns import read_tools
 from surefit.generation import trained
@@ -68,7 +70,11 @@ class Speaker:
         settings |= opts.decoding() | {"rows": [row.number for row in rows], "batch_size": opts.batch_size}
         settings["stops"] = template.stop_ids + pretrained.as_list(self.model.generation_config.eos_token_id)
         documents = (self._document(Request("?", label)) for label in labels)
-        settings["forced"] = [ids[learned != IGNORED].tolist() for ids, learned in documents]
+        skipped = len(template.answer_start)
+        settings["forced"] = [ids[learned != IGNORED][skipped:].tolist() for ids, learned in documents]
+        if isinstance(template, Seq2SeqTemplate):
+            start = decoder_start(self.model.config, template.around["target"][1])
+            settings["decoder_prompt"] = [start, *template.answer_start]
         prompts = list(map(self.prompt_ids, rows))
         for index, own in sampling.as_finished(self.model, prompts, 1, opts.seed, **settings):
             if labels:
@@ -90,6 +96,9 @@ class Speaker:
 
     def documents(self, row: Request) -> list[Tokens]:
         """With the tokens of the reference as the targets. Running text is scored a passage at a time."""
+        if row.is_text and isinstance(self.template, Seq2SeqTemplate):
+            message = f"{row.where} is running text, which the encoder-decoder {self.name} cannot score"
+            raise bad_data(message, "give pairs of a source and a target")
         if row.is_text:
             start, texts = self.template.start or [self.template.eos_id], list(passages(row.reference))
             documents = [
@@ -98,7 +107,7 @@ class Speaker:
         else:
             ids, labels = self._document(row)
             documents = [(ids, np.where(np.isin(labels, self.template.stop_ids), IGNORED, labels))]
-        if (longest := max((len(ids) for ids, _ in documents), default=0)) > self.positions:
+        if (longest := max(map(self.template.positions_of, documents), default=0)) > self.positions:
             message = f"{row.where} has {longest:,} tokens, and {self.name} has {self.positions:,} positions"
             raise UserError(message, "shorten that row, or remove it", "context-length")
         return documents
@@ -155,18 +164,22 @@ def open_speaker(
     own_revision = revision if tokenizer_name in (None, name) else None
     tokenizer = adapters.load_tokenizer(tokenizer_name or name, trust, own_revision, base_model)
     system_prompt, record = opts.system_prompt, trained.record_of(name)
-    if tuned and not record:
-        tokenizer.chat_template = tokenizer.chat_template or tuned.template.tokenizer.chat_template
-        system_prompt = tuned.template.system_prompt
-    source = pretrained.load_chat_template(opts.chat_template_path, trust)
-    kind = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
-    template = Template(tokenizer, kind, system_prompt, source, _template_settings(opts))
-
     adapter = adapters.settings_of(name, revision)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
     config = pretrained.load_config(base, trust, base_revision)
+    if tuned and not record and is_seq2seq(config) == isinstance(tuned.template, Seq2SeqTemplate):
+        tokenizer.chat_template = tokenizer.chat_template or tuned.template.tokenizer.chat_template
+        system_prompt = tuned.template.system_prompt
+
     trained_to = record.get("identity", {}).get("fixed", {}).get("--block_size", 0)
     positions = pretrained.trained_positions(config)
+    if is_seq2seq(config):
+        template = _template_of_seq2seq(name, tokenizer, opts)
+        positions, trained_to = positions and positions + 1, 0  # a source leaves no room for its answer
+    else:
+        source = pretrained.load_chat_template(opts.chat_template_path, trust)
+        kind = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
+        template = Template(tokenizer, kind, system_prompt, source, _template_settings(opts))
     load = partial(
         models.load_for_generation, name, opts.torch_dtype, trust, revision, base_model, opts.load_in_4bit
     )
@@ -174,6 +187,14 @@ def open_speaker(
     weights = [_version(name, revision), _version(base, base_revision), opts.torch_dtype, opts.load_in_4bit]
     speaker.identity = storage.hash_value([weights, template.tokenizer_hash(), template.source])
     return speaker
+
+
+def _template_of_seq2seq(name: str, tokenizer: Any, opts: AnswerOptions) -> Template:
+    for flag in ("template", "system_prompt", "chat_template_path", "chat_template_kwargs", "tools"):
+        if getattr(opts, flag):
+            raise UsageError(f"{name} is an encoder-decoder, and takes no --{flag}", "drop it")
+    given = {flag: getattr(opts, flag) for flag in ("source_prefix", "source_lang", "target_lang")}
+    return Seq2SeqTemplate(tokenizer, given | {"max_target_length": 0})  # references are scored whole
 
 
 def _version(name: str, revision: str | None) -> Any:

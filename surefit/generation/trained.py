@@ -15,6 +15,7 @@ from surefit.architectures import adapters
 from surefit.base.errors import Finding, UsageError, UserError, bad_data
 from surefit.base.flags import flags_of
 from surefit.base.ranks import ALONE
+from surefit.data import seq2seq
 from surefit.data.batches import Split
 from surefit.data.continuity import reading_of
 from surefit.data.requests import Request
@@ -77,7 +78,13 @@ def data_of(model_name: str, trust_remote_code: bool) -> RunData:
     reading = reading_of(record, Options(**flags))
     opts = replace(Options(**flags), data_rules=reading.rules, overwrite_cache=False)
     with chdir(record["directory"] if os.path.isdir(record.get("directory", "")) else "."):
-        data = open_data(opts, Template(tokenizer, None, day=reading.day), reading.block_size, ALONE)
+        is_seq2seq = seq2seq.has_settings(tokenizer)
+        template = (
+            seq2seq.Seq2SeqTemplate(tokenizer, {})
+            if is_seq2seq
+            else Template(tokenizer, None, day=reading.day)
+        )
+        data = open_data(opts, template, reading.block_size, ALONE)
         train, validation, _ = lay_out(data, opts, reading.block_size or 0, reading.cuts)
         for cache in data.caches:
             cache.files = [path.resolve() for path in cache.files]

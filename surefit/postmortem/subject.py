@@ -79,8 +79,12 @@ def find(flags: ModelFlags) -> Subject:
     if adapter:
         subject.base, subject.base_revision = adapters.base_of(name, adapter, flags.base_model)
     else:
-        pretrained.load_config(name, flags.trust_remote_code, flags.model_revision)
         _find_base(subject)
+    whole = (subject.base or "", subject.base_revision) if adapter else (name, flags.model_revision)
+    if pretrained.load_config(whole[0], flags.trust_remote_code, whole[1]).is_encoder_decoder:
+        raise UserError(
+            f"{name} is an encoder-decoder, and these checks know only decoders", "use compare.py"
+        )
     _find_tokenizers(subject)
     _find_rows(subject)
     subject.stops = _served_stops(subject)
