@@ -25,6 +25,7 @@ from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
 from surefit.data.cache import Cache
 from surefit.data.continuity import reading_of
 from surefit.data.mix import Mix
+from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.splits import Source, lay_out, open_data
 from surefit.data.templates import Template
 from surefit.kernels import loss
@@ -79,9 +80,14 @@ class Job(StartingModel, Generic[OptionsT]):
 
         source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
         defaults = template_defaults(opts.chat_template_kwargs)
-        self.template = Template(
-            self.tokenizer, opts.template, opts.system_prompt, source, defaults, self.reading.day
-        )
+        self.template: Template
+        if opts.task and opts.task.seq2seq:
+            limit = pretrained.position_limit(self.config)
+            self.template = Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit)
+        else:
+            self.template = Template(
+                self.tokenizer, opts.template, opts.system_prompt, source, defaults, self.reading.day
+            )
         self.block_size = self.reading.block_size or min(DEFAULT_BLOCK, self.positions or DEFAULT_BLOCK)
         self.notes: list[Finding] = []  # from reading the data
         self.caches: list[Cache] = []
@@ -144,6 +150,8 @@ class Job(StartingModel, Generic[OptionsT]):
         if self.reading.block_size:
             return [self.reading.block_size]
         lengths, most = self._data.example_lengths(), self.positions or 2**31
+        if isinstance(self.template, Seq2SeqTemplate) and not len(lengths):
+            return [self.template.text_block]
         # Attention kernels take lengths in multiples of 128.
         rounded = -(-lengths[lengths <= most] // 128) * 128
         return np.unique(np.append(rounded, 0).clip(min(DEFAULT_BLOCK, most), most)).tolist()
@@ -151,6 +159,11 @@ class Job(StartingModel, Generic[OptionsT]):
     def set_block_size(self, size: int) -> None:
         self.block_size = size
         self._train, self.validation, self.sources = lay_out(self._data, self.opts, size, self.reading.cuts)
+        template, noise = self.template, self.opts.task and self.opts.task.noise
+        if noise and isinstance(template, Seq2SeqTemplate) and not self.has_examples:
+            for split in self.splits:
+                split.noise = lambda ids, step, number: template.document(*noise(ids, template, step, number))
+            self.train.batch(np.argsort(self.train.sequence_lengths)[-1:])  # so that it fails now, if at all
 
     @property
     def train(self) -> Split:
@@ -295,7 +308,7 @@ class Job(StartingModel, Generic[OptionsT]):
     @cached_property
     def serving(self) -> Template:
         """The template saved with the model. Running text teaches none, so none is added unasked."""
-        taught = self.has_examples or self.opts.template or self.template.name == "chat"
+        taught = self.has_examples or self.opts.template or self.template.name != "alpaca"  # the default
         return self.template if taught else Template(self.tokenizer, "raw")
 
     def empty_model(self) -> PreTrainedModel:

@@ -60,6 +60,9 @@ class Task:
     module: str = "surefit.tasks"  # whose `Rules` has the task's checks and estimates
     samples: int = 0  # if rows are prompts: the answers that the model writes for each
     sample_tokens: int = 0  # the most in one of those
+    # For an encoder-decoder: the settings of its template, and what makes a pair of a block of running text.
+    seq2seq: dict[str, Any] | None = None
+    noise: Callable[..., tuple[Any, Any]] | None = None
 
     @property
     def reads_rows(self) -> bool:

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from surefit import fast_path
 from surefit.architectures import hub, pretrained, quantized, vocabulary, weights
+from surefit.architectures.parts import is_seq2seq
 from surefit.base import libraries
 from surefit.base.errors import UsageError, UserError
 from surefit.options import Options
@@ -23,7 +24,9 @@ class StartingModel:
         self.config = pretrained.load_config(config, opts.trust_remote_code, opts.revision_of(config))
         self.declared_config = copy.deepcopy(self.config)  # as its file has it
         self.sizes = self.config.get_text_config()
-        self.positions = pretrained.trained_positions(self.config)
+        self._require_right_script()
+        # An encoder-decoder's positions limit each side, and not a whole document.
+        self.positions = None if is_seq2seq(self.config) else pretrained.trained_positions(self.config)
         quantization = quantized.take_settings(self.config)
         self.quantization = quantization if opts.model_name_or_path else None
         if quantized.bits_of(self.quantization):
@@ -42,6 +45,8 @@ class StartingModel:
             pretrained.set_end_token(self.tokenizer, opts.eos_token)
         pretrained.require_end_token(self.tokenizer)
         self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
+        if is_seq2seq(self.config) and not opts.model_name_or_path:
+            pretrained.follow_tokenizer(self.config, self.tokenizer)
 
         self.stored_rows = getattr(self.sizes, "vocab_size", 0)  # of the embedding in the weight files
         self.new_tokens: vocabulary.Spellings = {}
@@ -54,6 +59,13 @@ class StartingModel:
         self._has_seen_weights = False
         self._weight_files: weights.TensorFiles | None = None
         self.follow_weight_files()
+
+    def _require_right_script(self) -> None:
+        opts, is_wanted = self.opts, bool(self.opts.task and self.opts.task.noise)
+        if is_seq2seq(self.config) != is_wanted:
+            kind, script = ("no", "train_single.py") if is_wanted else ("an", "train_seq2seq.py")
+            message = f"{opts.model_name_or_path or opts.config_name} is {kind} encoder-decoder"
+            raise UserError(f"{message}, so {opts.script} cannot train it", f"use {script}", "architecture")
 
     @cached_property
     def own_tokenizer(self) -> PreTrainedTokenizerBase:
@@ -107,7 +119,10 @@ class StartingModel:
                 return
             self._has_seen_weights = True
             if self.skeleton.all_tied_weights_keys and weights.has_own_head(self.skeleton, files):
-                self.config.tie_word_embeddings = self.sizes.tie_word_embeddings = False
+                if is_seq2seq(self.config):  # there, the config's switch would untie the embeddings too
+                    self.config._has_own_head = True
+                else:
+                    self.config.tie_word_embeddings = self.sizes.tie_word_embeddings = False
                 self.skeleton = weights.empty_model(self.training_config(), self.opts.trust_remote_code)
                 self.parameters = self.skeleton.num_parameters()
 

@@ -31,9 +31,10 @@ def summary(job: Job) -> str:
     count = counts(job)
     held = "" if job.validation is None else f"; {counted(len(job.validation), 'sequence')} held out"
     layout = "a mix" if job.opts.mix else _layout(job, job.train)
+    targets = "" if job.train.noise else f", {count['target_tokens']:,} of them targets"
     lines = [
         f"{counted(count['documents'], 'document')} in {counted(count['sequences'], 'sequence')}: "
-        f"{count['tokens']:,} tokens, {count['target_tokens']:,} of them targets ({layout})",
+        f"{count['tokens']:,} tokens{targets} ({layout})",
         f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'sequence')}{held}",
     ]
     if job.new_tokens and job.opts.model_name_or_path:
@@ -53,6 +54,8 @@ def summary(job: Job) -> str:
 
 
 def _layout(job: Job, source: Split) -> str:
+    if source.noise:
+        return f"blocks of {source.filled_to}, each noised anew at each step"
     if source.cache.kind == "examples":
         return f"{job.template.name} template"
     return "each row whole" if source.cache.stays_whole else f"blocks of {source.filled_to}"
@@ -106,7 +109,8 @@ def show_first_batch(job: Job, most: int = SHOWN_DOCUMENTS) -> None:
         if room >= 0 or len(shown) < of_a_row:
             shown.append(runs)
     share = f"{len(shown)} of {counted(len(documents), 'document')}"
-    console.say(f"\nfirst batch, {share}; ⟦learned⟧, ↵ is a line break", "bold")
+    legend = "source ⟦target⟧" if job.config.is_encoder_decoder else "⟦learned⟧"
+    console.say(f"\nfirst batch, {share}; {legend}, ↵ is a line break", "bold")
     for number, runs in enumerate(shown, 1):
         line = Text(f"{number}. ")
         for text, learned in runs:

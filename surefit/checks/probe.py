@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from surefit import models
+from surefit import forward, models
 from surefit.base import storage
 from surefit.base.errors import Finding, Skip, UserError, first_line
 from surefit.checks.findings import error, note, warning
@@ -144,7 +144,8 @@ def precision_loss(probe: Probe) -> Iterator[Finding]:
     if not (job.ranks.first and math.isfinite(loss)):
         return
     with torch.random.fork_rng([]), torch.no_grad():
-        exact = _plain_loss(models.load_with_transformers(job, torch.float32).eval(), batch)
+        plain = models.load_with_transformers(job, torch.float32).eval()
+        exact = forward.summed_loss(plain, forward.to_device(batch, plain.device)).item() / batch.step_targets
     if loss - exact > max(0.1, 0.03 * exact):
         flag = "--low_memory" if opts.low_memory else "--fp16" if opts.fp16 else "--bf16"
         message = (
@@ -153,14 +154,6 @@ def precision_loss(probe: Probe) -> Iterator[Finding]:
         fix = f"unless the script changes the model, it needs more digits: drop {flag}"
         fix += ", or try --fp16 or --tf32" * (flag == "--bf16")
         yield warning(message, fix)
-
-
-def _plain_loss(model: PreTrainedModel, batch: MicroBatch) -> float:
-    total = 0.0
-    for ids, labels in batch.documents():
-        logits = model(input_ids=torch.tensor(ids)[None]).logits[0, :-1]
-        total += torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum").item()
-    return total / batch.step_targets
 
 
 def _windows(job: Job) -> list[np.ndarray]:

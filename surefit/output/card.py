@@ -11,6 +11,7 @@ from surefit.architectures import adapters, hub
 from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.base.flags import as_arguments, flags_of
+from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.job import Job
 from surefit.options import Options, criterion_of
 from surefit.output.description import BASE_CARD, CARD, starting_files
@@ -117,6 +118,9 @@ def _first_and_last(losses: dict[int, float], last: int) -> str:
 
 def _prompting(job: Job) -> list[str]:
     template = job.serving
+    if isinstance(template, Seq2SeqTemplate):
+        prefix = template.settings.get("source_prefix")
+        return [f"Put {_inline(prefix)} before each source." if prefix else "Give it the source as it is."]
     stops = " or ".join(_inline(template.decode([stop])) for stop in template.stop_ids)
     if template is not job.template:
         return [f"It continues text, and ends with {stops}."]

@@ -13,6 +13,8 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from surefit.architectures import hub, pretrained
 from surefit.architectures.hub import TEMPLATES
+from surefit.architectures.parts import decoder_start
+from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.job import Job
 
 Files = dict[str, bytes]  # by name
@@ -28,8 +30,8 @@ _OF_THE_TOKENIZER = (
     "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "tekken.json",
     "chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja",
 )  # fmt: skip
-# Where the base lay when an older transformers saved it.
-_SAVED_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
+# Where the base lay when an older transformers saved it, and a note of our own.
+_SAVED_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "_has_own_head")
 _FOR_READERS = re.compile(
     r"readme(\.base)?\.md|((model_)?licen[cs]e([-_](model|code|weights|apache|mit))?|notice|copying|use_policy)"
     r"(\.(md|txt|pdf))?",
@@ -137,6 +139,8 @@ def _set_up_tokenizer(files: Files, job: Job, template: Any) -> None:
     settings = _settings(files, "tokenizer_config.json")
     if job.opts.tokenizer_name or not job.opts.model_name_or_path:  # the config would name another class
         settings.setdefault("tokenizer_class", type(job.tokenizer).__name__)
+    if hasattr(job.tokenizer, "src_lang"):
+        settings |= {"src_lang": job.tokenizer.src_lang, "tgt_lang": job.tokenizer.tgt_lang}
     if template != job.tokenizer.chat_template:
         for name in [name for name in files if name.startswith(("chat_template", TEMPLATES))]:
             del files[name]
@@ -223,6 +227,9 @@ def _generation_config(job: Job, files: Files) -> Settings:
     for name, value in (("bos_token_id", tokenizer.bos_token_id), ("pad_token_id", pad)):
         if value is not None and (settings.get(name) is None or job.opts.tokenizer_name):
             settings[name] = value
+    if isinstance(template := job.template, Seq2SeqTemplate):
+        settings["decoder_start_token_id"] = decoder_start(job.config, template.around["target"][1])
+        settings["forced_bos_token_id"] = next(iter(template.answer_start), None)
     if settings.get("use_cache") is False or "generation_config.json" not in files:
         settings["use_cache"] = True
     return settings

@@ -52,6 +52,8 @@ def released_skeleton(job: Job) -> PreTrainedModel:
     is_untied = getattr(config, "tie_word_embeddings", None) != getattr(
         job.config, "tie_word_embeddings", None
     )
+    if hasattr(job.config, "_has_own_head"):  # which shows only once the weights are downloaded
+        return empty_model(config, job.opts.trust_remote_code)
     if not (is_untied or is_multimodal(config)):
         return job.skeleton
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # it had none; this one is the same before a download

@@ -45,7 +45,8 @@ def _stop_chance(job: Job, look: FirstLook) -> float | None:
     documents = [
         (ids, np.where(np.isin(labels, stops), labels, IGNORED)) for ids, labels in look.batch.documents()
     ]
-    if not (job.has_examples and np.isin(look.batch.labels, stops).any()):
+    # An encoder-decoder's labels also say where its source ends, so they cannot be changed.
+    if job.config.is_encoder_decoder or not (job.has_examples and np.isin(look.batch.labels, stops).any()):
         return None
     only_stops = MicroBatch.of(documents)
     return math.exp(-look.summed_loss(only_stops) / only_stops.step_targets)
@@ -58,7 +59,7 @@ def tell(job: Job, history: History, step: int, rounded_loss: float | None) -> N
         return
     if summary:
         command = f"{how_to_run('diagnose.py')} {shlex.quote(str(job.output_dir))}"
-        console.say(f"{summary}\nfor a closer look: {command}")
+        console.say(summary + f"\nfor a closer look: {command}" * (not job.config.is_encoder_decoder))
     base, flags = job.opts.adapter or job.opts.model_name_or_path, job.task_rules.flags_for_comparing(job)
     if base and flags:
         command = compare_command(base, str(job.output_dir), flags)

@@ -1,8 +1,10 @@
 """The bytes that autograd keeps for one transformer block, counted from its shapes."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -14,8 +16,9 @@ from surefit.architectures.families import (
     layer_configs,
     mlp_size,
 )
-from surefit.architectures.parts import blocks_of, fused_experts, recurrent_layers
+from surefit.architectures.parts import blocks_of, fused_experts, is_seq2seq, recurrent_layers
 from surefit.base.errors import Skip, first_line
+from surefit.data.seq2seq import sides
 from surefit.job import Job
 from surefit.kernels import long_rows
 from surefit.kernels.mlp import is_gated_mlp
@@ -60,10 +63,31 @@ def per_norm(job: Job, tokens: int) -> float:
 
 def per_layer(job: Job, tokens: int, split: int, accelerator: bool) -> float:
     """The mean over the blocks. `split` is the number of ranks among which heads and MLP are divided."""
+    if is_seq2seq(job.config):
+        rows, source, target = padded_shape(job, tokens)
+        share = 1 if job.opts.arithmetic == "float32" else 0.75  # norms and softmax stay in float32
+        return share * rows * _kept_by_both_halves(job.adapted, source, target) / job.sizes.num_hidden_layers
     configs = layer_configs(job.training_config().get_text_config())
     blocks = list(blocks_of(job.skeleton)) or [torch.nn.Module()]
     pairs = zip(blocks, configs if len(configs) == len(blocks) else configs[:1] * len(blocks), strict=True)
     return sum(_of_block(job, *pair, tokens, split, accelerator) for pair in pairs) / len(blocks)
+
+
+def padded_shape(job: Job, tokens: int) -> tuple[int, int, int]:
+    """Of an encoder-decoder's largest micro-batch: its rows, and the lengths of a source and a target."""
+    train = job.train
+    sources, targets = train.lengths - train.targets, train.targets
+    if train.noise:
+        (noised,) = train.batch(np.argsort(train.sequence_lengths)[-1:]).documents()
+        sources, targets, _ = (np.array([len(side)]) for side in sides(*noised))
+    rows = round(tokens / train.longest_batch(1)) if job.opts.micro_batch_tokens else 0
+    return rows or job.opts.per_device_train_batch_size, int(sources.max()), int(targets.max())
+
+
+@cache
+def _kept_by_both_halves(model: PreTrainedModel, source: int, target: int) -> float:
+    ids = [torch.zeros(1, length, dtype=torch.long, device="meta") for length in (source, target)]
+    return _kept(model, lambda: model(input_ids=ids[0], decoder_input_ids=ids[1], use_cache=False))
 
 
 def _share_at_once(job: Job, tokens: int) -> float:
@@ -109,7 +133,13 @@ def _units(block: torch.nn.Module, config: PreTrainedConfig) -> tuple[int, int]:
 
 @cache
 def _kept_by(layer: torch.nn.Module, width: int, length: int) -> float:
-    """Bytes per token, in float32. Such layers have little in common, so this runs one on no storage."""
+    """Bytes per token, in float32. Such layers have little in common, so one is run to see."""
+    hidden = torch.empty(1, length, width, device="meta", requires_grad=True)
+    return _kept(layer, lambda: layer(hidden)) / length
+
+
+def _kept(layer: torch.nn.Module, run: Callable[[], object]) -> float:
+    """The bytes that autograd keeps when the layer is run, which needs no storage."""
     kept: dict[int, torch.UntypedStorage] = {}
     weights = {parameter.untyped_storage()._cdata for parameter in layer.parameters()}
 
@@ -119,10 +149,10 @@ def _kept_by(layer: torch.nn.Module, width: int, length: int) -> float:
 
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            layer(torch.empty(1, length, width, device="meta", requires_grad=True))
+            run()
     except Exception as error:  # it may need more arguments, or real numbers
         raise Skip(f"the planner cannot follow {type(layer).__name__}: {first_line(error)}") from None
-    return sum(storage.nbytes() for key, storage in kept.items() if key not in weights) / length
+    return sum(storage.nbytes() for key, storage in kept.items() if key not in weights)
 
 
 def _recurrent(job: Job) -> float:

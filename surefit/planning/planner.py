@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from surefit.architectures import quantized
-from surefit.architectures.parts import decoder_of
+from surefit.architectures.parts import decoder_of, is_seq2seq
 from surefit.base.errors import Skip
 from surefit.job import Job
 from surefit.kernels import loss
@@ -125,7 +125,8 @@ def share_of(job: Job, layers: range, split: int) -> Share:
     table = shape.vocab_size * shape.hidden_size / split
     embedding, head = table * (layers.start == 0), table * (layers.stop == shape.num_hidden_layers)
     tied = bool(job.adapted.all_tied_weights_keys and embedding and head)
-    decoder = decoder_of(model)
+    # An encoder-decoder counts as a decoder whose blocks each hold a layer of both halves.
+    decoder = model.base_model if is_seq2seq(job.config) else decoder_of(model)
     in_blocks = [p.numel() / split for name, p in decoder.named_parameters() if re.search(r"\.\d+\.", name)]
     block = sum(in_blocks) / shape.num_hidden_layers
     # Position tables, Gemma 4's embeddings for each layer and the like, and frozen towers.
@@ -199,6 +200,9 @@ def chunked_loss_bytes(job: Job, share: Share, tokens: int) -> float:
     batch = opts.per_device_train_batch_size
     if not share.head:
         return 0
+    if is_seq2seq(job.config):  # the targets' logits, their log-probabilities, and a gradient
+        rows, _, target = activations.padded_shape(job, tokens)
+        return 3 * 4 * vocabulary * rows * target
     if job.verdict.reason:  # the model's own loss keeps every token's probabilities
         return 4 * vocabulary * (tokens + 2 * int(job.train.lengths.max()))
     # Grouped by tokens, a micro-batch may hold any number of the step's sequences.

@@ -1,0 +1,267 @@
+"""train_seq2seq.py against plain transformers, its noise, its checks, and generating with its models."""
+
+import json
+import signal
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import sentencepiece
+import tiny
+import torch
+import transformers
+from running import assert_same_weights, basics, batch, metrics, run, task_job, train
+from test_resume import signal_in_step
+from tokenizers import processors
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import train_seq2seq
+from surefit import checks
+from surefit.base.errors import UserError
+from surefit.selftest.tiny import roughened
+
+tune = partial(train, script="train_seq2seq.py")
+load = AutoModelForSeq2SeqLM.from_pretrained
+STEPS = "--max_steps 3 --learning_rate 1e-3 --adam_epsilon 1e-6"
+LANGUAGES = "--source_lang en_XX --target_lang ko_KR"
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "num_layers": 2, "dropout_rate": 0.0}
+BART = {"d_model": 32, "max_position_embeddings": 128, "dropout": 0.0}
+for half in ("encoder", "decoder"):
+    BART |= {f"{half}_layers": 2, f"{half}_attention_heads": 4, f"{half}_ffn_dim": 64}
+
+
+def pieces(folder, name, texts):
+    settings = {"vocab_size": 90, "hard_vocab_limit": False, "character_coverage": 1, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_prefix=str(folder / name), **settings
+    )
+    reader = sentencepiece.SentencePieceProcessor(str(folder / f"{name}.model"))
+    return [(reader.id_to_piece(i), reader.get_score(i)) for i in range(3, len(reader))]
+
+
+def tokenizer_for(kind, folder):
+    if kind == "bart":
+        tokenizer = tiny.byte_tokenizer(bos_token="<s>", pad_token="<|im_start|>", mask_token="<|im_end|>")
+        marks = [("<s>", 1), (tiny.EOS, 0)]
+        wrapping = processors.TemplateProcessing(single=f"<s> $A {tiny.EOS}", special_tokens=marks)
+        tokenizer.backend_tokenizer.post_processor = wrapping
+        return tokenizer
+    learned = pieces(folder, "source", [*tiny.sentences(300), "say: >>kor<<"])
+    if kind == "marian":
+        others = pieces(folder, "target", tiny.sentences(40, 1))
+        names = dict.fromkeys(["</s>", "<unk>", *dict(learned + others), "<pad>"])
+        (folder / "ids.json").write_text(json.dumps({name: i for i, name in enumerate(names)}))
+        files = (str(folder / name) for name in ("source.model", "target.model", "ids.json"))
+        return transformers.MarianTokenizer(*files)
+    if kind.startswith("mbart"):
+        vocab = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")] + learned
+        return (transformers.MBart50Tokenizer if kind == "mbart50" else transformers.MBartTokenizer)(
+            vocab=vocab
+        )
+    sentinels = [(f"<extra_id_{i}>", 0.0) for i in reversed(range(20))]
+    vocab = [(name, 0.0) for name in ("<pad>", "</s>", "<unk>")] + learned + sentinels
+    return transformers.T5Tokenizer(vocab=vocab, extra_ids=20)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    @cache
+    def make(kind):
+        tokenizer = tokenizer_for(kind, tmp_path_factory.mktemp("pieces"))
+        start = tokenizer.eos_token_id if "bart" in kind else tokenizer.pad_token_id
+        ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+        ids |= {"decoder_start_token_id": start, "vocab_size": len(tokenizer)}
+        sizes = T5 if kind.endswith("t5") else BART | {"forced_eos_token_id": None}
+        own = {"tie_word_embeddings": False} if kind == "flan-t5" else {}
+        config = AutoConfig.for_model(kind.removeprefix("flan-").removesuffix("50"), **sizes | ids | own)
+        torch.manual_seed(0)
+        model = AutoModelForSeq2SeqLM.from_config(config)
+        model = model if kind == "marian" else roughened(model)  # whose positions are not saved
+        if own:
+            model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
+        folder = tiny.save(tmp_path_factory.mktemp(kind), model, tokenizer)
+        edit_config(folder, **own)
+        return folder
+
+    return make
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def plain(folder, rows, prefix="", lengths=(None, None), **languages):
+    """Three steps on all the rows, with nothing of surefit."""
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder, **languages)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("Marian" not in type(model).__name__ or "embed_positions" not in name)
+    settings = {"padding": True, "return_tensors": "pt", "truncation": bool(lengths[0])}
+    sources = tokenizer([prefix + row["prompt"] for row in rows], max_length=lengths[0], **settings)
+    targets = tokenizer(text_target=[row["completion"] for row in rows], max_length=lengths[1], **settings)
+    labels = targets.input_ids.masked_fill(targets.attention_mask == 0, -100)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), eps=1e-6, weight_decay=0), {}
+    for step in (1, 2, 3):
+        loss = model(sources.input_ids, sources.attention_mask, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"], losses[step] = 1e-3 * (4 - step) / 3, loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, model
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "settings", "ranks"),
+    [
+        pytest.param("t5", "--source_prefix say:", {"prefix": "say:"}, None, marks=pytest.mark.smoke),
+        ("t5", "--max_source_length 9 --max_target_length 7", {"lengths": (9, 7)}, 2),
+        ("bart", "--gradient_checkpointing", {}, None),
+        ("bart", "", {}, 2),
+        ("flan-t5", "--micro_batch_tokens 100", {}, None),
+        ("flan-t5", "", {}, 2),
+        ("mt5", "", {}, None),
+        ("marian", "", {}, None),
+        ("mbart", LANGUAGES, {"src_lang": "en_XX", "tgt_lang": "ko_KR"}, None),
+        ("mbart50", LANGUAGES, {"src_lang": "en_XX", "tgt_lang": "ko_KR"}, None),
+    ],
+)
+def test_it_trains_and_answers_as_plain_transformers_does(models, kind, extra, settings, ranks):
+    rows = tiny.pair_rows(9)  # of 12 in a step, so that a rank is left without rows
+    data = tiny.write_rows(Path("rows.jsonl"), rows)
+    tune(basics(models(kind), data), STEPS, extra, batch(2, 3 if ranks else 6), ranks=ranks)
+    losses, expected = plain(models(kind), rows, **settings)
+    assert metrics() == pytest.approx(losses, abs=1e-5)
+    assert_same_weights(model := load("out"), expected, 1e-4)
+    if ranks:
+        return
+
+    beams = 2 if kind == "flan-t5" else 1
+    flags = f"--prompt_file rows.jsonl --output_file answers.jsonl --max_new_tokens 6 --num_beams {beams}"
+    run("generate.py", "--model_name_or_path out", flags).expect(0)
+    tokenizer, forced = AutoTokenizer.from_pretrained("out"), kind in ("bart", "mbart50")
+    for row, line in zip(rows, Path("answers.jsonl").read_text("utf-8").splitlines(), strict=True):
+        source = tokenizer(settings.get("prefix", "") + row["prompt"], return_tensors="pt").input_ids
+        new = model.generate(source, max_new_tokens=6 + forced, num_beams=beams)[0, 1 + forced :].tolist()
+        new = new[: -1 if new[-1] == tokenizer.eos_token_id else None]
+        assert json.loads(line)["output"] == tokenizer.decode(new, clean_up_tokenization_spaces=False).strip()
+
+
+@pytest.fixture
+def book():
+    Path("book.txt").write_text(" ".join(tiny.sentences(300)), "utf-8")
+    return Path("book.txt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_pretraining_resumes_bit_for_bit_and_two_ranks_agree(models, book, kind):
+    flags = "--config_name", models(kind), "--train_file", book, STEPS, "--block_size 40 --save_steps 1"
+    flags += ("--validation_split_percentage 10",)
+    tune(*flags, "--output_dir whole --dropout 0.1")
+    killing = partial(signal_in_step, 3, signal.SIGKILL)
+    run("train_seq2seq.py", *flags, "--output_dir out --dropout 0.1", prelude=killing)
+    tune(*flags, "--output_dir out --dropout 0.1").expect(0, "after step 2")
+    assert_same_weights(load("out"), load("whole"), 0)
+    before, after = metrics(key="eval_loss").values()
+    assert after < before
+
+    tune(*flags, "--output_dir one")
+    tune(*flags, "--output_dir two", batch(2, 2), ranks=2)
+    for key in ("loss", "eval_loss"):
+        assert metrics("two", key) == pytest.approx(metrics("one", key), abs=1e-5)
+
+
+MARKS = SimpleNamespace(sentinels=list(range(-1, -101, -1)), tokenizer=SimpleNamespace(mask_token_id=-1))
+
+
+def noised(objective, length, seed):
+    ids = np.arange(length)
+    return ids, *train_seq2seq.OBJECTIVES[objective](ids, MARKS, np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 7, 50, 512])
+def test_the_text_can_be_rebuilt_from_a_source_and_its_target(length):
+    for seed in range(200):
+        ids, source, target = noised("span_corruption", length, seed)
+        spans = {part[0]: part[1:] for part in np.split(target, np.flatnonzero(target < 0))[1:]}
+        assert np.array_equal(np.concatenate([spans.get(i, [i]) for i in source]), ids)
+        assert np.array_equal(np.concatenate(noised("prefix_lm", length, seed)[1:]), ids)
+        ids, source, target = noised("infilling", length, seed)
+        assert np.array_equal(target, ids)
+        kept = np.flatnonzero(source >= 0)
+        assert set(np.diff(source[kept])[np.diff(kept) == 1]) <= {1}  # without a mask, nothing is missing
+
+
+def test_the_noise_has_the_papers_rates_and_lengths():
+    _, source, target = noised("span_corruption", 500, 0)
+    assert ((source >= 0).sum(), (target >= 0).sum(), (target < 0).sum()) == (425, 75, 25)
+    lengths = []
+    for seed in range(200):
+        source = noised("infilling", 1000, seed)[1]
+        assert (source >= 0).sum() == 700
+        framed = np.array([-1, *source, 1000])
+        masks = np.flatnonzero(source < 0) + 1
+        lengths += list(framed[masks + 1] - framed[masks - 1] - 1)
+    assert np.mean(lengths) == pytest.approx(3, abs=0.05) and np.var(lengths) == pytest.approx(3, abs=0.1)
+    assert np.mean(np.array(lengths) == 0) == pytest.approx(np.exp(-3), abs=0.005)
+
+
+def test_the_noise_follows_the_seed_and_the_step(models, book):
+    def ids(step, seed=0):
+        job = task_job(train_seq2seq, basics(models("t5"), book), f"--seed {seed} --block_size 100")
+        return job.train.batch(np.arange(2), step=step).input_ids.tolist()
+
+    assert ids(1) == ids(1) != ids(2) and ids(1) != ids(1, seed=1)
+
+
+def test_lora_scores_samples_and_a_comparison(models, pairs):
+    flags = (
+        "--lora_rank 4 --validation_split_percentage 30 --metric chrf --sample_prompt a --source_prefix say:"
+    )
+    tune(basics(models("flan-t5"), pairs), STEPS, flags, "--learning_rate 1e-2").expect(0, "eval_chrf")
+    flags = "--validation_file", pairs, "--metric bits_per_byte --metric chrf --max_new_tokens 4 --json"
+    compared = json.loads(run("compare.py", models("flan-t5"), "out out/adapter", *flags).expect(0).stdout)
+    base, merged, adapter = (model["scores"]["bits_per_byte"]["value"] for model in compared["models"])
+    assert merged == pytest.approx(adapter, abs=1e-4) and merged < base
+    run("generate.py", "--model_name_or_path out --prompt a --labels lamp boat").expect(0, "%)")
+
+
+def findings(*arguments):
+    report = checks.before_loading(task_job(train_seq2seq, *arguments))
+    return {(each.id, each.severity): each.message for each in report.findings}
+
+
+def test_this_family_s_faults_are_named(models, pairs, book):
+    assert "65,504" in findings(basics(models("t5"), pairs), "--fp16")["fp16-overflow", "error"]
+    found = findings(basics(models("bart"), pairs), "--fp16 --max_source_length 8 --max_target_length 999")
+    assert "have a source of more than 8 tokens" in found["truncation", "warning"]
+    assert ("context-length", "error") in found and ("fp16-overflow", "error") not in found
+    assert "--packing" in findings(basics(models("t5"), pairs), "--packing")["flags", "error"]
+    assert "holds pairs" in findings(basics(models("t5"), pairs), "--objective prefix_lm")["flags", "error"]
+
+    startless = tiny.save(Path("startless"), load(models("t5")), AutoTokenizer.from_pretrained(models("t5")))
+    edit_config(startless, decoder_start_token_id=None)
+    assert "decoder_start_token_id" in findings(basics(startless, pairs))["special-tokens", "error"]
+    for kind, data, flags, told in (
+        ("mbart", pairs, "", "needs the language of each side"),
+        ("mbart50", pairs, "--source_lang en_XX --target_lang korean", "no language 'korean'"),
+        ("t5", pairs, LANGUAGES, "marks no languages"),
+        ("bart", book, "--objective span_corruption", "sentinel tokens, and the tokenizer has 0"),
+        ("t5", book, "--objective infilling", "no mask token"),
+    ):
+        with pytest.raises(UserError, match=told):
+            findings(basics(models(kind), data), flags)
+
+
+@pytest.mark.slow
+def test_the_diagnosis_shows_both_sides_and_rehearses(models, pairs):
+    told = ("source ⟦target⟧", "</s>⟦", "estimated peak", "exported a tiny twin", "0 errors")
+    run("diagnose.py", "train_seq2seq.py", basics(models("flan-t5"), pairs)).expect(0, *told)
+
+
+def test_each_kind_of_model_is_sent_to_its_script(models, zoo, pairs):
+    run("train_single.py", basics(models("bart"), pairs)).expect(1, "use train_seq2seq.py")
+    run("train_seq2seq.py", basics(zoo["llama"], pairs)).expect(1, "use train_single.py")
