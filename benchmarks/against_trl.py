@@ -1,8 +1,9 @@
-"""train_dpo.py or train_grpo.py against TRL's trainer: the same numbers, and speed and memory.
+"""A task's script against TRL's trainer, or Seq2SeqTrainer: the same numbers, and speed and memory.
 
     pip install -r benchmarks/requirements.txt
     python benchmarks/against_trl.py dpo --model_name_or_path MODEL --train_file PAIRS --max_steps 4
     python benchmarks/against_trl.py grpo --model_name_or_path MODEL --train_file ROWS --reward_funcs F.py:F
+    python benchmarks/against_trl.py seq2seq --model_name_or_path MODEL --train_file ROWS
 
 Each runs in a process of its own, on the same rows in the same steps. The first step is not timed. TRL keeps
 its default of gradient checkpointing, unless --plain is given. With --same_samples, TRL's GRPO trains on our
@@ -23,6 +24,7 @@ from contender import peak_memory, peer_model
 
 from surefit.base.flags import read_flags
 from surefit.data.schema import IGNORED
+from surefit.data.seq2seq import sides
 from surefit.job import Job
 from surefit.options import make_options
 from surefit.output.monitor import read_metrics
@@ -102,10 +104,21 @@ def grpo_trainer(job: Job, settings: dict[str, Any], replays: bool, **shared: An
     return kind(args=config, train_dataset=datasets.Dataset.from_list(rows), **shared)
 
 
+def seq2seq_trainer(job: Job, settings: dict[str, Any], **shared: Any) -> Any:
+    import transformers
+
+    steps = (job.train.batch(job.sequences(step)).documents() for step in range(1, job.steps + 1))
+    pairs = (sides(*document) for documents in steps for document in documents)
+    rows = [{"input_ids": source.tolist(), "labels": target.tolist()} for source, target, _ in pairs]
+    config = transformers.Seq2SeqTrainingArguments(**settings, train_sampling_strategy="sequential")
+    collator = transformers.DataCollatorForSeq2Seq(job.tokenizer, shared["model"])
+    return transformers.Seq2SeqTrainer(args=config, train_dataset=rows, data_collator=collator, **shared)
+
+
 def run_trl(task: str, job: Job, own: list[str]) -> Log:
     import transformers
 
-    names = ["max_steps", "learning_rate", "adam_epsilon", "fp16", "bf16", "beta"]
+    names = ["max_steps", "learning_rate", "adam_epsilon", "fp16", "bf16"] + ["beta"] * (task != "seq2seq")
     names += ["per_device_train_batch_size", "gradient_accumulation_steps"]
     settings: dict[str, Any] = {name: getattr(job.opts, name) for name in names}
     settings |= {"output_dir": job.output_dir, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
@@ -123,6 +136,8 @@ def run_trl(task: str, job: Job, own: list[str]) -> Log:
     shared = {"model": model, "processing_class": job.tokenizer, "callbacks": [Clock()]}
     if task == "dpo":
         trainer = dpo_trainer(job, settings, **shared)
+    elif task == "seq2seq":
+        trainer = seq2seq_trainer(job, settings, **shared)
     else:
         trainer = grpo_trainer(job, settings, "--same_samples" in own, **shared)
     trainer.train()
@@ -152,10 +167,10 @@ def compare(task: str, *flags: str) -> None:
             results[name] = json.loads(done.stdout.splitlines()[-1])
     ours, theirs = results.values()
     for name, result in results.items():
-        rate, peak, unit = result["rate"], result["peak"], "pairs" if task == "dpo" else "completions"
+        rate, peak, unit = result["rate"], result["peak"], "pairs" if task != "grpo" else "completions"
         speed = f"{rate:.3g} {unit}/s ({rate / theirs['rate']:.2f})"
         print(f"{name}: {speed}, {peak / 2**30:.2f} GiB ({peak / theirs['peak']:.2f})")
-    if task == "dpo" or "--same_samples" in flags:
+    if task != "grpo" or "--same_samples" in flags:
         steps = list(zip(ours["rows"], theirs["rows"], strict=True))
         loss = max(abs(a["loss"] - b["loss"]) for a, b in steps)
         norm = max(abs(a["grad_norm"] - b["grad_norm"]) / (b["grad_norm"] or 1) for a, b in steps)

@@ -15,6 +15,7 @@ from speed import make_job
 
 from surefit import distributed, models
 from surefit.architectures import lora, quantized
+from surefit.architectures.parts import auto_class
 from surefit.base import launch
 from surefit.job import Job
 
@@ -37,15 +38,13 @@ def run_surefit(job: Job, flags: list[str], mode: str, ranks: int) -> tuple[list
 
 def peer_model(job: Job) -> Any:
     """From transformers and peft, with the adapter that surefit starts from."""
-    import transformers
-
     opts, settings = job.opts, {"config": job.training_config(), "dtype": models.weight_dtype(job)}
     if opts.load_in_4bit:
         settings["quantization_config"] = quantized.nf4(
             getattr(torch, opts.arithmetic), opts.use_bnb_nested_quant
         )
         settings["device_map"] = {"": models.best_device()}
-    model = transformers.AutoModelForCausalLM.from_pretrained(opts.model_name_or_path, **settings)
+    model = auto_class(job.config).from_pretrained(opts.model_name_or_path, **settings)
     if not opts.lora_rank:
         return model
     import peft
