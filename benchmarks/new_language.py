@@ -1,9 +1,9 @@
-"""Take a model to a new language in four ways, each for the same CPU time, and give bits per byte.
+"""Take a model to a new language with its own tokenizer and with an extended one, for the same CPU time.
 
-    python benchmarks/new_language.py MODEL NEW.jsonl OLD.jsonl [OTHER.jsonl ...] [--seconds 240]
+    python benchmarks/new_language.py MODEL NEW.jsonl OLD.jsonl [OTHER.jsonl ...] [--seconds 900] [--mix]
 
-Each file has rows of `text`, and its last tenth is held out. OTHER files are never trained on.
-Bits per byte compare across tokenizers, where a loss per token does not.
+Each file has rows of `text`, and its last tenth is held out. Only NEW is trained on, and with --mix a quarter
+of OLD. Bits per byte compare across tokenizers, where a loss per token does not.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -20,9 +21,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).parent.parent
-SCORED = 40_000  # bytes of each held-out text
-FLAGS = "--block_size 256 --per_device_train_batch_size 4 --lr_scheduler_type constant_with_warmup "
-FLAGS += "--warmup_steps 10 --max_steps 1000000 --save_steps 1000000 --ignore_check disk-space"
+SCORED = 20_000  # bytes of each held-out text
+FLAGS = "--block_size 256 --per_device_train_batch_size 2 --lr_scheduler_type constant_with_warmup "
+FLAGS += "--warmup_steps 10 --max_steps 1000000 --save_steps 1000000 "
+FLAGS += "--save_total_limit 1 --ignore_check disk-space"
 
 
 def split(path: Path, folder: Path) -> tuple[Path, list[str]]:
@@ -51,10 +53,16 @@ def bits_per_byte(name: str | Path, languages: list[list[str]]) -> list[float]:
 
 
 def train_for(seconds: float, flags: list[str], output: Path) -> Path:
-    """The checkpoint that a stop signal leaves, once the steps have had that much CPU time."""
+    """The checkpoint that a stop signal leaves, once the steps have had that much more CPU time."""
+    log = output / "metrics.jsonl"
+
+    def logged() -> int:
+        return log.stat().st_size if log.exists() else 0
+
+    before = logged()
     command = [sys.executable, ROOT / "train_single.py", *flags, *FLAGS.split(), f"--output_dir={output}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:  # type: ignore[arg-type]
-        while not (output / "metrics.jsonl").exists() and run.poll() is None:
+        while logged() <= before and run.poll() is None:
             time.sleep(0.1)
         process = psutil.Process(run.pid)
         end = sum(process.cpu_times()[:2]) + seconds
@@ -66,9 +74,8 @@ def train_for(seconds: float, flags: list[str], output: Path) -> Path:
 
 def main(asked: argparse.Namespace, folder: Path) -> None:
     (new, old, *_), held_out = zip(*(split(path, folder) for path in asked.files), strict=True)
-    extend = (
-        f"--tokenizer_name={asked.model} --train_file={new} --add_tokens=4000 --output_dir={folder}/extended"
-    )
+    extend = f"--tokenizer_name={asked.model} --train_file={new} --output_dir={folder}/extended"
+    extend += f" --add_tokens={asked.add_tokens}"
     subprocess.run([sys.executable, ROOT / "train_tokenizer.py", *extend.split()], check=True)
     before, after = (
         sum(map(len, AutoTokenizer.from_pretrained(name)(held_out[0])["input_ids"]))
@@ -76,30 +83,32 @@ def main(asked: argparse.Namespace, folder: Path) -> None:
     )
     print(f"held-out text takes {after / before:.2f} of the tokens")
 
-    def show(name: str, steps: object, model: str | Path) -> None:
+    def show(name: str, seconds: float, steps: object, model: str | Path) -> None:
         figures = " | ".join(f"{bits:.2f}" for bits in bits_per_byte(model, list(held_out)))
-        print(f"| {name} | {steps} | {figures} |", flush=True)
+        print(f"| {name} | {seconds:.0f} | {steps} | {figures} |", flush=True)
 
-    print(f"| | Steps | {' | '.join(path.stem for path in asked.files)} |")
-    show("untrained", 0, asked.model)
+    print(f"| | Seconds | Steps | {' | '.join(path.stem for path in asked.files)} |")
+    show("untrained", 0, 0, asked.model)
     tokenizers = {"original": [], "extended": [f"--tokenizer_name={folder}/extended", "--resize_embeddings"]}
-    data = {"alone": [f"--train_file={new}"], "mixed": [f"--mix={new}=3", f"--mix={old}=1"]}
     shared = [
+        *([f"--mix={new}=3", f"--mix={old}=1"] if asked.mix else [f"--train_file={new}"]),
         f"--model_name_or_path={asked.model}",
         f"--learning_rate={asked.learning_rate}",
         f"--data_cache_dir={folder}/cache",
     ]
     for tokenizer, its_flags in tokenizers.items():
-        for mix, sources in data.items():
-            checkpoint = train_for(asked.seconds, shared + its_flags + sources, folder / f"{tokenizer}-{mix}")
-            show(f"{tokenizer} tokenizer, {mix}", checkpoint.name.partition("-")[2], checkpoint)
+        for start, end in pairwise(share * asked.seconds for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)):
+            checkpoint = train_for(end - start, shared + its_flags, folder / f"run-{tokenizer}")
+            show(f"{tokenizer} tokenizer", end, checkpoint.name.partition("-")[2], checkpoint)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--seconds", type=float, default=240)
-    parser.add_argument("--learning_rate", default="2e-5")
+    parser.add_argument("--seconds", type=float, default=900)
+    parser.add_argument("--add_tokens", type=int, default=1000)
+    parser.add_argument("--mix", action="store_true")
+    parser.add_argument("--learning_rate", default="3e-5")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))

@@ -45,8 +45,14 @@ def tables_of(model: PreTrainedModel) -> list[str]:
     return [f"{path_of(model, layer)}.{name}" for layer in layers for name, _ in layer.named_parameters()]
 
 
-def grown(table: torch.Tensor, spellings: Spellings, rows: int) -> torch.Tensor:
-    """Each new token starts as the mean of its old pieces, or of all rows if it had none."""
+def grown(
+    model: PreTrainedModel, name: str, table: torch.Tensor, spellings: Spellings, rows: int
+) -> torch.Tensor:
+    """A new token is read as the mean of its old pieces, and predicted where its first piece was."""
+    head = model.get_output_embeddings()
+    is_of_head = name.startswith(f"{path_of(model, head)}.")
+    if is_of_head and (name.endswith("bias") or head.weight is not model.get_input_embeddings().weight):
+        spellings = {token: pieces[:1] for token, pieces in spellings.items()}
     mean = table.mean(0, dtype=torch.float32)
     result = torch.cat([table, mean.to(table.dtype).expand(rows - len(table), *mean.shape)])
     for token, pieces in spellings.items():
@@ -57,12 +63,14 @@ def grown(table: torch.Tensor, spellings: Spellings, rows: int) -> torch.Tensor:
 def resized(source: Source, model: PreTrainedModel, spellings: Spellings) -> Source:
     """`model` has the new size, and `source` the old."""
     tables, rows = tables_of(model), model.config.get_text_config().vocab_size
-    return lambda name: grown(source(name), spellings, rows) if name in tables else source(name)
+    return lambda name: grown(model, name, source(name), spellings, rows) if name in tables else source(name)
 
 
 @torch.no_grad()
 def resize(model: PreTrainedModel, spellings: Spellings, rows: int) -> None:
-    values = {name: grown(model.get_parameter(name), spellings, rows) for name in tables_of(model)}
+    values = {
+        name: grown(model, name, model.get_parameter(name), spellings, rows) for name in tables_of(model)
+    }
     model.resize_token_embeddings(rows, mean_resizing=False)
     for name, table in values.items():
         model.get_parameter(name).copy_(table)

@@ -39,7 +39,7 @@ def summary(job: Job) -> str:
     ]
     if job.new_tokens and job.opts.model_name_or_path:
         added = counted(len(job.new_tokens), "new token")
-        lines.append(f"{added}, each starting as the mean of its old pieces; the first losses will be high")
+        lines.append(f"{added}, each starting from the rows of its old pieces; the first losses will be high")
     if isinstance(mix := job.train, Mix):
         for source, share, tokens, passes in zip(
             job.sources, mix.shares, mix.tokens, job.passes, strict=True
