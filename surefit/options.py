@@ -303,6 +303,7 @@ class Options:
     # If --model_name_or_path is an adapter, the Job moves it here, and puts its base in its place.
     adapter: str | None = internal(None)
     adapter_revision: str | None = internal(None)
+    trained_tokens: tuple[int, ...] = internal(())  # whose rows train beside a new adapter
     data_rules: int = internal(DATA_RULES)  # a run keeps the ones that it began with
 
     def __new__(cls, *_: Any, **named: Any) -> Self:

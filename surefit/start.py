@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -16,6 +17,8 @@ from surefit.options import Options
 
 class StartingModel:
     """Its config, its tokenizer, its weight files, and a skeleton: the model with shapes and no storage."""
+
+    earlier: dict[str, Any]  # the record of the run that this one goes on from, if any
 
     def __init__(self, opts: Options) -> None:
         self.opts = opts

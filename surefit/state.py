@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from surefit import models, optim
-from surefit.architectures import lora, merging, quantized
+from surefit.architectures import lora, merging, quantized, token_rows
 from surefit.architectures.families import name_on_disk
 from surefit.architectures.parts import beside_language
 from surefit.architectures.weights import Source, TensorFiles
@@ -279,6 +279,8 @@ class State:
         for name, tensor in (self.tensors | self.copies).items():
             if (plain_name := merging.name_when_merged(name) or "") in known:
                 self.set(tensor, WEIGHT, exported(plain_name))
+        for table, (rows, ids) in token_rows.by_table(self.model).items():
+            self.set(self.tensors[rows], WEIGHT, exported(table)[ids])
         for layer in self.model.modules():
             if hasattr(layer, "base_layer"):
                 layer._disable_adapters = True  # peft's own switch would freeze the adapter too

@@ -10,12 +10,14 @@ import tiny
 import torch
 from editing import RANKS
 from running import assert_same_weights, basics, batch, load, make_job, metrics, run, train
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import train_tokenizer
-from surefit import checks
+from surefit import checks, forward
 from surefit import models as our_models
+from surefit.architectures import lora
 from surefit.base.errors import UserError
 
 WORDS = ["바다", "항구에서", "어부가", "그물을", "던진다", "파도가", "높다", "갈매기는", "날아간다"]
@@ -91,23 +93,24 @@ def test_the_script_s_refusals(zoo, corpus):
     run(*start, "--train_file korean.jsonl --add_tokens 5").expect(1, "not an empty folder")
 
 
-def expected_rows(table, old, new):
+def expected_rows(table, old, new, pieces=None):
     """From the tokens' texts, so only for those that are whole letters."""
     texts = {i: new.decode([i]) for i in range(len(old), len(new))}
-    return {i: table[old.encode(text)].mean(0) for i, text in texts.items() if "\ufffd" not in text}
+    return {i: table[old.encode(text)[:pieces]].mean(0) for i, text in texts.items() if "\ufffd" not in text}
 
 
 RESIZED = "--tokenizer_name tokenizer --resize_embeddings --block_size 32 --max_steps 2 --learning_rate 1e-3"
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("gptj", 401), ("llama", 410), ("qwen3", 500), ("gemma3", 401)])
-def test_a_new_token_starts_as_the_mean_of_its_pieces(corpus, kind, rows):
+def test_a_new_token_starts_as_the_mean_of_its_pieces_and_in_an_own_head_as_the_first(corpus, kind, rows):
     tiny.save(Path("model"), before := tiny.make_model(kind, vocab_size=rows))
     old, new = AutoTokenizer.from_pretrained("model"), trained("model", "--add_tokens 40")
     after = our_models.load_whole(make_job(basics("model", corpus), RESIZED), torch.device("cpu"))
     for end in ("get_input_embeddings", "get_output_embeddings"):
+        is_own_head = "output" in end and not before.config.tie_word_embeddings
         for then, now in zip(*(getattr(model, end)().parameters() for model in (before, after)), strict=True):
-            expected = expected_rows(then, old, new)
+            expected = expected_rows(then, old, new, 1 if is_own_head else None)
             assert len(now) == max(rows, len(new)) and torch.equal(now[: len(old)], then[: len(old)])
             torch.testing.assert_close(now[list(expected)], torch.stack(list(expected.values())))
 
@@ -123,15 +126,21 @@ def test_the_checks_know_an_extension_from_a_foreign_tokenizer(zoo, corpus):
     run("diagnose.py", model, RESIZED, *foreign).expect(1, "ids mean another token")
 
 
-@pytest.mark.parametrize("flags", ["", "--load_in_4bit"])
-def test_under_lora_the_new_rows_train(corpus, flags):
-    tiny.save(Path("model"), tiny.make_model("llama", hidden_size=64))
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("llama", "--load_in_4bit"), ("gpt_neox", "--bf16"), ("gemma2", "")]
+)
+def test_under_lora_only_the_new_rows_train(corpus, kind, flags):
+    tiny.save(Path("model"), tiny.make_model(kind, hidden_size=64))
     tokenizer = trained("model", "--add_tokens 40")
     start = our_models.load_whole(make_job(basics("model", corpus), RESIZED), torch.device("cpu"))
-    train(basics("model", corpus), RESIZED, "--lora_rank 2", flags)
+    train(basics("model", corpus), RESIZED, "--lora_rank 2 --weight_decay 0.1", flags).expect(
+        0, "40 tokens' rows"
+    )
+    assert max(map(len, load_file("out/adapter/adapter_model.safetensors").values())) < 401
     ids, merged = torch.tensor([tokenizer.encode(korean(1)[0])]), load("out")
     for end in ("get_input_embeddings", "get_output_embeddings"):
-        assert (getattr(merged, end)().weight[401:] != getattr(start, end)().weight[401:]).any()
+        is_changed = (getattr(merged, end)().weight != getattr(start, end)().weight).any(1)
+        assert is_changed[401:].any() and not is_changed[:401].any()
     for adapted in (
         peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter"),
         our_models.load_for_generation("out/adapter", None, False),
@@ -139,6 +148,30 @@ def test_under_lora_the_new_rows_train(corpus, flags):
         torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-5, rtol=0)
     with pytest.raises(UserError, match="cannot change the adapter"):
         make_job(basics("out/adapter", corpus, "more"), RESIZED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "own"), [("train_fsdp.py", ""), ("train_deepspeed.py", "--deepspeed ds_configs/zero2.json")]
+)
+def test_the_new_rows_train_alike_on_two_ranks_and_in_peft(zoo, corpus, script, own):
+    trained(zoo["llama"], "--add_tokens 40")
+    flags = RESIZED, "--lora_rank 2 --lr_scheduler_type constant --adam_epsilon 1e-6 --max_grad_norm 0"
+    train(basics(zoo["llama"], corpus), *flags, batch(2), own, script=script, ranks=2)
+    job = make_job(basics(zoo["llama"], corpus, "plain"), *flags, batch(4))
+    model = our_models.load_whole(job, torch.device("cpu"))
+    new = list(range(401, 441))
+    config = peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", trainable_token_indices=new)
+    adapted = peft.get_peft_model(model, config)
+    lora.set_initial_values(model, job.opts.seed)
+    optimizer = torch.optim.AdamW(adapted.parameters(), 1e-3, eps=1e-6, weight_decay=0)
+    for step in (1, 2):
+        moved = forward.to_device(job.train.batch(job.sequences(step)), torch.device("cpu"))
+        (forward.summed_loss(adapted, moved) / moved.step_targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    ids = torch.arange(380, 441)[None]
+    torch.testing.assert_close(load("out")(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from surefit.architectures import hub, pretrained
+from surefit.architectures import hub, pretrained, token_rows
 from surefit.architectures.parts import path_of
 from surefit.base import libraries, storage
 from surefit.base.errors import UsageError, UserError
@@ -132,7 +133,9 @@ def refuse_variants(opts: Options, is_partitioned: bool) -> None:
     if changes_base and opts.load_in_4bit:
         message = f"{opts.adapter} ({start}) changes its base's weights, which cannot be done in 4 bits"
         raise UserError(message, "drop --load_in_4bit")
-    if is_partitioned and (changes_base or settings.get("use_dora")):
+    if is_partitioned and (
+        changes_base or settings.get("use_dora") or settings.get("trainable_token_indices")
+    ):
         message = f"{opts.adapter} needs its base's whole weights, which this run shards"
         flag = "--fsdp no_shard" if "fsdp" in opts.layout.honours else "--deepspeed ds_configs/zero2.json"
         raise UserError(message, f"add {flag}")
@@ -155,12 +158,36 @@ def read_tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
         return load_peft_weights(str(hub.folder(name, revision)), "cpu")
 
 
-def fit_vocabulary(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> None:
-    """An adapter that was trained with added tokens brings its own embedding."""
+def _vocabulary_size(model: PreTrainedModel, config: Any, tensors: dict[str, torch.Tensor]) -> int:
+    """An adapter that was trained with added tokens brings its own embedding, or their rows."""
     path = PREFIX + path_of(model, model.get_input_embeddings())
-    table = tensors.get(f"{path}.weight", tensors.get(f"{path}.base_layer.weight"))
-    if table is not None and len(table) != model.config.get_text_config().vocab_size:
-        model.resize_token_embeddings(len(table), mean_resizing=False)
+    for name in ("weight", "base_layer.weight", token_rows.AS_SAVED["weight"]):
+        if f"{path}.{name}" in tensors:
+            return len(tensors[f"{path}.{name}"])
+    indices = getattr(config, "trainable_token_indices", None) or []
+    ids = chain(*indices.values()) if isinstance(indices, dict) else indices
+    return max([model.config.get_text_config().vocab_size, *(i + 1 for i in ids)])
+
+
+def fit_vocabulary(model: PreTrainedModel, config: Any, tensors: dict[str, torch.Tensor]) -> None:
+    if (size := _vocabulary_size(model, config, tensors)) != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def require_rows(name: str, revision: str | None, base: PreTrainedModel, tokenizer: Any) -> None:
+    """Refuse an adapter whose added tokens lost their rows. `base` needs no weights."""
+    rows = base.config.get_text_config().vocab_size
+    # Text never gives these: padding, and Gemma 3's mark of an image, which is beyond its embedding too.
+    idle = {tokenizer.pad_token_id, getattr(tokenizer, "image_token_id", None)} - {tokenizer.eos_token_id}
+    added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if i not in idle}
+    if max(added, default=0) >= rows:
+        rows = _vocabulary_size(base, read_config(name, revision), read_tensors(name, revision))
+    if lost := [token for i, token in added.items() if i >= rows]:
+        message = (
+            f"the tokenizer of {name} adds {', '.join(lost[:10])}, and the adapter saved no rows for them"
+        )
+        fix = "name the resized base with --base_model, or train again with trainable_token_indices for them"
+        raise UserError(message, fix, "vocab-mismatch")
 
 
 def _as_saved(name: str, adapter: str = "default") -> str:
@@ -175,9 +202,9 @@ def _load(adapted: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], li
         missing, unexpected = set_peft_model_state_dict(adapted, tensors)
     missing = [key for key in missing if ".lora_" in key and ".default" in key]
     # With a resized embedding, peft also saves what it holds around a fully trained module.
-    return missing, [
-        key for key in unexpected if not re.search(r"\.(original_module|modules_to_save)\.", key)
-    ]
+    # It also saves a tied head's copy of the trained rows.
+    copies = r"\.(original_module|modules_to_save)\.|\.trainable_tokens_delta$"
+    return missing, [key for key in unexpected if not re.search(copies, key)]
 
 
 def lost_by_peft(adapted: Any) -> list[str]:
@@ -208,7 +235,7 @@ def attach(model: PreTrainedModel, name: str, revision: str | None) -> Any:
 
     config, tensors = read_config(name, revision), read_tensors(name, revision)
     config.inference_mode = True
-    fit_vocabulary(model, tensors)
+    fit_vocabulary(model, config, tensors)
     fix = "name the model that it was trained on with --base_model"
     with pretrained.loading("adapter", name, fix), warnings.catch_warnings(action="ignore"):
         adapted = get_peft_model(model, config)
@@ -229,7 +256,10 @@ def save_adapter(
     config.base_model_name_or_path = os.path.abspath(base) if base and os.path.isdir(base) else base
     config.revision, config.inference_mode = revision, True
     config.save_pretrained(folder)
-    named = {PREFIX + _as_saved(name, adapter): tensor for name, tensor in tensors.items()}
+    named = {
+        PREFIX + _as_saved(token_rows.as_saved(model, name), adapter): tensor
+        for name, tensor in tensors.items()
+    }
     save_file(named, folder / WEIGHTS, {"format": "pt"})
     with suppress(OSError):  # safetensors makes files that only their owner can read
         (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)

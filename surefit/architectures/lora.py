@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from surefit.architectures import adapters, merging
+from surefit.architectures import adapters, merging, token_rows
 from surefit.architectures.parts import beside_language, fused_experts, is_seq2seq, path_of
 from surefit.architectures.weights import generator_for, give_storage
 from surefit.architectures.wrappers import gathered
@@ -51,9 +51,16 @@ def add_adapter(model: PreTrainedModel, opts: Options, to_be_filled: bool = Fals
         config = adapters.read_config(opts.adapter, opts.adapter_revision)
         config.inference_mode = False
         tensors = adapters.read_tensors(opts.adapter, opts.adapter_revision)
-        adapters.fit_vocabulary(model, tensors)
+        adapters.fit_vocabulary(model, config, tensors)
     else:
         config, tensors = _new_config(model, opts), {}
+    indices, config.trainable_token_indices = config.trainable_token_indices, None
+    tensors = {token_rows.as_ours(name): tensor for name, tensor in tensors.items()}
+    rows = {
+        name.removeprefix(adapters.PREFIX): tensors.pop(name)
+        for name in [*tensors]
+        if token_rows.ROWS in name
+    }
     config.lora_dropout = 0.0  # peft refuses any if experts are adapted, so it is put in afterwards
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -75,6 +82,8 @@ def add_adapter(model: PreTrainedModel, opts: Options, to_be_filled: bool = Fals
         _give_values(adapted, tensors, opts)
     _unwrap_copies(model, frozen_dtype)
     _untie(model)
+    if indices:
+        config.trainable_token_indices = token_rows.add(model, indices, rows)
     _set_dropout(model, config, opts.lora_dropout or 0.0)
     # Such as a resized embedding: it does not train, but the adapter is nothing without it.
     model.stored_with_adapter = {name.removeprefix(adapters.PREFIX) for name in tensors}
@@ -104,9 +113,11 @@ def describe(model: PreTrainedModel, parameters: int) -> str:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     count = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
     whole = _kinds(name for name in trained if not merging.is_of_adapter(name))
+    rows = list(token_rows.by_table(model).values())
     return (
         f"LoRA of rank {config.r} and alpha {config.lora_alpha:g} on {_kinds(merging.adapted_layers(model))}"
         + (f", and all of {whole}" if whole else "")
+        + (f", and {len(rows[0][1]):,} tokens' rows" if rows else "")
         + f": {count:,} trainable parameters, {count / parameters:.2%} of the model's {parameters:,}"
     )
 
@@ -132,6 +143,9 @@ def _new_config(model: PreTrainedModel, opts: Options) -> Any:
         if _is_pattern(wanted) or not _matching(wanted, named):  # here, peft takes only names
             raise _no_match(model, "--lora_modules_to_save", wanted)
     alpha = opts.lora_alpha or SCALING * opts.lora_rank
+    tables = (
+        path_of(model, layer) for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
     return LoraConfig(
         task_type="SEQ_2_SEQ_LM" if is_seq2seq(model.config) else "CAUSAL_LM",
         r=opts.lora_rank,
@@ -140,6 +154,7 @@ def _new_config(model: PreTrainedModel, opts: Options) -> Any:
         target_modules=modules,
         target_parameters=parameters or None,
         modules_to_save=list(opts.lora_modules_to_save) or None,
+        trainable_token_indices=dict.fromkeys(tables, opts.trained_tokens) if opts.trained_tokens else None,
         exclude_modules=[*_towers(model), *left_out] or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

@@ -10,12 +10,13 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from surefit.architectures import token_rows
 from surefit.architectures.quantized import is_transposed
 from surefit.architectures.weights import Source
 
 
 def is_of_adapter(name: str) -> bool:
-    return bool(re.search(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\.", name))
+    return bool(re.search(r"\.lora_(embedding_)?[AB]\.|\.lora_magnitude_vector\.|\.trained_rows$", name))
 
 
 def name_when_merged(name: str) -> str | None:
@@ -52,13 +53,17 @@ def why_unmergeable(model: torch.nn.Module, tied: Collection[str]) -> str | None
 
 def merged(model: PreTrainedModel, names: list[str], whole: Source) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights of the plain model, one at a time, with the adapter added in at its own scale."""
-    layers = adapted_layers(model)
+    layers, tables = adapted_layers(model), token_rows.by_table(model)
     for name in names:
         if not (plain_name := name_when_merged(name)):
             continue
         weight = whole(name)
         if plain_name in layers:
             weight = _with_adapter(weight.float(), *layers[plain_name], whole)
+        if name in tables:
+            rows, ids = tables[name]
+            weight = weight.to(torch.float32, copy=True)
+            weight[ids] = whole(rows).to(weight)
         yield plain_name, weight
 
 

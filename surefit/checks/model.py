@@ -133,7 +133,7 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
         i
         for i in added
         if i < min(len(counts), job.sizes.vocab_size) and counts[i] and added[i].content.strip()
-        if i not in job.new_tokens
+        if i not in job.new_tokens and i not in getattr(ends[0], "row_ids", ())
     ]
     table = model.get_input_embeddings().weight
     key = files.key_for(

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from surefit import distributed, forward, models, optim
-from surefit.architectures import compat, lora, merging
+from surefit.architectures import compat, lora, merging, token_rows
 from surefit.architectures.parts import blocks_of, build
 from surefit.architectures.weights import give_storage
 from surefit.base.ranks import ALONE, Ranks
@@ -114,6 +114,9 @@ def fill(model: PreTrainedModel, job: Job, device: torch.device) -> None:
     def source(name: str) -> Tensor:
         if plain_name := merging.name_when_merged(name):
             return stored(plain_name)
+        for table, (rows, ids) in token_rows.by_table(model).items() if token_rows.ROWS in name else ():
+            if rows == name:
+                return stored(table)[ids]
         return lora.initial_value(name, model.get_parameter(name).shape, job.opts.seed)
 
     for name, parameter in list(model.named_parameters()):

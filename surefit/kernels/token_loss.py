@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.checkpoint import checkpoint
 
+from surefit.architectures.token_rows import with_new_logits
 from surefit.kernels import loss, matmul
 from surefit.kernels.shards import shard_of
 
@@ -44,12 +45,16 @@ def head_losses(
 
 def is_plain(head: torch.nn.Module) -> bool:
     """Whether its weight and bias are all that it is. An adapter, or a script's own class, must be called."""
+    return _is_linear(head) and not hasattr(head, "row_ids")
+
+
+def _is_linear(head: torch.nn.Module) -> bool:
     return isinstance(head, torch.nn.Linear) and type(head).__module__.startswith(("torch.", "surefit."))
 
 
 def _projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Callable[[Tensor], Tensor]:
     """From hidden states to float32 logits of the whole vocabulary, even if the head is sharded."""
-    if not (isinstance(head, torch.nn.Linear) and is_plain(head)):
+    if not (isinstance(head, torch.nn.Linear) and _is_linear(head)):
         return lambda hidden: head(hidden).float()
     weight: Tensor = head.weight
     dtype = autocast_dtype or weight.dtype
@@ -69,6 +74,7 @@ def _projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Ca
     def project(hidden: Tensor) -> Tensor:
         logits = matmul.affine(replicated(hidden.to(dtype)), weight, bias)
         logits = (logits.full_tensor() if isinstance(logits, DTensor) else logits).float()
-        return logits if mean is None else logits + (hidden.float() * mean).sum(-1, keepdim=True)
+        logits = logits if mean is None else logits + (hidden.float() * mean).sum(-1, keepdim=True)
+        return with_new_logits(head, (hidden,), logits)
 
     return project
