@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from surefit import forward, models, sampling
 from surefit.architectures import adapters, hub, pretrained
 from surefit.architectures.parts import decoder_start, is_seq2seq
+from surefit.architectures.weights import empty_model
 from surefit.base import console, storage
 from surefit.base.errors import UsageError, UserError, bad_data
 from surefit.data.batches import MicroBatch
@@ -167,6 +168,8 @@ def open_speaker(
     adapter = adapters.settings_of(name, revision)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
     config = pretrained.load_config(base, trust, base_revision)
+    if adapter:
+        adapters.require_rows(name, revision, empty_model(config, trust), tokenizer)
     if tuned and not record and is_seq2seq(config) == isinstance(tuned.template, Seq2SeqTemplate):
         tokenizer.chat_template = tokenizer.chat_template or tuned.template.tokenizer.chat_template
         system_prompt = tuned.template.system_prompt

@@ -15,6 +15,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from surefit.architectures import adapters, hub, pretrained
+from surefit.architectures.weights import empty_model
 from surefit.base import storage
 from surefit.base.errors import UserError, bad_data
 from surefit.base.flags import flags_of
@@ -81,11 +82,13 @@ def find(flags: ModelFlags) -> Subject:
     else:
         _find_base(subject)
     whole = (subject.base or "", subject.base_revision) if adapter else (name, flags.model_revision)
-    if pretrained.load_config(whole[0], flags.trust_remote_code, whole[1]).is_encoder_decoder:
-        raise UserError(
-            f"{name} is an encoder-decoder, and these checks know only decoders", "use compare.py"
-        )
+    config = pretrained.load_config(whole[0], flags.trust_remote_code, whole[1])
+    if config.is_encoder_decoder:
+        raise UserError(f"{name} is an encoder-decoder, and these checks are for decoders", "use compare.py")
     _find_tokenizers(subject)
+    if adapter:
+        base = empty_model(config, flags.trust_remote_code)
+        adapters.require_rows(name, flags.model_revision, base, subject.tokenizer)
     _find_rows(subject)
     subject.stops = _served_stops(subject)
     return subject
