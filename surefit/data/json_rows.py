@@ -1,9 +1,11 @@
-"""JSON Lines and JSON arrays, read a row at a time."""
+"""JSON Lines, JSON arrays and objects of rows, read a row at a time."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +19,8 @@ _CHUNK = 1 << 18
 _SPACE = " \t\r\n\ufeff"  # joined files carry a byte-order mark in the middle
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _BEYOND_IJSON = re.compile(r"NaN|Infinity|(?<=\\u)[dD]")  # Python writes these, and halves of characters
+_BEFORE_AN_ITEM = re.compile(r"\s*[\[,]?\s*\]?\s*")
+_BEFORE_A_VALUE = re.compile(r'\s*[{,]?\s*("(?:[^"\\]|\\.)*"\s*:|\})?\s*')
 _TOO_DEEP = f"nested deeper than {MAX_NESTING} levels"
 
 
@@ -28,7 +32,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object)
 
 
 def looks_like_json(head: str) -> bool:
@@ -59,7 +63,7 @@ def _decode(path: Path, line: int, text: str, start: int) -> tuple[dict[str, Any
         shown = text[start : start + 30]
         raise _broken(path, line, f"a row must be an object, but here stands {shown!r}")
     try:
-        row, end = _DECODER.raw_decode(text, start)
+        row, end = DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at").removesuffix(" starting")
         raise _broken(path, line, f"{reason} at character {error.pos - start + 1} of the row") from None
@@ -83,8 +87,8 @@ def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
     yield first, "".join(held)
 
 
-def _items(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
-    """The text of each row of an array. ijson says at which brace a row ends."""
+def _items(path: Path, file: IO[str], opening: re.Pattern = _BEFORE_AN_ITEM) -> Iterator[tuple[int, str]]:
+    """The text of each row of an array or an object. ijson says at which brace a row ends."""
     libraries.require(f"reading {path}", "ijson")
     import ijson
 
@@ -94,7 +98,7 @@ def _items(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
 
     def row() -> tuple[int, str]:
         text = "".join(held)
-        own = re.sub(r"^\s*[\[,]?\s*\]?\s*", "", text)
+        own = opening.sub("", text, 1)
         return line + text.count("\n", 0, len(text) - len(own)), own
 
     try:
@@ -107,15 +111,17 @@ def _items(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
                 limits.VALUES.check(values, f"{path}, line {line}")
                 parser.send(_BEYOND_IJSON.sub("0", held[-1]).encode())
                 depth += sum(event.startswith("start") - event.startswith("end") for event, _ in events)
+                has_ended = ("end_map", None) in events[-1:]  # a brace may also stand within a string
                 events.clear()
-                if depth == 1:
+                if depth == 1 and has_ended:
                     yield row()
                     line += sum(each.count("\n") for each in held)
                     held, size, values = [], 0, 0
             limits.ROW.check(size + len(rest), f"{path}, line {line}")
         held.append(rest)
         limits.VALUES.check(values + _values_in(rest), f"{path}, line {line}")
-        parser.send(re.sub(r"^\s*,(?=\s*\])", "", rest).encode())  # a comma may follow the last row
+        # A comma may follow the last row. The space is there because ijson takes no bytes for the end.
+        parser.send(re.sub(r"^\s*,(?=\s*\])", "", rest).encode() + b" ")
         parser.close()
     except ijson.JSONError as error:
         if row()[1].strip():
@@ -126,10 +132,25 @@ def _items(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
         yield row()
 
 
-def read_json_rows(path: Path, file: IO[str], reject: Reject) -> Iterator[tuple[int, dict[str, Any]]]:
-    is_array = file.read(4096).lstrip(_SPACE).startswith("[")
+def _is_keyed(path: Path, file: IO[str], is_row: Callable[[Any], bool]) -> bool:
+    """Whether the file is one object whose values are rows, as far as its first two values show."""
+    with suppress(UserError):
+        first = (_decode(path, *item, 0)[0] for item in islice(_items(path, file, _BEFORE_A_VALUE), 2))
+        return all(map(is_row, first))
+    return False
+
+
+def read_json_rows(
+    path: Path, file: IO[str], reject: Reject, is_row: Callable[[Any], bool]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    head = file.read(4096).lstrip(_SPACE)
     file.seek(0)
-    for line, text in (_items if is_array else _lines)(path, file):
+    first_key = re.match(r'\{\s*"([^"]*)"\s*:\s*\{', head)
+    is_keyed = first_key and not is_row([first_key[1]]) and _is_keyed(path, file, is_row)
+    is_whole = is_keyed or head.startswith("[")  # and so one broken row breaks the file
+    file.seek(0)
+    opening = _BEFORE_A_VALUE if is_keyed else _BEFORE_AN_ITEM
+    for line, text in _items(path, file, opening) if is_whole else _lines(path, file):
         limits.VALUES.check(_values_in(text), f"{path}, line {line}")
         at = counted = 0
         while start := _NOT_SPACE.search(text, at):
@@ -137,7 +158,7 @@ def read_json_rows(path: Path, file: IO[str], reject: Reject) -> Iterator[tuple[
             try:
                 row, at = _decode(path, line, text, start.start())
             except UserError as error:
-                (refuse if is_array else reject)(error)
+                (refuse if is_whole else reject)(error)
                 indent = text[text.rfind("\n", 0, counted) + 1 : counted]
                 at = text.find(f"\n{indent}{{", counted) + 1 or len(text)
             else:

@@ -16,7 +16,7 @@ from surefit.data import choices, limits
 from surefit.data.encoding import open_bytes, open_text, undecodable
 from surefit.data.fields import Fields, without_nulls
 from surefit.data.files import is_foreign_cache, suffix
-from surefit.data.json_rows import looks_like_json, read_json_rows
+from surefit.data.json_rows import DECODER, looks_like_json, read_json_rows
 from surefit.data.nesting import flattened
 from surefit.data.omissions import HIDDEN, Report, reason_to_leave_out
 from surefit.data.schema import Columns, Example, to_example
@@ -87,7 +87,9 @@ def _read(path: Path, columns: Columns, encoding: str | None, report: Report) ->
             return
         if magic.startswith(b"PK\x03\x04"):
             if "xl/workbook.xml" not in zipfile.ZipFile(raw).namelist():
-                raise bad_data(f"{path} is a zip archive, not a data file", "unpack it, or export it as text")
+                raise bad_data(
+                    f"{path} is a zip archive, not a data file", "name it .zip, or export it as text"
+                )
             yield from _examples(path, read_xlsx(path, raw, is_header, report), columns, report)
             return
     with open_text(path, encoding, report.notes) as file:
@@ -95,7 +97,7 @@ def _read(path: Path, columns: Columns, encoding: str | None, report: Report) ->
         file.seek(0)
         is_named = columns.names and not columns.are_optional
         if suffix(path) in (".json", ".jsonl", ".ndjson") or looks_like_json(head):
-            yield from _examples(path, read_json_rows(path, file, report.reject), columns, report)
+            yield from _examples(path, read_json_rows(path, file, report.reject, is_header), columns, report)
         elif suffix(path) in (".csv", ".tsv") or is_named or _has_tab_header(head, columns):
             yield from _examples(path, read_csv(path, file, is_header, report), columns, report)
         elif columns.are_prompts:  # one in each line
@@ -185,10 +187,8 @@ def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:
         else:
             parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             batches = parquet.iter_batches(_rows_at_once(path, parquet.metadata))
-        rows = (row for batch in batches for row in _as_python(path, batch))
-        for line, row in enumerate(rows, 1):
-            yield line, {name: without_nulls(value) for name, value in row.items()}
-    except pa.ArrowException as error:
+        yield from enumerate((row for batch in batches for row in _as_python(path, batch)), 1)
+    except (pa.ArrowException, ValueError, RecursionError) as error:
         raise _unreadable(path, error) from None
 
 
@@ -208,7 +208,19 @@ def _as_python(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
         yield from _as_python(path, batch[len(batch) // 2 :])
     else:
         limits.ROW.check(batch.nbytes, str(path))
-        yield from batch.to_pylist()
+        with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
+        for row in batch.to_pylist():
+            row = {name: without_nulls(value) for name, value in row.items()}
+            yield row | {field.name: _with_json_read(row[field.name], field.type) for field in with_json}
+
+
+def _with_json_read(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects that differ from row to row, such as turns and tools, as JSON text."""
+    if isinstance(value, str):
+        return DECODER.decode(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+    if isinstance(value, dict):
+        return {name: _with_json_read(inner, kind.field(name).type) for name, inner in value.items()}
+    return [_with_json_read(each, kind.value_type) for each in value] if isinstance(value, list) else value
 
 
 def in_pieces(example: Example) -> Iterator[Example]:
