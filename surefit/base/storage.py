@@ -15,6 +15,10 @@ class Damaged(Exception):
     """A sealed folder is no longer as it was written."""
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surefit").expanduser()
+
+
 def hash_file(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

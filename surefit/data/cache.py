@@ -58,8 +58,7 @@ class Cache:
 
 
 def cache_root(opts: Options) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surefit")
-    return Path(opts.data_cache_dir or default).expanduser()
+    return Path(opts.data_cache_dir or storage.cache_home()).expanduser()
 
 
 def open_cache(

@@ -9,6 +9,7 @@ from surefit.base import libraries, shipped
 from surefit.base.errors import bad_data, first_line
 from surefit.base.storage import read_json
 from surefit.data import limits
+from surefit.data.archives import unpacked
 from surefit.data.encoding import open_text
 from surefit.options import Options
 
@@ -31,7 +32,7 @@ def is_foreign_cache(path: Path) -> bool:
 def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
     """The training files and the validation files."""
     name = opts.train_file or opts.dataset_name or ""
-    folder = Path(name).expanduser()
+    folder = unpacked(Path(name).expanduser())
     if (folder / "dataset_dict.json").is_file():
         names = read_json(folder / "dataset_dict.json").get("splits", [])
         splits = {split: find_files(str(folder / split)) for split in names}
@@ -61,11 +62,14 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
 def _without_outputs(name: str, opts: Options) -> list[Path]:
     """A folder or a glob may take in what runs have written, and that is never data."""
     files = find_files(name)
-    if shipped.resolve(name).is_file():
+    if unpacked(shipped.resolve(name)).is_file():
         return files
-    root = Path(re.sub(r"[^/]*[*?[].*", "", name) if not os.path.isdir(name) else name).expanduser().resolve()
+    folder = unpacked(Path(name).expanduser())
+    root = (
+        folder if os.path.isdir(folder) else Path(re.sub(r"[^/]*[*?[].*", "", name)).expanduser()
+    ).resolve()
     written = (Path(each).expanduser().resolve() for each in (opts.output_dir, opts.data_cache_dir or "/"))
-    inner = [folder for folder in written if not root.is_relative_to(folder)]
+    inner = [each for each in written if not root.is_relative_to(each)]
     kept = [
         path for path in files if not (is_of_a_run(path) or any(map(path.resolve().is_relative_to, inner)))
     ]
@@ -87,7 +91,7 @@ def is_of_a_run(path: Path) -> bool:
 
 def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
     """The files behind one name, in a fixed order. `lists` are the .list files that led here."""
-    path = Path(name).expanduser() if lists else shipped.resolve(name)
+    path = unpacked(Path(name).expanduser() if lists else shipped.resolve(name))
     if os.path.isdir(path):
         files = _in_folder(path)
     elif os.path.isfile(path):
@@ -97,6 +101,9 @@ def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
     else:
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
         files = [match for match in matches if match.is_file() and not is_foreign_cache(match)]
+        files = [
+            each for file in map(unpacked, files) for each in (_in_folder(file) if file.is_dir() else [file])
+        ]
         if not files:
             listed = f" (named in {lists[-1]})" if lists else ""
             fix = (
@@ -130,7 +137,7 @@ def _visible_files(folder: Path) -> list[Path]:
 
 def passed_over(name: str) -> list[Path]:
     """The files of a data folder that are not read, for their extension."""
-    folder = Path(name).expanduser()
+    folder = unpacked(Path(name).expanduser())
     files = _visible_files(folder) if os.path.isdir(folder) else []
     unknown = (path for path in files if suffix(path) not in SUFFIXES and not is_of_a_run(path))
     return [path for path in unknown if not _METADATA.fullmatch(f"{path.stem}.txt")]
