@@ -66,6 +66,7 @@ from surefit.data.requests import Answer, Request, read_references
 from surefit.generation import answer_files, trained
 from surefit.generation.journal import Journal
 from surefit.generation.speaker import Speaker, open_speaker, with_progress
+from surefit.output.folder import record_of
 
 PAGE, JOURNAL = "report.html", "answers.sqlite"
 
@@ -101,10 +102,10 @@ def read_rows(names: list[str], opts: CompareOptions) -> tuple[list[Request], di
 
 def open_speakers(names: list[str], opts: CompareOptions) -> dict[str, Speaker]:
     """A model that is not ours gets the last tuned one's system prompt, and its template if it has none."""
-    ours = {name: open_speaker(name, opts) for name in names if trained.record_of(name)}
+    ours = {name: open_speaker(name, opts) for name in names if record_of(name)}
     tuned = next(reversed(ours.values()), None)
     revisions = {}
-    for record in map(trained.record_of, ours):  # a base is compared as it was when the run started from it
+    for record in map(record_of, ours):  # a base is compared as it was when the run started from it
         hub.pin(record.get("commits", {}))
         revisions[record["options"]["model_name_or_path"]] = record["options"].get("model_revision")
     return {name: ours.get(name) or open_speaker(name, opts, tuned, revisions.get(name)) for name in names}

@@ -11,8 +11,8 @@ import numpy as np
 from surefit.base import console
 from surefit.comparison.intervals import Difference, Measure, Score
 from surefit.data.requests import Answer, Request
-from surefit.generation.trained import home_of
 from surefit.output.card import shortened
+from surefit.output.folder import home_of
 from surefit.output.monitor import read_metrics
 from surefit.scores import labels_among, normal
 

@@ -28,7 +28,6 @@ from surefit.data.schema import IGNORED, Example
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.templates import Template, Tokens
 from surefit.data.turns import read_tools
-from surefit.generation import trained
 from surefit.generation.options import AnswerOptions
 from surefit.options import template_defaults
 from surefit.output import folder
@@ -164,7 +163,7 @@ def open_speaker(
     name, trust = folder.newest_model(name), opts.trust_remote_code
     own_revision = revision if tokenizer_name in (None, name) else None
     tokenizer = adapters.load_tokenizer(tokenizer_name or name, trust, own_revision, base_model)
-    system_prompt, record = opts.system_prompt, trained.record_of(name)
+    system_prompt, record = opts.system_prompt, folder.record_of(name)
     adapter = adapters.settings_of(name, revision)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
     config = pretrained.load_config(base, trust, base_revision)

@@ -24,7 +24,7 @@ from surefit.data.splits import lay_out, open_data
 from surefit.data.templates import Template
 from surefit.generation.options import AnswerOptions
 from surefit.options import Options
-from surefit.output import folder
+from surefit.output.folder import record_of
 from surefit.output.identity import data_hash
 
 
@@ -32,18 +32,6 @@ class RunData(NamedTuple):
     opts: Options
     train: Split
     validation: Split | None
-
-
-def home_of(model_name: str) -> Path | None:
-    """The output folder of an export, a checkpoint or an adapter of ours."""
-    model = Path(model_name).expanduser()
-    is_inside = model.resolve().name.startswith(("checkpoint-", "adapter"))
-    return next(filter(folder.read_record, [model, model / ".."] if is_inside else [model]), None)
-
-
-def record_of(model_name: str) -> dict[str, Any]:
-    """Its run.json, which is empty for a model that is not ours."""
-    return folder.read_record(home) if (home := home_of(model_name)) else {}
 
 
 def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:

@@ -42,6 +42,18 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record if "identity" in record else {}
 
 
+def home_of(model_name: str) -> Path | None:
+    """The output folder of an export, a checkpoint or an adapter of ours."""
+    model = Path(model_name).expanduser()
+    is_inside = model.resolve().name.startswith(("checkpoint-", "adapter"))
+    return next(filter(read_record, [model, model / ".."] if is_inside else [model]), None)
+
+
+def record_of(model_name: str) -> dict[str, Any]:
+    """Its run.json, which is empty for a model that is not ours."""
+    return read_record(home) if (home := home_of(model_name)) else {}
+
+
 def checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
