@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO := --model_name_or_path $(DEMO_MODEL) --train_file examples/lighthouse.jsonl --output_dir runs/demo \
 	--num_train_epochs 4 --learning_rate 3e-4 --logging_steps 4 --save_strategy no --overwrite_output_dir
 
-ON_TRANSFORMERS := architectures export hub kernels lora new_tokens qlora reference sampling speedups
+ON_TRANSFORMERS := architectures export foreign_adapters hub kernels lora new_tokens qlora reference sampling seq2seq speedups
 
 .PHONY: install demo smoke test test-oldest test-oldest-transformers lint
 

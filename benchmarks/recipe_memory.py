@@ -29,7 +29,9 @@ CASES = [  # recipe, the model's shape, devices, GiB on each
     ("gsm8k-distill-24gb", SHAPES["qwen2.5-1.5b"], 1, 24),
     ("rugpt3-novel-16gb", SHAPES["rugpt3-large"], 1, 16),
     ("rugpt3-novel-16gb-epochs", SHAPES["rugpt3-large"], 1, 16),
-    ("english-to-korean", SHAPES["smollm2-360m"] | {"vocab_size": 49152 + 8000}, 1, 15),
+    ("english-to-korean", SHAPES["smollm2-360m"] | {"vocab_size": 49152 + 1000}, 1, 15),
+    ("korean-t5", SHAPES["t5-base"], 1, 24),
+    ("korean-bart", SHAPES["bart-base"], 1, 24),
     ("korean-gpt-tpu", SHAPES["kogpt-j-base"], 8, 8),
 ]
 

@@ -33,6 +33,11 @@ def _like_llama(kind: str, layers: int, mlp: int, vocabulary: int, **others: Any
 _SMOLLM2 = {"hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5}
 _QWEN_1B = {"hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 2}
 _QWEN_7B = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
+_BART_HALVES = {
+    f"{half}_{name}": size
+    for half in ("encoder", "decoder")
+    for name, size in (("layers", 6), ("attention_heads", 12), ("ffn_dim", 3072))
+}
 SHAPES = families.SHAPES | {
     "polyglot-1.3b": _polyglot(2048, 24, 16),
     "polyglot-5.8b": _polyglot(4096, 28, 16),
@@ -44,15 +49,23 @@ SHAPES = families.SHAPES | {
     "qwen2.5-1.5b": _like_llama("qwen2", 28, 8960, 151936, **_QWEN_1B, tie_word_embeddings=True),
     "qwen2.5-7b": _like_llama("qwen2", 28, 18944, 152064, **_QWEN_7B),
     "qwen3-8b": _like_llama("qwen3", 36, 12288, 151936, head_dim=128),
+    "t5-base": {"model_type": "t5", "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12},
+    "bart-base": {"model_type": "bart", "d_model": 768} | _BART_HALVES,
 }
 
 
 def save_shape(shape: dict[str, Any], folder: Path) -> None:
     """A config, and a tokenizer that only has to exist."""
-    vocabulary = Tokenizer(models.WordLevel({str(i): i for i in range(9)}, "0"))
+    config = AutoConfig.for_model(**shape, bos_token_id=0, eos_token_id=0)
+    size = 31900 if config.is_encoder_decoder else 9  # there, it decides the model's vocabulary
+    vocabulary = Tokenizer(models.WordLevel({str(i): i for i in range(size)}, "0"))
     vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="0").save_pretrained(folder)
-    AutoConfig.for_model(**shape, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="0")
+    if config.is_encoder_decoder:
+        tokenizer.add_tokens([f"<extra_id_{i}>" for i in range(100)])
+        tokenizer.mask_token = "8"
+    tokenizer.save_pretrained(folder)
+    config.save_pretrained(folder)
 
 
 def save_rows(path: Path, count: int, length: int | None = None) -> None:
@@ -90,6 +103,7 @@ def job_of(command: list[str], shape: dict[str, Any], folder: Path, devices: int
         "mix",
         "validation_split_percentage",
         "eval_steps",
+        "max_eval_samples",
         "template",
     )
     options = pasted.read([script], {}).declared_options
@@ -104,7 +118,9 @@ def job_of(command: list[str], shape: dict[str, Any], folder: Path, devices: int
         given["teacher_model_name_or_path"] = str(folder / "teacher")
     given |= {"template": "raw"} if options().task else {}
     job = Job(make_options(options, given), devices=devices)
-    if job.opts.task:
+    if job.config.is_encoder_decoder:
+        (folder / "ids.jsonl").write_text(json.dumps({"text": "1 " * job.global_batch * job.block_size}))
+    elif job.opts.task:
         save_task_rows(folder / "ids.jsonl", job.global_batch, job.block_size - 1)
     else:
         save_rows(folder / "ids.jsonl", job.global_batch, job.block_size if whole_blocks else None)

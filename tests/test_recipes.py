@@ -12,6 +12,7 @@ from benchmarks import recipe_memory
 
 pytestmark = pytest.mark.slow
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").iterdir())
+WITH_A_TOKENIZER = ("english-to-korean", "korean-t5", "korean-bart")  # which have tests of their own
 
 
 def command_of(recipe, flags):
@@ -33,7 +34,7 @@ def test_the_recipe_for_a_new_language(zoo):
     assert load("runs/korean").config.vocab_size > tiny.VOCABULARY
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "english-to-korean"])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in WITH_A_TOKENIZER])
 def test_a_recipe_trains_a_tiny_model(recipe):
     family = "gpt2" if "rugpt3" in recipe else "gpt_neox"
     model = tiny.save(Path("model"), tiny.make_model(family, max_position_embeddings=2048).half())

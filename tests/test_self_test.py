@@ -29,7 +29,7 @@ def test_everything_that_a_cpu_can_show_passes():
     skipped = {name for name, test in tests.items() if test["status"] != "passed"}
     kernels = {"variable-length attention", "--activation_offloading", "--torch_compile"}
     assert skipped == {"TF32", "speed and memory", "bandwidth"} | kernels
-    assert {*SCRIPTS, "train_dpo.py", "train_grpo.py", "train_distill.py"} < set(tests)
+    assert {*SCRIPTS, "train_dpo.py", "train_grpo.py", "train_distill.py", "train_seq2seq.py"} < set(tests)
     assert all(test["detail"] for test in tests.values())
     assert not [path for path in Path().rglob("*") if path.is_file()]
 

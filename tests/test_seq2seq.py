@@ -12,7 +12,7 @@ import sentencepiece
 import tiny
 import torch
 import transformers
-from running import assert_same_weights, basics, batch, metrics, run, task_job, train
+from running import ROOT, assert_same_weights, basics, batch, command, metrics, run, task_job, train
 from test_resume import signal_in_step
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
@@ -66,7 +66,7 @@ def tokenizer_for(kind, folder):
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
+def seq2seq_zoo(tmp_path_factory):
     @cache
     def make(kind):
         tokenizer = tokenizer_for(kind, tmp_path_factory.mktemp("pieces"))
@@ -128,11 +128,11 @@ def plain(folder, rows, prefix="", lengths=(None, None), **languages):
         ("mbart50", LANGUAGES, {"src_lang": "en_XX", "tgt_lang": "ko_KR"}, None),
     ],
 )
-def test_it_trains_and_answers_as_plain_transformers_does(models, kind, extra, settings, ranks):
+def test_it_trains_and_answers_as_plain_transformers_does(seq2seq_zoo, kind, extra, settings, ranks):
     rows = tiny.pair_rows(9)  # of 12 in a step, so that a rank is left without rows
     data = tiny.write_rows(Path("rows.jsonl"), rows)
-    tune(basics(models(kind), data), STEPS, extra, batch(2, 3 if ranks else 6), ranks=ranks)
-    losses, expected = plain(models(kind), rows, **settings)
+    tune(basics(seq2seq_zoo(kind), data), STEPS, extra, batch(2, 3 if ranks else 6), ranks=ranks)
+    losses, expected = plain(seq2seq_zoo(kind), rows, **settings)
     assert metrics() == pytest.approx(losses, abs=1e-5)
     assert_same_weights(model := load("out"), expected, 1e-4)
     if ranks:
@@ -157,8 +157,8 @@ def book():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5", "bart"])
-def test_pretraining_resumes_bit_for_bit_and_two_ranks_agree(models, book, kind):
-    flags = "--config_name", models(kind), "--train_file", book, STEPS, "--block_size 40 --save_steps 1"
+def test_pretraining_resumes_bit_for_bit_and_two_ranks_agree(seq2seq_zoo, book, kind):
+    flags = "--config_name", seq2seq_zoo(kind), "--train_file", book, STEPS, "--block_size 40 --save_steps 1"
     flags += ("--validation_split_percentage 10",)
     tune(*flags, "--output_dir whole --dropout 0.1")
     killing = partial(signal_in_step, 3, signal.SIGKILL)
@@ -209,21 +209,23 @@ def test_the_noise_has_the_papers_rates_and_lengths():
     assert np.mean(np.array(lengths) == 0) == pytest.approx(np.exp(-3), abs=0.005)
 
 
-def test_the_noise_follows_the_seed_and_the_step(models, book):
+def test_the_noise_follows_the_seed_and_the_step(seq2seq_zoo, book):
     def ids(step, seed=0):
-        job = task_job(train_seq2seq, basics(models("t5"), book), f"--seed {seed} --block_size 100")
+        job = task_job(train_seq2seq, basics(seq2seq_zoo("t5"), book), f"--seed {seed} --block_size 100")
         return job.train.batch(np.arange(2), step=step).input_ids.tolist()
 
     assert ids(1) == ids(1) != ids(2) and ids(1) != ids(1, seed=1)
 
 
-def test_lora_scores_samples_and_a_comparison(models, pairs):
+def test_lora_scores_samples_and_a_comparison(seq2seq_zoo, pairs):
     flags = (
         "--lora_rank 4 --validation_split_percentage 30 --metric chrf --sample_prompt a --source_prefix say:"
     )
-    tune(basics(models("flan-t5"), pairs), STEPS, flags, "--learning_rate 1e-2").expect(0, "eval_chrf")
+    tune(basics(seq2seq_zoo("flan-t5"), pairs), STEPS, flags, "--learning_rate 1e-2").expect(0, "eval_chrf")
     flags = "--validation_file", pairs, "--metric bits_per_byte --metric chrf --max_new_tokens 4 --json"
-    compared = json.loads(run("compare.py", models("flan-t5"), "out out/adapter", *flags).expect(0).stdout)
+    compared = json.loads(
+        run("compare.py", seq2seq_zoo("flan-t5"), "out out/adapter", *flags).expect(0).stdout
+    )
     base, merged, adapter = (model["scores"]["bits_per_byte"]["value"] for model in compared["models"])
     assert merged == pytest.approx(adapter, abs=1e-4) and merged < base
     run("generate.py", "--model_name_or_path out --prompt a --labels lamp boat").expect(0, "%)")
@@ -234,15 +236,21 @@ def findings(*arguments):
     return {(each.id, each.severity): each.message for each in report.findings}
 
 
-def test_this_family_s_faults_are_named(models, pairs, book):
-    assert "65,504" in findings(basics(models("t5"), pairs), "--fp16")["fp16-overflow", "error"]
-    found = findings(basics(models("bart"), pairs), "--fp16 --max_source_length 8 --max_target_length 999")
+def test_this_family_s_faults_are_named(seq2seq_zoo, pairs, book):
+    assert "65,504" in findings(basics(seq2seq_zoo("t5"), pairs), "--fp16")["fp16-overflow", "error"]
+    found = findings(
+        basics(seq2seq_zoo("bart"), pairs), "--fp16 --max_source_length 8 --max_target_length 999"
+    )
     assert "have a source of more than 8 tokens" in found["truncation", "warning"]
     assert ("context-length", "error") in found and ("fp16-overflow", "error") not in found
-    assert "--packing" in findings(basics(models("t5"), pairs), "--packing")["flags", "error"]
-    assert "holds pairs" in findings(basics(models("t5"), pairs), "--objective prefix_lm")["flags", "error"]
+    assert "--packing" in findings(basics(seq2seq_zoo("t5"), pairs), "--packing")["flags", "error"]
+    assert (
+        "holds pairs" in findings(basics(seq2seq_zoo("t5"), pairs), "--objective prefix_lm")["flags", "error"]
+    )
 
-    startless = tiny.save(Path("startless"), load(models("t5")), AutoTokenizer.from_pretrained(models("t5")))
+    startless = tiny.save(
+        Path("startless"), load(seq2seq_zoo("t5")), AutoTokenizer.from_pretrained(seq2seq_zoo("t5"))
+    )
     edit_config(startless, decoder_start_token_id=None)
     assert "decoder_start_token_id" in findings(basics(startless, pairs))["special-tokens", "error"]
     for kind, data, flags, told in (
@@ -253,15 +261,28 @@ def test_this_family_s_faults_are_named(models, pairs, book):
         ("t5", book, "--objective infilling", "no mask token"),
     ):
         with pytest.raises(UserError, match=told):
-            findings(basics(models(kind), data), flags)
+            findings(basics(seq2seq_zoo(kind), data), flags)
 
 
 @pytest.mark.slow
-def test_the_diagnosis_shows_both_sides_and_rehearses(models, pairs):
-    told = ("source ⟦target⟧", "</s>⟦", "estimated peak", "exported a tiny twin", "0 errors")
-    run("diagnose.py", "train_seq2seq.py", basics(models("flan-t5"), pairs)).expect(0, *told)
+@pytest.mark.parametrize("kind", ["flan-t5", "bart"])
+def test_the_diagnosis_shows_both_sides_and_rehearses(seq2seq_zoo, pairs, kind):
+    told = ("source ⟦target⟧", ">⟦", "estimated peak", "exported a tiny twin", "0 errors")
+    run("diagnose.py", "train_seq2seq.py", basics(seq2seq_zoo(kind), pairs)).expect(0, *told)
 
 
-def test_each_kind_of_model_is_sent_to_its_script(models, zoo, pairs):
-    run("train_single.py", basics(models("bart"), pairs)).expect(1, "use train_seq2seq.py")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_the_recipes_train_a_tokenizer_and_a_model(seq2seq_zoo, kind):
+    flags = "--max_steps 2 --block_size 64 --gradient_accumulation_steps 1"
+    Path("korean.txt").write_text("\n".join(tiny.sentences(300)), "utf-8")
+    corpus = {"MODEL": str(seq2seq_zoo(kind)), "KOREAN": "korean.txt"}
+    command(ROOT / f"recipes/korean-{kind}.sh", flags, env=corpus).expect(0, "noised anew", "done")
+    tokenizer = AutoTokenizer.from_pretrained(f"runs/korean-{kind}")
+    config = load(f"runs/korean-{kind}").config
+    assert (config.vocab_size, config.pad_token_id) == (len(tokenizer), tokenizer.pad_token_id)
+
+
+def test_each_kind_of_model_is_sent_to_its_script(seq2seq_zoo, zoo, pairs):
+    run("train_single.py", basics(seq2seq_zoo("bart"), pairs)).expect(1, "use train_seq2seq.py")
     run("train_seq2seq.py", basics(zoo["llama"], pairs)).expect(1, "use train_single.py")

@@ -23,6 +23,7 @@ from running import (
     train,
 )
 from test_resume import signal_in_step
+from test_seq2seq import seq2seq_zoo  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefit import models
@@ -61,6 +62,7 @@ def only_what_differs_on_a_t4():
         "train_dpo",
         "train_grpo",
         "train_distill",
+        "train_seq2seq",
         "LoRA",
         "gradient",
         "stop",
@@ -169,6 +171,17 @@ def test_a_task_in_sixteen_bits(zoo, task, cards, method):
     on(cards, f"train_{task}.py", *flags, ranks=0).expect(0, "on cuda")
     assert all(norm > 0 for norm in metrics(key="grad_norm").values()) and len(metrics()) == 3
     assert task != "dpo" or metrics()[1] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cards", "kind", "flags"), [("a100", "t5", f"--bf16 {QLORA}"), ("t4:2", "bart", "--fp16")]
+)
+def test_an_encoder_decoder_in_sixteen_bits(seq2seq_zoo, pairs, cards, kind, flags):  # noqa: F811
+    flags += " --max_steps 6 --validation_split_percentage 25 --metric chrf"
+    on(cards, "train_seq2seq.py", basics(seq2seq_zoo(kind), pairs), flags, batch(2), ranks=0).expect(
+        0, "on cuda"
+    )
+    assert metrics(key="grad_norm")[6] > 0 and len(metrics(key="eval_chrf")) == 2
 
 
 def only_the_bandwidth():

@@ -85,7 +85,7 @@ def test_the_scripts_are_short_and_in_one_order(script):
     assert places == sorted(places) and len(text.splitlines()) < 250 and "cast(ScriptOptions" not in text
 
 
-@pytest.mark.parametrize("name", ["fsdp", "dpo", "grpo", "distill"])
+@pytest.mark.parametrize("name", ["fsdp", "dpo", "grpo", "distill", "seq2seq"])
 def test_no_script_on_fsdp_is_long(name):
     assert len((ROOT / f"train_{name}.py").read_text().splitlines()) <= 250
 

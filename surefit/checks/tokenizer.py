@@ -87,17 +87,20 @@ def round_trip(job: Job) -> Iterator[Finding]:
     samples, template = _samples(job), job.template
     normalizer = template.backend.normalizer if template.backend else None
     unknown = job.tokenizer.unk_token_id
-    lost = []
+    lost, loses_letters = [], False
     for (file, line, text), ids in zip(samples, template.encode([text for *_, text in samples]), strict=True):
         back = template.decode(ids)
         if unknown not in ids and back.strip(" ") not in _declared_forms(normalizer, text):
+            forms = {"".join(form.split()) for form in _declared_forms(normalizer, text)}
+            loses_letters |= "".join(back.split()) not in forms
             at = max(0, len(os.path.commonprefix([text, back])) - 10)
             lost.append(
                 f"{text[at : at + 30]!r} comes back as {back[at : at + 30]!r} "
                 f"({job.train.cache.where(file, line)})"
             )
     if lost:
-        tell = error if len(lost) > len(samples) / 2 else warning
+        is_harmless = job.config.is_encoder_decoder and not loses_letters  # T5 keeps no line breaks
+        tell = error if len(lost) > len(samples) / 2 and not is_harmless else warning
         message = f"{len(lost)} of {len(samples)} sampled texts do not survive tokenizing: {lost[0]}"
         yield tell(message, "use a model whose tokenizer keeps this text, or clean it")
     yield from _overridden_rules(job, samples)

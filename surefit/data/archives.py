@@ -57,4 +57,4 @@ def _unpack(path: Path, folder: Path) -> None:
                 require_room(member.size)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with open(target, "wb") as copy:
-                    shutil.copyfileobj(stream.extractfile(member), copy)  # type: ignore[misc]
+                    shutil.copyfileobj(stream.extractfile(member), copy)  # type: ignore[arg-type]

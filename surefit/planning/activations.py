@@ -87,7 +87,10 @@ def padded_shape(job: Job, tokens: int) -> tuple[int, int, int]:
 @cache
 def _kept_by_both_halves(model: PreTrainedModel, source: int, target: int) -> float:
     ids = [torch.zeros(1, length, dtype=torch.long, device="meta") for length in (source, target)]
-    return _kept(model, lambda: model(input_ids=ids[0], decoder_input_ids=ids[1], use_cache=False))
+    # With its four dimensions a mask is taken as it is. Making one would need real numbers.
+    mask = torch.ones(1, 1, target, target, dtype=torch.bool, device="meta")
+    inputs = {"input_ids": ids[0], "decoder_input_ids": ids[1], "decoder_attention_mask": mask}
+    return _kept(model, lambda: model(**inputs, use_cache=False))
 
 
 def _share_at_once(job: Job, tokens: int) -> float:
