@@ -32,6 +32,7 @@ _OF_THE_TOKENIZER = (
 )  # fmt: skip
 # Where the base lay when an older transformers saved it, and a note of our own.
 _SAVED_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "_has_own_head")
+_DECODING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "num_beams")
 _FOR_READERS = re.compile(
     r"readme(\.base)?\.md|((model_)?licen[cs]e([-_](model|code|weights|apache|mit))?|notice|copying|use_policy)"
     r"(\.(md|txt|pdf))?",
@@ -227,6 +228,9 @@ def _generation_config(job: Job, files: Files) -> Settings:
     for name, value in (("bos_token_id", tokenizer.bos_token_id), ("pad_token_id", pad)):
         if value is not None and (settings.get(name) is None or job.opts.tokenizer_name):
             settings[name] = value
+    if all(settings.get(name) is None for name in _DECODING):  # `pipeline` would sample
+        settings["do_sample"] = False
+        settings.pop("_from_model_config", None)
     if isinstance(template := job.template, Seq2SeqTemplate):
         settings["decoder_start_token_id"] = decoder_start(job.config, template.around["target"][1])
         settings["forced_bos_token_id"] = next(iter(template.answer_start), None)
