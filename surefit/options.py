@@ -43,6 +43,7 @@ CHECK_IDS = (
     "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
     "rehearsal", "architecture", "quantized-model", "flags", "unread-fields", "labels", "never-stops",
     "prompt-mismatch", "answers", "markup", "tokenizer-fit", "precision-loss", "pairs", "rewards", "teacher",
+    "new-tokens", "hub",
 )  # fmt: skip
 
 
@@ -262,6 +263,10 @@ class Options:
     early_stopping_patience: int | None = flag(
         None, "Output", "stop after this many evaluations without a new best", low=1
     )
+
+    push_to_hub: bool = flag(False, "Output", "upload the export, with its card, when the run ends")
+    hub_model_id: str | None = flag(None, "Output", "its name there (default: that of --output_dir)")
+    hub_private_repo: bool | None = flag(None, "Output", "false lets everyone read it (default: true)")
 
     ignore_check: tuple[str, ...] = flag((), "Checks", "train despite this check's error; repeatable")
 

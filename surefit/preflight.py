@@ -20,7 +20,7 @@ from surefit.fast_path import Verdict
 from surefit.job import Job
 from surefit.kernels import loss
 from surefit.options import OptionsT
-from surefit.output import folder
+from surefit.output import folder, upload
 from surefit.output.monitor import Result
 from surefit.output.outcome import FirstLook
 
@@ -50,6 +50,8 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
             claim.check()
             console.show_findings(claim.change_of_script())
             console.say(f"this run is finished: the model is in {job.output_dir}")
+            if opts.push_to_hub:
+                upload.upload(job.output_dir, *upload.wanted(opts))
             return True
         report = checks.before_loading(job)
         if line := job.rules.describe():

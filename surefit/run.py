@@ -2,6 +2,7 @@
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -14,7 +15,7 @@ from surefit.data.batches import Split
 from surefit.generation.in_training import SAMPLE_TOKENS
 from surefit.job import Job
 from surefit.options import OptionsT, criterion_of
-from surefit.output import card, folder, outcome, schedulers
+from surefit.output import card, folder, outcome, schedulers, upload
 from surefit.output.export import WriteFailed, on_disk
 from surefit.output.history import History, described
 from surefit.output.identity import validation_hash
@@ -36,6 +37,9 @@ def or_earlier_result(train: Callable[[OptionsT], Result]) -> Callable[[OptionsT
             return train(opts)
         except Finished as finished:
             return finished.args[0]
+        except KeyboardInterrupt as stop:  # a notebook keeps the traceback, whose frames hold the model
+            traceback.clear_frames(stop.__traceback__)
+            raise
 
     return wrapped
 
@@ -82,6 +86,8 @@ class Run:
     def __enter__(self) -> "Run":
         if check := getattr(self.state, "check", None):  # a script's own kind of state may have none
             check()
+        if self.job.opts.push_to_hub:
+            self.ranks.on_first(lambda: upload.repository(*upload.wanted(self.job.opts), creates=True))
         with self._cleanup as cleanup:
             if resume := self._store.take(cleanup):
                 manifest = storage.read_json(resume / folder.MANIFEST)
@@ -331,9 +337,12 @@ class Run:
             with self._store.writing("export") as partial:
                 self.state.export(partial)
                 own_loss = self._loss_once_rounded(partial, held_out_loss)
-                on_disk(
-                    self.ranks, lambda: card.write(partial, self.job, exported, self.history, rows, own_loss)
-                )
+
+                def write_card() -> None:
+                    earlier = self._store.describe_export(partial)
+                    card.write(partial, self.job, exported, self.history, rows, own_loss, earlier)
+
+                on_disk(self.ranks, write_card)
                 on_disk(self.ranks, lambda: self._store.commit_export(partial))
         except UserError as error:
             if exported == self.step != self._saved:
@@ -342,6 +351,8 @@ class Run:
             raise UserError(message, error.fix, error.check) from None
         outcome.tell(self.job, self.history, exported, own_loss)
         self.say(f"done: the model is in {self.folder}")
+        if self.job.opts.push_to_hub:
+            self.ranks.on_first(lambda: upload.upload(self.folder, *upload.wanted(self.job.opts)))
         return Result.of(self.folder)
 
     def _loss_once_rounded(self, export: Path, held_out_loss: Callable[[], float] | None) -> float | None:

@@ -1,5 +1,6 @@
-"""A Hub on loopback, with the two calls that surefit makes: a commit's list of files, and a file."""
+"""A Hub on loopback, with the calls that surefit makes through huggingface_hub, to download and to upload."""
 
+import base64
 import hashlib
 import json
 import os
@@ -21,6 +22,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.branches, self.faults, self.requests = {}, {}, {}, []
+        self.repositories = {}  # that can be written to: whether each is private, and its files
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -44,6 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
         found = re.fullmatch(rf"(?:/api/models)?/{NAME}/(?:revision|resolve)/([^/]+)/?(.*)", path)
         if isinstance(fault, tuple):
             return self.answer(fault[0], {"X-Error-Code": fault[1]})
+        if not found and self.headers["Authorization"]:
+            return self.of_a_user(path)
         if not found:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         commit, file = hub.branches.get(found[1], found[1]), found[2]
@@ -58,14 +62,55 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[file]).hexdigest()}
         return self.answer(200, headers, files[file], is_cut=fault == "cut")
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
+
+    def of_a_user(self, path):
+        """The token is the user's role: "write" or "read". Every file is sent inline, and none by LFS."""
+        repositories, role = self.server.repositories, self.headers["Authorization"].split()[1]
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        name, call = re.fullmatch(r"/api/(?:models/([^/]+/[^/]+)/?)?(.*)", path).groups()
+        reply = {}
+        if call == "whoami-v2":
+            reply = {"name": "me", "orgs": [], "auth": {"accessToken": {"role": role}}}
+        elif name and name not in repositories:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        elif name and not call:
+            files = [{"rfilename": file} for file in repositories[name]["files"]]
+            reply = {"id": name, "sha": "1" * 40, "private": repositories[name]["private"], "siblings": files}
+        elif role != "write":
+            return self.answer(403, {})
+        elif call == "repos/create":
+            asked = json.loads(body)
+            name, private = "{organization}/{name}".format(**asked), asked.get("visibility") == "private"
+            status = 409 if name in repositories else 200
+            repositories.setdefault(name, {"private": private or asked.get("private", False), "files": {}})
+            return self.answer(
+                status, {}, json.dumps({"url": f"{self.server.env['HF_ENDPOINT']}/{name}"}).encode()
+            )
+        elif call == "preupload/main":
+            reply["files"] = [
+                {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for file in json.loads(body)["files"]
+            ]
+        elif call == "commit/main":
+            for line in map(json.loads, body.splitlines()[1:]):
+                repositories[name]["files"].pop(line["value"]["path"], None)
+                if line["key"] == "file":
+                    repositories[name]["files"][line["value"]["path"]] = base64.b64decode(
+                        line["value"]["content"]
+                    )
+            reply = {
+                "commitUrl": f"{self.server.env['HF_ENDPOINT']}/{name}/commit/{'2' * 40}",
+                "commitOid": "2" * 40,
+            }
+        return self.answer(200, {}, json.dumps(reply).encode())
 
     def answer(self, status, headers, body=b"", is_cut=False):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if is_cut else body)
 
     def log_message(self, *_):

@@ -50,11 +50,12 @@ def test_every_training_argument_of_transformers_has_an_answer():
 
 
 def test_all_that_is_wrong_is_refused_at_once():
-    flags = "--push_to_hub --fsdp_config fsdp.json --optim sgd --seed x --lr 1 --token SECRET --nonsense"
+    flags = "--push_to_hub --hub_token SECRET --fsdp_config fsdp.json --optim sgd"
+    flags += " --seed x --lr 1 --token SECRET --nonsense"
     with pytest.raises(UsageError, match="7 flags") as caught:
         read(flags)
     told = str(caught.value)
-    assert all(part in told for part in ("hf upload", "train_fsdp.py", "adafactor", "--learning_rate"))
+    assert all(part in told for part in ("HF_TOKEN", "train_fsdp.py", "adafactor", "--learning_rate"))
     assert told.count("fix:") == 7 and "SECRET" not in told
     with pytest.raises(UsageError, match="(?s)--low_memory.*--deepspeed|--deepspeed.*--low_memory"):
         options(NEEDED, "--low_memory --deepspeed x", script="train_tp.py")

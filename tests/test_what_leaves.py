@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from markdown_it import MarkdownIt
 from running import ROOT, assert_same_weights, basics, batch, load, make_job, metrics, run, train
 from transformers import AutoTokenizer
 
-from surefit.output import export
+from surefit.output import export, upload
 from surefit.selftest import reference
 
 PRIVATE = [
@@ -43,14 +42,11 @@ def test_nothing_that_lies_beside_the_base_is_copied(zoo, pairs):
     assert not files_with("hunter2") and Path("out/LICENSE.txt").read_text() == "terms"
 
 
-def test_the_card_and_the_upload_command_give_no_path_away(zoo, pairs):
+def test_the_card_and_the_upload_give_no_path_away(zoo, pairs):
     flags = "--max_steps 1 --lora_rank 2 --system_prompt /no_think --validation_file", pairs
     train(basics(zoo["llama"], pairs, Path("out").absolute()), *flags)
-    command = shlex.split(re.search(r"(?m)^hf upload .*", (ROOT / "docs/serving.md").read_text())[0])
-    excluded = [pattern for flag, pattern in zip(command, command[1:], strict=False) if flag == "--exclude"]
-    with_paths = [str(path.relative_to("out")) for path in files_with(str(Path.cwd().parent))]
-    assert "run.json" in with_paths and all(any(fnmatch(name, x) for x in excluded) for name in with_paths)
-    assert not any(fnmatch(name, x) for name in ("README.md", "model.safetensors") for x in excluded)
+    with_paths = {str(path.relative_to("out")) for path in files_with(str(Path.cwd().parent))}
+    assert "run.json" in with_paths and not with_paths & set(upload._files(Path("out")))
     card = Path("out/README.md").read_text()
     assert "--train_file=pairs.jsonl" in card and "--system_prompt=/no_think" in card
 

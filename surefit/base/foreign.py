@@ -20,7 +20,7 @@ ignore_bias_buffers log_level log_level_replica log_on_each_node logging_dir log
 include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics prediction_loss_only eval_on_start
 eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics include_for_metrics
 bf16_full_eval fp16_full_eval save_safetensors save_only_model save_on_each_node enable_jit_checkpoint
-restore_callback_states_from_checkpoint hub_model_id hub_token hub_private_repo hub_strategy hub_always_push
+restore_callback_states_from_checkpoint hub_token hub_strategy hub_always_push
 precompute_ref_log_probs precompute_ref_batch_size log_completions
 hub_revision disable_tqdm trackio_space_id trackio_bucket_id trackio_static_space_id
 """.split()  # noqa: SIM905
@@ -32,7 +32,6 @@ _STREAMING = "drop it: the data is tokenized once, into a cache on disk"
 _SEEDED = "drop it: batches are drawn by --seed, and have no padding to save"
 # Each with the values that say what we do anyway, and for any other value, our way or the reason.
 _ONLY: dict[str, tuple[tuple[str, ...], str]] = {
-    "push_to_hub": (_OFF, "run `hf upload NAME OUTPUT_DIR` afterwards, as docs/serving.md shows"),
     "token": (_OFF, _LOGIN),
     "use_auth_token": (_OFF, _LOGIN),
     "project": (("huggingface",), "set WANDB_PROJECT"),
@@ -53,7 +52,7 @@ _ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "bnb_4bit_quant_type": (("nf4",), "drop it: --load_in_4bit is NF4"),
     "bnb_4bit_compute_dtype": ((), "drop it: 4-bit layers compute as --bf16 or --fp16 says"),
     "early_stopping_threshold": (_OFF, "drop it: any new best counts"),
-    "lora_task_type": (("causal_lm",), "drop it: only causal language models are trained"),
+    "lora_task_type": (("causal_lm", "seq_2_seq_lm"), "drop it: the model decides it"),
     "lora_target_parameters": (_OFF, "name them in --lora_target_modules"),
     "use_dora": (_OFF, f"for a LoraConfig of your own, {_IN_A_COPY}"),
     "neftune_noise_alpha": (_OFF, _IN_A_COPY),
@@ -105,6 +104,9 @@ def translate(typed: Typed, every: dict[str, list[str]], notes: list[str]) -> Ty
         return " ".join(texts or ["true"]).lower()
 
     name, text = typed.name, text_of(typed.texts)
+    is_pushing = text_of(every.get("push_to_hub", ["false"])) in TRUE
+    if name in ("hub_token", "hub_revision") and is_pushing and text not in ("main", "none"):
+        raise UsageError(f"--{name} is not supported", _LOGIN if "token" in name else "uploads go to main")
     if name in NO_EFFECT or (name == "data_seed" and typed.texts == every.get("seed", ["42"])):
         return None
     if name in _MASKS and text in (*TRUE, *FALSE):  # either of the two is enough to mask the prompt

@@ -21,7 +21,7 @@ from surefit.output import folder
 _DROPPED = (
     "config_name", "model_revision", "resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache",
     "report_to", "torch_compile", "tf32", "warmup_steps", "early_stopping_patience",
-    "base_model", "merge_adapter", "resize_embeddings", "micro_batch_tokens",
+    "base_model", "merge_adapter", "resize_embeddings", "micro_batch_tokens", "push_to_hub",
 )  # fmt: skip
 _STAGES = {1: "in its first step, its save or its export", 3: "when it resumes"}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from surefit.architectures import pretrained
@@ -12,15 +13,38 @@ from surefit.checks.model import is_fresh
 from surefit.checks.rows import flaws
 from surefit.generation import in_training
 from surefit.job import Job
-from surefit.output import folder
+from surefit.output import folder, upload
 from surefit.output.identity import tokens_hash
 from surefit.schedule import warmup_steps
+
+SIGHTINGS = 100  # of the median new token; benchmarks/new_language.py measures it
 
 
 def flags(job: Job) -> Iterator[Finding]:
     yield from map(note, job.opts.notes)
     if job.opts.metric and job.sources:
         in_training.scoring(job)  # which tries the scorers
+
+
+def new_tokens(job: Job) -> Iterator[Finding]:
+    if not (job.new_tokens and job.opts.model_name_or_path and job.own_tokenizer is not job.tokenizer):
+        return
+    learned = sorted(job.new_tokens.keys() - job.tokenizer.added_tokens_decoder.keys())  # not markers
+    seen = np.zeros(job.vocabulary_size)
+    for source, passes in zip(job.train.sources, job.passes, strict=True):
+        counts = source.cache.counts[: len(seen)]
+        seen[: len(counts)] += counts * passes * source.lengths.sum() / max(1, len(source.cache.ids))
+    if learned and (usual := np.median(seen[learned])) < SIGHTINGS:
+        # The first merges are the commonest, and each is seen more often once the later ones are gone.
+        enough = int((seen[learned] >= SIGHTINGS).sum()) // 100 * 100
+        fewer = (
+            f"extend the tokenizer with --add_tokens {enough}" if enough else "keep the model's own tokenizer"
+        )
+        yield warning(
+            f"the run is too short for {len(learned):,} new tokens: it sees half of them at most {usual:.0f} "
+            f"times, and they need about {SIGHTINGS} to beat the old spelling",
+            f"{fewer}, or train {SIGHTINGS / max(usual, 1):.1f} times as long",
+        )
 
 
 def context_length(job: Job) -> Iterator[Finding]:
@@ -118,6 +142,12 @@ def output_dir(job: Job) -> Iterator[Finding]:
         yield note(f"{job.output_dir} holds this run, finished: there is nothing to train")
     elif claim.saved and not claim.overwrites:
         yield note(f"{job.output_dir} holds this run, with checkpoints to step {max(claim.saved)}")
+
+
+def hub(job: Job) -> Iterator[Finding]:
+    if job.opts.push_to_hub:
+        name, private = upload.wanted(job.opts)
+        yield note(f"the export will go to {upload.repository(name, private)}" + ", in private" * private)
 
 
 def _change_of_reading(job: Job) -> Iterator[Finding]:

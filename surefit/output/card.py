@@ -8,12 +8,14 @@ from typing import Any
 
 from surefit import __version__
 from surefit.architectures import adapters, hub
+from surefit.architectures.parts import auto_class, is_multimodal
 from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.base.flags import as_arguments, flags_of
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.job import Job
 from surefit.options import Options, criterion_of
+from surefit.output.descent import Stage
 from surefit.output.description import BASE_CARD, CARD, starting_files
 from surefit.output.history import History
 from surefit.output.identity import data_hash
@@ -32,7 +34,13 @@ _MAY_BE_PATHS = (
 
 
 def write(
-    folder: Path, job: Job, step: int, history: History, rows: list[dict[str, Any]], own_loss: float | None
+    folder: Path,
+    job: Job,
+    step: int,
+    history: History,
+    rows: list[dict[str, Any]],
+    own_loss: float | None,
+    earlier: list[Stage],
 ) -> None:
     """`step` is the exported one, `rows` are those of metrics.jsonl, and `own_loss` is the export's own."""
     opts, is_adapter = job.opts, (folder / adapters.CONFIG).exists()
@@ -65,6 +73,11 @@ def write(
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items()),
         f"Trained with surefit {__version__}:",
         _code(_command(opts), "sh"),
+        *["Its run's folder has that script as it was then, under the name `training_script.py`."]
+        * bool(opts.source),
+        *_descent(earlier),
+        "## Loading",
+        _code(_loading(job, is_adapter), "python"),
         "## Prompting",
         *_prompting(job),
     ]
@@ -76,6 +89,49 @@ def write(
 def shortened(path: str) -> str:
     """A path outside the working folder may name the user, so only its last part is shown."""
     return Path(path).name if path.startswith(("/", "~", "..")) else path
+
+
+def public(stage: Stage) -> Stage:
+    names = {name: shortened(stage[name]) for name in ("base", "adapter") if stage[name]}
+    return stage | names | {"data": list(map(shortened, stage["data"]))}
+
+
+def _descent(earlier: list[Stage]) -> list[str]:
+    def told(stage: Stage) -> str:
+        start = _inline(stage["adapter"] or stage["base"]) if stage["base"] else "Random weights"
+        commit = f" at commit {_inline(stage['commit'])}" if stage["commit"] and not stage["adapter"] else ""
+        data = f"{_inline(' '.join(stage['data']))} (hash {_inline(stage['data_hash'])})"
+        return f"1. {start}{commit}, trained by {_inline(stage['script'])} on {data}"
+
+    return ["## Earlier runs", "\n".join(map(told, earlier))] if earlier else []
+
+
+def _loading(job: Job, is_adapter: bool) -> str:
+    name = job.opts.hub_model_id if "/" in (job.opts.hub_model_id or "") else shortened(job.opts.output_dir)
+    kind, library = auto_class(job.config).__name__, "transformers"
+    if is_adapter and not is_multimodal(job.config):
+        kind, library = kind.replace("Auto", "AutoPeft"), "peft"
+    trust = ", trust_remote_code=True" * job.opts.trust_remote_code
+    if isinstance(job.serving, Seq2SeqTemplate):
+        source = job.serving.settings.get("source_prefix", "") + "YOUR TEXT"
+        inputs, answer = f'tokenizer({source!r}, return_tensors="pt")', "output[0]"
+    else:
+        turns = '[{"role": "user", "content": "YOUR PROMPT"}]'
+        inputs = (
+            f'tokenizer.apply_chat_template(\n    {turns}, add_generation_prompt=True, return_tensors="pt"\n)'
+        )
+        inputs = inputs if job.serving is job.template else 'tokenizer("YOUR TEXT", return_tensors="pt")'
+        answer = "output[0, inputs.input_ids.shape[1] :]"
+    lines = [
+        f"from {library} import {kind}\nfrom transformers import AutoTokenizer\n",
+        f"name = {name!r}  # this model's folder, or its name on the Hub",
+        f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
+        f'model = {kind}.from_pretrained(name, device_map="auto"{trust})',
+        f"inputs = {inputs}",
+        "output = model.generate(**inputs.to(model.device), max_new_tokens=100)",
+        f"print(tokenizer.decode({answer}, skip_special_tokens=True))",
+    ]
+    return "\n".join(lines)
 
 
 def without_paths(opts: Options, values: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +156,8 @@ def _command(opts: Options) -> str:
 
 
 def _metadata(job: Job, is_adapter: bool) -> str:
-    lines = [f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
+    lines = [f"library_name: {'peft' if is_adapter else 'transformers'}"]
+    lines += ["pipeline_tag: text-generation"] * (not job.config.is_encoder_decoder)
     base = job.opts.model_name_or_path
     if hub.commit_of(base, job.opts.model_revision):  # the Hub refuses a path
         lines.append(f"base_model: {json.dumps(base)}")

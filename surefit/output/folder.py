@@ -20,7 +20,7 @@ from surefit.output.identity import differences, identity
 
 FORMAT = 1  # of checkpoints and of run.json
 RUN, MANIFEST, METRICS, PLOT, LOCK = "run.json", "state.json", "metrics.jsonl", "loss.png", ".lock"
-TENSORBOARD, SAMPLES = "tensorboard", "samples.jsonl"
+TENSORBOARD, SAMPLES, SCRIPT = "tensorboard", "samples.jsonl", "training_script.py"
 # These options change what a run exports, but not how it trains.
 _ENDING = ("load_best_model_at_end", "early_stopping_patience", "merge_adapter")
 _WEIGHTS = re.compile(

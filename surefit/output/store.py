@@ -12,7 +12,7 @@ from surefit.base import console, storage
 from surefit.base.errors import UserError
 from surefit.base.libraries import versions
 from surefit.job import Job
-from surefit.output import description, folder, ownership, readiness
+from surefit.output import card, descent, description, folder, ownership, readiness
 from surefit.output.export import on_disk
 from surefit.output.identity import trained_prompts, vocabulary_hash
 
@@ -29,6 +29,7 @@ class Store:
     def __init__(self, job: Job) -> None:
         self.job, self.ranks = job, job.ranks
         self.record: dict[str, Any] = {}  # run.json, on rank 0
+        self._script = b""  # as it was when the run started
         self._lock: IO | None = None
 
     @property
@@ -68,6 +69,8 @@ class Store:
                 versions=versions(),
                 directory=str(Path.cwd()),
             )
+            self._update_record(descent=descent.before(descent.stage_of(self.record)))
+            self._script = Path(opts.source.path).read_bytes() if opts.source else b""
         except OSError as error:
             fix = "free some space, or choose another --output_dir"
             raise UserError(f"cannot write to {self.folder}: {error.strerror}", fix, "output-dir") from None
@@ -133,6 +136,14 @@ class Store:
 
         found = self.ranks.on_first(find)
         return Path(found) if found else None
+
+    def describe_export(self, partial: Path) -> list[descent.Stage]:
+        """On rank 0. Add the script and the descent, and return the runs before this one."""
+        runs = [card.public(stage) for stage in (*self.record["descent"], descent.stage_of(self.record))]
+        storage.write_json(partial / descent.FILE, {"runs": runs})
+        if self._script:
+            (partial / folder.SCRIPT).write_bytes(self._script)
+        return runs[:-1]
 
     def commit_export(self, partial: Path) -> None:
         """On rank 0. Only when all files are in place does run.json call the run finished."""

@@ -254,8 +254,16 @@ def never_stops(found: Examination) -> Iterator[Finding]:
 
 
 def forgetting(found: Examination) -> Iterator[Finding]:
-    if _rise(found) > FORGOTTEN:
-        fix = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix"
+    fix, name = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix", found.language
+    if (
+        found.subject.origin
+        and found.origin
+        and total(found.own.ordinary[name]) > FORGOTTEN * total(found.origin[name])
+    ):
+        first = f"its first base, {found.subject.origin[0]}, has {per_token(found.origin[name]):.1f}"
+        message = f"over its runs it got worse at other text: {_on_ordinary(found)}; {first}"
+        yield Finding("forgetting", "warning", message, fix)
+    elif _rise(found) > FORGOTTEN:
         yield Finding("forgetting", "warning", f"it got worse at other text: {_on_ordinary(found)}", fix)
 
 

@@ -84,6 +84,7 @@ class Examination:
     fitting: str = ""  # the template under which it predicts its answers best
     own: Measures = None  # type: ignore[assignment]
     base: Measures | None = None
+    origin: dict[str, list[Score]] | None = None  # the first base on ordinary text, if runs lie between
 
     @property
     def served(self) -> str:
@@ -93,7 +94,7 @@ class Examination:
     @property
     def language(self) -> str:
         """The language that the base knows best."""
-        scores = (self.base or self.own).ordinary
+        scores = self.origin or (self.base or self.own).ordinary
         return min(scores, key=lambda name: np.nan_to_num(total(scores[name]), nan=math.inf))
 
 
@@ -160,6 +161,11 @@ def examine(subject: Subject) -> Examination:
         found.own = _of_the_model(load(subject.name, flags.model_revision, adapter_s_base), found)
         if subject.base:
             found.base = _of_the_base(load(subject.base, subject.base_revision), found)
+        if subject.origin:
+            tokenizer = pretrained.load_tokenizer(
+                subject.origin[0], flags.trust_remote_code, subject.origin[1]
+            )
+            found.origin = load(*subject.origin).on_ordinary_text(tokenizer)
     return found
 
 

@@ -27,7 +27,7 @@ from surefit.data.schema import Example
 from surefit.data.splits import examples_of
 from surefit.generation import trained
 from surefit.options import DataFlags, Options
-from surefit.output import folder
+from surefit.output import descent, folder
 from surefit.output.monitor import read_metrics
 from surefit.postmortem.options import ModelFlags
 
@@ -45,6 +45,7 @@ class Subject:
     is_adapter: bool
     base: str | None = None
     base_revision: str | None = None
+    origin: tuple[str, str | None] | None = None  # the first base and its commit, if runs lie between
     no_base: str = "add --base_model, the model that it was tuned from"
     no_data: str = "add --train_file, the data that it was tuned on"
     rows: list[Example] = field(default_factory=list)
@@ -89,6 +90,7 @@ def find(flags: ModelFlags) -> Subject:
     if adapter:
         base = empty_model(config, flags.trust_remote_code)
         adapters.require_rows(name, flags.model_revision, base, subject.tokenizer)
+    _find_origin(subject)
     _find_rows(subject)
     subject.stops = _served_stops(subject)
     return subject
@@ -123,6 +125,18 @@ def _find_base(subject: Subject) -> None:
             if flags.base_model:
                 raise
             subject.no_base = f"its base, {base}, cannot be found from here: add --base_model"
+
+
+def _find_origin(subject: Subject) -> None:
+    if subject.record:
+        runs = subject.record.get("descent") or descent.before(descent.stage_of(subject.record))
+    else:
+        own = {"adapter": None, "base": subject.name, "commit": subject.flags.model_revision}
+        runs = descent.before(own)[:-1]
+    with suppress(UserError):  # it may be gone
+        if runs and runs[0]["base"] and runs[0]["base"] != subject.base and not subject.flags.base_model:
+            pretrained.load_tokenizer(runs[0]["base"], subject.flags.trust_remote_code, runs[0]["commit"])
+            subject.origin = runs[0]["base"], runs[0]["commit"]
 
 
 def _find_tokenizers(subject: Subject) -> None:
