@@ -116,6 +116,7 @@ if __name__ == "__main__":  # before the slow imports, so that --help and usage 
         command_line = read_request(sys.argv[1:])
         cli.require_libraries("diagnose.py")
 
+import inspect
 import json
 import tempfile
 import time
@@ -124,7 +125,7 @@ from contextlib import redirect_stdout, suppress
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from surefit import checks, forward, models
+from surefit import checks, forward, from_python, models
 from surefit.architectures import lora
 from surefit.checks import block_size, diagnosis, probe
 from surefit.checks.diagnosis import Diagnosis
@@ -148,9 +149,11 @@ def count_devices(opts: Options, planning: bool) -> int:
 
 
 def diagnose(
-    opts: Options, gpu_memory: float | None, rehearse: bool = False, cards: Cards | None = None
+    opts: Options, gpu_memory: float | None = None, rehearse: bool = False, cards: Cards | None = None
 ) -> Diagnosis:
     result, (card, count) = Diagnosis(), cards or (None, None)
+    if not opts.given:  # a program has made them
+        opts = from_python.as_flags(opts, inspect.getfile(type(opts)))
     try:
         cli.require_features(opts)
         job = Job(opts, devices=count_devices(opts, planning=gpu_memory is not None))

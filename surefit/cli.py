@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, get_type_hints
@@ -31,6 +32,8 @@ ASKING = "_surefit_is_only_asking"  # set among a script's globals by diagnose.p
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # the checks say what matters
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # of an optional kernel, at every import
+if console.IN_NOTEBOOK:  # tqdm's advice to install widgets
+    warnings.filterwarnings("ignore", "IProgress not found")
 # transformers, and bitsandbytes as it is imported, would download kernels from the Hub and run them.
 if os.environ.setdefault("USE_HUB_KERNELS", "0") == "0":
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # as if it were not installed

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.utils import enable_progress_bars
 from safetensors import SafetensorError
 from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils.logging import disable_progress_bar
 
 from surefit import fast_path, speedups
 from surefit.architectures import adapters, compat, hub, lora, pretrained, quantized, routers, vocabulary
@@ -30,6 +32,10 @@ from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.kernels import attention, cuda, long_rows, rounding
+
+if console.IN_NOTEBOOK:  # a saved notebook would keep each redrawing of the bar for loading weights
+    disable_progress_bar()
+    enable_progress_bars()  # those of downloads, which may take minutes
 
 
 def best_device() -> torch.device:

@@ -20,7 +20,12 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-out = _Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
+IN_NOTEBOOK = "ipykernel" in sys.modules
+# A notebook shows colours, but cannot redraw a line. rich's own way there makes an output of each line.
+_FOR_NOTEBOOK: dict = {"force_jupyter": False, "force_terminal": True, "force_interactive": False}
+out = _Console(
+    soft_wrap=True, markup=False, emoji=False, highlight=False, **_FOR_NOTEBOOK if IN_NOTEBOOK else {}
+)
 
 # Control characters other than tab and line feed, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

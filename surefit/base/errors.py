@@ -26,6 +26,10 @@ class UserError(Exception):
         label = f"error [{self.check}]" if self.check else "error"
         return f"{label}: {self.message}" + (f"\n  fix: {self.fix}" if self.fix else "")
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows."""
+        return str(self).splitlines()
+
     def finding(self) -> Finding:
         return Finding(self.check or "setup", "error", self.message, self.fix)
 
@@ -48,6 +52,9 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(f"stopped by signal {signal}, after saving")
         self.signal = signal
+
+    def _render_traceback_(self) -> list[str]:
+        return ["The run is saved. Run this cell again to go on."]
 
 
 class Finished(BaseException):

@@ -40,7 +40,8 @@ class StopRequest:
         is_repeat, self.received = bool(self.received), self.received or number
         if self.speaks and not is_repeat:
             with suppress(RuntimeError, OSError):  # the signal may have interrupted a print
-                print("\nstopping after this step; Ctrl-C again stops without saving", file=sys.stderr)
+                again = "another interrupt" if console.IN_NOTEBOOK else "Ctrl-C again"
+                print(f"\nstopping after this step; {again} stops without saving", file=sys.stderr)
 
 
 def stop_with_launcher() -> None:

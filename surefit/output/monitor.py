@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -42,6 +43,8 @@ class Monitor:
         self.job = job
         self.failed: set[str] = set()
         self.seconds_per_step = 0.0
+        self._picture: Any = None  # a notebook's output that shows the plot
+        self._next_plot = 0.0
         # What was logged after the checkpoint will be logged again.
         self.rows = [row for row in read_metrics(job.output_dir) if 0 < start >= row["step"]]
         self.rewrite()
@@ -54,7 +57,7 @@ class Monitor:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=console.out, transient=True, refresh_per_second=1)
         self.task = self.bar.add_task("", total=job.steps, completed=start)
-        if console.out.is_terminal:
+        if console.out.is_interactive:
             self.bar.start()
 
     @property
@@ -129,7 +132,7 @@ class Monitor:
             f"{row['tokens_per_second']:,.0f} tokens/s"
             + (f" (MFU {row['mfu']:.0%})" if "mfu" in row else ""),
         ]
-        if not console.out.is_terminal:  # where the bar shows it
+        if not console.out.is_interactive:  # where the bar shows it
             parts.append(left)
         self.log({**row, **extra}, "  ".join(parts))
 
@@ -156,6 +159,9 @@ class Monitor:
         if self.tensorboard:
             with self._optional(TENSORBOARD):
                 self._log_to_tensorboard(row)
+        if console.IN_NOTEBOOK and (start := time.monotonic()) >= self._next_plot:
+            self.plot()
+            self._next_plot = start + 20 * (time.monotonic() - start)  # a twentieth of the time at most
 
     def plot(self) -> None:
         with self._optional(PLOT):
@@ -174,9 +180,20 @@ class Monitor:
             partial = self.path.with_name(f".{PLOT}.partial")
             figure.savefig(partial, format="png")
             partial.replace(self.path.with_name(PLOT))
+            if console.IN_NOTEBOOK:
+                self._show_in_notebook()
+
+    def _show_in_notebook(self) -> None:
+        from IPython.display import Image, display
+
+        image = Image(self.path.with_name(PLOT).read_bytes(), alt="the loss by step")
+        if self._picture:
+            self._picture.update(image)
+        else:
+            self._picture = display(image, display_id=True)
 
     def close(self, exit_code: int) -> None:
-        if console.out.is_terminal:
+        if console.out.is_interactive:
             self.bar.stop()
         if exit_code:  # a finished run has its plot
             self.plot()
