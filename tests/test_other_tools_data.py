@@ -75,6 +75,13 @@ def test_keyed_prompts_and_pairs_and_what_only_looks_keyed(zoo):
         tokens(zoo, "broken.json")
 
 
+def test_a_passage_without_questions_gives_no_rows(zoo):
+    passages = [{"qas": []}, {"qas": ROWS[:2]}, {"qas": []}, {"qas": ROWS[2:]}]
+    Path("squad.json").write_text(json.dumps({"data": [{"passages": []}, {"passages": passages}]}))
+    flags = "--prompt_column data.passages.qas.question --response_column data.passages.qas.answer"
+    assert tokens(zoo, "squad.json", flags) == tokens(zoo, tiny.write_rows(Path("rows.jsonl"), ROWS))
+
+
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
 def test_an_archive_is_read_as_its_folder(zoo, kind):
     Path("data/더").mkdir(parents=True)

@@ -1,6 +1,7 @@
 """train_seq2seq.py against plain transformers, its noise, its checks, and generating with its models."""
 
 import json
+import re
 import signal
 from functools import cache, partial
 from pathlib import Path
@@ -286,3 +287,13 @@ def test_the_recipes_train_a_tokenizer_and_a_model(seq2seq_zoo, kind):
 def test_each_kind_of_model_is_sent_to_its_script(seq2seq_zoo, zoo, pairs):
     run("train_single.py", basics(seq2seq_zoo("bart"), pairs)).expect(1, "use train_seq2seq.py")
     run("train_seq2seq.py", basics(zoo["llama"], pairs)).expect(1, "use train_single.py")
+    run("generate.py", "--prompt a --source_prefix b --model_name_or_path", zoo["llama"]).expect(2, "is none")
+
+
+@pytest.mark.parametrize("kind", ["mbart", "mbart50"])
+def test_the_card_s_code_starts_an_adapter_s_answer_with_its_language(seq2seq_zoo, pairs, kind):
+    tune(basics(seq2seq_zoo(kind), pairs), STEPS, LANGUAGES, "--lora_rank 2 --merge_adapter false")
+    card, names = Path("out/README.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
+    assert "ko_KR" in names["tokenizer"].convert_ids_to_tokens(names["output"][0, :2])
+    assert "from `en_XX` to `ko_KR`" in card

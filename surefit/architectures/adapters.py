@@ -161,7 +161,7 @@ def read_tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
 def _vocabulary_size(model: PreTrainedModel, config: Any, tensors: dict[str, torch.Tensor]) -> int:
     """An adapter that was trained with added tokens brings its own embedding, or their rows."""
     path = PREFIX + path_of(model, model.get_input_embeddings())
-    for name in ("weight", "base_layer.weight", token_rows.AS_SAVED["weight"]):
+    for name in ("weight", "base_layer.weight", token_rows.PEFT_NAMES["weight"]):
         if f"{path}.{name}" in tensors:
             return len(tensors[f"{path}.{name}"])
     indices = getattr(config, "trainable_token_indices", None) or []
@@ -177,7 +177,7 @@ def fit_vocabulary(model: PreTrainedModel, config: Any, tensors: dict[str, torch
 def require_rows(name: str, revision: str | None, base: PreTrainedModel, tokenizer: Any) -> None:
     """Refuse an adapter whose added tokens lost their rows. `base` needs no weights."""
     rows = base.config.get_text_config().vocab_size
-    # Text never gives these: padding, and Gemma 3's mark of an image, which is beyond its embedding too.
+    # No text is tokenized to padding or to Gemma 3's image token, so those two need no rows.
     idle = {tokenizer.pad_token_id, getattr(tokenizer, "image_token_id", None)} - {tokenizer.eos_token_id}
     added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if i not in idle}
     if max(added, default=0) >= rows:
@@ -257,7 +257,7 @@ def save_adapter(
     config.revision, config.inference_mode = revision, True
     config.save_pretrained(folder)
     named = {
-        PREFIX + _as_saved(token_rows.as_saved(model, name), adapter): tensor
+        PREFIX + _as_saved(token_rows.name_in_peft(model, name), adapter): tensor
         for name, tensor in tensors.items()
     }
     save_file(named, folder / WEIGHTS, {"format": "pt"})

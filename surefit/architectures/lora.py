@@ -55,7 +55,7 @@ def add_adapter(model: PreTrainedModel, opts: Options, to_be_filled: bool = Fals
     else:
         config, tensors = _new_config(model, opts), {}
     indices, config.trainable_token_indices = config.trainable_token_indices, None
-    tensors = {token_rows.as_ours(name): tensor for name, tensor in tensors.items()}
+    tensors = {token_rows.name_from_peft(name): tensor for name, tensor in tensors.items()}
     rows = {
         name.removeprefix(adapters.PREFIX): tensors.pop(name)
         for name in [*tensors]

@@ -15,7 +15,7 @@ from surefit.architectures.parts import path_of
 from surefit.base.errors import UserError
 
 ROWS = "trained_rows"
-AS_SAVED = {ROWS: "token_adapter.trainable_tokens_delta", "weight": "token_adapter.base_layer.weight"}
+PEFT_NAMES = {ROWS: "token_adapter.trainable_tokens_delta", "weight": "token_adapter.base_layer.weight"}
 
 
 def add(model: PreTrainedModel, indices: Any, stored: dict[str, Tensor]) -> dict[str, list[int]]:
@@ -66,13 +66,13 @@ def by_table(model: torch.nn.Module) -> dict[str, tuple[str, list[int]]]:
     return {f"{path}.weight": (f"{path}.{ROWS}", vars(layer)["row_ids"]) for path, layer in owners}
 
 
-def as_saved(model: torch.nn.Module, name: str) -> str:
+def name_in_peft(model: torch.nn.Module, name: str) -> str:
     path, _, own = name.rpartition(".")
-    is_wrapped = own in AS_SAVED and hasattr(model.get_submodule(path), "row_ids")
-    return f"{path}.{AS_SAVED[own]}" if is_wrapped else name
+    is_wrapped = own in PEFT_NAMES and hasattr(model.get_submodule(path), "row_ids")
+    return f"{path}.{PEFT_NAMES[own]}" if is_wrapped else name
 
 
-def as_ours(name: str) -> str:
-    for ours, saved in AS_SAVED.items():
+def name_from_peft(name: str) -> str:
+    for ours, saved in PEFT_NAMES.items():
         name = name.replace(saved, ours)
     return name

@@ -101,7 +101,11 @@ def _way_to_fit(job: Job, split: Split) -> str:
         cutting = "" if job.reading.cuts else f"; --block_size {job.positions} cuts them"
         return f"shorten the rows to the model's {job.positions} positions, or use another model{cutting}"
     if not job.reading.cuts:
-        return "no more fits in memory: lower --per_device_train_batch_size, or add --gradient_checkpointing"
+        fix = "no more fits in memory: lower --per_device_train_batch_size, or add --gradient_checkpointing"
+        return (
+            fix
+            + "; --max_source_length cuts a long source, and keeps its row" * job.config.is_encoder_decoder
+        )
     return f"--block_size {longest} fits every row" if is_known else "raise --block_size"
 
 

@@ -130,7 +130,7 @@ class Split:
         return epoch_order(len(self), seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
     def batch(self, sequences: np.ndarray, step_targets: int = 0, step: int = 1) -> MicroBatch:
-        if self.noise:
+        if self.noise:  # it decides how many targets there are
             blocks = ((self._batch([each]).input_ids, step, each) for each in sequences)
             return MicroBatch.of([self.noise(*block) for block in blocks])
         return self._batch(sequences, step_targets)

@@ -112,7 +112,8 @@ def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
             raise bad_data(f"{name}{listed}: no such file or folder", fix)
     if not files:
         raise bad_data(
-            f"{name} holds no data files", f"data files end in {', '.join(SUFFIXES)}, and may be compressed"
+            f"{name} holds no data files",
+            f"data files end in {', '.join(SUFFIXES)}, and may be compressed; name an archive itself",
         )
     return files
 

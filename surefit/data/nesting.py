@@ -36,7 +36,13 @@ def _from_object(value: Row, paths: Paths, where: str, place: str) -> Iterator[R
     others, branches, lengths = {}, [], set()
     for key, inner in value.items():
         if own := {name: path[1:] for name, path in paths.items() if plain(path[0]) == plain(key)}:
-            branches.append(list(_rows(inner, own, where, f"{place}{key}.")))
+            # An empty list on the way to all the columns, as a passage with no questions, holds no rows.
+            rows = (
+                [] if inner == [] and all(own.values()) else list(_rows(inner, own, where, f"{place}{key}."))
+            )
+            if not rows and own.keys() == paths.keys():
+                return
+            branches.append(rows or [dict.fromkeys(own)])
             is_whole_list = isinstance(inner, list) and not any(own.values()) and not is_turns(inner)
             lengths |= {len(branches[-1])} if is_whole_list or len(branches[-1]) > 1 else set()
         else:

@@ -33,6 +33,7 @@ from surefit.options import template_defaults
 from surefit.output import folder
 
 PROGRESS_SECONDS = 20
+_OF_SEQ2SEQ = ("source_prefix", "source_lang", "target_lang")
 
 
 class Speaker:
@@ -177,8 +178,11 @@ def open_speaker(
     positions = pretrained.trained_positions(config)
     if is_seq2seq(config):
         template = _template_of_seq2seq(name, tokenizer, opts)
-        positions, trained_to = positions and positions + 1, 0  # a source leaves no room for its answer
+        # A decoder's prompt must leave one position free for the answer. A source may fill them all.
+        positions, trained_to = positions and positions + 1, 0
     else:
+        if idle := [flag for flag in _OF_SEQ2SEQ if getattr(opts, flag)]:
+            raise UsageError(f"--{idle[0]} is for an encoder-decoder, and {name} is none", "drop it")
         source = pretrained.load_chat_template(opts.chat_template_path, trust)
         kind = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
         template = Template(tokenizer, kind, system_prompt, source, _template_settings(opts))
@@ -195,7 +199,7 @@ def _template_of_seq2seq(name: str, tokenizer: Any, opts: AnswerOptions) -> Temp
     for flag in ("template", "system_prompt", "chat_template_path", "chat_template_kwargs", "tools"):
         if getattr(opts, flag):
             raise UsageError(f"{name} is an encoder-decoder, and takes no --{flag}", "drop it")
-    given = {flag: getattr(opts, flag) for flag in ("source_prefix", "source_lang", "target_lang")}
+    given = {flag: getattr(opts, flag) for flag in _OF_SEQ2SEQ}
     return Seq2SeqTemplate(tokenizer, given | {"max_target_length": 0})  # references are scored whole
 
 

@@ -49,7 +49,7 @@ def write(
         base += f" at commit `{commit}`"
     base += f", with the adapter {_inline(shortened(opts.adapter))}" if opts.adapter else ""
     method = ("QLoRA" if opts.load_in_4bit else "LoRA") + f" of rank {opts.lora_rank}"
-    method += "; this is the adapter alone" if is_adapter else ", merged; the adapter is in `adapter/`"
+    method += "; this is the adapter alone" if is_adapter else ", merged"
     logged = {row["step"]: row["loss"] for row in rows if row.get("loss") is not None}
     held_out = history.held_out | ({} if own_loss is None else {step: own_loss})
     data = _inline(" ".join(map(shortened, opts.mix or opts.data_names)))
@@ -73,8 +73,7 @@ def write(
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items()),
         f"Trained with surefit {__version__}:",
         _code(_command(opts), "sh"),
-        *["Its run's folder has that script as it was then, under the name `training_script.py`."]
-        * bool(opts.source),
+        "The run's output folder keeps a copy of that script, `training_script.py`." if opts.source else "",
         *_descent(earlier),
         "## Loading",
         _code(_loading(job, is_adapter), "python"),
@@ -83,7 +82,7 @@ def write(
     ]
     if BASE_CARD in starting_files(job):
         parts.append(f"The base model's card, with its terms, is in [{BASE_CARD}]({BASE_CARD}).")
-    (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8", "backslashreplace")
+    (folder / CARD).write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8", "backslashreplace")
 
 
 def shortened(path: str) -> str:
@@ -123,12 +122,13 @@ def _loading(job: Job, is_adapter: bool) -> str:
         inputs = inputs if job.serving is job.template else 'tokenizer("YOUR TEXT", return_tensors="pt")'
         answer = "output[0, inputs.input_ids.shape[1] :]"
     lines = [
-        f"from {library} import {kind}\nfrom transformers import AutoTokenizer\n",
+        f"from {library} import {kind}\nfrom transformers import AutoTokenizer, GenerationConfig\n",
         f"name = {name!r}  # this model's folder, or its name on the Hub",
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
         f'model = {kind}.from_pretrained(name, device_map="auto"{trust})',
         f"inputs = {inputs}",
-        "output = model.generate(**inputs.to(model.device), max_new_tokens=100)",
+        "settings = GenerationConfig.from_pretrained(name, max_new_tokens=100)",  # peft would take the base's
+        "output = model.generate(**inputs.to(model.device), generation_config=settings)",
         f"print(tokenizer.decode({answer}, skip_special_tokens=True))",
     ]
     return "\n".join(lines)
@@ -177,7 +177,13 @@ def _prompting(job: Job) -> list[str]:
     template = job.serving
     if isinstance(template, Seq2SeqTemplate):
         prefix = template.settings.get("source_prefix")
-        return [f"Put {_inline(prefix)} before each source." if prefix else "Give it the source as it is."]
+        told = f"Put {_inline(prefix)} before each source." if prefix else "Give it the source as it is."
+        languages = [
+            _inline(template.settings[name])
+            for name in ("source_lang", "target_lang")
+            if name in template.settings
+        ]
+        return [told, "It translates from {} to {}.".format(*languages) if languages else ""]
     stops = " or ".join(_inline(template.decode([stop])) for stop in template.stop_ids)
     if template is not job.template:
         return [f"It continues text, and ends with {stops}."]

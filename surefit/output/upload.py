@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -56,12 +56,15 @@ def repository(name: str, private: bool, creates: bool = False) -> str:
         owners = {each["name"].lower() for each in (user, *user.get("orgs", ()))}
         if creates:
             api.create_repo(name, private=private, exist_ok=True)
-        with suppress(*[RepositoryNotFoundError] * (not creates)):
+        try:
             if private and not api.model_info(name).private:
                 fix = "choose another --hub_model_id, or pass --hub_private_repo false"
                 raise UserError(f"{name} exists, and everyone can read it", fix, "hub")
             api.auth_check(name, write=True)
             return name
+        except RepositoryNotFoundError:
+            if creates:
+                raise
     is_reading = user.get("auth", {}).get("accessToken", {}).get("role") == "read"
     if is_reading or name.partition("/")[0].lower() not in owners:
         raise UserError(f"the token of {user['name']} may not create {name}", _LOGIN, "hub")
