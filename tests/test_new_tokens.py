@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import peft
@@ -124,6 +125,26 @@ def test_the_checks_know_an_extension_from_a_foreign_tokenizer(zoo, corpus):
     assert "tokenizer-fit" not in run("diagnose.py", model, RESIZED).expect(0, "0 errors").text
     foreign = "--tokenizer_name", zoo["other_tokenizer"]
     run("diagnose.py", model, RESIZED, *foreign).expect(1, "ids mean another token")
+
+
+def test_a_run_that_is_too_short_for_its_new_tokens_is_told_how_many_to_add(zoo):
+    generator, syllables = random.Random(0), [chr(0xAC00 + 7 * i) for i in range(900)]
+    weights = [1 / (rank + 1) for rank in range(900)]
+    texts = (" ".join(generator.choices(syllables, weights, k=50)) for _ in range(400))
+    corpus = tiny.write_rows(Path("korean.jsonl"), [{"text": text} for text in texts])
+    trained(zoo["llama"], "--add_tokens 600")
+
+    def found(flags):
+        return checks.before_loading(
+            make_job(basics(zoo["llama"], corpus), RESIZED, flags), ["new-tokens"]
+        ).findings
+
+    (short,) = found("--max_steps 400")
+    count, factor = re.search(r"--add_tokens (\d+), or train ([\d.]+) times", short.fix).groups()
+    assert short.severity == "warning" and not found(f"--max_steps {int(400 * (float(factor) + 0.1))}")
+    trained(zoo["llama"], f"--add_tokens {count}", "fewer")
+    assert not found("--max_steps 400 --tokenizer_name fewer")
+    assert "keep the model's own tokenizer" in found("")[0].fix
 
 
 @pytest.mark.parametrize(

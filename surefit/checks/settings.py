@@ -17,7 +17,7 @@ from surefit.output import folder, upload
 from surefit.output.identity import tokens_hash
 from surefit.schedule import warmup_steps
 
-SIGHTINGS = 100  # of the median new token; benchmarks/new_language.py measures it
+SIGHTINGS = 100  # of the median new token, at which an extension starts to win; see docs/figures.md
 
 
 def flags(job: Job) -> Iterator[Finding]:
@@ -43,7 +43,8 @@ def new_tokens(job: Job) -> Iterator[Finding]:
         yield warning(
             f"the run is too short for {len(learned):,} new tokens: it sees half of them at most {usual:.0f} "
             f"times, and they need about {SIGHTINGS} to beat the old spelling",
-            f"{fewer}, or train {SIGHTINGS / max(usual, 1):.1f} times as long",
+            f"{fewer}, or train "
+            + (f"{SIGHTINGS / usual:,.1f} times as long" if usual else "on text that has them"),
         )
 
 
