@@ -170,7 +170,8 @@ def compare(task: str, *flags: str) -> None:
         rate, peak, unit = result["rate"], result["peak"], "pairs" if task != "grpo" else "completions"
         speed = f"{rate:.3g} {unit}/s ({rate / theirs['rate']:.2f})"
         print(f"{name}: {speed}, {peak / 2**30:.2f} GiB ({peak / theirs['peak']:.2f})")
-    if task != "grpo" or "--same_samples" in flags:
+    # With accumulation, Seq2SeqTrainer adds up its micro-batches' means, so its numbers are not compared.
+    if task == "dpo" or "--same_samples" in flags:
         steps = list(zip(ours["rows"], theirs["rows"], strict=True))
         loss = max(abs(a["loss"] - b["loss"]) for a, b in steps)
         norm = max(abs(a["grad_norm"] - b["grad_norm"]) / (b["grad_norm"] or 1) for a, b in steps)

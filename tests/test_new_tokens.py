@@ -139,11 +139,11 @@ def test_a_run_that_is_too_short_for_its_new_tokens_is_told_how_many_to_add(zoo)
             make_job(basics(zoo["llama"], corpus), RESIZED, flags), ["new-tokens"]
         ).findings
 
-    (short,) = found("--max_steps 400")
+    (short,) = found("--max_steps 1200")
     count, factor = re.search(r"--add_tokens (\d+), or train ([\d.]+) times", short.fix).groups()
-    assert short.severity == "warning" and not found(f"--max_steps {int(400 * (float(factor) + 0.1))}")
+    assert short.severity == "warning" and not found(f"--max_steps {int(1200 * (float(factor) + 0.1))}")
     trained(zoo["llama"], f"--add_tokens {count}", "fewer")
-    assert not found("--max_steps 400 --tokenizer_name fewer")
+    assert not found("--max_steps 1200 --tokenizer_name fewer")
     assert "keep the model's own tokenizer" in found("")[0].fix
 
 

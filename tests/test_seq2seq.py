@@ -80,6 +80,8 @@ def seq2seq_zoo(tmp_path_factory):
         torch.manual_seed(0)
         model = AutoModelForSeq2SeqLM.from_config(config)
         model = model if kind == "marian" else roughened(model)  # whose positions are not saved
+        if hasattr(model, "final_logits_bias"):
+            model.final_logits_bias.normal_()
         if own:
             model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
         folder = tiny.save(tmp_path_factory.mktemp(kind), model, tokenizer)
@@ -125,6 +127,7 @@ def plain(folder, rows, prefix="", lengths=(None, None), **languages):
         ("flan-t5", "", {}, 2),
         ("mt5", "", {}, None),
         ("marian", "", {}, None),
+        ("umt5", "", {}, None),  # not through the chunked loss
         ("mbart", LANGUAGES, {"src_lang": "en_XX", "tgt_lang": "ko_KR"}, None),
         ("mbart50", LANGUAGES, {"src_lang": "en_XX", "tgt_lang": "ko_KR"}, None),
     ],

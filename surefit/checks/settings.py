@@ -17,7 +17,7 @@ from surefit.output import folder, upload
 from surefit.output.identity import tokens_hash
 from surefit.schedule import warmup_steps
 
-SIGHTINGS = 100  # of the median new token, at which an extension starts to win; see docs/figures.md
+SIGHTINGS = 300  # of the median new token, for an extension to win; an estimate from docs/figures.md
 
 
 def flags(job: Job) -> Iterator[Finding]:

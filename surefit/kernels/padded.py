@@ -1,5 +1,6 @@
 """An encoder-decoder's loss. Its documents go through the model as padded rows."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from surefit.architectures.parts import decoder_start
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.data.seq2seq import sides
+from surefit.kernels.loss import head_loss
+from surefit.kernels.token_loss import is_plain
+
+_ENDS_WITH_ITS_HEAD = ("t5", "mt5", "bart", "mbart", "marian")  # others may scale or cap their logits
 
 
 def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Tensor:
@@ -24,10 +29,16 @@ def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Te
     learned = np.concatenate([at * width + np.flatnonzero(own != IGNORED) for at, own in enumerate(labels)])
     places, pad = torch.from_numpy(learned).to(device), model.config.pad_token_id or 0
 
-    # The head sees only the targets, so that padding gets no logits. Padding follows a row's tokens,
-    # and so the causal decoder needs no mask.
-    head = model.get_output_embeddings()
-    with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[places][None]):
+    head, hidden = model.get_output_embeddings(), list[torch.Tensor]()
+    is_chunked = model.config.model_type in _ENDS_WITH_ITS_HEAD and is_plain(head)
+
+    def before_the_head(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        """Padding gets no logits. For the chunked loss, which forms its own, no token does."""
+        hidden.append(inputs[0].flatten(0, 1)[places])
+        return hidden[0][None, : 0 if is_chunked else None]
+
+    # Padding follows a row's tokens, and so the causal decoder needs no mask.
+    with head.register_forward_pre_hook(before_the_head):
         logits = model(
             input_ids=padded(sources, pad),
             attention_mask=padded(map(np.ones_like, sources), 0),
@@ -35,4 +46,7 @@ def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Te
             use_cache=False,
         ).logits[0]
     expected = torch.from_numpy(micro.labels[micro.labels != IGNORED]).to(device)
-    return F.cross_entropy(logits.float(), expected, reduction="sum")
+    if not is_chunked:
+        return F.cross_entropy(logits.float(), expected, reduction="sum")
+    bias = getattr(model, "final_logits_bias", [None])[0]  # BART's
+    return head_loss(hidden[0], SimpleNamespace(weight=head.weight, bias=bias), expected)

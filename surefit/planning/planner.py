@@ -200,7 +200,7 @@ def chunked_loss_bytes(job: Job, share: Share, tokens: int) -> float:
     batch = opts.per_device_train_batch_size
     if not share.head:
         return 0
-    if is_seq2seq(job.config):  # the targets' logits, their log-probabilities, and a gradient
+    if is_seq2seq(job.config):  # at most the targets' logits, their log-probabilities, and a gradient
         rows, _, target = activations.padded_shape(job, tokens)
         return 3 * 4 * vocabulary * rows * target
     if job.verdict.reason:  # the model's own loss keeps every token's probabilities

@@ -93,6 +93,8 @@ def trains_its_task(bench: Bench, command: Command) -> str:
     }
     flags |= {"train_file": data, "validation_file": data, "max_eval_samples": 3, "ignore_check": CHECK_IDS}
     flags |= {"adam_epsilon": 1e-6} | rules.flags_for_a_tiny_model(bench.other_model, {})
+    if "config_name" in flags:  # the task needs another kind of model, and starts it from random weights
+        del flags["model_name_or_path"]
     alone: dict[str, Any] = {
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": 2 * bench.ranks,

@@ -119,7 +119,7 @@ class Rules(tasks.Rules):
         sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "num_layers": 2, "dropout_rate": 0.0}
         t5 = T5Config(**sizes, vocab_size=config.vocab_size, decoder_start_token_id=0, eos_token_id=0)
         t5.save_pretrained(model / "t5")
-        return {"model_name_or_path": None, "config_name": model / "t5", "tokenizer_name": model}
+        return {"config_name": model / "t5", "tokenizer_name": model}
 
     def flags_for_comparing(self, job: Job) -> dict[str, Any] | None:
         return job.opts.values() if job.has_examples else None
