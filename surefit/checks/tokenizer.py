@@ -167,6 +167,6 @@ def tokenizer_fit(job: Job) -> Iterator[Finding]:
         yield note(
             f"the tokenizer cuts words such as {foreign[0].strip()[:20]!r} into bytes or letters: "
             f"{tokens / len(foreign):.1f} tokens per word",
-            "with millions of words to train on, `train_tokenizer.py --add_tokens 4000` about halves that; "
+            "with millions of words to train on, `train_tokenizer.py --add_tokens 1000` about halves that; "
             "see docs/languages.md",
         )
