@@ -140,6 +140,8 @@ def build_settings(
     settings = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         return settings | {"attn_implementation": "eager"}  # the fused kernels leave the cap out
+    if config.model_type == "umt5":  # with the fused kernel, transformers 5.17 lets its decoder see ahead
+        return settings | {"attn_implementation": "eager"}
     return settings
 
 

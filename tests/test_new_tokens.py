@@ -163,7 +163,9 @@ def test_under_lora_only_the_new_rows_train(corpus, kind, flags):
         is_changed = (getattr(merged, end)().weight != getattr(start, end)().weight).any(1)
         assert is_changed[401:].any() and not is_changed[:401].any()
     for adapted in (
-        peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter"),
+        peft.AutoPeftModelForCausalLM.from_pretrained(
+            "out/adapter", attn_implementation="eager"
+        ),  # for the cap
         our_models.load_for_generation("out/adapter", None, False),
     ):
         torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-5, rtol=0)

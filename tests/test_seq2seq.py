@@ -24,7 +24,7 @@ from surefit.base.errors import UserError
 from surefit.selftest.tiny import roughened
 
 tune = partial(train, script="train_seq2seq.py")
-load = AutoModelForSeq2SeqLM.from_pretrained
+load = partial(AutoModelForSeq2SeqLM.from_pretrained, attn_implementation="eager")
 STEPS = "--max_steps 3 --learning_rate 1e-3 --adam_epsilon 1e-6"
 LANGUAGES = "--source_lang en_XX --target_lang ko_KR"
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "num_layers": 2, "dropout_rate": 0.0}
