@@ -100,12 +100,27 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from surefit import forward, fsdp, models, optim, speedups
+from surefit.data.batches import MicroBatch
 from surefit.forward import Batch
 from surefit.generation import in_training
+from surefit.job import Job
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Result, Run, or_earlier_result
-from surefit.tasks.seq2seq import by_length
 from train_fsdp import load_sharded, make_optimizer
+
+
+def by_length(job: Job, whole: MicroBatch, size: int) -> list[MicroBatch]:
+    """This rank's micro-batches of `size` rows. Rows of like length go together, to save padding."""
+    documents, limit = whole.documents(), job.opts.micro_batch_tokens
+    if job.opts.group_by_tokens:
+        documents.sort(key=lambda document: -len(document[0]))
+    groups = []
+    while documents:
+        count = max(1, limit // len(documents[0][0])) if limit else size
+        groups.append(documents[:count])
+        del documents[:count]
+    groups += [[]] * (-len(groups) % job.ranks.size)  # all ranks must run the model equally often
+    return [MicroBatch.of(group, whole.step_targets) for group in groups[job.ranks.rank :: job.ranks.size]]
 
 
 @fsdp.gathering

@@ -1,4 +1,4 @@
-"""An encoder-decoder's checks, and its micro-batches."""
+"""An encoder-decoder's checks."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,6 @@ from surefit.checks import data, model, settings, tokenizer
 from surefit.checks.findings import error, note, warning
 from surefit.checks.probe import Probe
 from surefit.checks.rows import flaws
-from surefit.data.batches import MicroBatch
 from surefit.data.seq2seq import sides
 from surefit.job import Job
 
@@ -22,20 +21,6 @@ _OF_DECODERS = (
     "packing", "train_on_prompt", "template", "chat_template_path", "chat_template_kwargs", "system_prompt",
     "keep_column", "lora_modules_to_save",
 )  # fmt: skip
-
-
-def by_length(job: Job, whole: MicroBatch, size: int) -> list[MicroBatch]:
-    """This rank's micro-batches of `size` rows. Rows of like length go together, to save padding."""
-    documents, limit = whole.documents(), job.opts.micro_batch_tokens
-    if job.opts.group_by_tokens:
-        documents.sort(key=lambda document: -len(document[0]))
-    groups = []
-    while documents:
-        count = max(1, limit // len(documents[0][0])) if limit else size
-        groups.append(documents[:count])
-        del documents[:count]
-    groups += [[]] * (-len(groups) % job.ranks.size)  # all ranks must run the model equally often
-    return [MicroBatch.of(group, whole.step_targets) for group in groups[job.ranks.rank :: job.ranks.size]]
 
 
 def flags(job: Any) -> Iterator[Finding]:
