@@ -152,15 +152,17 @@ def _sequences_that_fit(model: PreTrainedModel, width: int, room: int) -> int:
 
 
 def _padded(prompts: list[Ids], decoder_prompt: Ids, device: torch.device) -> dict[str, Any]:
-    # On the left, so that answers follow prompts directly; and with each prompt's own first token, because a
-    # repetition penalty would count a stop token used as padding against stopping.
-    width, rows = max(map(len, prompts)), dict[str, list]()
-    for prompt in prompts:
-        lacking = width - len(prompt)
-        gaps = (0, lacking) if decoder_prompt else (lacking, 0)  # an encoder counts positions from the left
-        own = {"input_ids": np.pad(prompt, gaps, "edge"), "attention_mask": np.pad([1] * len(prompt), gaps)}
-        for name, row in (own | ({"decoder_input_ids": decoder_prompt} if decoder_prompt else {})).items():
-            rows.setdefault(name, []).append(row)
+    # A decoder's prompts are padded on the left, so that answers follow them directly; and with their own
+    # first token, because a repetition penalty would count a stop token used as padding against stopping.
+    # An encoder's are padded on the right, because it counts positions from the left.
+    width = max(map(len, prompts))
+    gaps = [(0, width - len(prompt)) if decoder_prompt else (width - len(prompt), 0) for prompt in prompts]
+    rows: dict[str, list] = {
+        "input_ids": [np.pad(prompt, gap, "edge") for prompt, gap in zip(prompts, gaps, strict=True)],
+        "attention_mask": [np.pad([1] * (width - sum(gap)), gap) for gap in gaps],
+    }
+    if decoder_prompt:
+        rows["decoder_input_ids"] = [decoder_prompt] * len(prompts)
     return {name: torch.tensor(np.array(own), device=device, dtype=torch.long) for name, own in rows.items()}
 
 

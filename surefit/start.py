@@ -64,7 +64,7 @@ class StartingModel:
         self.follow_weight_files()
 
     def _require_right_script(self) -> None:
-        opts, is_wanted = self.opts, bool(self.opts.task and self.opts.task.noise)
+        opts, is_wanted = self.opts, bool(self.opts.task and self.opts.task.seq2seq)
         if is_seq2seq(self.config) != is_wanted:
             kind, script = ("no", "train_single.py") if is_wanted else ("an", "train_seq2seq.py")
             message = f"{opts.model_name_or_path or opts.config_name} is {kind} encoder-decoder"

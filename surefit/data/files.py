@@ -61,13 +61,11 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
 
 def _without_outputs(name: str, opts: Options) -> list[Path]:
     """A folder or a glob may take in what runs have written, and that is never data."""
-    files = find_files(name)
-    if unpacked(shipped.resolve(name)).is_file():
+    files, path = find_files(name), unpacked(shipped.resolve(name))
+    if path.is_file():
         return files
-    folder = unpacked(Path(name).expanduser())
-    root = (
-        folder if os.path.isdir(folder) else Path(re.sub(r"[^/]*[*?[].*", "", name)).expanduser()
-    ).resolve()
+    before_the_glob = Path(re.sub(r"[^/]*[*?[].*", "", name)).expanduser()
+    root = (path if os.path.isdir(path) else before_the_glob).resolve()
     written = (Path(each).expanduser().resolve() for each in (opts.output_dir, opts.data_cache_dir or "/"))
     inner = [each for each in written if not root.is_relative_to(each)]
     kept = [

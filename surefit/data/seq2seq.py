@@ -2,7 +2,7 @@
 
 import json
 import math
-from functools import cache
+from functools import cache, cached_property
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
@@ -69,12 +69,10 @@ class Seq2SeqTemplate(Template):
                 lack = f"has no language {language!r}" if language else "needs the language of each side"
                 fix = f"add --source_lang and --target_lang, with codes such as {', '.join(known[:3])}"
                 raise UserError(f"{type(tokenizer).__name__} {lack}", fix, "special-tokens")
-            tokenizer.src_lang, tokenizer.tgt_lang = language, self.settings.get("target_lang")
+            tokenizer.src_lang, tokenizer.tgt_lang = map(self.settings.get, ("source_lang", "target_lang"))
         text = {"text_target" if side == "target" else "text": "a"}
         whole, bare = (tokenizer(**text, add_special_tokens=adds)["input_ids"] for adds in (True, False))
         at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
-        if side == "target" and language:
-            tokenizer.src_lang = self.settings["source_lang"]
         return whole[:at], whole[at + len(bare) :]
 
     def _room(self, side: str) -> int | None:
@@ -100,7 +98,7 @@ class Seq2SeqTemplate(Template):
         """The tokens of running text that are noised at once."""
         return min(self._room("source") or 512, self._room("target") or 512, 512)
 
-    @property
+    @cached_property
     def sentinels(self) -> list[int]:
         """T5's, which stand for hidden spans."""
         added = self.tokenizer.added_tokens_encoder

@@ -33,13 +33,17 @@ def stage_of(record: dict[str, Any]) -> Stage:
     }
 
 
+def of(record: dict[str, Any], seen: frozenset[str] = frozenset()) -> list[Stage]:
+    """The runs before this one. An earlier release did not record them, so they are looked up."""
+    return record.get("descent") or before(stage_of(record), seen)
+
+
 def before(stage: Stage, seen: frozenset[str] = frozenset()) -> list[Stage]:
     """The runs that made the model which this one started from."""
     name = stage["adapter"] or stage["base"]
     if not name or name in seen:
         return []
     if record := record_of(name):
-        parent = stage_of(record)
-        return [*(record.get("descent") or before(parent, seen | {name})), parent]
+        return [*of(record, seen | {name}), stage_of(record)]
     path = pretrained.local_file(name, FILE, None if stage["adapter"] else stage["commit"])
     return storage.read_json(path).get("runs", []) if path else []

@@ -129,7 +129,7 @@ def _find_base(subject: Subject) -> None:
 
 def _find_origin(subject: Subject) -> None:
     if subject.record:
-        runs = subject.record.get("descent") or descent.before(descent.stage_of(subject.record))
+        runs = descent.of(subject.record)
     else:
         own = {"adapter": None, "base": subject.name, "commit": subject.flags.model_revision}
         runs = descent.before(own)[:-1]
