@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from functools import cache, partial
 from pathlib import Path
@@ -285,6 +286,18 @@ def test_the_recipes_train_a_tokenizer_and_a_model(seq2seq_zoo, kind):
     tokenizer = AutoTokenizer.from_pretrained(f"runs/korean-{kind}")
     config = load(f"runs/korean-{kind}").config
     assert (config.vocab_size, config.pad_token_id) == (len(tokenizer), tokenizer.pad_token_id)
+
+
+def test_translations_in_the_hub_s_form_and_a_marian_of_several_languages(seq2seq_zoo):
+    rows = [{"translation": {"en": row["prompt"], "ko": row["completion"]}} for row in tiny.pair_rows(9)]
+    model = shutil.copytree(seq2seq_zoo("marian"), "several")
+    vocabulary = json.loads(Path(model, "vocab.json").read_text())
+    vocabulary[">>kor<<"] = vocabulary.pop(list(vocabulary)[5])
+    Path(model, "vocab.json").write_text(json.dumps(vocabulary))
+    flags = basics(model, tiny.write_rows(Path("rows.jsonl"), rows))
+    flags += ["--prompt_column=translation.en", "--response_column=translation.ko"]
+    assert "does not say into which" in findings(flags)["special-tokens", "error"]
+    assert ("special-tokens", "error") not in findings(flags, ["--source_prefix=>>kor<< "])
 
 
 def test_each_kind_of_model_is_sent_to_its_script(seq2seq_zoo, zoo, pairs):

@@ -120,7 +120,7 @@ def _items(path: Path, file: IO[str], opening: re.Pattern = _BEFORE_AN_ITEM) -> 
             limits.ROW.check(size + len(rest), f"{path}, line {line}")
         held.append(rest)
         limits.VALUES.check(values + _values_in(rest), f"{path}, line {line}")
-        # A comma may follow the last row. The space is there because ijson takes no bytes for the end.
+        # A comma may follow the last row. A space is added, because empty input would close ijson's parser.
         parser.send(re.sub(r"^\s*,(?=\s*\])", "", rest).encode() + b" ")
         parser.close()
     except ijson.JSONError as error:

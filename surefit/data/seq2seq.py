@@ -35,7 +35,7 @@ def sides(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, 
 
 
 class Seq2SeqTemplate(Template):
-    """`given` are train_seq2seq.py's flags, which override the saved ones. No side passes `positions`."""
+    """`given` are the flags, which override the saved settings. `positions` is each side's default limit."""
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", given: dict[str, Any], positions: int | None = None
@@ -76,7 +76,7 @@ class Seq2SeqTemplate(Template):
         return whole[:at], whole[at + len(bare) :]
 
     def _room(self, side: str) -> int | None:
-        """For a side's own tokens."""
+        """How many tokens of text fit in this side, beside its special tokens."""
         limit = self.settings.get(f"max_{side}_length")
         return max(1, limit - sum(map(len, self.around[side]))) if limit else None
 

@@ -33,7 +33,7 @@ def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Te
     is_chunked = model.config.model_type in _ENDS_WITH_ITS_HEAD and is_plain(head)
 
     def before_the_head(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        """Padding gets no logits. For the chunked loss, which forms its own, no token does."""
+        """Keep the targets' hidden states. The head gets those, or none if `head_loss` is to apply it."""
         hidden.append(inputs[0].flatten(0, 1)[places])
         return hidden[0][None, : 0 if is_chunked else None]
 
