@@ -88,6 +88,7 @@ def train(opts: ScriptOptions) -> Result:
     job.sizing = sizing.from_free_memory(job, model, share=0.9)
 
     # Optimizer. The engine shards it, and does the loss scaling and the clipping.
+    # Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(model, opts, device)
     engine, *_ = deepspeed.initialize(model=zero.Objective(model), optimizer=optimizer, config=config)
     state = zero.ZeroState(job, engine)

@@ -101,6 +101,7 @@ def train(opts: ScriptOptions) -> Result:
     speedups.use_onednn(frozen)
 
     # Optimizer, and the micro-batch size: up to this share of a GPU's free memory.
+    # Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
     job.sizing = sizing.from_free_memory(job, model, share=0.9)

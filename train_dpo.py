@@ -26,7 +26,6 @@ class ScriptOptions(Options):
     loss_weights: tuple[float, ...] = flag((), "DPO", "one for each loss (default: 1)", several=True)
     chosen_column: str = flag("chosen", "DPO", "column of the better answers")
     rejected_column: str = flag("rejected", "DPO", "column of the worse answers")
-    learning_rate: float = 1e-6
     dropout: float | None = 0.0  # or the model and its reference would differ before any update
     layout: layouts.Layout = layouts.FSDP
 
@@ -143,7 +142,7 @@ def train(opts: ScriptOptions) -> Result:
         speedups.use_onednn(model)  # float32 linear layers, on AMD processors
     speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
-    # Optimizer
+    # Optimizer. Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
 

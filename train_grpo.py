@@ -31,7 +31,6 @@ class ScriptOptions(Options):
         "group", "GRPO", "divide by whose deviation", choices=SCALES, synonyms=AS_IN_TRL
     )
     mask_truncated_completions: bool = flag(False, "GRPO", "learn nothing from samples that are cut off")
-    learning_rate: float = 1e-6
     dropout: float | None = 0.0  # or the model that trains would not be the one that sampled
     layout: layouts.Layout = layouts.FSDP
 
@@ -149,6 +148,7 @@ def train(opts: ScriptOptions) -> Result:
         speedups.use_onednn(model)  # float32 linear layers, on AMD processors
 
     # Optimizer, and the micro-batch size: up to this share of a GPU's free memory.
+    # Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
     job.sizing = sizing.from_free_memory(job, model, share=0.9)

@@ -92,7 +92,7 @@ def train(opts: ScriptOptions) -> Result:
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
 
-    # Optimizer
+    # Optimizer. Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
 

@@ -143,7 +143,7 @@ def train(opts: ScriptOptions) -> Result:
         speedups.use_onednn(model)  # float32 linear layers, on AMD processors
     speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
-    # Optimizer
+    # Optimizer. Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
 

@@ -80,6 +80,7 @@ def train(opts: ScriptOptions) -> Result:
         return nnx.merge(graph, {"weights": weights})
 
     # Optimizer. A weight may have a base rate of its own; at 0 it stays as it is.
+    # Without --learning_rate, the rate is from the table in surefit/schedule.py.
     optimizer = make_optimizer(opts)
     base_rates = {name: opts.learning_rate for name in weights}
     weight_layout = sharding.like_weights(weights, weights, mesh)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from surefit import schedule
 from surefit.architectures import adapters, hub, lora, pretrained, weights
 from surefit.base import shipped, storage
 from surefit.base.errors import Finding, Skip, UsageError, UserError
@@ -99,15 +100,18 @@ class Job(StartingModel, Generic[OptionsT]):
         return replace(adapters.with_its_base(opts), data_rules=self.reading.rules)
 
     def _take(self, opts: OptionsT, devices: int) -> None:
+        task = opts.task or Task()
+        self.task_rules: Any = import_module(task.module).Rules()  # a tasks.Rules
+        hidden_size = getattr(self.sizes, "hidden_size", schedule.BASE_WIDTH)
+        self.default_rate = schedule.default_rate(opts, self.task_rules.rates, hidden_size)
+        self.defaults = schedule.defaults_of(self.earlier, self.default_rate)
         # `rules` is the layout's own kind of planning.rules.Rules.
-        self.opts, self.rules = resolve(opts, devices, self)
+        self.opts, self.rules = resolve(schedule.with_defaults(opts, self.defaults), devices, self)
         self.devices, self.sizing = devices, Sizing()
         self.model_parallel = self.rules.model_parallel
         self.data_parallel = max(1, devices // self.model_parallel)
         on_each_rank = self.opts.per_device_train_batch_size * self.opts.gradient_accumulation_steps
         self.global_batch = on_each_rank * self.data_parallel
-        task = self.opts.task or Task()
-        self.task_rules: Any = import_module(task.module).Rules()  # a tasks.Rules
         self.copies = max(1, task.samples)  # of each row in a step
         if self.global_batch % self.copies:
             message = f"a step's {self.global_batch} completions are no whole groups of {self.copies}"

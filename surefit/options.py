@@ -165,12 +165,17 @@ class Options:
     )
 
     optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=OPTIMIZERS, synonyms=_SAME_OPTIMIZERS)
-    learning_rate: float = flag(5e-5, "Optimizer", "peak learning rate")
+    # The Job fills in the defaults of the rate and the warm-up, from the table in surefit/schedule.py.
+    learning_rate: float = flag(
+        None, "Optimizer", "peak learning rate (default: by the task, the method and the model's size)"
+    )
     lr_scheduler_type: str = flag("linear", "Optimizer", "schedule", choices=SCHEDULES)
     warmup_steps: int = flag(
         0, "Optimizer", "steps of linear warm-up, or their share; overrides the ratio", share=True
     )
-    warmup_ratio: float = flag(0.0, "Optimizer", "warm-up as a share of the run", high=1)
+    warmup_ratio: float | None = flag(
+        None, "Optimizer", "warm-up as a share of the run (default: a tenth, up to 100 steps)", high=1
+    )
     weight_decay: float = flag(0.0, "Optimizer", "decoupled decay, of matrices only")
     adam_beta1: float = flag(0.9, "Optimizer", "AdamW's first-moment decay", high=0.999999)
     adam_beta2: float = flag(0.999, "Optimizer", "AdamW's second-moment decay", high=0.999999)

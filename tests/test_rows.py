@@ -306,7 +306,7 @@ def test_a_conversation_s_documents_are_one_row(model):
         ("--num_train_epochs 300", "warning schedule: the run makes 300 passes"),
         ("--learning_rate 1e-3", "warning schedule: --learning_rate 0.001 on all weights"),
         ("--lora_rank 2 --learning_rate 1e-6", "warning schedule: at --learning_rate 1e-06"),
-        ("--lora_rank 2", "note schedule: the default rate"),
+        ("--lora_rank 2", ""),
         ("--lora_rank 2 --learning_rate 1e-3", ""),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from surefit import schedule
 from surefit.base import console
 from surefit.base.console import counted
 from surefit.data.batches import Split
@@ -36,6 +37,7 @@ def summary(job: Job) -> str:
         f"{counted(count['documents'], 'document')} in {counted(count['sequences'], 'sequence')}: "
         f"{count['tokens']:,} tokens{targets} ({layout})",
         f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'sequence')}{held}",
+        _schedule(job),
     ]
     if job.new_tokens and job.opts.model_name_or_path:
         added = counted(len(job.new_tokens), "new token")
@@ -51,6 +53,16 @@ def summary(job: Job) -> str:
         if job.validation is None:
             lines.append("  to see whether a source is being forgotten, add --validation_split_percentage 1")
     return "\n".join(lines)
+
+
+def _schedule(job: Job) -> str:
+    opts = job.opts
+    line = f"learning rate {opts.learning_rate:g}"
+    if "learning_rate" not in opts.given and opts.learning_rate == job.default_rate:
+        line += " (the default for this task, method and model)"
+    if warmup := schedule.warmup_steps(opts, job.steps):
+        line += f", after a warm-up of {counted(warmup, 'step')}"
+    return f"{line}; {opts.lr_scheduler_type} schedule"
 
 
 def _layout(job: Job, source: Split) -> str:

@@ -63,11 +63,11 @@ def context_length(job: Job) -> Iterator[Finding]:
 def schedule(job: Job) -> Iterator[Finding]:
     opts, rate = job.opts, job.opts.learning_rate
     if rate >= 1 or rate == 0:
-        meant = f"{rate:.0e}".replace("e+0", "e-") if rate >= 10 else "5e-5"
+        meant = f"{rate:.0e}".replace("e+0", "e-") if rate >= 10 else f"{job.default_rate:g}"
         harm = "would destroy the weights in one step" if rate else "would change nothing"
         yield error(f"--learning_rate {rate:g} {harm}", f"did you mean --learning_rate {meant}?")
     elif not 1e-8 <= rate <= 1e-2:
-        yield warning(f"--learning_rate {rate:g} is unusual", "most runs use 1e-5 to 1e-3")
+        yield warning(f"--learning_rate {rate:g} is unusual", f"the default is {job.default_rate:g}")
     else:
         yield from _rate_for_method(job)
     for source, passes in zip(job.sources, job.passes, strict=False):
@@ -88,17 +88,13 @@ def schedule(job: Job) -> Iterator[Finding]:
 
 
 def _rate_for_method(job: Job) -> Iterator[Finding]:
-    opts, rate, advised = job.opts, job.opts.learning_rate, job.task_rules.adapter_rate
-    fix = f"--learning_rate {advised:.0e}".replace("e-0", "e-")
-    if opts.lora_rank and "learning_rate" not in opts.given:
-        message = f"the default rate, {rate:g}, is for full tuning; an adapter learns slowly at it"
-        yield note(message, fix)
-    elif opts.lora_rank and rate <= advised / 20:
-        message = f"at --learning_rate {rate:g}, an adapter learns next to nothing"
-        yield warning(message, fix)
+    opts, rate = job.opts, job.opts.learning_rate
+    fix = f"--learning_rate {job.default_rate:g}, which is the default for this run"
+    if opts.lora_rank and rate <= job.default_rate / 40:
+        yield warning(f"at --learning_rate {rate:g}, an adapter learns next to nothing", fix)
     elif not opts.lora_rank and rate >= 1e-3 and job.parameters >= 50e6 and not is_fresh(job):
         message = f"--learning_rate {rate:g} on all weights undoes much of what the model was trained to know"
-        yield warning(message, "--learning_rate 5e-5, or --lora_rank 16")
+        yield warning(message, fix)
 
 
 def edited_scaler() -> Iterator[Finding]:

@@ -92,7 +92,7 @@ def tokens_hash(split: Split) -> str:
 def identity(job: Job) -> dict[str, dict[str, Any]]:
     """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request.
 
-    `reading` is not compared: a run that goes on takes it over.
+    `reading` and `defaults` are not compared: a run that resumes takes them over.
     """
     opts, parts = job.opts, job.train.cache.manifest["parts"]
     model = _fingerprint(opts.model_name_or_path)
@@ -123,7 +123,8 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     own = [name for name in values if name not in flags_of(Options)]  # the script's
     settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
     reading = {"rules": job.reading.rules, "cuts": job.reading.cuts, "day": job.reading.day.isoformat()}
-    return {"fixed": fixed, "settings": settings, "reading": reading | {"tokens": tokens_hash(job.train)}}
+    reading["tokens"] = tokens_hash(job.train)
+    return {"fixed": fixed, "settings": settings, "reading": reading, "defaults": job.defaults}
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

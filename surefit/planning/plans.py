@@ -59,12 +59,7 @@ def _methods(job: Job, card: Card) -> Iterator[Method]:
     """The best result first. What the user has chosen stays."""
     opts = job.opts
     half = "float16" if opts.fp16 or not card.bf16 else "bfloat16"
-    adapter: Flags = (
-        {}
-        if opts.lora_rank
-        else {"lora_rank": 16}
-        | {"learning_rate": opts.typed().get("learning_rate", job.task_rules.adapter_rate)}
-    )
+    adapter: Flags = {} if opts.lora_rank else {"lora_rank": 16}
     adapter |= {"torch_dtype": half} if job.stored_dtype == "float32" and not opts.torch_dtype else {}
     is_free = not (opts.lora_rank or opts.low_memory)
     takes_adapter = opts.lora_rank or (is_free and opts.model_name_or_path and not libraries.lacking("peft"))

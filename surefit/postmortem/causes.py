@@ -156,7 +156,7 @@ def damaged_weights(found: Examination) -> Iterator[Finding]:
         )
         fix = (
             "it was trained on other ids than this tokenizer gives, or at a rate far too high: delete any "
-            "token cache, and train again with the base's own tokenizer at a rate of 1e-4 or less"
+            "token cache, and train again with the base's own tokenizer, at the default learning rate"
         )
         fix += "; --base_model shows if only the saved tokenizer is wrong" * (not found.base)
         yield Finding("damaged-weights", "error" if found.base else "warning", message, fix)

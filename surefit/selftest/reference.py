@@ -16,6 +16,7 @@ from surefit.architectures import lora, quantized, routers
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
 from surefit.options import Options
+from surefit.schedule import warmup_steps
 from surefit.selftest.compare import Outcome, load
 
 
@@ -59,7 +60,8 @@ def train(job: Job, adapter_config: Any = None) -> Outcome:
     if opts.lora_rank:
         model = _with_adapter(model, opts, adapter_config)
     optimizer = _optimizer(model.parameters(), opts)
-    schedule = transformers.get_scheduler(opts.lr_scheduler_type, optimizer, opts.warmup_steps, job.steps)
+    warmup = warmup_steps(opts, job.steps)
+    schedule = transformers.get_scheduler(opts.lr_scheduler_type, optimizer, warmup, job.steps)
     losses, norms = {}, {}
     held_out = {0: held_out_loss(model, job)} if job.validation else {}
     for step in range(1, job.steps + 1):

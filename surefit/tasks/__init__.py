@@ -15,7 +15,7 @@ class Rules:
     before_loading: Checks = {}  # each takes the Job
     after_loading: Checks = {}  # each takes a Probe of the loaded model
     learns_by_cross_entropy = True  # and so has a perplexity, and a loss on its first rows that should fall
-    adapter_rate = 2e-4  # the learning rate to advise for LoRA
+    rates = "supervised"  # its row in the table of default learning rates, in surefit/schedule.py
     logit_copies = 0  # of a float32 chunk, at the peak of a loss that goes through `forward.token_losses`
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:

@@ -190,8 +190,11 @@ def watch(job: Job) -> Watch:
 class Rules(tasks.Rules):
     before_loading = {"pairs": check}
     learns_by_cross_entropy = False
-    adapter_rate = 2e-5
+    rates = "dpo"
     logit_copies = 3
+
+    def flags_for_comparing(self, job: Job) -> dict[str, Any]:
+        return job.opts.values()
 
     def seconds_beside_training(self, job: Job, card: Card) -> float:
         once = min(speed.tokens(job), job.train.lengths.sum())

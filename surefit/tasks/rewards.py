@@ -336,7 +336,7 @@ class Rules(tasks.Rules):
     before_loading = {"rewards": before_loading}
     after_loading = {"rewards": trial}
     learns_by_cross_entropy = False
-    adapter_rate = 2e-5
+    rates = "grpo"
     logit_copies = 4
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:

@@ -280,7 +280,8 @@ def _take_batch_size(config: ZeroConfig, ranks: int) -> Iterator[str]:
 def _take_scheduler(config: ZeroConfig) -> Iterator[str]:
     if "scheduler" not in config.json:
         return
-    opts = config.opts
+    # A config with a scheduler of its own gets no default warm-up.
+    opts = config.opts = replace(config.opts, warmup_ratio=config.opts.warmup_ratio or 0.0)
     kind = config.get("scheduler.type")
     length = config.get("scheduler.params.total_num_steps")
     if kind not in _SCHEDULERS:
