@@ -7,7 +7,6 @@ It uses one device, or every GPU through FSDP2. The batch size counts pairs. The
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 from surefit import cli, layouts
 from surefit.base.errors import UsageError
@@ -37,11 +36,9 @@ class ScriptOptions(Options):
 
     @property
     def task(self) -> Task:
-        from surefit.data.pairs import documents
+        from surefit.data.pairs import task_of
 
-        sides, is_raw = (self.chosen_column, self.rejected_column), self.template == "raw"
-        read = partial(documents, columns=sides, prompt_column=self.prompt_column, is_raw=is_raw)
-        return Task(sides, read, module="surefit.tasks.pairs")
+        return task_of(vars(self))
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
@@ -172,7 +169,10 @@ def train(opts: ScriptOptions) -> Result:
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
             means = held_out()
-            run.log_held_out(means.pop("loss"), {f"eval_{name}": mean for name, mean in means.items()})
+            loss, logged = means.pop("loss"), {f"eval_{name}": mean for name, mean in means.items()}
+            with fsdp.whole(model, job, enabled=bool(opts.metric)):
+                logged |= in_training.task_scores(job, model)  # those of --metric, against the chosen answers
+            run.log_held_out(loss, logged)
             tell_accuracy(job, run.step, means)
         if run.should_sample:
             with fsdp.whole(model, job):

@@ -528,8 +528,8 @@ def _refuse_contradictions(opts: Options) -> None:
         raise UsageError("--lora_r and --lora_rank disagree", "drop one of them")
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
     check_template_flags(opts)
-    if reads_rows and opts.metric:
-        raise UsageError("--metric scores supervised rows, and this script has a task of its own", "drop it")
+    if opts.writes_its_answers and opts.metric:
+        raise UsageError("--metric needs rows with answers, and this run reads only their prompts", "drop it")
     if reads_rows and (opts.packing or opts.layout.on_jax):
         raise UsageError("a task's rows cannot fill sequences of one length", "use torch, and no --packing")
     if not opts.do_train:

@@ -295,3 +295,22 @@ def test_compare_leaves_out_the_prompts_that_were_trained_on(zoo):
     )
     run("compare.py", zoo["llama"], "out", *data, "--metric bits_per_byte").expect(0, "rows were trained on")
     run("diagnose.py", "out").expect(0)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_metric_scores_against_the_chosen_answers_and_chooses_the_best_step(zoo, ranks):
+    Path("score.py").write_text(
+        "def against_chosen(completions, reference, chosen, **_):\n"
+        "    assert reference == chosen\n"
+        "    return [sum(text.encode()) for text in completions]\n"
+    )
+    held_out = "--validation_file", tiny.write_rows(Path("test.jsonl"), ROWS[20:])
+    best = "--eval_steps 1 --metric_for_best_model score.py:against_chosen"
+    result = dpo(flags(zoo["trained"]), STEPS, *held_out, best, ranks=ranks)
+    scores = metrics("out", "eval_against_chosen")
+    assert list(scores) == [0, 1, 2, 3, 4]
+    top = max(scores[step] for step in range(1, 5))
+    assert f"the best, with a against_chosen of {top:.4f}" in result.stdout
+
+    advised = result.stdout.partition("better than its base: python ")[2].splitlines()[0]
+    run(*advised.split(), "--max_new_tokens 8").expect(0, "against_chosen")

@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from os.path import commonprefix
 from typing import Any
 
@@ -10,11 +12,19 @@ from surefit.base.errors import bad_data
 from surefit.data.fields import Fields, is_blank, listed, plain
 from surefit.data.schema import SCHEMAS
 from surefit.data.turns import is_turns
+from surefit.options import Task
 
 Row = dict[str, Any]
 PROMPTS = ("prompt", "instruction", "question", "query", "conversations", "messages", "input", "context")
 _OF_OTHER_SCHEMAS = {name for schema in SCHEMAS for name in schema} - {"input", "context"}
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+
+
+def task_of(flags: Mapping[str, Any]) -> Task:
+    """How a run of train_dpo.py with these flags reads its rows."""
+    sides, is_raw = (flags["chosen_column"], flags["rejected_column"]), flags["template"] == "raw"
+    read = partial(documents, columns=sides, prompt_column=flags["prompt_column"], is_raw=is_raw)
+    return Task(sides, read, module="surefit.tasks.pairs")
 
 
 def documents(

@@ -12,10 +12,10 @@ from surefit.data.encoding import open_text
 from surefit.data.fields import is_blank, with_numbers
 from surefit.data.files import find_files, suffix
 from surefit.data.reading import read_examples
-from surefit.data.schema import Columns, Example
+from surefit.data.schema import NO_ANSWER, Columns, Example
 from surefit.data.templates import Conversation, Messages, settings_of
 from surefit.data.tokenizing import loose_hashes
-from surefit.data.turns import text_with_calls
+from surefit.data.turns import is_turns, text_with_calls
 
 PASSAGE = 1000  # bytes of running text that are scored at once; no tokenizer makes more tokens of them
 
@@ -71,9 +71,8 @@ def request_of(example: Example, number: int = 0) -> Request:
     turns, last, settings = example.messages, example.last_answer, settings_of(example)
     is_one_question = last == 1 and turns[0].keys() == {"role", "content"} and not settings
     prompt = turns[0]["content"] if is_one_question else Conversation(turns[:last], settings)
-    has_turns = len(example.schema) == 1 or any(
-        isinstance(columns.get(name), list) for name in example.schema
-    )
+    sources = columns if example.others else example.schema  # a task renames the columns that it reads
+    has_turns = len(example.schema) == 1 or any(is_turns(columns.get(name) or None) for name in sources)
     reference = without_reasoning(text_with_calls(turns[last]))
     return replace(row, prompt=prompt, reference=reference, has_turns=has_turns)
 

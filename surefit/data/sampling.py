@@ -18,7 +18,7 @@ def columns_of(opts: Options) -> Columns:
         *named,
         opts.keep_column,
         opts.ignore_field,
-        bool(opts.mix),
+        are_optional=bool(opts.mix) and not task.documents,
         keeps_all=opts.keeps_old_rows,
         task=task if task.documents else None,
         keeps_row=bool(task.samples),

@@ -108,7 +108,7 @@ class Columns:
         named += [(self.text,)] if self.text else []
         named = [self.task.columns] if self.task else named
         present = set(map(plain, names)) - set(map(plain, self.ignored))
-        known = [*named, *(SCHEMAS if (self.are_optional and not self.task) or not named else ())]
+        known = [*named, *(SCHEMAS if self.are_optional or not named else ())]
         whole = [schema for schema in known if present.issuperset(map(plain, schema))]
         if self.are_prompts:
             asking = [schema for schema in known if plain(schema[0]) in present]
@@ -137,7 +137,7 @@ class Columns:
 def to_example(
     path: Path, line: int, row: dict[str, Any], schema: tuple[str, ...], columns: Columns
 ) -> Example:
-    if columns.task:
+    if columns.task and schema == columns.task.columns:
         return _for_a_task(path, line, row, columns.task, columns)
     example = Example(path, line, row=row if columns.keeps_row else None)
     if columns.are_prompts and len(schema) == 2 and is_blank(Fields(row, example.where).peek(schema[1])):

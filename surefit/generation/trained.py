@@ -15,7 +15,7 @@ from surefit.architectures import adapters
 from surefit.base.errors import Finding, UsageError, UserError, bad_data
 from surefit.base.flags import flags_of
 from surefit.base.ranks import ALONE
-from surefit.data import seq2seq
+from surefit.data import pairs, seq2seq
 from surefit.data.batches import Split
 from surefit.data.continuity import reading_of
 from surefit.data.requests import Request
@@ -46,6 +46,8 @@ def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:
     if opts.text_column:
         return columns(opts.text_column)
     if not (opts.prompt_column or opts.response_column):
+        if "chosen_column" in then and opts.validation_file:  # a pair's chosen answer is its reference
+            return columns(task=pairs.task_of(then), are_optional=True)
         names = (then.get(f"{kind}_column") for kind in ("text", "prompt", "response"))
         return columns(next(names), next(names), next(names), are_optional=True)
     prompt = opts.prompt_column or then.get("prompt_column")

@@ -82,7 +82,12 @@ class Postmortem:
         say()
         console.show_findings(self.report.findings)
         self.report.show_skipped()
-        if self.found and about.base and not about.record.get("trained_prompts"):
+        # compare.py reads supervised rows and pairs. Other tasks give their own command as they end.
+        if (
+            self.found
+            and about.base
+            and ("chosen_column" in about.options or not about.record.get("trained_prompts"))
+        ):
             flags = vars(about.flags) if about.flags.names_data else about.options
             command = compare_command(about.base, about.name, flags)
             say(f"to see whether it is better than its base: {command}")
