@@ -5,6 +5,9 @@ python generate.py --model_name_or_path runs/first --prompt_file prompts.txt --c
 python generate.py --model_name_or_path runs/first --prompt_file new.csv --output_file answers.csv
 python generate.py --model_name_or_path runs/first --validation_file test.jsonl     scores
 python generate.py --model_name_or_path runs/first                                  a chat
+
+With --num_return_sequences, --reward_funcs and --pairs_file, it makes pairs for train_dpo.py from the
+model's own best and worst samples.
 """
 
 import sys
@@ -35,6 +38,14 @@ class GenerateOptions(AnswerOptions):
     output_file: str | None = flag(
         None, "Input", "a new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file of answers", is_path=True
     )
+    num_return_sequences: int = flag(1, "Samples", "of each prompt; implies sampling", low=1, high=1024)
+    reward_funcs: tuple[str, ...] = flag((), "Samples", "built-in scores, or FILE.py:FUNCTION", several=True)
+    reward_weights: tuple[float, ...] = flag(
+        (), "Samples", "one for each (default: 1)", several=True, low=-1e9
+    )
+    pairs_file: str | None = flag(
+        None, "Samples", "a new .jsonl file of each prompt's best and worst sample", is_path=True
+    )
 
 
 def read_options(argv: list[str], about: str | None) -> GenerateOptions:
@@ -53,13 +64,23 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
     require(
         opts, ("prompt_column", "text_column", "encoding"), "--prompt_file or --validation_file", has_file
     )
-    require(
-        opts,
-        ("max_eval_samples", "response_column", "metric", "skip_bad_rows"),
-        "--validation_file",
-        opts.validation_file,
-    )
-    require(opts, ("output_file",), "prompts, and not a chat", inputs)
+    require(opts, ("max_eval_samples", "metric", "skip_bad_rows"), "--validation_file", opts.validation_file)
+    uses_references = opts.validation_file or (opts.prompt_file and opts.reward_funcs)
+    require(opts, ("response_column",), "--validation_file", uses_references)
+    require(opts, ("output_file", "reward_funcs"), "prompts, and not a chat", inputs)
+    if opts.num_return_sequences > 1 and not inputs:
+        raise UsageError(
+            "--num_return_sequences needs prompts, and not a chat", "add --prompt or --prompt_file"
+        )
+    require(opts, ("reward_weights", "pairs_file"), "--reward_funcs", opts.reward_funcs)
+    require(opts, ("pairs_file",), "--num_return_sequences 2 or more", opts.num_return_sequences > 1)
+    if len(opts.reward_weights) not in (0, len(opts.reward_funcs)):
+        raise UsageError("--reward_weights and --reward_funcs differ in length", "give each one weight")
+    # A table would not keep the text as it is: see the apostrophes of answer_files.py.
+    if opts.pairs_file and not opts.pairs_file.endswith((".jsonl", ".json")):
+        raise UsageError(f"--pairs_file {opts.pairs_file} is no JSON file", "end its name in .jsonl")
+    if opts.pairs_file and opts.pairs_file == opts.output_file:
+        raise UsageError("--pairs_file and --output_file are one file", "give them different names")
     return opts
 
 
@@ -69,13 +90,15 @@ if __name__ == "__main__":  # before the slow imports, so that --help and usage 
         command_line = read_options(sys.argv[1:], __doc__)
         cli.require_libraries("generate.py")
 
+import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count, islice
+from itertools import count, groupby, islice
 from pathlib import Path
 
+import numpy as np
 from rich.table import Table
 from rich.text import Text
 from transformers import TextStreamer
@@ -84,8 +107,9 @@ from surefit import scores
 from surefit.data.reading import show_notes
 from surefit.data.requests import Answer, Request, read_prompts, read_references
 from surefit.data.templates import Messages
-from surefit.generation import answer_files, trained
+from surefit.generation import answer_files, preferences, trained
 from surefit.generation.journal import Journal
+from surefit.generation.rewards import Rewards, mean_of
 from surefit.generation.speaker import Speaker, open_speaker, with_progress
 
 Rows = Callable[[], Iterable[Request]]  # a file of prompts is read again when needed, and never held whole
@@ -100,12 +124,15 @@ def open_speakers(opts: GenerateOptions) -> list[Speaker]:
     return [open_speaker(opts.compare, opts, speaker), speaker] if opts.compare else [speaker]
 
 
-def show(row: Request, speakers: list[Speaker], answers: list[Answer]) -> None:
+def show(row: Request, speakers: list[Speaker], answers: list[Answer], reward: float | None = None) -> None:
     def shown(answer: Answer) -> str:
         chance = f" ({answer.probabilities[answer.text]:.0%})" if answer.probabilities else ""
         return answer.text + chance + " […]" * (not answer.stopped)
 
-    console.say(f"> {row.question}", "bold")
+    if not row.sample:
+        console.say(f"> {row.question}", "bold")
+    if reward is not None:
+        console.say(f"reward {reward:.4g}", "dim")
     if len(speakers) == 1:
         console.say(f"{shown(answers[0])}\n")
         return
@@ -156,7 +183,9 @@ def read_rows(opts: GenerateOptions) -> Rows:
         if not sum(1 for _ in read_prompts(opts.prompt_file, columns, opts.encoding, notes)):
             raise bad_data(f"{opts.prompt_file} holds no prompts", "write one prompt per line")
         show_notes(notes)
-        return lambda: read_prompts(opts.prompt_file or "", columns, opts.encoding, [])
+        return lambda: read_prompts(
+            opts.prompt_file or "", columns, opts.encoding, [], bool(opts.reward_funcs)
+        )
     rows = [Request(prompt, number=number) for number, prompt in enumerate(opts.prompt)]
     if opts.validation_file:
         every = read_references(opts.validation_file, columns, opts.encoding, notes, opts.skip_bad_rows)
@@ -175,7 +204,10 @@ def read_rows(opts: GenerateOptions) -> Rows:
 
 def journal_of(output: Path, opts: GenerateOptions) -> Path:
     """It lies beside the output until the job is done, and its name says which job that is."""
-    job = storage.hash_value(vars(replace(opts, batch_size=None, metric=(), output_file=None)))[:8]
+    flags = vars(replace(opts, batch_size=None, metric=(), output_file=None))
+    # These change no answer, so a job may be resumed with other values, such as a mended reward.
+    free = ("num_return_sequences", "reward_funcs", "reward_weights", "pairs_file")
+    job = storage.hash_value({name: value for name, value in flags.items() if name not in free})[:8]
     return output.with_name(f".{output.name}.{job}.journal")
 
 
@@ -183,8 +215,6 @@ def choose_output(opts: GenerateOptions) -> Path | None:
     """A new file, or that of this same job if it was stopped."""
     if opts.output_file:
         path = Path(opts.output_file).expanduser()
-        if path.exists() and not journal_of(path, opts).exists():
-            raise UserError(f"cannot create {path}: it exists", "choose another --output_file")
         answer_files.require_library(path)
         return path
 
@@ -195,6 +225,18 @@ def choose_output(opts: GenerateOptions) -> Path | None:
 
     numbered = (Path("scored.jsonl" if number == 1 else f"scored-{number}.jsonl") for number in count(1))
     return next(filter(is_free, numbered)) if opts.validation_file else None
+
+
+def open_journal(files: dict[str, Path], opts: GenerateOptions) -> Journal:
+    """It lies beside the first of the files, which are given by their flags. None may be overwritten."""
+    place = journal_of(next(iter(files.values())), opts) if files else None
+    for name, path in files.items():
+        if path.exists() and not (place and place.exists()):
+            raise UserError(f"cannot create {path}: it exists", f"choose another {name}")
+    journal = Journal(place)
+    for name, path in files.items():
+        journal.require_ours(path, name)
+    return journal
 
 
 def answer_all(
@@ -228,7 +270,50 @@ def show_scores(
     speaker.release()
     listed = ", ".join(f"{scorer.name} {scorer.score(rows, answers):.4g}" for scorer in scorers)
     stopped = sum(answer.stopped for answer in answers) / len(rows)
-    console.say(f"{speaker.name}, {len(rows):,} rows: {listed}, stopped by itself {100 * stopped:.1f} %")
+    unit = "samples" if rows[-1].sample else "rows"
+    console.say(f"{speaker.name}, {len(rows):,} {unit}: {listed}, stopped by itself {100 * stopped:.1f} %")
+
+
+def score_samples(
+    rows: Rows, answer_to: Callable[[Request], Answer], rewards: Rewards
+) -> dict[str, np.ndarray]:
+    """By the name of its column: each sample's reward, and then each function's part of it."""
+    waiting, parts = iter(rows()), []
+    while some := list(islice(waiting, SORTED_AT_ONCE)):
+        parts.append(rewards.by_function(some, list(map(answer_to, some))))
+    by_function = np.concatenate(parts, 1)
+    names = [f"rewards/{name}" for name in rewards.names]
+    return {"reward": rewards.total(by_function), **dict(zip(names, by_function, strict=True))}
+
+
+def write_pairs(
+    samples: Iterable[preferences.Sample],
+    path: Path,
+    speaker: Speaker,
+    journal: Journal,
+    opts: GenerateOptions,
+) -> None:
+    pairs, ties, cut_off = [], 0, 0
+    for _, group in groupby(samples, lambda sample: sample.row.number):
+        if pair := preferences.best_and_worst(list(group)):
+            pairs.append(preferences.as_row(*pair, speaker.template))
+            cut_off += not pair[0].answer.stopped
+        else:
+            ties += 1
+    if not pairs:
+        fix = "raise --num_return_sequences or --temperature, or choose a reward that tells them apart"
+        raise UserError(f"there is no pair: the samples of each of the {ties:,} prompts tie", fix)
+    journal.write(path, partial(answer_files.write_rows, lambda: pairs), "--pairs_file")
+    left_out = console.counted(ties, "prompt")
+    console.say(
+        f"{console.counted(len(pairs), 'pair')} in {path}; left out, since their samples tie: {left_out}"
+    )
+    if cut_off:
+        console.warn(f"in {cut_off:,} of them no sample ended by itself; raise --max_new_tokens")
+    flags = ["--model_name_or_path", opts.model_name_or_path, "--train_file", str(path)]
+    if not speaker.template.has_turns or opts.template:
+        flags += ["--template", speaker.template.name]
+    console.say(f"to learn from them: {how_to_run('train_dpo.py')} {shlex.join(flags)}")
 
 
 def main(opts: GenerateOptions) -> None:
@@ -237,20 +322,34 @@ def main(opts: GenerateOptions) -> None:
         return
 
     # All that can be refused is refused before any weights load.
-    rows, output = read_rows(opts), choose_output(opts)
-    scorers = scores.chosen(opts.metric, list(rows()), opts.labels) if opts.validation_file else []
+    prompts, output = read_rows(opts), choose_output(opts)
+    scorers = scores.chosen(opts.metric, list(prompts()), opts.labels) if opts.validation_file else []
+    rewards = Rewards(opts.reward_funcs, opts.reward_weights) if opts.reward_funcs else None
+    if rewards:
+        rewards.try_on(prompts())
     speakers = open_speakers(opts)
     for speaker in speakers:
-        total = sum(1 for _ in map(speaker.prompt_ids, rows()))
-    journal = Journal(output and journal_of(output, opts))
-    if output:
-        journal.require_ours(output, "--output_file")
+        total = opts.num_return_sequences * sum(1 for _ in map(speaker.prompt_ids, prompts()))
+    files = {"--output_file": output} if output else {}
+    if opts.pairs_file:
+        files["--pairs_file"] = Path(opts.pairs_file).expanduser()
+    journal = open_journal(files, opts)
+    scored: dict[str, np.ndarray] = {}  # once all samples are drawn
+
+    def rows() -> Iterator[Request]:
+        return (replace(row, sample=at) for row in prompts() for at in range(opts.num_return_sequences))
+
+    def answer_to(row: Request) -> Answer:
+        return journal.answer(speakers[-1], row) or Answer()
 
     def answered() -> Iterator[answer_files.Row]:
-        for row in rows():
+        for at, row in enumerate(rows()):
             if answer := journal.answer(speakers[-1], row):
                 base = journal.answer(speakers[0], row) if opts.compare else None
-                yield answer_files.with_answer(row, answer, base)
+                extra: answer_files.Row = {"sample": row.sample} if opts.num_return_sequences > 1 else {}
+                for name, values in scored.items():
+                    extra[name] = None if np.isnan(values[at]) else float(values[at])
+                yield answer_files.with_answer(row, answer, base, extra)
 
     def write() -> None:
         if output:
@@ -259,19 +358,31 @@ def main(opts: GenerateOptions) -> None:
     # The file is written anew as answers come, in a twentieth of the time at most.
     due = 0.0
     try:
-        for _ in answer_all(rows, total, speakers, journal, shows=not scorers):
+        for _ in answer_all(rows, total, speakers, journal, shows=not (scorers or rewards)):
             if (start := time.monotonic()) >= due:
                 write()
                 due = start + 20 * (time.monotonic() - start)
     except KeyboardInterrupt:
-        if output:
-            console.say(f"stopped before {output} was whole; the same command goes on")
+        if files:
+            console.say(f"stopped before {next(iter(files.values()))} was whole; the same command goes on")
         raise
     write()
     for speaker in speakers if scorers else ():
         show_scores(speaker, list(rows()), scorers, journal)
+    if rewards:
+        scored |= score_samples(rows, answer_to, rewards)
+        write()
+        for row, reward in () if files else zip(rows(), scored["reward"], strict=True):
+            show(row, speakers, [journal.answer(each, row) or Answer() for each in speakers], reward)
+        means = ", ".join(f"{name} {mean_of(values):.4g}" for name, values in scored.items())
+        console.say(f"means of {console.counted(total, 'sample')}: {means}")
+    if opts.pairs_file:
+        with_rewards = zip(rows(), scored["reward"].tolist(), strict=True)
+        samples = (preferences.Sample(row, answer_to(row), reward) for row, reward in with_rewards)
+        write_pairs(samples, files["--pairs_file"], speakers[-1], journal, opts)
+    if journal.path:
+        journal.path.unlink()
     if output:
-        journal_of(output, opts).unlink()
         console.say(f"the outputs are in {output}")
 
 

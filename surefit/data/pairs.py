@@ -35,7 +35,7 @@ def documents(
     if prompt_column and prompt_column not in given:
         raise bad_data(f"it has no column {prompt_column!r}", "correct --prompt_column")
     name = prompt_column or next((name for name in PROMPTS if not is_blank(given.peek(name))), "")
-    prompt, sides = _read(given.peek(name)), [_read(given.peek(side)) for side in columns]
+    prompt, sides = as_turns(given.peek(name)), [as_turns(given.peek(side)) for side in columns]
     if is_turns(prompt) and prompt == sides[0]:  # some files repeat the chosen side as `messages`
         prompt = None
     if all(side and is_turns(side) for side in sides):
@@ -54,7 +54,7 @@ def documents(
     return [others | {"prompt": prompt, "completion": side} for side in sides]
 
 
-def _read(value: Any) -> Any:
+def as_turns(value: Any) -> Any:
     """A list of turns, if the value is one turn, a table's JSON of turns, or a transcript."""
     if isinstance(value, str) and re.match(r'\s*\[?\s*\{\s*"(role|from|content|value)"', value):
         with suppress(ValueError, RecursionError):
@@ -97,12 +97,12 @@ def _split_texts(prompt: Any, sides: list[str]) -> tuple[Any, list[str]]:
         if not prompt:
             fix = "name the prompts' column with --prompt_column"
             raise bad_data("it has no prompt, and its two sides start differently", fix)
-    elif not (isinstance(prompt, str) and _is_repeated(prompt, sides)):
+    elif not (isinstance(prompt, str) and is_repeated(prompt, sides)):
         return prompt, sides
     return prompt, [side[len(prompt) :] for side in sides]
 
 
-def _is_repeated(prompt: str, sides: list[str]) -> bool:
+def is_repeated(prompt: str, sides: list[str]) -> bool:
     """Both answers to "Happy New Year" may start with those words, which then belong to the answers."""
     if prompt.rstrip().endswith(("?", "？", ":")):
         after = ""

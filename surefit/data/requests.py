@@ -32,6 +32,7 @@ class Request:
     prompt_hash: int = 0
     is_text: bool = False  # running text, which is all in `reference`
     has_turns: bool = False  # whether its file gives the prompt as a list of turns
+    sample: int = 0  # which of its prompt's samples is asked for
 
     @property
     def turns(self) -> Messages:
@@ -97,11 +98,13 @@ def read_references(
 
 
 def read_prompts(
-    name: str, columns: Columns, encoding: str | None, notes: list[Finding]
+    name: str, columns: Columns, encoding: str | None, notes: list[Finding], keeps_references: bool = False
 ) -> Iterator[Request]:
     """A text file has one prompt per line. In any other file, a row needs no answer."""
     rows = (row for path in find_files(name) for row in _prompts_in(path, columns, encoding, notes))
-    return (replace(row, number=number) for number, row in enumerate(rows))
+    for number, row in enumerate(rows):
+        has_reference = keeps_references and row.reference != NO_ANSWER
+        yield replace(row, number=number, reference=row.reference if has_reference else "")
 
 
 def _prompts_in(
@@ -114,7 +117,7 @@ def _prompts_in(
         return
     for example in read_examples(path, replace(columns, keeps_row=True, are_prompts=True), encoding, notes):
         row = request_of(example)
-        yield replace(row, prompt=row.reference if row.is_text else row.prompt, reference="", is_text=False)
+        yield replace(row, prompt=row.reference, reference="", is_text=False) if row.is_text else row
 
 
 def passages(text: str) -> Iterator[str]:

@@ -64,7 +64,7 @@ class Template:
         defaults: dict[str, Any] | None = None,
         day: date | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.defaults = tokenizer, defaults or {}
         self.name = name or ("chat" if source or tokenizer.chat_template else "alpaca")
         self.eos, self.eos_id = tokenizer.eos_token or "", tokenizer.eos_token_id
         self.backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -88,7 +88,7 @@ class Template:
         own, saved_prompt = template_sources.split_system(saved)
         own = own if self.name == "chat" else template_sources.built_in(self.name, starts)
         self.system_prompt = saved_prompt if system_prompt is None else system_prompt
-        if unused := [name for name in defaults or () if name not in own]:
+        if unused := [name for name in self.defaults if name not in own]:
             flag = "--tools" if unused[0] == "tools" else "--chat_template_kwargs"
             raise UserError(
                 f"{flag}: the {self.name} template has no {unused[0]!r}",
@@ -96,7 +96,7 @@ class Template:
             )
         # The raw layout has no turns: its prompts and answers are rendered already.
         self.has_turns = own != template_sources.built_in("raw", starts)
-        own = template_sources.with_defaults(own, defaults or {})
+        own = template_sources.with_defaults(own, self.defaults)
         self.source = template_sources.with_system(own, self.system_prompt)
         self.dated_source = template_sources.on_day(self.source, day or date.today())
 

@@ -21,11 +21,14 @@ LONGEST_CELL = 32_767  # of a workbook
 _FORMULA = re.compile(r"(?![-+]?\d+([.,]\d+)?$)'*[=+\-@\t\r]")
 
 
-def with_answer(request: Request, answer: Answer, base: Answer | None = None) -> Row:
-    """The input's row, and then the answer. A column of the input that has such a name is renamed."""
+def with_answer(
+    request: Request, answer: Answer, base: Answer | None = None, extra: Row | None = None
+) -> Row:
+    """The input's row, then the answer and `extra`. An input column that has such a name is renamed."""
     ours: Row = {"output": answer.text, "stopped": answer.stopped}
     ours |= {f"probability of {label}": chance for label, chance in answer.probabilities.items()}
     ours |= {"base_output": base.text} if base else {}
+    ours |= extra or {}
     if request.reference and "reference" not in request.read_from:
         ours["reference"] = request.reference
     row = {f"original_{name}" if name in ours else name: value for name, value in request.columns.items()}

@@ -83,4 +83,6 @@ class Journal:
 def _key(speaker: Speaker, row: Request) -> list[Any]:
     opts = speaker.opts
     drawn = [opts.seed, row.number] if opts.do_sample else None
+    if drawn and row.sample:  # the first sample is the answer that a job with one sample gets
+        drawn.append(row.sample)
     return [speaker.identity, opts.decoding(), opts.labels, drawn, row.prompt, row.settings]

@@ -84,6 +84,10 @@ def read_answer_options(
     opts = kind(**given)
     check_template_flags(opts)
     require(opts, _SAMPLING, "sampling", given.get("do_sample", True))
+    several = given.get("num_return_sequences", 1) > 1  # generate.py's own flag
+    if several and (opts.labels or opts.num_beams > 1 or given.get("do_sample") is False):
+        fix = "drop --labels, --num_beams and --do_sample false"
+        raise UsageError("--num_return_sequences draws random samples of each prompt", fix)
     require(opts, ("early_stopping", "length_penalty"), "--num_beams 2 or more", opts.num_beams > 1)
     if opts.labels and len(set(opts.labels)) < 2:
         raise UsageError("--labels needs two labels or more", "write --labels yes no")
@@ -91,7 +95,7 @@ def read_answer_options(
         raise UsageError(f"--labels picks the likeliest label, so --{idle[0]} has no effect", "drop it")
     if not given.get("json"):
         console.show_findings(Finding("flags", "note", note) for note in notes)
-    return replace(opts, do_sample=opts.do_sample or any(name in given for name in _SAMPLING))
+    return replace(opts, do_sample=opts.do_sample or several or any(name in given for name in _SAMPLING))
 
 
 def require(opts: AnswerOptions, names: tuple[str, ...], what: str, is_present: object) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,13 @@ class Speaker:
     def answer(self, rows: Sequence[Request], **settings: Any) -> Iterator[tuple[Request, Answer]]:
         """In the order in which they are finished. `settings` go to the sampler."""
         template, opts, labels = self.template, self.opts, list(dict.fromkeys(self.opts.labels))
-        settings |= opts.decoding() | {"rows": [row.number for row in rows], "batch_size": opts.batch_size}
+        # The samples of one prompt are drawn together, so that the prompt is read once.
+        groups = [
+            list(group) for _, group in groupby(rows, lambda row: (row.number, row.prompt, row.settings))
+        ]
+        samples = 1 + max((row.sample for row in rows), default=0)
+        settings |= opts.decoding() | {"batch_size": opts.batch_size}
+        settings["rows"] = [group[0].number for group in groups]
         settings["stops"] = template.stop_ids + pretrained.as_list(self.model.generation_config.eos_token_id)
         documents = (self._document(Request("?", label)) for label in labels)
         skipped = len(template.answer_start)
@@ -76,15 +83,16 @@ class Speaker:
         if isinstance(template, Seq2SeqTemplate):
             start = decoder_start(self.model.config, template.around["target"][1])
             settings["decoder_prompt"] = [start, *template.answer_start]
-        prompts = list(map(self.prompt_ids, rows))
-        for index, own in sampling.as_finished(self.model, prompts, 1, opts.seed, **settings):
-            if labels:
-                chances = torch.tensor([each.logp for each in own]).softmax(0).tolist()
-                best = int(np.argmax(chances))
-                probabilities = dict(zip(labels, chances, strict=True))
-                yield rows[index], Answer(labels[best], labels[best], True, own[best].ids, probabilities)
-            else:
-                yield rows[index], answer_of(template, own[0].ids, own[0].stopped)
+        prompts = [self.prompt_ids(group[0]) for group in groups]
+        for index, own in sampling.as_finished(self.model, prompts, samples, opts.seed, **settings):
+            for row in groups[index]:
+                if labels:
+                    chances = torch.tensor([each.logp for each in own]).softmax(0).tolist()
+                    best = int(np.argmax(chances))
+                    probabilities = dict(zip(labels, chances, strict=True))
+                    yield row, Answer(labels[best], labels[best], True, own[best].ids, probabilities)
+                else:
+                    yield row, answer_of(template, own[row.sample].ids, own[row.sample].stopped)
 
     def _document(self, row: Request) -> Tokens:
         """The row as training would have it, with the reference and its stop token as the only targets."""

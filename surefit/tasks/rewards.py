@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel
 
-from surefit import scores, tasks
+from surefit import tasks
 from surefit.base import console, storage
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks.findings import error, note, warning
@@ -20,6 +20,7 @@ from surefit.data.batches import Split
 from surefit.data.requests import Answer, Request, request_of
 from surefit.data.schema import IGNORED, NO_ANSWER, Example
 from surefit.data.templates import Tokens
+from surefit.generation.rewards import NONSENSE, Rewards, mean_of, shortened
 from surefit.generation.speaker import answer_of
 from surefit.job import Job
 from surefit.options import criterion_of
@@ -32,7 +33,6 @@ from surefit.tasks.watching import Watch
 
 TRIAL_SAMPLES, FEWEST_TRIAL_PROMPTS = 32, 4
 SHOWN_EVERY = 10  # steps
-NONSENSE = "Blue of the nine runs seven table."
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Rollout:
         return np.array([[each.stopped for each in group] for group in self.completions])
 
     def metrics(self) -> dict[str, float]:
-        means = {f"rewards/{name}/mean": _mean(values) for name, values in self.by_function.items()}
+        means = {f"rewards/{name}/mean": mean_of(values) for name, values in self.by_function.items()}
         spread = (
             {"frac_reward_zero_std": float(np.mean(_spreads(self.rewards) == 0))}
             if self.rewards.shape[1] > 1
@@ -70,12 +70,12 @@ class Rollout:
             "completions/mean_length": self.lengths.mean(),
             "completions/clipped_ratio": 1 - self.stopped.mean(),
         }
-        return {"reward": _mean(self.rewards), **means, **spread, **lengths}
+        return {"reward": mean_of(self.rewards), **means, **spread, **lengths}
 
     def extremes(self) -> list[dict[str, Any]]:
         """The best and the worst sample of the prompt whose rewards differ most."""
         at = int(_spreads(self.rewards).argmax())
-        order = np.argsort(np.nan_to_num(self.rewards[at], nan=_mean(self.rewards[at])), kind="stable")
+        order = np.argsort(np.nan_to_num(self.rewards[at], nan=mean_of(self.rewards[at])), kind="stable")
         return [
             {"kind": kind, "prompt": self.rows[at].question, "completion": self.texts[at][own]}
             | {"reward": _number(self.rewards[at, own])}
@@ -86,13 +86,10 @@ class Rollout:
     def shown(self) -> str:
         best, worst = self.extremes()
         lines = (
-            f"\n  {each['kind']} ({each['reward']}): {_short(each['completion'])}" for each in (best, worst)
+            f"\n  {each['kind']} ({each['reward']}): {shortened(each['completion'])}"
+            for each in (best, worst)
         )
-        return f"\n  prompt: {_short(best['prompt'])}" + "".join(lines)
-
-
-def _mean(values: np.ndarray) -> float:
-    return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else 0.0
+        return f"\n  prompt: {shortened(best['prompt'])}" + "".join(lines)
 
 
 def _number(value: float) -> float | None:
@@ -101,10 +98,6 @@ def _number(value: float) -> float | None:
 
 def _spreads(rewards: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.fmax.reduce(rewards, 1) - np.fmin.reduce(rewards, 1))
-
-
-def _short(text: str) -> str:
-    return repr(text if len(text) <= 240 else f"{text[:140]} […] {text[-90:]}")
 
 
 def _example(row: dict[str, Any]) -> Example:
@@ -117,10 +110,7 @@ class Judge:
 
     def __init__(self, job: Job) -> None:
         self.job, self.opts = job, job.opts
-        self.state = scores.TrainerState()
-        self.scorers = [scores.load(name, "--reward_funcs", self.state) for name in self.opts.reward_funcs]
-        if len({scorer.name for scorer in self.scorers}) < len(self.scorers):
-            raise UserError("two reward functions have one name", "rename one of them", "rewards")
+        self.rewards = Rewards(self.opts.reward_funcs, self.opts.reward_weights)
 
     def rows(self, split: Split, sequences: np.ndarray) -> list[Request]:
         stored = zip(split.batch(sequences).rows, sequences, strict=True)
@@ -145,33 +135,15 @@ class Judge:
         values = np.concatenate(job.ranks.on_each(lambda: self.score(*flat, step)), 1).reshape(
             -1, len(rows), n
         )
-        weighted = values * np.reshape(self.opts.reward_weights or [1.0], (-1, 1, 1))
-        rewards = np.where(np.isnan(values).all(0), np.nan, np.nansum(weighted, 0))
-        by_function = {scorer.name: own for scorer, own in zip(self.scorers, values, strict=True)}
+        by_function = dict(zip(self.rewards.names, values, strict=True))
         texts = [[each.verbatim for each in group] for group in answers]
-        return Rollout(rows, prompts, groups, texts, by_function, rewards)
+        return Rollout(rows, prompts, groups, texts, by_function, self.rewards.total(values))
 
     def score(self, rows: Sequence[Request], answers: Sequence[Answer], step: int = 0) -> np.ndarray:
-        """[functions, answers]. If a function fails, the error names the row."""
-        values = np.zeros((len(self.scorers), len(rows)))
-        self.state.global_step, self.state.max_steps = max(0, step - 1), self.job.steps
-        for own, scorer in zip(values, self.scorers if rows else (), strict=False):
-            try:
-                own[:] = scorer.of_sums(scorer.of_rows(rows, answers))
-            except UserError as failure:
-                row, answer = next(
-                    filter(lambda pair: _fails(scorer, *pair), zip(rows, answers, strict=True)),
-                    (rows[0], answers[0]),
-                )
-                message = f"{failure.message}, on {row.where} with the completion {_short(answer.text)}"
-                raise UserError(message, failure.fix, "rewards") from None
-        return values
-
-
-def _fails(scorer: scores.Scorer, row: Request, answer: Answer) -> bool:
-    with suppress(UserError):
-        return scorer.of_rows([row], [answer]) is None
-    return True
+        """[functions, answers]"""
+        self.rewards.state.global_step = max(0, step - 1)
+        self.rewards.state.max_steps = self.job.steps
+        return self.rewards.by_function(rows, answers)
 
 
 class Record:
@@ -266,8 +238,8 @@ def _on_the_data(judge: Judge) -> dict[str, tuple[bool, str]]:
     answers = [answer_of(job.template, ids, True) for ids in own.values()]
     gains = judge.score([rows[at] for at in own], answers) - nonsense[:, list(own)]
     return {
-        each.name: (bool((gain > 0).any()), answers[0].text)
-        for each, gain in zip(judge.scorers, gains, strict=True)
+        name: (bool((gain > 0).any()), answers[0].text)
+        for name, gain in zip(judge.rewards.names, gains, strict=True)
     }
 
 
@@ -280,9 +252,7 @@ def before_loading(job: Job) -> Iterator[Finding]:
     if not len(job.train):
         raise Skip("the data has no prompt that fits")
     names = [name for name in job.opts.reward_funcs if ".py:" not in name]
-    if scores.BITS_PER_BYTE in names:
-        yield error("bits_per_byte scores a model, and no sample", "choose another of --reward_funcs")
-    elif not _on_the_data(Judge(job)) and names:  # this also shows a function that fails
+    if not _on_the_data(Judge(job)) and names:  # this also shows a function that fails
         fix = "name the columns with --prompt_column and --response_column"
         yield error(f"{names[0]} needs an answer in each row", fix)
 
@@ -299,7 +269,7 @@ def trial(probe: Probe) -> Iterator[Finding]:
     told, of_data = f"in a trial of {rollout.rewards.size} samples", _on_the_data(judge)
     clipped, can_learn = 1 - rollout.stopped.mean(), bool(_spreads(rollout.rewards).any())
     yield note(
-        f"{told}, the mean reward is {_mean(rollout.rewards):.3g}, and {clipped:.0%} are cut off"
+        f"{told}, the mean reward is {mean_of(rollout.rewards):.3g}, and {clipped:.0%} are cut off"
         + rollout.shown()
     )
     if clipped >= 0.9:
@@ -326,7 +296,7 @@ def trial(probe: Probe) -> Iterator[Finding]:
             fix = "first tune on those answers with train_single.py, or add an easier reward"
         elif seen:
             message += (
-                f"; and it scores the data's own answers, such as {_short(seen)}, no better than nonsense"
+                f"; and it scores the data's own answers, such as {shortened(seen)}, no better than nonsense"
             )
             fix = "have it look for what the samples hold: a tag that the prompt has opened is not among them"
         yield (warning if can_learn or prefers_data else error)(message, fix)

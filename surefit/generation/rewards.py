@@ -1,0 +1,83 @@
+"""The functions of --reward_funcs and their weighted sum, for train_grpo.py and generate.py."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from surefit import scores
+from surefit.base.errors import UserError, bad_data
+from surefit.data.requests import Answer, Request
+
+NONSENSE = "Blue of the nine runs seven table."  # an answer to try a function on
+TRIAL_ROWS = 8
+
+
+class Rewards:
+    def __init__(self, names: Sequence[str], weights: Sequence[float]) -> None:
+        if scores.BITS_PER_BYTE in names:
+            message = "bits_per_byte scores a model, and no sample"
+            raise UserError(message, "choose another of --reward_funcs", "rewards")
+        self.built_in = [name for name in names if ".py:" not in name]
+        self.state = scores.TrainerState()
+        self.scorers = [scores.load(name, "--reward_funcs", self.state) for name in names]
+        self.names = [scorer.name for scorer in self.scorers]
+        self.weights = np.array(weights or [1.0] * len(names))
+        if len(set(self.names)) < len(names):
+            raise UserError("two reward functions have one name", "rename one of them", "rewards")
+
+    def try_on(self, rows: Iterable[Request]) -> None:
+        """Show a fault before any model loads. A built-in score compares a sample with its row's answer."""
+        first: list[Request] = []
+        for row in rows:
+            if self.built_in and not row.reference:
+                fix = (
+                    "give rows with answers, and name the columns with --prompt_column and --response_column"
+                )
+                raise bad_data(
+                    f"{self.built_in[0]} needs an answer in each row, and {row.where} has none", fix
+                )
+            if len(first) < TRIAL_ROWS:
+                first.append(row)
+        scores.tried(self.built_in, first)
+        texts = [row.reference or NONSENSE for row in first]
+        self.by_function(first, [Answer(text, text, ids=list(text.encode())) for text in texts])
+
+    def by_function(self, rows: Sequence[Request], answers: Sequence[Answer]) -> np.ndarray:
+        """[functions, answers], with NaN where a function gave None."""
+        if not rows:
+            return np.zeros((len(self.scorers), 0))
+        return np.stack([_values(scorer, rows, answers) for scorer in self.scorers])
+
+    def total(self, by_function: np.ndarray) -> np.ndarray:
+        """The weighted sum over the first axis, with NaN where every function gave None."""
+        weighted = np.tensordot(self.weights, np.nan_to_num(by_function), 1)
+        return np.where(np.isnan(by_function).all(0), np.nan, weighted)
+
+
+def _values(scorer: scores.Scorer, rows: Sequence[Request], answers: Sequence[Answer]) -> np.ndarray:
+    try:
+        return scorer.of_sums(scorer.of_rows(rows, answers))
+    except UserError as failure:
+        row, answer = _first_to_fail(scorer, rows, answers)
+        message = f"{failure.message}, on {row.where} with the completion {shortened(answer.text)}"
+        raise UserError(message, failure.fix, "rewards") from None
+
+
+def _first_to_fail(
+    scorer: scores.Scorer, rows: Sequence[Request], answers: Sequence[Answer]
+) -> tuple[Request, Answer]:
+    for row, answer in zip(rows, answers, strict=True):
+        try:
+            scorer.of_rows([row], [answer])
+        except UserError:
+            return row, answer
+    return rows[0], answers[0]
+
+
+def mean_of(values: np.ndarray) -> float:
+    """Of those that are not NaN."""
+    return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else 0.0
+
+
+def shortened(text: str) -> str:
+    return repr(text if len(text) <= 240 else f"{text[:140]} […] {text[-90:]}")
