@@ -87,6 +87,8 @@ def start(layout: Layout, about: str | None, options: type[OptionsT]) -> Options
         )
         opts = make_options(options, given, notes, layout=layout, source=source)
         require_features(opts)
+        if launch.SWEEP in os.environ:
+            launch.end_with_launcher()
         if layout.starts_ranks:
             launch.ensure_ranks(opts.nproc_per_node, opts.tensor_parallel_size, layout.runs_alone)
     return opts

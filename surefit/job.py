@@ -36,6 +36,7 @@ from surefit.resolution import resolve
 from surefit.start import StartingModel
 
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
+HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-out rows
 
 
 def _earlier_record(opts: Options) -> dict[str, Any]:
@@ -67,6 +68,8 @@ class Job(StartingModel, Generic[OptionsT]):
         self.card: Any = None  # one of planning.cards, if it knows which they are
         self.has_speedups = True  # whether the planner may count on those that our scripts call
         self.first_look: Any = None  # at the model before it trains, for the last lines of the run
+        self.held_out_part = slice(2 if REHEARSING in os.environ else None)  # the rows that are evaluated
+        self.scores_by_part: dict[str, list[float]] = {}  # of the last evaluation, by --metric
         self.earlier = _earlier_record(opts)
         hub.pin(self.earlier.get("commits", {}))
         self.reading = reading_of(self.earlier, opts)
@@ -303,7 +306,7 @@ class Job(StartingModel, Generic[OptionsT]):
 
     def held_out_sequences(self, source: Split | None = None) -> np.ndarray:
         split = self.validation if source is None else source
-        return np.arange(len(split or ()))[: 2 if REHEARSING in os.environ else None]
+        return np.arange(len(split or ()))[self.held_out_part]
 
     def step_seed(self, step: int, stream: int = 0) -> int:
         """Dropout is seeded anew at each step, so a resumed run needs no saved random state."""

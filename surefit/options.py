@@ -87,6 +87,12 @@ def criterion_in(flags: Mapping[str, Any]) -> Criterion:
     return criterion_of(flags.get("metric_for_best_model") or "loss", flags.get("greater_is_better"))
 
 
+def judged_by(flags: Mapping[str, Any]) -> Criterion:
+    """A run is judged by the number that chooses its best step, or else its first --metric, or its loss."""
+    criterion, metrics = criterion_in(flags), flags.get("metric")
+    return criterion_of(metrics[0]) if criterion.name == "loss" and metrics else criterion
+
+
 @dataclass(frozen=True)
 class Options:
     TRAINS: ClassVar[bool] = True  # and so takes other trainers' flags
@@ -379,6 +385,10 @@ class Options:
     def criterion(self) -> "Criterion":
         return criterion_in(vars(self))
 
+    @property
+    def judged_by(self) -> "Criterion":
+        return judged_by(vars(self))
+
     def values(self) -> dict[str, Any]:
         """Every flag, as JSON can hold it."""
         return json.loads(
@@ -391,10 +401,15 @@ class Options:
         values = vars(self) | (moved if self.adapter else {})
         return {name: values[name] for name in flags_of(type(self)) if name in self.given}
 
+    @property
+    def is_a_copy(self) -> bool:
+        """Whether the script is a user's file, and none of ours."""
+        return bool(self.source and Path(self.source.path).resolve() != shipped.script(self.script).resolve())
+
     def command(self) -> str:
-        path = self.source.path if self.source else shipped.script(self.script)
-        is_ours = Path(path).resolve() == shipped.script(self.script).resolve()
-        program = how_to_run(self.script).split() if is_ours else ["python", str(path)]
+        program = how_to_run(self.script).split()
+        if self.source and self.is_a_copy:
+            program = ["python", self.source.path]
         return shlex.join(program + as_arguments(self.typed()))
 
     def with_flags(self, flags: dict[str, Any], layout: Layout) -> Self:

@@ -1,6 +1,7 @@
 """A run in progress: what is due at each step, and how it is logged, saved, stopped and finished."""
 
 import math
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -9,8 +10,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Protocol
 
-from surefit.base import console, signals, storage
-from surefit.base.errors import Finished, Stopped, UserError, collapsed_loss_scale
+from surefit.base import console, launch, signals, storage
+from surefit.base.errors import Diverged, Finished, Stopped, UserError, collapsed_loss_scale
 from surefit.data.batches import Split
 from surefit.generation.in_training import SAMPLE_TOKENS
 from surefit.job import Job
@@ -21,6 +22,7 @@ from surefit.output.history import History, described
 from surefit.output.identity import validation_hash
 from surefit.output.monitor import Monitor, Result
 from surefit.output.store import Store
+from surefit.output.sweeping import Leg
 from surefit.planning import speed
 
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
@@ -74,6 +76,7 @@ class Run:
         self._save_is_overdue = False  # by --save_minutes; agreed on, since ranks' clocks differ
         self._is_exporting = False  # from then on, the weights may not be those of the last step
         self._cleanup = ExitStack()
+        self._leg = Leg(job) if os.environ.get(launch.SWEEP) else None
 
     @property
     def folder(self) -> Path:
@@ -111,15 +114,30 @@ class Run:
                     self.step, own["eval_loss"], numbers | self.history.numbers.get(self.step, {})
                 )
                 self._evaluated_earlier = self.step
+            if self._leg and self._leg.start and not self.step:  # another run has scored the starting model
+                self.log_held_out(self._leg.start["loss"], self._leg.start["numbers"])
+                self._evaluated_earlier = 0
             self._stop_request.listen(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, kind: type | None, *_: Any) -> None:
+    def __exit__(self, _kind: type | None, error: BaseException | None, _traceback: Any) -> None:
         self.job.first_look = None  # it holds the model, and caches may hold the job
         with self._cleanup:
             if self.monitor:
-                self.monitor.close(exit_code=int(kind is not None))
+                self.monitor.close(exit_code=int(error is not None and not isinstance(error, Finished)))
+        if self._leg and isinstance(error, Diverged):  # for a sweep, that is a result
+            self.say(error.message)
+            self._leg.report_divergence(self.history)
+            raise Finished(Result.of(self.folder))
+
+    def _save_for_sweep(self) -> None:
+        if self.history.held_out.get(self.step) == math.inf:
+            raise Diverged(f"the held-out loss of step {self.step} is not finite")
+        if self._saved != self.step:
+            self.save()
+        if self._saved != self.step:
+            raise WriteFailed(f"the sweep needs a checkpoint of step {self.step}, which could not be saved")
 
     def say(self, text: str) -> None:
         if self.ranks.first:
@@ -136,6 +154,10 @@ class Run:
                 name = described(self.job.opts.criterion.name)
                 self.say(f"stopping early after step {self.step}: {name} has not improved in {waited}")
                 return
+            if self._leg and step > self._leg.last_step:
+                self._save_for_sweep()
+                self._leg.report(self.history, self.step)
+                raise Finished(Result.of(self.folder))
             self._started = time.perf_counter()
             yield step
             if self.stop_signal:
@@ -160,7 +182,7 @@ class Run:
     @property
     def _is_eval_time(self) -> bool:
         opts = self.job.opts
-        is_edge = self.step in (0, self.job.steps)
+        is_edge = self.step in (0, self.job.steps, self._leg and self._leg.last_step)
         return is_edge or self._is_time(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
 
     @property
@@ -238,7 +260,7 @@ class Run:
         if not math.isfinite(loss) or not (fp16 or math.isfinite(grad_norm)):
             kept = "nothing of this step was saved, and earlier checkpoints are kept"
             fix = "lower --learning_rate" + (", or use --bf16 in place of --fp16" if fp16 else "")
-            raise UserError(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); {kept}", fix)
+            raise Diverged(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); {kept}", fix)
         self._overflows = 0 if math.isfinite(grad_norm) else self._overflows + 1
         if self._overflows and (loss_scale <= 1 or self._overflows >= MOST_OVERFLOWS):
             raise collapsed_loss_scale(loss_scale)
@@ -274,6 +296,8 @@ class Run:
             self._require_criterion()
         agreed = self.ranks.gather([loss, self._of_step | numbers])[0]  # all must agree on the best
         self.history.note_evaluation(self.step, *agreed)
+        if self._leg:
+            self.history.parts[str(self.step)] = dict(job.scores_by_part)
         if self.monitor:
             self.monitor.log_evaluation(self.step, loss, numbers)
 
@@ -296,7 +320,8 @@ class Run:
     def save(self) -> None:
         self._keep_folder()
         name = f"checkpoint-{self.step}"
-        only_as_best = self.should_save and not self._is_save_time
+        # Such a checkpoint is deleted when the next is written, unless it is the best.
+        only_as_best = bool(self.should_save or self._leg) and not self._is_save_time
         ours = {"step": self.step, "history": self.history.as_saved(), "only_as_best": only_as_best}
         ranking = self.history.ranking if self.job.opts.keeps_best else []
         try:
@@ -330,8 +355,14 @@ class Run:
         self._keep_folder()
         if self.monitor:
             self.monitor.plot()
+        if self._leg:
+            self._save_for_sweep()
         self._is_exporting = True
         exported = self._load_best() if self.job.opts.load_best_model_at_end else self.step
+        if self._leg:
+            by_part = self._leg.loss_by_part(held_out_loss or self._held_out_loss)
+            self._leg.report(self.history, exported, by_part)
+            raise Finished(Result.of(self.folder))
         rows = self.monitor.rows if self.monitor else []
         try:
             with self._store.writing("export") as partial:
@@ -363,9 +394,14 @@ class Run:
         if not (is_rounded and load_export and job.first_look and job.validation is not None):
             return None
         load_export(export)
-        if held_out_loss:
-            return held_out_loss()
-        return _per_target(sum(map(job.first_look.summed_loss, job.eval_batches())), job.validation)
+        return (held_out_loss or self._held_out_loss)()
+
+    def _held_out_loss(self) -> float:
+        """Of supervised tuning."""
+        loss, targets = 0.0, 0
+        for batch in self.job.eval_batches():
+            loss, targets = loss + self.job.first_look.summed_loss(batch), batch.step_targets
+        return loss / max(1, targets)
 
     def _load_best(self) -> int:
         """Go back to the best step that has a whole checkpoint, and return it."""

@@ -38,6 +38,10 @@ class UsageError(UserError):
     """A wrong command line: exit code 2."""
 
 
+class Diverged(UserError):
+    """The loss or the gradient is no longer finite. Every rank raises this in the same step."""
+
+
 def bad_data(message: str, fix: str) -> UserError:
     return UserError(message, fix, "bad-data")
 
@@ -58,7 +62,7 @@ class Stopped(KeyboardInterrupt):
 
 
 class Finished(BaseException):
-    """The output folder holds this run's result already. Its argument is that result."""
+    """There is no more to train: the run was over already, or sweep.py has paused it. Holds the result."""
 
 
 class Skip(Exception):
@@ -73,8 +77,8 @@ class TimedOut(Failed):
     """A process did not end in time."""
 
 
-def collapsed_loss_scale(scale: float) -> UserError:
-    return UserError(
+def collapsed_loss_scale(scale: float) -> Diverged:
+    return Diverged(
         f"the loss scale collapsed: gradients still overflow at {scale:g}; earlier checkpoints are kept",
         "use --bf16 in place of --fp16, or lower --learning_rate",
         "fp16-overflow",

@@ -11,6 +11,7 @@ from typing import Any
 
 from surefit import __version__
 from surefit.base import config_file, foreign
+from surefit.base.commands import how_to_run
 from surefit.base.config_file import Typed
 from surefit.base.errors import UsageError
 
@@ -185,6 +186,10 @@ def _choices(about: Mapping[str, Any], hint: Any) -> Sequence[Any]:
 
 def _value(name: str, texts: list[str], about: Mapping[str, Any], hint: Any) -> Any:
     is_list = typing.get_origin(hint) in (tuple, list)
+    rates = re.findall(r"\d*\.\d+(?:e-?\d+)?|\d+e-?\d+", " ".join(texts), re.IGNORECASE)
+    if name == "learning_rate" and len(rates) > 1:
+        command = f"{how_to_run('sweep.py')} SCRIPT FLAGS --learning_rates {' '.join(rates)}"
+        raise UsageError("--learning_rate takes one value", f"to find the best of them: {command}")
     if about["several"] and texts:
         # Only choices may be parted by spaces: a label or a column's name may have one.
         if about["choices"]:

@@ -15,6 +15,17 @@ from surefit.base import cluster, console, machine, signals
 # The folder in which self-started ranks leave their first error. On one machine they meet there too,
 # since a file store opens no port.
 MEETING = "SUREFIT_MEETING"
+SWEEP = "SUREFIT_SWEEP"  # set by sweep.py, to what it asks of the run; empty if that is to finish as usual
+
+
+def end_with_launcher() -> None:
+    """For a process that we have started: a rank, or a run of sweep.py."""
+
+    def wait() -> None:
+        os.read(0, 1)  # returns when the launcher's end of the pipe closes, even after kill -9
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def ensure_ranks(
@@ -22,7 +33,7 @@ def ensure_ranks(
 ) -> None:
     """Return in a process that is a rank. In any other, run the ranks and exit as they do."""
     if MEETING in os.environ:
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
+        end_with_launcher()
         return
     signals.stop_with_launcher()
     cluster.adopt_srun()
@@ -67,11 +78,6 @@ def report_error(message: str) -> None:
 
 
 _ANY_TEXT: dict = {"encoding": "utf-8", "errors": "backslashreplace"}
-
-
-def _end_with_launcher() -> None:
-    os.read(0, 1)  # returns when the launcher's end of the pipe closes, even after kill -9
-    os._exit(1)
 
 
 def _run_ranks(count: int, place: cluster.Place) -> int:

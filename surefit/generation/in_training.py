@@ -1,6 +1,5 @@
 """Answers of the model that is training: its scores by --metric, and its samples."""
 
-import os
 from dataclasses import replace
 
 from transformers import PreTrainedModel
@@ -12,7 +11,7 @@ from surefit.data.requests import Answer, Request, request_of
 from surefit.data.splits import examples_of
 from surefit.generation.options import AnswerOptions
 from surefit.generation.speaker import Speaker, with_progress
-from surefit.job import REHEARSING, Job
+from surefit.job import HELD_OUT_PARTS, Job
 
 SAMPLE_TOKENS = 48
 
@@ -39,7 +38,7 @@ def task_scores(job: Job, model: PreTrainedModel) -> dict[str, float]:
         return {}
     assert job.validation is not None
     rows, scorers = scoring(job)
-    rows = rows[: 2 if REHEARSING in os.environ else None]
+    rows = rows[job.held_out_part]
     speaker = _speaker(job, model, 8 + int(1.5 * job.validation.targets.max()))
     needs_bits = any(scorer.name == scores.BITS_PER_BYTE for scorer in scorers)
     own = rows[job.ranks.rank :: job.ranks.size]
@@ -51,7 +50,13 @@ def task_scores(job: Job, model: PreTrainedModel) -> dict[str, float]:
             by_number[row.number] = replace(by_number[row.number], bits=speaker.bits(row))
     by_number = {number: answer for part in job.ranks.gather(by_number) for number, answer in part.items()}
     answers = [by_number[row.number] for row in rows]
-    return {f"eval_{scorer.name}": scorer.score(rows, answers) for scorer in scorers}
+    logged = {}
+    for scorer in scorers:
+        numbers = scorer.of_rows(rows, answers)
+        logged[f"eval_{scorer.name}"] = float(scorer.of_sums(numbers.sum(0)))
+        parts = (numbers[part::HELD_OUT_PARTS] for part in range(min(HELD_OUT_PARTS, len(rows))))
+        job.scores_by_part[scorer.name] = [float(scorer.of_sums(part.sum(0))) for part in parts]
+    return logged
 
 
 def samples(job: Job, model: PreTrainedModel) -> list[str]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from surefit.base.commands import how_to_run
 from surefit.base.errors import Finding
 from surefit.options import Criterion, criterion_of
 
@@ -26,11 +27,12 @@ class History:
         self.numbers: dict[int, dict[str, float]] = {}  # what else was logged at each evaluated step
         for step, loss in saved.get("held_out", ()) if self.is_comparable else ():
             self.note_evaluation(step, loss, saved.get("numbers", {}).get(str(step), {}))
+        self.parts: dict[str, dict[str, list[float]]] = saved.get("parts", {})  # for sweep.py, by step
         self._unlogged: dict[str, list[float]] = saved.get("unlogged", {})  # each loss's sum and count
 
     def as_saved(self) -> dict[str, Any]:
         held_out = [[step, loss if math.isfinite(loss) else None] for step, loss in self.held_out.items()]
-        saved = {"held_out": held_out, "numbers": self.numbers}
+        saved = {"held_out": held_out, "numbers": self.numbers, "parts": self.parts}
         return saved | {"validation": self.validation, "unlogged": self._unlogged}
 
     def note_step(self, losses: Mapping[str, float]) -> None:
@@ -96,8 +98,7 @@ def no_gain(history: History, step: int, metrics: Sequence[str]) -> Finding | No
             message = (
                 f"{described(name)} was {values[first]:.4g} at step {first:,}, and is {values[step]:.4g}"
             )
-            fix = (
-                "try a lower --learning_rate if it got worse; a higher one, or more steps, if it hardly moved"
-            )
+            sweep = f"{how_to_run('sweep.py')} SCRIPT FLAGS"
+            fix = f"find a better rate with {sweep}; if it hardly moved, train longer"
             return Finding("no-gain", "warning", f"the run did not help: {message} at step {step:,}", fix)
     return None
