@@ -48,6 +48,7 @@ def test_the_command_at_the_end_of_a_run_judges_it_on_its_held_out_rows(zoo, cla
     out, data, shown = classifier
     command = shlex.split(re.search("python compare.py (.*)", shown)[1]) + ["--max_new_tokens=12"]
     told = run("compare.py", command).expect(0, "90 of 120 rows were trained on", f"{out} is better than")
+    assert "exact_match went from 0 to 100" in shown and "undertrained" not in shown
     assert "no-gain" not in shown and "report.html" in told.stdout
 
     again = compare(command, "--metric token_f1", prelude=forbid_loading)

@@ -1,4 +1,4 @@
-"""The last lines of a run: did the model change, does it stop, and did held-out loss fall."""
+"""The last lines of a run: did the model change, does it stop, and did it get better."""
 
 import math
 import shlex
@@ -16,8 +16,10 @@ from surefit.data.files import ROW_FILES, suffix
 from surefit.data.schema import IGNORED
 from surefit.job import Job
 from surefit.options import criterion_in, criterion_of
-from surefit.output.folder import checkpoints
+from surefit.output import undertrained
+from surefit.output.folder import checkpoints, read_record
 from surefit.output.history import BY_LOSS, History, no_gain
+from surefit.output.monitor import read_metrics
 
 IMPROBABLE = 0.1
 _FOR_COMPARING = (
@@ -67,6 +69,10 @@ def tell(job: Job, history: History, step: int, rounded_loss: float | None) -> N
     if rounded_loss is not None:
         _tell_of_rounding(job.export_dtype, history, step, rounded_loss)
     console.show_findings(filter(None, [no_gain(history, step, job.opts.metric)]))
+    if job.task_rules.learns_by_cross_entropy and step == job.steps:
+        losses = {row["step"]: row["loss"] for row in read_metrics(job.output_dir) if "loss" in row}
+        record = read_record(job.output_dir)
+        console.show_findings(undertrained.findings(losses, history, max(job.passes), record, job.output_dir))
     # A score may go on rising after the loss has turned.
     is_by_loss = history.criterion == BY_LOSS and not job.opts.metric
     if is_by_loss and (lowest := history.far_better_than(step)):
@@ -110,6 +116,12 @@ def _describe(job: Job, history: History, step: int) -> str:
             f"held-out loss {'fell' if round(now, 3) < round(then, 3) else 'did not fall, but went'} from "
             f"{then:.3f} to {now:.3f}"
         )
+    for name, _ in map(criterion_of, job.opts.metric):
+        scores = history.series(name)
+        if step in scores and first in scores and first < step:
+            parts.append(f"{name} went from {scores[first]:.4g} to {scores[step]:.4g}")
+        elif step in scores:
+            parts.append(f"{name} is {scores[step]:.4g}")
     return "; ".join(parts)
 
 

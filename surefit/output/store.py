@@ -1,5 +1,6 @@
 """A run's hold on its output folder: run.json, and checkpoints and an export that appear whole or never."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ from surefit.base import console, storage
 from surefit.base.errors import UserError
 from surefit.base.libraries import versions
 from surefit.job import Job
+from surefit.options import Options
 from surefit.output import card, descent, description, folder, ownership, readiness
 from surefit.output.export import on_disk
 from surefit.output.identity import trained_prompts, vocabulary_hash
@@ -21,6 +23,12 @@ _CONFIGS = ("config.json", "adapter_config.json")
 _IN_CHECKPOINTS = (
     "format", "identity", "vocabulary", "wandb_id", "source", "commits", "began_in_release_0_1",
 )  # fmt: skip
+
+
+def _command(opts: Options) -> dict[str, Any]:
+    """As it was typed, for advice on what to run next. A copy of a script is known by its whole path."""
+    script = os.path.abspath(opts.source.path) if opts.source and opts.is_a_copy else opts.script
+    return {"script": script, "flags": json.loads(json.dumps(opts.typed(), default=str))}
 
 
 class Store:
@@ -63,6 +71,8 @@ class Store:
                 identity=claim.identity,
                 vocabulary=vocabulary_hash(self.job),
                 options={"script": opts.layout.script, "adapter": opts.adapter} | opts.values(),
+                command=_command(opts),
+                passes=max(self.job.passes),
                 source={"name": source.name, "hash": source.hash} if source else None,
                 commits=hub.commits(),
                 trained_prompts=trained_prompts(self.job),

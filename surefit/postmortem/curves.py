@@ -10,7 +10,7 @@ import numpy as np
 from surefit.base import storage
 from surefit.base.errors import Finding, Skip
 from surefit.options import criterion_in
-from surefit.output import folder
+from surefit.output import folder, undertrained
 from surefit.output.history import History, no_gain
 from surefit.output.monitor import read_metrics
 from surefit.postmortem.subject import Subject
@@ -54,29 +54,42 @@ def findings(subject: Subject, chance: float) -> Iterator[Finding]:
     yield from _spikes(losses)
     if not options.get("metric"):  # a score may go on rising after the loss has turned
         yield from _turn(_series(rows, "eval_loss"), subject)
-    yield from _gain(rows, subject)
+    history = _history(rows, subject)
+    exported = history.best if _is_best_step(subject) else max(history.held_out, default=None)
+    # Another trainer's first evaluation may come after the run has made its gain.
+    if 0 in history.held_out and exported:
+        yield from filter(None, [no_gain(history, exported, options.get("metric", ()))])
+    is_last = exported == max(history.held_out, default=None) and not _is_checkpoint(subject)
+    if is_last and _is_supervised(rows, subject):
+        passes = subject.record.get("passes") or max(_series(rows, "epoch").values(), default=0)
+        yield from undertrained.findings(losses, history, passes, subject.record, subject.home)
+
+
+def _is_checkpoint(subject: Subject) -> bool:
+    return Path(subject.name).name.startswith("checkpoint-")
+
+
+def _is_supervised(rows: Rows, subject: Subject) -> bool:
+    has_rewards = any(name.startswith("reward") for row in rows for name in row)
+    return not (has_rewards or subject.options.get("teacher_model_name_or_path"))
 
 
 def _is_best_step(subject: Subject) -> bool:
     """Whether the model is the export of a run that kept its best step."""
     state = storage.read_json(Path(subject.name, "trainer_state.json"))
     keeps_best = state.get("best_model_checkpoint") or subject.options.get("load_best_model_at_end")
-    return bool(keeps_best) and not Path(subject.name).name.startswith("checkpoint-")
+    return bool(keeps_best) and not _is_checkpoint(subject)
 
 
-def _gain(rows: Rows, subject: Subject) -> Iterator[Finding]:
-    """Warn if the step that the model was saved at is no better than the start of the run."""
-    options = subject.options
-    history, by_step = History(criterion=criterion_in(options)), dict[int, dict[str, Any]]()
+def _history(rows: Rows, subject: Subject) -> History:
+    history, by_step = History(criterion=criterion_in(subject.options)), dict[int, dict[str, Any]]()
     for row in rows:
         by_step.setdefault(row["step"], {}).update(
             {k: v for k, v in row.items() if isinstance(v, int | float)}
         )
     for step, loss in _series(rows, "eval_loss").items():
         history.note_evaluation(step, loss, by_step[step])
-    # Another trainer's first evaluation may come after the run has made its gain.
-    if 0 in history.held_out and (own := history.best if _is_best_step(subject) else max(history.held_out)):
-        yield from filter(None, [no_gain(history, own, options.get("metric", ()))])
+    return history
 
 
 def _collapse(rows: Rows, losses: dict[int, float]) -> Iterator[Finding]:
