@@ -243,13 +243,12 @@ class Sweep:
             return above(rate)
         return below(rate) if rate == min(tried) else None
 
-    def too_close_to_call(self) -> list[float]:
-        """The rates that the winner does not beat by more than chance, as compare.py would judge it."""
-        winner, *others = self.ranking(self.final)
-        name, sign = self.opts.judged_by
-        by_part = [self.final[rate]["by_part"] for rate in (winner, *others)]
+    def unbeaten(self, reports: dict[float, Report], best: float, others: list[float]) -> list[float]:
+        """Those of the others that the best does not beat by more than chance, as compare.py would judge."""
+        by_part = [reports[rate]["by_part"] for rate in (best, *others)]
         if not (others and all(by_part)):  # a number that the script logs by itself has no parts
             return others
+        name, sign = self.opts.judged_by
         numbers = np.stack([scores.for_a_mean(values) for values in by_part])
         measure = intervals.measure(scores.Scorer(name, lower_is_better=sign > 0), numbers)
         return [rate for rate, gap in zip(others, measure.differences, strict=True) if gap.verdict != "worse"]
@@ -263,6 +262,17 @@ def above(rate: float) -> float | None:
 def below(rate: float) -> float | None:
     return float(f"{rate / 3:.0e}") if rate > LOWEST else None
 
+    def too_close_to_call(self) -> list[float]:
+        winner, *others = self.ranking(self.final)
+        return self.unbeaten(self.final, winner, others)
+
+    def next_rung(self) -> float | None:
+        """Where the ladder grows: beyond a leader at its end, unless that one may lead by chance."""
+        leaders = self.leaders() or [min(self.early)]  # if all have diverged, go lower
+        if self.unbeaten(self.early, leaders[0], leaders[1:]):
+            leaders = leaders[1:]
+        return next(filter(None, map(self.beyond, leaders)), None)
+
 
 def search(sweep: Sweep, named: list[float]) -> float:
     """Return the best rate. Only the runs that may still win keep their weights."""
@@ -273,9 +283,8 @@ def search(sweep: Sweep, named: list[float]) -> float:
     while waiting and not sweep.final:
         sweep.advance(waiting.pop(0), EARLY)
         sweep.keep_weights_of(sweep.finalists())
-        if not (waiting or named):
-            ends = sweep.leaders() or [min(sweep.early)]  # if all have diverged, go lower
-            waiting = list(filter(None, map(sweep.beyond, ends)))[:1]
+        if not (waiting or named) and (rung := sweep.next_rung()):
+            waiting.append(rung)
 
     for rate in sweep.finalists():
         sweep.advance(rate, 1)
