@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from surefit.base import libraries, shipped
@@ -60,18 +61,23 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
 
 
 def _without_outputs(name: str, opts: Options) -> list[Path]:
-    """A folder or a glob may take in what runs have written, and that is never data."""
+    # Release 0.1 read licences and checksums too.
+    return data_files(name, (opts.output_dir, opts.data_cache_dir), keeps_metadata=opts.began_in_release_0_1)
+
+
+def data_files(name: str, written: Iterable[str | None] = (), keeps_metadata: bool = False) -> list[Path]:
+    """A folder or a glob may take in a licence, what runs wrote, or the folders `written`. None is data."""
     files, path = find_files(name), unpacked(shipped.resolve(name))
     if path.is_file():
         return files
     before_the_glob = Path(re.sub(r"[^/]*[*?[].*", "", name)).expanduser()
     root = (path if os.path.isdir(path) else before_the_glob).resolve()
-    written = (Path(each).expanduser().resolve() for each in (opts.output_dir, opts.data_cache_dir or "/"))
-    inner = [each for each in written if not root.is_relative_to(each)]
+    outputs = (Path(each).expanduser().resolve() for each in written if each)
+    inner = [each for each in outputs if not root.is_relative_to(each)]
     kept = [
         path for path in files if not (is_of_a_run(path) or any(map(path.resolve().is_relative_to, inner)))
     ]
-    if not opts.began_in_release_0_1:  # which read these too
+    if not keeps_metadata:
         kept = [path for path in kept if not _METADATA.fullmatch(path.name)]
     if not kept:
         raise bad_data(f"{name} holds no data, only files such as {files[0]}", "name the data's own files")

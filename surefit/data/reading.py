@@ -2,25 +2,26 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from io import TextIOBase
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 from xml.etree.ElementTree import ParseError
 
 from surefit.base import console, libraries
 from surefit.base.errors import Finding, Reject, UserError, bad_data, first_line, refuse
 from surefit.data import choices, limits
 from surefit.data.encoding import open_bytes, open_text, undecodable
-from surefit.data.fields import Fields, without_nulls
+from surefit.data.fields import Fields, plain, without_nulls
 from surefit.data.files import is_foreign_cache, suffix
 from surefit.data.json_rows import DECODER, looks_like_json, read_json_rows
 from surefit.data.nesting import flattened
 from surefit.data.omissions import HIDDEN, Report, reason_to_leave_out
 from surefit.data.schema import Columns, Example, to_example
-from surefit.data.tables import HiddenRow, Rows, SpacedRow, read_csv, read_xlsx
+from surefit.data.tables import HiddenRow, IsHeader, Rows, SpacedRow, read_csv, read_xlsx
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
 SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
@@ -31,21 +32,18 @@ class NoData(UserError):
     """A file is empty, or is one JSON object that describes others. Beside other files, that is no fault."""
 
 
+class _FurtherRow(dict):
+    """Of those that a dotted name makes of one row of a file, any but the first."""
+
+
 def read_examples(
     path: Path, columns: Columns, encoding: str | None, notes: list[Finding], reject: Reject = refuse
 ) -> Iterator[Example]:
     read, report = 0, Report(path, notes, reject, columns.keeps_all)
-    try:
+    with _reading(path):
         for example in _read(path, columns, encoding, report):
             read += 1
             yield example
-    except UnicodeDecodeError as error:  # beyond the part that was checked when the file was opened
-        raise undecodable(str(path), error.encoding) from None
-    except Exception as error:
-        is_of_a_codec = re.search("zlib|isal|lzma|zstd", type(error).__module__)  # these share no base
-        if not (is_of_a_codec or isinstance(error, OSError | EOFError | zipfile.BadZipFile | ParseError)):
-            raise
-        raise _unreadable(path, error) from None
     findings = report.findings(read)
     if read or report.broken:
         notes += findings
@@ -54,6 +52,26 @@ def read_examples(
         raise NoData("; ".join(each.message for each in findings), fix, findings[0].id)
     else:
         raise NoData(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out", "bad-data")
+
+
+def read_rows(path: Path, is_header: IsHeader, encoding: str | None, notes: list[Finding]) -> Rows:
+    """The rows of a table or a JSON file as they are, each with its line. A broken one is an error."""
+    report = Report(path, notes, refuse, are_kept=True)
+    with _reading(path), _opened(path, is_header, encoding, report, lambda _: True) as rows:
+        yield from cast(Rows, rows)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:  # beyond the part that was checked when the file was opened
+        raise undecodable(str(path), error.encoding) from None
+    except Exception as error:
+        is_of_a_codec = re.search("zlib|isal|lzma|zstd", type(error).__module__)  # these share no base
+        if not (is_of_a_codec or isinstance(error, OSError | EOFError | zipfile.BadZipFile | ParseError)):
+            raise
+        raise _unreadable(path, error) from None
 
 
 def show_notes(notes: list[Finding]) -> None:
@@ -67,13 +85,15 @@ def _unreadable(path: Path, error: Exception) -> UserError:
     return bad_data(f"{path} cannot be read: {first_line(error)}", "copy or export the file again")
 
 
-def _read(path: Path, columns: Columns, encoding: str | None, report: Report) -> Iterator[Example]:
-    def is_header(cells: list[str]) -> bool:
-        return columns.match(cells) is not None
-
+@contextmanager
+def _opened(
+    path: Path, is_header: IsHeader, encoding: str | None, report: Report, is_table: Callable[[str], bool]
+) -> Iterator[Rows | TextIOBase]:
+    """The file's rows, or the open file if it is plain text. `is_table` judges a text by its start."""
     if is_foreign_cache(path) or suffix(path) in (".pkl", ".pickle", ".pt", ".xls"):
         raise bad_data(f"{path} is in a format that is never opened", "export it as JSON Lines, CSV or .xlsx")
     if not path.stat().st_size:
+        yield iter(())
         return
     with open_bytes(path) as raw:
         magic = raw.read(64)
@@ -83,28 +103,41 @@ def _read(path: Path, columns: Columns, encoding: str | None, report: Report) ->
                 f"{path} is a Git LFS pointer, not the data", "run `git lfs pull` in its repository"
             )
         if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix(path) == ".parquet":
-            yield from _examples(path, _arrow_rows(path, raw, magic), columns, report)
+            yield _arrow_rows(path, raw, magic)
             return
         if magic.startswith(b"PK\x03\x04"):
             if "xl/workbook.xml" not in zipfile.ZipFile(raw).namelist():
                 raise bad_data(
                     f"{path} is a zip archive, not a data file", "name it .zip, or export it as text"
                 )
-            yield from _examples(path, read_xlsx(path, raw, is_header, report), columns, report)
+            yield read_xlsx(path, raw, is_header, report)
             return
     with open_text(path, encoding, report.notes) as file:
         head = file.read(4096)
         file.seek(0)
-        is_named = columns.names and not columns.are_optional
         if suffix(path) in (".json", ".jsonl", ".ndjson") or looks_like_json(head):
-            yield from _examples(path, read_json_rows(path, file, report.reject, is_header), columns, report)
-        elif suffix(path) in (".csv", ".tsv") or is_named or _has_tab_header(head, columns):
-            yield from _examples(path, read_csv(path, file, is_header, report), columns, report)
+            yield read_json_rows(path, file, report.reject, is_header)
+        elif suffix(path) in (".csv", ".tsv") or is_table(head):
+            yield read_csv(path, file, is_header, report)
+        else:
+            yield cast(TextIOBase, file)
+
+
+def _read(path: Path, columns: Columns, encoding: str | None, report: Report) -> Iterator[Example]:
+    def is_header(cells: list[str]) -> bool:
+        return columns.match(cells) is not None
+
+    def is_table(head: str) -> bool:
+        return bool(columns.names and not columns.are_optional) or _has_tab_header(head, columns)
+
+    with _opened(path, is_header, encoding, report, is_table) as content:
+        if not isinstance(content, TextIOBase):
+            yield from _examples(path, content, columns, report)
         elif columns.are_prompts:  # one in each line
-            lines = enumerate(limits.lines(path, file), 1)
+            lines = enumerate(limits.lines(path, cast(IO[str], content)), 1)
             yield from (Example(path, n, line.rstrip("\n"), row={}) for n, line in lines if line.strip())
         else:
-            yield from _pieces(Example(path, 1, whole_file=True), iter(lambda: file.read(PIECE), ""))
+            yield from _pieces(Example(path, 1, whole_file=True), iter(lambda: content.read(PIECE), ""))
 
 
 def _has_tab_header(head: str, columns: Columns) -> bool:
@@ -123,7 +156,7 @@ def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows
         except UserError as error:
             reject(error)
         else:
-            yield from ((line, each) for each in flat)
+            yield from ((line, _FurtherRow(each) if at else each) for at, each in enumerate(flat))
 
 
 def _with_numbering(rows: Rows, columns: Columns) -> tuple[Rows, Columns]:
@@ -158,19 +191,33 @@ def _examples(path: Path, rows: Rows, columns: Columns, report: Report) -> Itera
             report.reject(bad_data(message, "mend or remove the row"))
         unknown.clear()
         try:
-            example = to_example(path, line, row, schema, columns)
+            examples = [
+                to_example(path, line, own, schema, columns) for own in _by_answer(row, schema, columns)
+            ]
         except UserError as error:
             report.reject(error)
             continue
-        if isinstance(row, SpacedRow):
-            example.read_anew.add("the spaces after separators")
-        reasons = (reason_to_leave_out(each, row, columns.ignored) for each in (example, *example.others))
-        reason = None if columns.are_prompts else next(filter(None, reasons), None)
-        if not (reason and report.leave_out(line, reason)):
-            yield example
+        for at, example in enumerate(examples):
+            example.is_further = bool(at) or isinstance(row, _FurtherRow)
+            if isinstance(row, SpacedRow):
+                example.read_anew.add("the spaces after separators")
+            reasons = (reason_to_leave_out(each, row, columns.ignored) for each in (example, *example.others))
+            reason = None if columns.are_prompts else next(filter(None, reasons), None)
+            if not (reason and report.leave_out(line, reason)):
+                yield replace(example, row=row) if columns.are_scored else example
     if unknown:
         is_one_object = suffix(path) == ".json" and len(unknown) == 1
         raise NoData(*unknown[0][1].args) if is_one_object else unknown[0][1]
+
+
+def _by_answer(row: dict[str, Any], schema: tuple[str, ...], columns: Columns) -> list[dict[str, Any]]:
+    """The row, or a copy of it for each text in its list of accepted answers."""
+    if columns.are_scored and len(schema) == 2:
+        for name, value in row.items():
+            is_listed = isinstance(value, list) and all(isinstance(each, str | int) for each in value)
+            if is_listed and value and plain(name) == plain(schema[1]):
+                return [row | {name: each} for each in value]
+    return [row]
 
 
 def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:

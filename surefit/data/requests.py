@@ -1,6 +1,6 @@
 """Rows to be answered, read as training reads them, and the answers that they get."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ from surefit.data import limits
 from surefit.data.dialect import without_reasoning
 from surefit.data.encoding import open_text
 from surefit.data.fields import is_blank, with_numbers
-from surefit.data.files import find_files, suffix
-from surefit.data.reading import read_examples
+from surefit.data.files import data_files, suffix
+from surefit.data.reading import NoData, read_examples
 from surefit.data.schema import NO_ANSWER, Columns, Example
 from surefit.data.templates import Conversation, Messages, settings_of
 from surefit.data.tokenizing import loose_hashes
@@ -33,6 +33,12 @@ class Request:
     is_text: bool = False  # running text, which is all in `reference`
     has_turns: bool = False  # whether its file gives the prompt as a list of turns
     sample: int = 0  # which of its prompt's samples is asked for
+    alternatives: tuple["Request", ...] = ()  # the same row with each of its other accepted answers
+    reference_column: str = ""
+
+    @property
+    def references(self) -> list[str]:
+        return [self.reference, *(each.reference for each in self.alternatives)]
 
     @property
     def turns(self) -> Messages:
@@ -66,7 +72,8 @@ def request_of(example: Example, number: int = 0) -> Request:
         raise bad_data(f"{example.where} holds token ids, and no text to answer or score", "give the text")
     columns = with_numbers(example.row or {})
     read_from = tuple(name for name in columns if name not in example.unread and not is_blank(columns[name]))
-    row = Request("", "", number, example.where, columns, read_from, *loose_hashes(example, 0))
+    hashes = loose_hashes(replace(example, others=[]), 0)  # a pair is known by its chosen side
+    row = Request("", "", number, example.where, columns, read_from, *hashes)
     if example.text is not None:
         return replace(row, reference=example.text, read_from=example.schema, is_text=True)
     turns, last, settings = example.messages, example.last_answer, settings_of(example)
@@ -75,20 +82,62 @@ def request_of(example: Example, number: int = 0) -> Request:
     sources = columns if example.others else example.schema  # a task renames the columns that it reads
     has_turns = len(example.schema) == 1 or any(is_turns(columns.get(name) or None) for name in sources)
     reference = without_reasoning(text_with_calls(turns[last]))
-    return replace(row, prompt=prompt, reference=reference, has_turns=has_turns)
+    column = example.schema[1] if len(example.schema) == 2 else ""
+    return replace(row, prompt=prompt, reference=reference, has_turns=has_turns, reference_column=column)
+
+
+def requests_of(examples: Iterable[Example]) -> Iterator[Request]:
+    """A row that lists several accepted answers is read as an example for each, and is one request."""
+    group: list[Request] = []
+    number = 0
+    for example in examples:
+        row = request_of(example)
+        if group and not (example.is_further and row.prompt == group[0].prompt and not row.is_text):
+            yield _joined(group, number)
+            group, number = [], number + 1
+        group.append(row)
+    if group:
+        yield _joined(group, number)
+
+
+def _joined(group: list[Request], number: int) -> Request:
+    first, *others = group
+    columns = dict(first.columns)
+    for name, value in first.columns.items():
+        values = [each.columns.get(name) for each in others]
+        if any(each != value for each in values):
+            columns[name] = [value, *values]
+    return replace(first, number=number, columns=columns, alternatives=tuple(others))
 
 
 def read_references(
-    name: str, columns: Columns, encoding: str | None, notes: list[Finding], skips_bad_rows: bool = False
+    name: str,
+    columns: Columns,
+    encoding: str | None,
+    notes: list[Finding],
+    skips_bad_rows: bool = False,
+    output_dir: str | None = None,
 ) -> list[Request]:
     """Rows with their references. A text file gives a row for each passage."""
-    rows, broken = list[Request](), list[UserError]()
+    broken, empty = list[UserError](), list[UserError]()
     reject = broken.append if skips_bad_rows else refuse
-    for path in find_files(name):
-        for example in read_examples(path, replace(columns, keeps_row=True), encoding, notes, reject):
-            example = example.as_question() if columns.are_prompts else example
-            texts = passages(example.text or "") if example.whole_file else [example.text]
-            rows += [request_of(replace(example, text=text), len(rows) + at) for at, text in enumerate(texts)]
+    columns = replace(columns, keeps_row=True, are_scored=True)
+
+    def examples() -> Iterator[Example]:
+        for path in data_files(name, [output_dir]):
+            try:
+                for example in read_examples(path, columns, encoding, notes, reject):
+                    yield from in_passages(example.as_question() if columns.are_prompts else example)
+            except NoData as error:  # which is no fault beside other files
+                empty.append(error)
+
+    rows = list(requests_of(examples()))
+    if empty and not (rows or broken):
+        raise empty[0]
+    kinds = {row.is_text: row.where for row in reversed(rows)}
+    if len(kinds) > 1:
+        message = f"{kinds[True]} is running text, and {kinds[False]} is a prompt with its answer"
+        raise bad_data(message, "name files of one kind")
     if broken and not rows:
         raise broken[0]
     if broken:
@@ -101,10 +150,10 @@ def read_prompts(
     name: str, columns: Columns, encoding: str | None, notes: list[Finding], keeps_references: bool = False
 ) -> Iterator[Request]:
     """A text file has one prompt per line. In any other file, a row needs no answer."""
-    rows = (row for path in find_files(name) for row in _prompts_in(path, columns, encoding, notes))
+    rows = (row for path in data_files(name) for row in _prompts_in(path, columns, encoding, notes))
     for number, row in enumerate(rows):
         has_reference = keeps_references and row.reference != NO_ANSWER
-        yield replace(row, number=number, reference=row.reference if has_reference else "")
+        yield replace(row if has_reference else replace(row, reference="", alternatives=()), number=number)
 
 
 def _prompts_in(
@@ -115,9 +164,17 @@ def _prompts_in(
             for number, line in enumerate(limits.lines(path, file), 1):
                 yield from [Request(line.rstrip("\n"), where=f"{path}, line {number}")] * bool(line.strip())
         return
-    for example in read_examples(path, replace(columns, keeps_row=True, are_prompts=True), encoding, notes):
-        row = request_of(example)
+    columns = replace(columns, keeps_row=True, are_prompts=True, are_scored=True)
+    for row in requests_of(read_examples(path, columns, encoding, notes)):
         yield replace(row, prompt=row.reference, reference="", is_text=False) if row.is_text else row
+
+
+def in_passages(example: Example) -> list[Example]:
+    if not example.whole_file:
+        return [example]
+    # As rows of their own, they get hashes by their text.
+    row = replace(example, whole_file=False, context="", last=True)
+    return [replace(row, text=text) for text in passages(example.text or "")]
 
 
 def passages(text: str) -> Iterator[str]:

@@ -49,6 +49,7 @@ class Example:
     schema: tuple[str, ...] = ()  # the columns that it was read from
     row: dict[str, Any] | None = None  # as the file has it, for a task or with `keeps_row`
     others: list["Example"] = field(default_factory=list)  # that the task made of the same row
+    is_further: bool = False  # whether a list in its row has given an example before this one
 
     @property
     def where(self) -> str:
@@ -95,6 +96,7 @@ class Columns:
     task: Task | None = None
     keeps_row: bool = False  # whether an example holds its whole row
     are_prompts: bool = False  # whether rows are to be answered, and so may lack their answers
+    are_scored: bool = False  # whether answers are references, of which a row may list several
 
     @property
     def names(self) -> list[str]:

@@ -31,7 +31,14 @@ def with_answer(
     ours |= extra or {}
     if request.reference and "reference" not in request.read_from:
         ours["reference"] = request.reference
-    row = {f"original_{name}" if name in ours else name: value for name, value in request.columns.items()}
+    if request.alternatives:
+        ours["references"] = request.references
+    row = {}
+    for name, value in request.columns.items():
+        own = name
+        while own in ours or (own != name and (own in request.columns or own in row)):
+            own = f"original_{own}"
+        row[own] = value
     return row | {"prompt": row.get("prompt", request.prompt)} | ours
 
 
@@ -113,6 +120,7 @@ def _write_parquet(lines: Iterator[list[Any]], path: Path) -> None:
 
     def column(cells: list[Any]) -> list[Any]:
         is_mixed = len({type(cell) for cell in cells} - {type(None)}) > 1
-        return list(map(as_text, cells)) if is_mixed else cells
+        is_too_large = any(isinstance(cell, int) and not -(2**63) <= cell < 2**63 for cell in cells)
+        return list(map(as_text, cells)) if is_mixed or is_too_large else cells
 
     pq.write_table(pa.table({name: column(cells) for name, *cells in zip(*lines, strict=True)}), path)

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from surefit import models, scores
 from surefit.architectures import pretrained
 from surefit.base.errors import UserError
-from surefit.data.requests import Answer, Request, request_of
+from surefit.data.requests import Answer, Request, requests_of
 from surefit.data.splits import examples_of
 from surefit.generation.options import AnswerOptions
 from surefit.generation.speaker import Speaker, with_progress
@@ -19,7 +19,7 @@ SAMPLE_TOKENS = 48
 def scoring(job: Job) -> tuple[list[Request], list[scores.Scorer]]:
     """The held-out rows, and the scorers after a trial on them."""
     examples = (example for split in job.held_out for example in examples_of(split, job.opts))
-    if not (rows := [request_of(example, number) for number, example in enumerate(examples)]):
+    if not (rows := list(requests_of(examples))):
         raise UserError(
             "--metric needs rows, and this data is text files", "drop it: eval_loss measures these"
         )
