@@ -29,7 +29,15 @@ EARLY = 0.25  # the share of the run after which poor rates are dropped
 LOWEST, HIGHEST = 1e-8, 0.1  # the ladder grows no further
 HELD_OUT = {"validation_split_percentage": 10, "max_eval_samples": 1000}  # if no rows are held out
 # What a run has written before its export. run.json is last, since it says whose the others are.
-OF_A_RUN = ("checkpoint-*", "metrics.jsonl", "loss.png", "samples.jsonl", "tensorboard", "run.json")
+OF_A_RUN = (
+    "checkpoint-*",
+    "metrics.jsonl",
+    "loss.png",
+    "samples.jsonl",
+    "tensorboard",
+    "trained_rows.npz",
+    "run.json",
+)
 
 
 @dataclass(frozen=True)
@@ -253,15 +261,6 @@ class Sweep:
         measure = intervals.measure(scores.Scorer(name, lower_is_better=sign > 0), numbers)
         return [rate for rate, gap in zip(others, measure.differences, strict=True) if gap.verdict != "worse"]
 
-
-def above(rate: float) -> float | None:
-    """The rungs are about a factor of 3 apart, and have one digit: 1e-4, 3e-4, 1e-3."""
-    return float(f"{rate * 3.3:.0e}") if rate < HIGHEST else None
-
-
-def below(rate: float) -> float | None:
-    return float(f"{rate / 3:.0e}") if rate > LOWEST else None
-
     def too_close_to_call(self) -> list[float]:
         winner, *others = self.ranking(self.final)
         return self.unbeaten(self.final, winner, others)
@@ -272,6 +271,15 @@ def below(rate: float) -> float | None:
         if self.unbeaten(self.early, leaders[0], leaders[1:]):
             leaders = leaders[1:]
         return next(filter(None, map(self.beyond, leaders)), None)
+
+
+def above(rate: float) -> float | None:
+    """The rungs are about a factor of 3 apart, and have one digit: 1e-4, 3e-4, 1e-3."""
+    return float(f"{rate * 3.3:.0e}") if rate < HIGHEST else None
+
+
+def below(rate: float) -> float | None:
+    return float(f"{rate / 3:.0e}") if rate > LOWEST else None
 
 
 def search(sweep: Sweep, named: list[float]) -> float:

@@ -141,4 +141,4 @@ def test_generate_leaves_out_and_counts_the_rows_that_were_trained_on(zoo, monke
     prompts, said = scored("../out", [row for row in SORTED if row["prompt"] in trained])
     assert prompts == trained and "trained on all 10 rows" in said
     Path("../d.jsonl").unlink()
-    assert "cannot be left out" in scored("../out", SORTED[20:45])[1]
+    assert "10 of 25 rows were trained on" in scored("../out", SORTED[20:45])[1]

@@ -54,6 +54,11 @@ def record_of(model_name: str) -> dict[str, Any]:
     return read_record(home) if (home := home_of(model_name)) else {}
 
 
+def has_own_task(record: dict[str, Any]) -> bool:
+    """Whether its rows were pairs or prompts. An earlier release recorded their hashes here."""
+    return bool(record.get("reads_rows") or record.get("trained_prompts"))
+
+
 def checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]

@@ -1,6 +1,5 @@
 """What makes two runs the same run."""
 
-import base64
 import copy
 import os
 from contextlib import suppress
@@ -8,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -143,11 +141,3 @@ def vocabulary_hash(job: Job) -> str:
 
 def validation_hash(split: Split | None) -> str | None:
     return None if split is None else storage.hash_value([data_hash(split), int(split.targets.sum())])
-
-
-def trained_prompts(job: Job) -> str | None:
-    """Their hashes, for compare.py to leave them out, if only the script knows how its rows are read."""
-    if not (job.opts.task and job.opts.task.reads_rows):
-        return None
-    hashes = [source.cache.rows["prompt"][source.rows] for source in job.train.sources]
-    return base64.b64encode(np.unique(np.concatenate(hashes)).tobytes()).decode()

@@ -14,9 +14,9 @@ from surefit.base.errors import UserError
 from surefit.base.libraries import versions
 from surefit.job import Job
 from surefit.options import Options
-from surefit.output import card, descent, description, folder, ownership, readiness
+from surefit.output import card, descent, description, folder, ownership, readiness, trained_rows
 from surefit.output.export import on_disk
-from surefit.output.identity import trained_prompts, vocabulary_hash
+from surefit.output.identity import vocabulary_hash
 
 _CONFIGS = ("config.json", "adapter_config.json")
 # The entries of run.json that each checkpoint's manifest repeats.
@@ -38,6 +38,7 @@ class Store:
         self.job, self.ranks = job, job.ranks
         self.record: dict[str, Any] = {}  # run.json, on rank 0
         self._script = b""  # as it was when the run started
+        self._trained_rows = trained_rows.TrainedRows()
         self._lock: IO | None = None
 
     @property
@@ -62,6 +63,8 @@ class Store:
             if is_new and "round-trip" not in self.job.opts.ignore_check:
                 readiness.check_tokenizer(self.job)
             inherited, checkpoint = claim.prepare()
+            self._trained_rows = trained_rows.of_job(self.job, checkpoint)
+            self._trained_rows.write(self.folder)
             opts, source = self.job.opts, self.job.code
             self._update_record(
                 **inherited,
@@ -75,7 +78,7 @@ class Store:
                 passes=max(self.job.passes),
                 source={"name": source.name, "hash": source.hash} if source else None,
                 commits=hub.commits(),
-                trained_prompts=trained_prompts(self.job),
+                reads_rows=bool(opts.task and opts.task.reads_rows),
                 versions=versions(),
                 directory=str(Path.cwd()),
             )
@@ -104,6 +107,7 @@ class Store:
                 if not any(place.iterdir()):
                     self._lock, self.job.output_dir = folder.lock(place), place
                     self._update_record(exported=[], written={})
+                    self._trained_rows.write(place)
                     console.warn(f"{lost} went away during the run, which goes on in {place}")
                     return True
         return False

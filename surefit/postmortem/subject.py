@@ -25,9 +25,8 @@ from surefit.data.files import find_data
 from surefit.data.sampling import Choice, sound_examples
 from surefit.data.schema import Example
 from surefit.data.splits import examples_of
-from surefit.generation import trained
 from surefit.options import DataFlags, Options
-from surefit.output import descent, folder
+from surefit.output import descent, folder, trained_rows
 from surefit.output.monitor import read_metrics
 from surefit.postmortem.options import ModelFlags
 
@@ -164,7 +163,7 @@ def _find_rows(subject: Subject) -> None:
     flags, options = subject.flags, subject.options
     if flags.names_data:
         subject.rows, subject.held_out = _read(flags.data(output_dir=str(subject.home)))
-    elif subject.record.get("trained_prompts"):  # DPO and GRPO do not learn to repeat a row's answer
+    elif folder.has_own_task(subject.record):  # DPO and GRPO do not learn to repeat a row's answer
         subject.no_data = "it learned from pairs or from its own samples, and not from examples"
     elif options:
         recorded: dict[str, Any] = {
@@ -182,10 +181,10 @@ def _find_rows(subject: Subject) -> None:
             subject.no_data = f"its data cannot be read from here ({error.message}): add --train_file"
         if subject.rows and any(row.get("eval_loss") for row in read_metrics(subject.home)):
             with suppress(UserError):  # the data has changed, or the script had a task of its own
-                _take_the_run_s_split(subject, trained.data_of(subject.name, flags.trust_remote_code))
+                _take_the_run_s_split(subject, trained_rows.data_of(subject.name, flags.trust_remote_code))
 
 
-def _take_the_run_s_split(subject: Subject, data: trained.RunData) -> None:
+def _take_the_run_s_split(subject: Subject, data: trained_rows.RunData) -> None:
     if (split := data.validation) is None or not len(split):
         return
     most = VALIDATION_TOKENS * (50 if torch.cuda.is_available() else 1)

@@ -1,0 +1,192 @@
+"""Hashes of the rows that a model and its ancestors were trained on, so that no score counts those rows.
+
+A run stores them as it starts. Anyone who has a row can test it against them, so the file is for its owner
+alone, and is no part of the export.
+"""
+
+import base64
+import io
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import chdir, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from surefit.architectures import adapters, pretrained
+from surefit.base import storage
+from surefit.base.errors import UserError, bad_data
+from surefit.base.flags import flags_of
+from surefit.base.ranks import ALONE
+from surefit.data import seq2seq
+from surefit.data.batches import Split
+from surefit.data.continuity import reading_of
+from surefit.data.requests import in_passages, request_of
+from surefit.data.sampling import sound_examples
+from surefit.data.splits import lay_out, open_data
+from surefit.data.templates import Template
+from surefit.job import Job
+from surefit.options import Options
+from surefit.output import descent, folder
+from surefit.output.identity import data_hash
+
+FILE = "trained_rows.npz"
+FIRST_PASSAGES = 64  # by which a text file is known again, under another name or with more text
+
+
+def _hashes(values: Iterable[int] = ()) -> np.ndarray:
+    return np.fromiter(values, np.uint64)
+
+
+@dataclass
+class TrainedRows:
+    rows: np.ndarray = field(default_factory=_hashes)  # with those of text files: see `_of_a_text_file`
+    prompts: np.ndarray = field(default_factory=_hashes)  # of DPO and GRPO, where any answer counts as seen
+    unknown: list[str] = field(default_factory=list)  # for each run whose rows are missing, the reason
+
+    def __or__(self, other: "TrainedRows") -> "TrainedRows":
+        unknown = list(dict.fromkeys(self.unknown + other.unknown))
+        return TrainedRows(
+            np.union1d(self.rows, other.rows), np.union1d(self.prompts, other.prompts), unknown
+        )
+
+    def write(self, home: Path) -> None:
+        content = io.BytesIO()
+        np.savez(content, rows=self.rows, prompts=self.prompts, unknown=np.array(self.unknown, str))
+        partial = home / f".{FILE}.partial"
+        partial.touch(0o600)
+        partial.write_bytes(content.getvalue())
+        storage.sync(partial)
+        partial.replace(home / FILE)
+
+
+def hash_of_path(path: Path) -> int:
+    return int(storage.hash_value(str(path.resolve()))[:16], 16)
+
+
+def of_job(job: Job, checkpoint: Path | None) -> TrainedRows:
+    """A run that resumes has its ancestors' rows already, whatever has become of their folders."""
+    opts = job.opts
+    own = _of_split(job.train, opts, str(job.output_dir))
+    if checkpoint and (checkpoint.parent / FILE).exists():
+        return own | of_model(str(checkpoint))
+    for name in filter(None, (opts.adapter, opts.model_name_or_path)):
+        own |= of_model(name, opts.revision_of(name), opts.trust_remote_code)
+    return own
+
+
+def of_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> TrainedRows:
+    """Of a model that no run of ours has made, nothing is known, and nothing is missing."""
+    if not (home := folder.home_of(name)):
+        return _of_a_lone_model(name, revision, trust_remote_code)
+    if not (home / FILE).exists():
+        return _of_an_earlier_release(name, trust_remote_code)
+    try:
+        with np.load(home / FILE) as stored:
+            return TrainedRows(stored["rows"], stored["prompts"], stored["unknown"].tolist())
+    except (OSError, EOFError, ValueError, KeyError, BadZipFile):
+        return TrainedRows(unknown=[f"{home / FILE} cannot be read"])
+
+
+def _of_split(split: Split, opts: Options, run: str) -> TrainedRows:
+    found = TrainedRows()
+    for source in split.sources:
+        cache = source.cache
+        if cache.kind == "ids":
+            found |= TrainedRows(unknown=[f"{run} was trained on token ids"])
+        elif opts.task and opts.task.reads_rows:
+            found |= TrainedRows(prompts=cache.rows["prompt"][source.rows])
+        else:
+            documents = cache.documents[source.rows]
+            files = [cache.files[at] for at in np.unique(documents["file"][documents["line"] == 0])]
+            of_files = _hashes(each for path in files for each in _of_a_text_file(path, opts))
+            found |= TrainedRows(np.append(cache.rows["alike"][source.rows], of_files))
+    return found
+
+
+def _of_a_text_file(path: Path, opts: Options) -> Iterator[int]:
+    """Its path and its first passages stand for all of it, so that a large corpus is not read again."""
+    yield hash_of_path(path)
+    passages = (passage for piece in sound_examples([path], opts) for passage in in_passages(piece))
+    yield from (request_of(passage).hash for passage in islice(passages, FIRST_PASSAGES))
+
+
+def _of_a_lone_model(name: str, revision: str | None, trust_remote_code: bool) -> TrainedRows:
+    """One without its run's folder: an upload, a copy of some of its files, or another tool's work."""
+    with suppress(UserError):  # a model that cannot be found is refused when it is opened
+        is_a_checkpoint = "identity" in storage.read_json(Path(name, folder.MANIFEST))
+        if is_a_checkpoint or pretrained.local_file(name, descent.FILE, revision):
+            return TrainedRows(unknown=[f"{name} has been parted from the folder of its run"])
+        if settings := adapters.settings_of(name, revision):
+            return of_model(*adapters.base_of(name, settings, None), trust_remote_code)
+    return TrainedRows()
+
+
+# Runs of releases that stored no hashes. Their data is read again, if it is still as it was.
+
+
+class RunData(NamedTuple):
+    opts: Options
+    train: Split
+    validation: Split | None
+
+
+def data_of(model_name: str, trust_remote_code: bool) -> RunData:
+    """As its run had it. run.json says where the files are."""
+    model, record = Path(model_name).expanduser(), folder.record_of(model_name)
+    folders = (path.parent for path in sorted(model.glob("**/tokenizer_config.json"), reverse=True))
+    tokenizer = adapters.load_tokenizer(str(next(folders, model)), trust_remote_code)
+    flags = {name: value for name, value in record["options"].items() if name in flags_of(Options)}
+    flags = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
+    reading = reading_of(record, Options(**flags))
+    opts = replace(Options(**flags), data_rules=reading.rules, overwrite_cache=False)
+    with chdir(record["directory"] if os.path.isdir(record.get("directory", "")) else "."):
+        is_seq2seq = seq2seq.has_settings(tokenizer)
+        template = (
+            seq2seq.Seq2SeqTemplate(tokenizer, {})
+            if is_seq2seq
+            else Template(tokenizer, None, day=reading.day)
+        )
+        data = open_data(opts, template, reading.block_size, ALONE)
+        train, validation, _ = lay_out(data, opts, reading.block_size or 0, reading.cuts)
+        for cache in data.caches:
+            cache.files = [path.resolve() for path in cache.files]
+    if data_hash(train) != record["identity"]["fixed"]["data"]:
+        raise bad_data(f"{opts.data_names[0]} has changed since", "")
+    return RunData(opts, train, validation)
+
+
+def _of_an_earlier_release(name: str, trust_remote_code: bool, later: tuple[str, ...] = ()) -> TrainedRows:
+    record = folder.record_of(name)
+    if prompts := record.get("trained_prompts"):
+        found = TrainedRows(prompts=np.frombuffer(base64.b64decode(prompts), "<u8"))
+    else:
+        try:
+            data = data_of(name, trust_remote_code)
+            found = _of_split(data.train, data.opts, name)
+        except UserError as error:
+            found = TrainedRows(unknown=[f"the data of {name} cannot be read as it was: {error.message}"])
+    stage = descent.stage_of(record)
+    parent = stage["adapter"] or stage["base"]
+    if not parent or parent in later:
+        return found
+    if not _is_as_it_was(parent, record):
+        return found | TrainedRows(unknown=[f"{name} started from {parent}, which is gone or has changed"])
+    if (home := folder.home_of(parent)) and not (home / FILE).exists():
+        return found | _of_an_earlier_release(parent, trust_remote_code, (*later, parent))
+    return found | of_model(parent, record["options"].get("model_revision"), trust_remote_code)
+
+
+def _is_as_it_was(parent: str, record: dict[str, Any]) -> bool:
+    """Whether the model that a run started from can still tell of its own training."""
+    if "descent" not in record:  # then only its place is known. A folder was recorded by a hash
+        is_of_the_hub = parent in (record["identity"]["settings"]["model"] or "")
+        return is_of_the_hub or os.path.isdir(parent)
+    if not record["descent"]:
+        return True
+    now = folder.record_of(parent)
+    return bool(now) and descent.stage_of(now)["data_hash"] == record["descent"][-1]["data_hash"]
