@@ -110,7 +110,7 @@ from surefit.data.templates import Messages
 from surefit.generation import answer_files, preferences, trained
 from surefit.generation.journal import Journal
 from surefit.generation.rewards import Rewards, mean_of
-from surefit.generation.speaker import Speaker, open_speaker, with_progress
+from surefit.generation.speaker import Speaker, open_speaker, use_one_precision, with_progress
 
 Rows = Callable[[], Iterable[Request]]  # a file of prompts is read again when needed, and never held whole
 
@@ -121,7 +121,9 @@ def open_speakers(opts: GenerateOptions) -> list[Speaker]:
     speaker = open_speaker(opts.model_name_or_path, opts, None, *own)
     if speaker.template.system_prompt and opts.system_prompt is None:
         console.say(f"system prompt, as in training: {speaker.template.system_prompt}", "dim")
-    return [open_speaker(opts.compare, opts, speaker), speaker] if opts.compare else [speaker]
+    speakers = [open_speaker(opts.compare, opts, speaker), speaker] if opts.compare else [speaker]
+    use_one_precision(speakers)
+    return speakers
 
 
 def show(row: Request, speakers: list[Speaker], answers: list[Answer], reward: float | None = None) -> None:

@@ -186,6 +186,20 @@ def require_unchanged_base(job: Job) -> None:
         raise UserError(message, "run the command again, and leave that folder as it is", "missing-weights")
 
 
+def dtype_for_generation(config: PreTrainedConfig, flag: str | None) -> str:
+    """Without --torch_dtype, a GPU runs a model in the type that it is stored in, and a CPU in float32."""
+    if flag and flag != "auto":
+        return flag
+    if not flag and not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+        return "float32"
+    return str(config.dtype or config.get_text_config().dtype or "float32").removeprefix("torch.")
+
+
+def has_bfloat16() -> bool:
+    """A card before Ampere, such as a T4, only emulates it. float16 would overflow in some such models."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0)
+
+
 def load_for_generation(
     name: str,
     dtype: str | None,

@@ -2,10 +2,13 @@
 
 import math
 from typing import Any
+from unittest.mock import patch
 
 from surefit.base.errors import UserError, first_line
 from surefit.generation.speaker import Speaker
 from surefit.scores import BITS_PER_BYTE, for_a_mean
+
+Numbers = dict[str, list[list[float]]]  # for each score, the numbers of each row
 
 
 def find(names: tuple[str, ...], include_path: str | None) -> Any:
@@ -25,27 +28,54 @@ def find(names: tuple[str, ...], include_path: str | None) -> Any:
     return manager
 
 
-def run(speaker: Speaker, names: tuple[str, ...], manager: Any) -> dict[str, list[list[float]]]:
+def run(speaker: Speaker, names: tuple[str, ...], manager: Any) -> Numbers:
     """For each score that is a mean or bits per byte: the numbers of each row."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
     opts = speaker.opts
-    model = HFLM(speaker.model, tokenizer=speaker.template.tokenizer, batch_size=opts.batch_size or 8)
+    # HFLM ties the embeddings, which would overwrite a head that the model has of its own.
+    with patch.object(speaker.model, "tie_weights"):
+        model = HFLM(speaker.model, tokenizer=speaker.template.tokenizer, batch_size=opts.batch_size or 8)
     results = simple_evaluate(
         model, tasks=list(names), task_manager=manager, limit=opts.max_eval_samples, bootstrap_iters=0
     )
-    numbers = {}
-    for task, samples in results["samples"].items():
-        values: dict[str, list[Any]] = {}
-        for sample in sorted(samples, key=lambda sample: sample["doc_id"]):
-            kind = "" if sample["filter"] == "none" else f"{sample['filter']}/"
-            for metric in sample["metrics"]:
-                if metric == BITS_PER_BYTE or results["higher_is_better"][task][metric]:
-                    values.setdefault(f"{task}/{kind}{metric}", []).append(sample[metric])
-        for name, own in values.items():
-            if name.endswith(BITS_PER_BYTE):
-                numbers[name] = [[-logp / math.log(2), size] for logp, size in own]
-            elif not any(isinstance(value, tuple | list | dict) for value in own):
-                numbers[name] = for_a_mean(own, 100).tolist()
+    by_task = {
+        task: _numbers(own, results["higher_is_better"][task]) for task, own in results["samples"].items()
+    }
+    numbers: Numbers = {}
+    for name in names:  # in the order asked for, and a group before its members, since the first decides
+        members = [task for task in manager.load([name])["tasks"] if task in by_task]
+        if members != [name]:
+            pooled = _pooled([by_task[task] for task in members])
+            numbers |= {f"{name}/{metric}": rows for metric, rows in pooled.items()}
+        for task in members:
+            numbers |= {f"{task}/{metric}": rows for metric, rows in by_task[task].items()}
     return numbers
+
+
+def _numbers(samples: list[dict[str, Any]], higher_is_better: dict[str, bool]) -> Numbers:
+    values: dict[str, list[Any]] = {}
+    for sample in sorted(samples, key=lambda sample: sample["doc_id"]):
+        kind = "" if sample["filter"] == "none" else f"{sample['filter']}/"
+        for metric in sample["metrics"]:
+            if metric == BITS_PER_BYTE or higher_is_better[metric]:
+                values.setdefault(kind + metric, []).append(sample[metric])
+    numbers = {}
+    for name, own in values.items():
+        if name.endswith(BITS_PER_BYTE):
+            numbers[name] = [[-logp / math.log(2), size] for logp, size in own]
+        elif not any(isinstance(value, tuple | list | dict) for value in own):
+            numbers[name] = for_a_mean(own, 100).tolist()
+    return numbers
+
+
+def _pooled(members: list[Numbers]) -> Numbers:
+    """All the rows of a group, for each score that its members share; or else for each one's first mean."""
+    members = list(filter(None, members))
+    shared = [name for own in members[:1] for name in own if all(name in other for other in members)]
+    if shared:
+        return {name: [row for own in members for row in own[name]] for name in shared}
+    means = ([rows for name, rows in own.items() if not name.endswith(BITS_PER_BYTE)] for own in members)
+    rows = [row for own in means if own for row in own[0]]
+    return {"score": rows} if rows else {}

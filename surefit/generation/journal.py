@@ -31,14 +31,24 @@ class Journal:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
+            if type(error) is sqlite3.DatabaseError:  # its subclasses are about the disk and locks
+                raise self._damaged() from None
             message = f"cannot write {path or self.path}: {getattr(error, 'strerror', None) or error}"
             raise UserError(
                 message, "free some space or choose another place; the same command goes on"
             ) from None
 
+    def _damaged(self) -> UserError:
+        fix = "delete it and the files that were written with it, or choose another place for them"
+        return UserError(f"{self.path}, which keeps the answers so far, is damaged", fix)
+
     def get(self, *key: Any) -> Any:
-        found = self._db.execute("SELECT value FROM kept WHERE key = ?", [storage.hash_value(key)]).fetchone()
-        return found and json.loads(found[0])
+        try:
+            query = self._db.execute("SELECT value FROM kept WHERE key = ?", [storage.hash_value(key)])
+            found = query.fetchone()
+            return found and json.loads(found[0])
+        except (sqlite3.Error, ValueError, TypeError):
+            raise self._damaged() from None
 
     def put(self, value: Any, *key: Any) -> None:
         with self._writing():
@@ -62,9 +72,12 @@ class Journal:
             self.put(bits := speaker.bits(row), *key)
         return replace(self.answer(speaker, row) or Answer(), bits=bits)
 
+    def has_written(self, path: Path) -> bool:
+        return path.is_file() and bool(self.get("file", storage.hash_file(path)))
+
     def require_ours(self, path: Path, flag: str) -> None:
         """A file that we did not write, or that was changed since, may be hours of work, or the input."""
-        if path.exists() and not (path.is_file() and self.get("file", storage.hash_file(path))):
+        if path.exists() and not self.has_written(path):
             raise UserError(f"cannot create {path}: it exists", f"move it away, or choose another {flag}")
 
     def write(self, path: Path, writer: Callable[[Path], object], flag: str) -> None:

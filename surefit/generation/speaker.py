@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,17 @@ class Speaker:
     ) -> None:
         self.name, self.template, self.opts, self._load = name, template, opts, load
         self.positions = positions or sys.maxsize
-        self.identity = ""  # a hash of all that decides its answers, if it is a saved model
+        self.dtype = self.usual_dtype = (
+            "float32"  # of a saved model: what it runs in, and what its flags give
+        )
+        self.versions: list[Any] = []  # of its weights
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides the answers of a saved model."""
+        dtype = self.opts.torch_dtype if self.dtype == self.usual_dtype else self.dtype
+        weights = [*self.versions, dtype, self.opts.load_in_4bit]
+        return storage.hash_value([weights, self.template.tokenizer_hash(), self.template.source])
 
     @cached_property
     def model(self) -> PreTrainedModel:
@@ -194,13 +204,27 @@ def open_speaker(
         source = pretrained.load_chat_template(opts.chat_template_path, trust)
         kind = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
         template = Template(tokenizer, kind, system_prompt, source, _template_settings(opts))
-    load = partial(
-        models.load_for_generation, name, opts.torch_dtype, trust, revision, base_model, opts.load_in_4bit
-    )
+
+    def load() -> PreTrainedModel:
+        return models.load_for_generation(name, speaker.dtype, trust, revision, base_model, opts.load_in_4bit)
+
     speaker = Speaker(name, template, opts, load, positions and max(positions, trained_to))
-    weights = [_version(name, revision), _version(base, base_revision), opts.torch_dtype, opts.load_in_4bit]
-    speaker.identity = storage.hash_value([weights, template.tokenizer_hash(), template.source])
+    speaker.versions = [_version(name, revision), _version(base, base_revision)]
+    speaker.usual_dtype = models.dtype_for_generation(config, opts.torch_dtype)
+    use_one_precision([speaker])
     return speaker
+
+
+def use_one_precision(speakers: Sequence[Speaker]) -> None:
+    """Rounding changes answers, so models that are compared run in one type, which their card has.
+
+    Where their own types differ, that is float32: it alone holds each one's weights as they are stored.
+    """
+    dtypes = {speaker.usual_dtype for speaker in speakers}
+    for speaker in speakers:
+        is_asked = speaker.opts.torch_dtype == speaker.usual_dtype
+        is_lacking = speaker.usual_dtype == "bfloat16" and not is_asked and not models.has_bfloat16()
+        speaker.dtype = "float32" if len(dtypes) > 1 or is_lacking else speaker.usual_dtype
 
 
 def _template_of_seq2seq(name: str, tokenizer: Any, opts: AnswerOptions) -> Template:
