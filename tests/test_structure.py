@@ -14,7 +14,7 @@ LAYERS = """
 __init__ __version__
 base layouts
 options
-architectures data schedule cli
+architectures data schedule cli mathematics
 from_python kernels pasted scores
 forward optim distributed sampling
 speedups

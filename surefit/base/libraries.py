@@ -19,6 +19,7 @@ REQUIREMENTS = {
     "charset_normalizer": "charset-normalizer",
     "orbax": "orbax-checkpoint",
     "yaml": "pyyaml",
+    "math_verify": "math-verify",
     "lm_eval": "lm-eval>=0.4.13",
 }
 ESSENTIAL = (
