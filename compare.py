@@ -9,20 +9,24 @@ Each is an export, a checkpoint, an adapter, a Hub name, or a file of answers.
 
 import sys
 from dataclasses import dataclass
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 
 from surefit import cli
-from surefit.base import console, libraries
+from surefit.base import console, libraries, storage
 from surefit.base.commands import how_to_run
 from surefit.base.errors import Finding, UsageError, UserError
 from surefit.base.flags import flag
-from surefit.generation.options import AnswerOptions, read_answer_options, require
+from surefit.generation.options import AnswerOptions, make_answer_options, read_answer_options, require
 
 
 @dataclass(frozen=True)
 class CompareOptions(AnswerOptions):
     greater_is_better: bool | None = flag(None, "Input", "of the first --metric (default: by its name)")
     answer_column: str | None = flag(None, "Input", "column of answers, in files (default: by its name)")
+    pair_by: str | None = flag(
+        None, "Input", "a column that files share with the data, or `order` (default: ids and prompts)"
+    )
+    rows_are_new: bool = flag(False, "Input", "vouch for the rows, where a run's own cannot be found")
     tasks: tuple[str, ...] = flag((), "Input", "lm-eval's tasks, to compare on as well", several=True)
     include_path: str | None = flag(None, "Input", "a folder of your own tasks for lm-eval", is_path=True)
     output_dir: str = flag("comparison", "Output", "folder for the page and the answers", is_path=True)
@@ -32,20 +36,24 @@ class CompareOptions(AnswerOptions):
 def read_options(argv: list[str], about: str | None) -> tuple[list[str], CompareOptions]:
     names = list(takewhile(lambda word: not word.startswith("-"), argv))
     opts = read_answer_options(CompareOptions, argv[len(names) :], "compare.py FIRST OTHER...", about)
+    check(names, opts)
+    return names, opts
+
+
+def check(names: list[str], opts: CompareOptions) -> None:
     if len(names) < 2:
         example = f"{how_to_run('compare.py')} BASE runs/first --validation_file test.jsonl"
         raise UsageError("name two models or more, before the flags", example)
     require(opts, ("include_path",), "--tasks", opts.tasks)
     if opts.tasks:
         libraries.require("--tasks", "lm_eval")
-    return names, opts
 
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
     cli.set_up()
     with cli.messages():
         contenders, command_line = read_options(sys.argv[1:], __doc__)
-        cli.require_libraries("compare.py")
+        cli.require_libraries("compare.py", "matplotlib")
 
 import json
 import re
@@ -55,17 +63,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.cells import cell_len, set_cell_size
 
-from surefit import scores
+from surefit import from_python, scores
 from surefit.architectures import hub
-from surefit.comparison import intervals, other_systems, page, tasks
-from surefit.comparison.intervals import Measure
+from surefit.comparison import answer_tables, intervals, page, pairing, tasks, wording
+from surefit.comparison.intervals import Lead, Measure
 from surefit.data.reading import show_notes
 from surefit.data.requests import Answer, Request, read_references
 from surefit.generation import answer_files, trained
 from surefit.generation.journal import Journal
-from surefit.generation.speaker import Speaker, open_speaker, with_progress
+from surefit.generation.speaker import Speaker, open_speaker, use_one_precision, with_progress
 from surefit.output.folder import record_of
 
 PAGE, JOURNAL = "report.html", "answers.sqlite"
@@ -74,41 +81,53 @@ PAGE, JOURNAL = "report.html", "answers.sqlite"
 def read_rows(names: list[str], opts: CompareOptions) -> tuple[list[Request], dict[str, list[Answer]]]:
     """The rows that no model was trained on, and each file's answers to them."""
     notes: list[Finding] = []
-    encoding = (
-        None if opts.validation_file else opts.encoding
-    )  # --encoding is for --validation_file, if given
-    read = partial(other_systems.read_answers, column=opts.answer_column, encoding=encoding, notes=notes)
-    files = {name: read(name) for name in names if other_systems.is_file_of_answers(name)}
+    files = list(filter(answer_tables.is_file_of_answers, names))
     models = [name for name in names if name not in files]
     if files and (opts.tasks or scores.BITS_PER_BYTE in opts.metric):
         needing = "--tasks" if opts.tasks else scores.BITS_PER_BYTE
-        raise UsageError(f"{needing} needs models, and {next(iter(files))} is a file of answers", "drop one")
+        raise UsageError(f"{needing} needs models, and {files[0]} is a file of answers", "drop one")
+    require(opts, ("answer_column", "pair_by"), "a file of answers", files)
+    encoding = None if opts.validation_file else opts.encoding  # the flag is for --validation_file, if given
+    read = partial(answer_tables.read_table, column=opts.answer_column, encoding=encoding, notes=notes)
+    tables = {}
     if opts.validation_file:
-        columns = trained.columns_for(opts, models)
-        every = read_references(opts.validation_file, columns, opts.encoding, notes, opts.skip_bad_rows)
+        columns, skips = trained.columns_for(opts, models), opts.skip_bad_rows
+        every = read_references(opts.validation_file, columns, opts.encoding, notes, skips, opts.output_dir)
     elif not models:
-        every = other_systems.references_in(files[names[0]], opts.prompt_column, opts.response_column)
+        tables[files[0]] = read(files[0], data_rows=None)
+        every = answer_tables.references_in(
+            tables[files[0]], opts.prompt_column, opts.response_column, opts.pair_by
+        )
     elif opts.tasks and not opts.metric:
         return [], {}
     else:
         raise UsageError("there is nothing to compare the models on", "add --validation_file, or --tasks")
-    rows, are_unseen = trained.held_out(every, models, opts, notes)
+    tables |= {name: read(name, data_rows=len(every)) for name in files if name not in tables}
+    rows, are_unseen = trained.held_out(every, models, opts, notes, must_be_sure=not opts.rows_are_new)
     if not are_unseen:
         message = f"all {len(every):,} rows were trained on, so a score would only measure recall"
         raise UserError(message, "give rows that were held out", "eval-leakage")
     show_notes(notes)
-    return rows, {name: other_systems.paired(name, own, every, rows) for name, own in files.items()}
+    if not files:
+        return rows, {}
+    data = pairing.Data.of(every, None if opts.validation_file else files[0], opts.pair_by)
+    pair = partial(pairing.answers_to, rows, data, column=opts.answer_column, pair_by=opts.pair_by)
+    return rows, {name: pair(table) for name, table in tables.items()}
 
 
 def open_speakers(names: list[str], opts: CompareOptions) -> dict[str, Speaker]:
     """A model that is not ours gets the last tuned one's system prompt, and its template if it has none."""
     ours = {name: open_speaker(name, opts) for name in names if record_of(name)}
     tuned = next(reversed(ours.values()), None)
-    revisions = {}
-    for record in map(record_of, ours):  # a base is compared as it was when the run started from it
-        hub.pin(record.get("commits", {}))
-        revisions[record["options"]["model_name_or_path"]] = record["options"].get("model_revision")
-    return {name: ours.get(name) or open_speaker(name, opts, tuned, revisions.get(name)) for name in names}
+    runs = [record_of(name)["options"] for name in ours]
+    revisions = {run["model_name_or_path"]: run.get("model_revision") for run in runs}
+    speakers = {
+        name: ours.get(name) or open_speaker(name, opts, tuned, revisions.get(name)) for name in names
+    }
+    use_one_precision(list(speakers.values()))
+    if speakers:
+        console.say(f"the models run in {speakers[names[0]].dtype}; --torch_dtype sets another type", "dim")
+    return speakers
 
 
 def answers_of(
@@ -123,25 +142,7 @@ def answers_of(
     return [read(speaker, row) or Answer() for row in with_progress(rows, len(rows), speaker.name)]
 
 
-def show(names: list[str], measures: list[Measure]) -> None:
-    for each in measures:
-        title = each.name + ", lower is better" * each.lower_is_better
-        lines = [[title, "score (95 %)", "difference (95 %)", "won", "lost", "verdict"]]
-        for name, score in zip(names, each.scores, strict=True):
-            lines.append([name, page.with_interval(score, each)])
-        for line, gap in zip(lines[2:], each.differences, strict=True):
-            line += [page.with_interval(gap, each, signed=True), f"{gap.won:,}", f"{gap.lost:,}", gap.verdict]
-        widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
-        console.say()
-        for line in lines:
-            padded = (set_cell_size(cell, width) for cell, width in zip(line, widths, strict=False))
-            console.say("  ".join(padded).rstrip(), "dim" * (line is lines[0]))
-    console.say()
-    for name, difference in zip(names[1:], measures[0].differences, strict=True):
-        console.say(page.verdict(name, names[0], measures[0], difference), "bold")
-
-
-def as_json(names: list[str], measures: list[Measure]) -> dict[str, Any]:
+def as_json(names: list[str], measures: list[Measure], lead: Lead | None) -> dict[str, Any]:
     models = [
         {"name": name, "scores": {each.name: each.scores[at]._asdict() for each in measures}}
         for at, name in enumerate(names)
@@ -151,10 +152,27 @@ def as_json(names: list[str], measures: list[Measure]) -> dict[str, Any]:
         for at, name in enumerate(names[1:])
         for each in measures
     ]
-    return {"models": models, "differences": differences}
+    result: dict[str, Any] = {"models": models, "differences": differences}
+    if lead:
+        which = {"name": names[lead.best], "next": names[lead.second], "metric": lead.measure.name}
+        result["best"] = which | lead.measure.differences[0]._asdict()
+    return result
 
 
 def compare(names: list[str], opts: CompareOptions) -> dict[str, Any]:
+    """For a program, whose options are read and checked as the same flags would be."""
+    names, notes = [str(name) for name in names], list[str]()
+    opts = make_answer_options(
+        type(opts), from_python.given_flags(opts, (), storage.cache_home(), notes), notes
+    )
+    check(names, opts)
+    return main(names, opts)
+
+
+def main(names: list[str], opts: CompareOptions) -> dict[str, Any]:
+    # A base is compared as it was when the run started from it.
+    hub.pin({model: commit for name in names for model, commit in record_of(name).get("commits", {}).items()})
+
     # All that can be refused is refused before any weights load.
     rows, answers = read_rows(names, opts)
     scorers = scores.chosen(opts.metric, rows, opts.labels) if rows else []
@@ -192,21 +210,35 @@ def compare(names: list[str], opts: CompareOptions) -> dict[str, Any]:
         numbers[scorer] = [on_tasks[name][task] for name in names]
     if not numbers:
         raise UserError("these tasks have no score that is a mean over rows", "choose other --tasks")
-    measures = [intervals.measure(scorer, np.array(own)) for scorer, own in numbers.items()]
+    fields = sum(bool(scorer.field) for scorer in numbers)  # which share one risk of a wrong verdict
+    measures = [
+        intervals.measure(scorer, np.array(own), shared_by=fields if scorer.field else 1)
+        for scorer, own in numbers.items()
+    ]
+    deciding = next(iter(numbers))
+    lead = intervals.lead(deciding, np.array(numbers[deciding]), measures[0]) if len(names) > 2 else None
+    if rows and (unscored := len(rows) - measures[0].rows):
+        console.say(f"{deciding.name} cannot score {unscored:,} of {len(rows):,} rows, which are left out")
     for name in names if needs_text and not opts.labels else ():
         if cut := sum(not answer.stopped for answer in answers[name]):
             console.say(f"{name}: {cut:,} of {len(rows):,} answers were cut off at the length limit", "dim")
-    show(names, measures)
+    wording.show(names, measures, lead)
     texts = [answers[name] for name in names] if needs_text else []
-    write_page = partial(page.write, names=names, measures=measures, rows=rows, answers=texts)
+    write_page = partial(page.write, names=names, measures=measures, lead=lead, rows=rows, answers=texts)
     journal.write(folder / PAGE, write_page, "--output_dir")
     console.say(f"the page is {folder / PAGE}")
-    return as_json(names, measures)
+
+    # An earlier comparison's answers would pass for this one's.
+    in_use = {Path(name).resolve() for name in (*names, *(files.values() if needs_text else ()))}
+    for path in folder.glob("[0-9]*-*.jsonl"):
+        if path.resolve() not in in_use and journal.has_written(path):
+            path.unlink()
+    return as_json(names, measures, lead)
 
 
 if __name__ == "__main__":
     with cli.messages("try a smaller --batch_size, --torch_dtype bfloat16, or --load_in_4bit"):
         with redirect_stdout(sys.stderr if command_line.json else sys.stdout):
-            result = compare(contenders, command_line)
+            result = main(contenders, command_line)
         if command_line.json:
             print(json.dumps(result))

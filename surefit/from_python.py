@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,22 @@ from surefit.options import OptionsT, make_options
 
 def as_flags(opts: OptionsT, script: str) -> OptionsT:
     """`script` is the file of the trainer that was called."""
-    defaults = {field.name: field.default for field in fields(opts)}
-    values = {name: getattr(opts, name) for name in flags_of(type(opts))}
-    for name in ("train_file", "validation_file"):
-        if not isinstance(values[name], str | os.PathLike | None):
-            values[name] = _saved(name, values[name], cache_root(opts))
-    named, notes = vars(opts)["named"], list[str]()
-    typed = [(name, value) for name, value in values.items() if name in named or value != defaults[name]]
-    given = read_typed(type(opts), [config_file.as_typed(typed)], notes)
+    notes: list[str] = []
+    given = given_flags(opts, vars(opts)["named"], cache_root(opts), notes)
     opts = make_options(type(opts), given, notes, layout=opts.layout, source=Source.of(script))
     cli.require_features(opts)
     return opts
+
+
+def given_flags(opts: Any, named: Collection[str], cache: Path, notes: list[str]) -> dict[str, Any]:
+    """Those of any options that are `named`, or differ from their defaults. Rows are saved in `cache`."""
+    defaults = {field.name: field.default for field in fields(opts)}
+    values = {name: getattr(opts, name) for name in flags_of(type(opts))}
+    for name in ("train_file", "validation_file"):
+        if not isinstance(values.get(name), str | os.PathLike | None):
+            values[name] = _saved(name, values[name], cache)
+    typed = [(name, value) for name, value in values.items() if name in named or value != defaults[name]]
+    return read_typed(type(opts), [config_file.as_typed(typed)], notes)
 
 
 def _saved(name: str, rows: Any, folder: Path) -> Path:

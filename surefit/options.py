@@ -34,7 +34,10 @@ LORA_FLAGS = (
     "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "use_rslora",
     "load_in_4bit", "merge_adapter",
 )  # fmt: skip
-SCORES = ("exact_match", "last_number", "json", "token_f1", "chrf", "bleu", "rouge_l", "bits_per_byte")
+SCORES = (
+    "exact_match", "last_number", "math", "json", "json_fields", "token_f1", "chrf", "bleu", "rouge_l",
+    "bits_per_byte",
+)  # fmt: skip
 DATA_RULES = 3  # raise it whenever the same files and flags would give other rows
 CHECK_IDS = (
     "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",

@@ -13,17 +13,18 @@ import sys
 import traceback
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import regex
 
+from surefit import mathematics
 from surefit.base import console, libraries, shipped
 from surefit.base.errors import UsageError, UserError
 from surefit.data.requests import Answer, Request
@@ -31,16 +32,11 @@ from surefit.options import SCORES, criterion_of
 
 Rows = Sequence[Request]
 Answers = Sequence[Answer]
-BITS_PER_BYTE = "bits_per_byte"
-MOST_LABELS = 50
+BITS_PER_BYTE, VALID_JSON = "bits_per_byte", "valid_json"
+MOST_LABELS = MOST_FIELDS = 50
 # These scripts put no spaces between words, so each of their letters counts as one.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-−]\$?)?(?=\.?\d)"
-    r"(?P<whole>[1-9]\d{0,2}(?:[, ]\d{3})+(?!\d)|\d*)"  # 1,000 and 1 000 are a thousand
-    r"(?:[.,](?P<decimals>\d+))?(?P<exponent>[eE][-+]?\d{1,3}\b)?(?:/(?P<divisor>[1-9]\d*))?"
-)
 
 
 def ratio(sums: np.ndarray) -> np.ndarray:
@@ -62,6 +58,7 @@ class Scorer(NamedTuple):
     of_sums: Callable[[np.ndarray], np.ndarray] = ratio  # [..., numbers] → [...]
     top: int = 100  # of a right answer, if there are only right and wrong ones
     lower_is_better: bool = False
+    field: str | None = None  # of JSON answers, if it scores only that
 
     def score(self, rows: Rows, answers: Answers) -> float:
         return float(self.of_sums(self.of_rows(rows, answers).sum(0)))
@@ -74,25 +71,17 @@ def words(text: str) -> list[str]:
 
 def normal(text: str) -> str:
     """Whatever its case, its spacing, its Unicode form, and a full stop at its end."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".。")
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".。")
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)  # pandas writes the label 1 as 1.0
 
 
 def exact_match(answer: str, reference: str) -> float:
     return normal(answer) == normal(reference)
 
 
-def _last_number(text: str) -> Decimal | None:
-    if not (found := list(_NUMBER.finditer(unicodedata.normalize("NFKC", text)))):
-        return None
-    parts = found[-1].groupdict("")
-    digits = f"0{re.sub('[, ]', '', parts['whole'])}.{parts['decimals']}{parts['exponent']}"
-    number = Decimal("-" * bool(parts["minus"]) + digits)
-    return number / Decimal(parts["divisor"]) if parts["divisor"] else number
-
-
 def last_number(answer: str, reference: str) -> float | None:
-    expected = _last_number(reference)
-    return None if expected is None else _last_number(answer) == expected
+    expected = mathematics.sole_number(reference)
+    return None if expected is None else mathematics.final_number(answer) == expected
 
 
 def _canonical_json(text: str) -> str | None:
@@ -110,6 +99,36 @@ def _whole_if_possible(text: str) -> float:
 def same_json(answer: str, reference: str) -> float | None:
     expected = _canonical_json(reference)
     return None if expected is None else _canonical_json(answer) == expected
+
+
+@lru_cache(maxsize=1 << 16)  # each field's score asks again
+def fields_of(text: str) -> dict[str, str]:
+    """The values of a JSON object, each as JSON. One within an inner object has a dotted name."""
+
+    def within(value: dict[str, Any], place: str) -> Iterator[tuple[str, str]]:
+        for name, inner in value.items():
+            if inner and isinstance(inner, dict):
+                yield from within(inner, f"{place}{name}.")
+            else:
+                yield place + name, json.dumps(inner, ensure_ascii=False)
+
+    canonical = _canonical_json(text) or ""
+    return dict(within(json.loads(canonical), "")) if canonical.startswith("{") else {}
+
+
+def json_fields(answer: str, reference: str) -> float | None:
+    """The share of the fields that are right. One that the answer adds is wrong."""
+    ours, theirs = fields_of(answer), fields_of(reference)
+    return len(ours.items() & theirs.items()) / len(ours | theirs) if theirs else None
+
+
+def _same_field(name: str, answer: str, reference: str) -> float | None:
+    expected = fields_of(reference).get(name)
+    return None if expected is None else fields_of(answer).get(name) == expected
+
+
+def _is_json(answer: str, _reference: str) -> float:
+    return _canonical_json(answer) is not None
 
 
 def _f1(shared: Callable[[list[str], list[str]], int], answer: str, reference: str) -> float:
@@ -134,7 +153,9 @@ def _in_order(ours: list[str], theirs: list[str]) -> int:
 _OF_A_PAIR: dict[str, Callable[[str, str], float | None]] = {  # from 0 to 1; None if the row cannot count
     "exact_match": exact_match,
     "last_number": last_number,
+    "math": mathematics.are_equal,
     "json": same_json,
+    "json_fields": json_fields,
     "token_f1": partial(_f1, _in_any_order),
     "rouge_l": partial(_f1, _in_order),
 }
@@ -146,9 +167,13 @@ def for_a_mean(values: Sequence[Any], scale: float = 1) -> np.ndarray:
     return np.stack([np.nan_to_num(scale * numbers), ~np.isnan(numbers)], 1)
 
 
-def _of_pairs(name: str, rows: Rows, answers: Answers) -> np.ndarray:
-    pairs = zip(answers, rows, strict=True)
-    return for_a_mean([_OF_A_PAIR[name](answer.final, row.reference) for answer, row in pairs], 100)
+def _of_pairs(score: Callable[[str, str], float | None], rows: Rows, answers: Answers) -> np.ndarray:
+    """An answer gets its score against the reference that suits it best."""
+    best = []
+    for answer, row in zip(answers, rows, strict=True):
+        values = (score(answer.final, reference) for reference in row.references)
+        best.append(max((value for value in values if value is not None), default=None))
+    return for_a_mean(best, 100)
 
 
 def _of_bits(rows: Rows, answers: Answers) -> np.ndarray:
@@ -168,8 +193,11 @@ def _from_sacrebleu(name: str) -> Scorer:
         return regex.sub(rf"{_UNSPACED}\p{{M}}*", r" \g<0> ", unicodedata.normalize("NFC", text))
 
     def of_rows(rows: Rows, answers: Answers) -> np.ndarray:
-        said, references = [spaced(each.final) for each in answers], [spaced(row.reference) for row in rows]
-        return np.array(metric._extract_corpus_statistics(said, [references]), float)
+        # It takes all first references, then all second ones, with None where a row has no more.
+        streams = list(zip_longest(*(map(spaced, row.references) for row in rows)))
+        return np.array(
+            metric._extract_corpus_statistics([spaced(each.final) for each in answers], streams), float
+        )
 
     def of_sums(sums: np.ndarray) -> np.ndarray:
         return np.apply_along_axis(lambda own: metric._compute_score_from_stats(own.tolist()).score, -1, sums)
@@ -218,6 +246,7 @@ def _as_trl_gives(rows: Rows, answers: Answers) -> dict[str, Any]:
     """Every column; and the whole answers, since such a function may look for their think tags."""
     names = dict.fromkeys(name for row in rows for name in row.columns)
     given: dict[str, Any] = {"reference": [row.reference for row in rows]}
+    given["references"] = [row.references for row in rows]
     given |= {name: [row.columns.get(name) for row in rows] for name in names}
     given["prompts"] = [row.turns if row.has_turns else row.question for row in rows]
     texts = (answer.verbatim or answer.text for answer in answers)
@@ -231,8 +260,10 @@ def _as_trl_gives(rows: Rows, answers: Answers) -> dict[str, Any]:
 
 
 def load(name: str, flag: str = "--metric", state: TrainerState | None = None) -> Scorer:
+    if name in ("math", "last_number"):
+        libraries.require(f"the score {name}", "math_verify")
     if name in _OF_A_PAIR:
-        return Scorer(name, partial(_of_pairs, name))
+        return Scorer(name, partial(_of_pairs, _OF_A_PAIR[name]))
     if name in ("chrf", "bleu"):
         return _from_sacrebleu(name)
     if name == BITS_PER_BYTE:
@@ -256,14 +287,15 @@ def tried(names: Sequence[str], rows: Rows) -> list[Scorer]:
             raise UserError(message, "pass --prompt_column and --response_column", "bad-data")
         if np.isnan(scorer.score(rows[:32], perfect)) and scorer.name in _OF_A_PAIR:
             message = f"{scorer.name} cannot read the references, such as {rows[0].reference[:60]!r}"
-            raise UserError(message, "choose another --metric, or another --response_column")
+            other = "--metric math" if scorer.name == "last_number" else "another --metric"
+            raise UserError(message, f"choose {other}, or another --response_column")
     return scorers
 
 
-def labels_among(rows: Rows) -> list[str]:
+def labels_among(references: Sequence[str]) -> list[str]:
     """The different references, if they are a small set of labels."""
-    labels = {normal(row.reference): row.reference.strip() for row in rows}
-    are_few = len(labels) <= min(MOST_LABELS, len(rows) / 2) and max(map(len, labels)) <= 80
+    labels = {normal(reference): reference.strip() for reference in references}
+    are_few = len(labels) <= min(MOST_LABELS, len(references) / 2) and max(map(len, labels)) <= 80
     return sorted(labels.values()) if are_few else []
 
 
@@ -276,13 +308,20 @@ def suited_to(rows: Rows) -> tuple[list[str], str]:
 
     def ends_with_a_number(text: str) -> bool:
         last_line = text.rpartition("\n")[2]
-        return bool(re.search(r"\d\W*$", last_line)) and len(words(_NUMBER.sub("", last_line))) <= 4
+        is_short = len(words(re.sub(r"\d", "", last_line))) <= 4
+        return (
+            is_short and bool(re.search(r"\d\W*$", last_line)) and mathematics.sole_number(text) is not None
+        )
 
     if any(row.is_text for row in rows):
         return [BITS_PER_BYTE], "running text"
     if nearly_all(lambda text: (_canonical_json(text) or " ")[0] in "[{"):
-        return ["json"], "JSON"
-    if labels := labels_among(rows):
+        return ["json", "json_fields"] if nearly_all(fields_of) else ["json"], "JSON"
+    if any(map(mathematics.has_notation, references)) and nearly_all(
+        lambda text: mathematics.is_a_formula(text) or ends_with_a_number(text)
+    ):
+        return ["math"], "mathematics"
+    if labels := labels_among(references):
         return ["exact_match"], f"{len(labels)} labels"
     if nearly_all(ends_with_a_number):
         return ["last_number"], "answers that end with a number"
@@ -300,4 +339,16 @@ def chosen(names: Sequence[str], rows: Rows, labels: Sequence[str] = ()) -> list
     if not names:
         names, kind = suited_to(rows)
         console.say(f"the references are {kind}, so the score is {', '.join(names)}; --metric sets another")
-    return tried(names, rows)
+    scorers = tried(names, rows)
+    return scorers + _of_each_field(rows) if "json_fields" in names else scorers
+
+
+def _of_each_field(rows: Rows) -> list[Scorer]:
+    """The share of valid JSON, and a score for each of the references' commonest fields."""
+    counts = Counter(name for row in rows for name in fields_of(row.reference))
+    scorers = [Scorer(VALID_JSON, partial(_of_pairs, _is_json))]
+    for name, _ in counts.most_common(MOST_FIELDS):
+        scorers.append(
+            Scorer(f"json_fields/{name}", partial(_of_pairs, partial(_same_field, name)), field=name)
+        )
+    return scorers

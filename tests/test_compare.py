@@ -63,7 +63,7 @@ def test_the_command_at_the_end_of_a_run_judges_it_on_its_held_out_rows(zoo, cla
 
     page = Path("comparison/report.html").read_text("utf-8")
     assert "&lt;b&gt;섬&lt;/b&gt;" in page and "<b>섬" not in page and str(out.parent) not in page
-    assert (page.count("<article"), page.count("<table"), page.count("<polyline")) == (30, 2, 2)
+    assert (page.count("<article"), page.count('class="matrix"'), page.count('class="losses"')) == (30, 2, 1)
     Path("comparison/report.html").write_text("my notes")
     run("compare.py", command).expect(1, "cannot create comparison/report.html")
 
@@ -214,7 +214,9 @@ def test_the_best_step_is_chosen_by_a_score_and_not_by_the_loss(zoo):
     shown = train(*own, "--metric_for_best_model own.py:wrong --greater_is_better false").stdout
     assert "exporting step 80, the best" in shown and "tokens/s" not in shown
     command = shlex.split(re.search("python compare.py (.*)", shown)[1])
-    run("compare.py", command, "--max_new_tokens 12").expect(0, "out is better than", "wrong -1.000")
+    run("compare.py", command, "--max_new_tokens 12").expect(
+        0, "out is better than", "wrong 0.000 against 1.000"
+    )
 
 
 def test_the_best_step_is_chosen_by_a_number_that_the_script_logs(zoo, pairs):

@@ -51,6 +51,28 @@ def answers_of(texts):
         ("last_number", "it is −.5", "-1/2", 100),
         ("last_number", "about 1e-5", "0.00001", 100),
         ("last_number", "3/4", "1/4", 0),
+        ("last_number", r"\frac{3}{5}", r"\frac{2}{5}", 0),
+        ("last_number", r"it is $\frac{3}{5}$", "5", 0),
+        ("last_number", r"it is $\frac{3}{5}$", "0.6", 100),
+        ("last_number", r"$2{,}400$", "2400", 100),
+        ("last_number", r"so \boxed{\$1,200}.", "1200", 100),
+        ("last_number", r"\boxed{25\%}", "25", 100),
+        ("last_number", r"3\sqrt{2}", "2", 0),
+        ("last_number", "5²", "52", 0),
+        ("last_number", "12 m²", "12", 100),
+        ("last_number", "1½", "1,5", 100),
+        ("last_number", "1.234.567", "1234567", 100),
+        ("last_number", "at 3:45", "45", 0),
+        ("last_number", "(2, 6)", "(2, 6)", np.nan),
+        ("last_number", "x + 1", "x + 1", np.nan),
+        ("math", "It is (x+1)^2", "x^2 + 2x + 1", 100),
+        ("math", "Ответ: 2π", r"2\pi", 100),
+        ("math", r"Let $n$ be the count. Then it is 12.", "3 + 9 = 12\n#### 12", 100),
+        ("math", "<answer>0,5</answer>", r"\frac12", 100),
+        ("math", "", "1", 0),
+        ("json_fields", '{"a": 1, "b": {"c": 2}, "d": 0}', '{"a": 1.0, "b": {"c": 3}}', 100 / 3),
+        ("exact_match", "1.0", "1", 100),
+        ("exact_match", "3.10", "3.1", 0),
         ("json", '```json\n{"b": [1.0], "a": "등대"}\n```', '{"a": "\\ub4f1\\ub300", "b": [1]}', 100),
         ("json", '{"a": 1}', '{"a": true}', 0),
         ("json", "{", "{}", 0),
@@ -59,7 +81,7 @@ def answers_of(texts):
 )
 def test_a_score_of_one_row(name, answer, reference, expected):
     score = scores.load(name).score(rows_of([reference]), answers_of([answer]))
-    assert score == pytest.approx(expected, abs=0.05)
+    assert score == pytest.approx(expected, abs=0.05, nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +90,8 @@ def test_a_score_of_one_row(name, answer, reference, expected):
         (["일상", "이별", "사랑"] * 2, "exact_match"),
         (["0", "1"] * 2, "exact_match"),
         ([f"Two and two are four.\n#### {number}" for number in range(9)], "last_number"),
+        ([*map(str, range(40)), r"\sqrt{2}"], "math"),
+        (["2024-01-05", "2024-05-01", "2023-02-11"], "exact_match"),
         (['{"a": 1}', "[2]"], "json"),
         (["1989년 2월 15일", "임종석"], "exact_match"),
         (tiny.sentences(9), "chrf"),

@@ -44,10 +44,17 @@ class Measure(NamedTuple):
     scores: list[Score]
     differences: list[Difference]  # of each other model, against the first
     by_row: np.ndarray  # [models, rows]; NaN where a row does not count
+    field: str | None = None  # of JSON answers, if it is the score of that alone
 
 
-def measure(scorer: Scorer, numbers: np.ndarray, halves: int = HALVES) -> Measure:
-    """`numbers` is [models, rows, numbers], from `scorer.of_rows`."""
+class Lead(NamedTuple):
+    best: int  # among the models
+    second: int
+    measure: Measure  # of the second, and then the best
+
+
+def measure(scorer: Scorer, numbers: np.ndarray, halves: int = HALVES, shared_by: int = 1) -> Measure:
+    """`numbers` is [models, rows, numbers], from `scorer.of_rows`. So many measures share the risk."""
     if scorer.of_sums is ratio:  # a row that does not count for one model counts for none
         numbers = numbers * (numbers[..., 1:] > 0).all(0)
     by_row = scorer.of_sums(numbers)
@@ -66,7 +73,7 @@ def measure(scorer: Scorer, numbers: np.ndarray, halves: int = HALVES) -> Measur
             ends = np.nanquantile(own, [RISK / 2, 1 - RISK / 2])
         scores.append(Score(float(value), *ends.tolist()))
 
-    differences, tail = [], RISK / 2 / max(1, len(values) - 1)  # Bonferroni's correction
+    differences, tail = [], RISK / 2 / max(1, len(values) - 1) / shared_by  # Bonferroni's correction
     for value, own, of_rows in zip(values[1:] - values[0], drawn[1:], by_row[1:], strict=True):
         gaps = np.nan_to_num(own - drawn[0]).round(9)  # an empty half shows no difference
         # Two standard errors further out, so that the luck of the halves gives no verdict.
@@ -77,7 +84,15 @@ def measure(scorer: Scorer, numbers: np.ndarray, halves: int = HALVES) -> Measur
         needed = _rows_needed(rows, value, gaps.std(), tail) if verdict == "unclear" else None
         won, lost = int((gains > 0).sum()), int((gains < 0).sum())
         differences.append(Difference(float(value), low, high, verdict, won, lost, needed))
-    return Measure(scorer.name, scorer.lower_is_better, rows, scores, differences, by_row)
+    return Measure(scorer.name, scorer.lower_is_better, rows, scores, differences, by_row, scorer.field)
+
+
+def lead(scorer: Scorer, numbers: np.ndarray, of_all: Measure) -> Lead:
+    """Which model is best, and whether it beats the next one, by the same test as the other verdicts."""
+    sign = 1 if scorer.lower_is_better else -1
+    best, second, *_ = sorted(range(len(numbers)), key=lambda at: sign * of_all.scores[at].value)
+    counted = numbers[[second, best]] * ~np.isnan(of_all.by_row[0])[:, None]
+    return Lead(best, second, measure(scorer, counted, shared_by=len(numbers) - 1))
 
 
 def _sums_of_halves(numbers: np.ndarray, halves: int) -> np.ndarray:

@@ -17,7 +17,11 @@ class AnswerOptions:
         None, "Model", "default: the saved template, or raw if none", choices=TEMPLATES
     )
     torch_dtype: str | None = flag(
-        None, "Model", "default: as saved on a GPU, else float32", choices=DTYPES, alias="dtype"
+        None,
+        "Model",
+        "default: on a GPU, the type that the models share; else float32",
+        choices=DTYPES,
+        alias="dtype",
     )
     load_in_4bit: bool = flag(False, "Model", "hold the linear layers in NF4, as QLoRA does")
     trust_remote_code: bool = flag(False, "Model", "run Python code that comes with the model")
@@ -55,7 +59,7 @@ class AnswerOptions:
 
     max_new_tokens: int = flag(256, "Decoding", "longest answer", low=1, high=10**9)
     min_new_tokens: int | None = flag(None, "Decoding", "shortest answer", high=10**9)
-    do_sample: bool = flag(False, "Decoding", "sample; the next three flags imply it")
+    do_sample: bool | None = flag(None, "Decoding", "sample; the next three flags imply it")
     temperature: float | None = flag(None, "Decoding", "below 1 is more cautious", low=1e-6)
     top_p: float | None = flag(None, "Decoding", "sample within this share of the probability", high=1)
     top_k: int | None = flag(None, "Decoding", "sample among this many tokens (default: all)")
@@ -80,7 +84,13 @@ def read_answer_options(
     kind: type[AnswerOptionsT], argv: list[str], script: str, about: str | None
 ) -> AnswerOptionsT:
     notes: list[str] = []
-    given = read_flags(kind, argv, script, about or "", notes)
+    return make_answer_options(kind, read_flags(kind, argv, script, about or "", notes), notes)
+
+
+def make_answer_options(
+    kind: type[AnswerOptionsT], given: dict[str, Any], notes: list[str]
+) -> AnswerOptionsT:
+    """From the flags that were given, on a command line or by a program."""
     opts = kind(**given)
     check_template_flags(opts)
     require(opts, _SAMPLING, "sampling", given.get("do_sample", True))
@@ -91,11 +101,14 @@ def read_answer_options(
     require(opts, ("early_stopping", "length_penalty"), "--num_beams 2 or more", opts.num_beams > 1)
     if opts.labels and len(set(opts.labels)) < 2:
         raise UsageError("--labels needs two labels or more", "write --labels yes no")
-    if opts.labels and (idle := [name for name in given if name in opts.decoding()]):
+    idle = [name for name, value in given.items() if name in opts.decoding() and value is not False]
+    if opts.labels and idle:
         raise UsageError(f"--labels picks the likeliest label, so --{idle[0]} has no effect", "drop it")
     if not given.get("json"):
         console.show_findings(Finding("flags", "note", note) for note in notes)
-    return replace(opts, do_sample=opts.do_sample or several or any(name in given for name in _SAMPLING))
+    return replace(
+        opts, do_sample=bool(opts.do_sample) or several or any(name in given for name in _SAMPLING)
+    )
 
 
 def require(opts: AnswerOptions, names: tuple[str, ...], what: str, is_present: object) -> None:

@@ -1,0 +1,203 @@
+"""Read a file of answers that any system wrote, in any format that we read."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefit.base import storage
+from surefit.base.errors import Finding, bad_data
+from surefit.data import limits
+from surefit.data.dialect import without_reasoning
+from surefit.data.encoding import open_text
+from surefit.data.fields import characters_in, is_blank, listed, plain, truth_of, with_numbers
+from surefit.data.files import SUFFIXES, find_files, suffix
+from surefit.data.reading import read_rows
+from surefit.data.requests import Answer, Request
+from surefit.data.turns import is_turns
+from surefit.generation.answer_files import as_text, unguarded
+from surefit.scores import normal
+
+SURE_NAMES = ("prediction", "predictions", "predict", "hypothesis", "generated_text")
+VAGUE_NAMES = ("output", "response", "completion", "answer")  # which references go by too
+PROMPT_NAMES = ("prompt", "question", "instruction", "query", "source", "input", "context", "messages")
+IN_ORDER = "order"  # as a value of --pair_by
+ANSWER_FLAG = "name the column of answers with --answer_column"
+
+Column = list[str]  # the cells of all rows, whatever their case and spacing
+
+
+class Table(NamedTuple):
+    """A file of answers, before it is known what its columns mean."""
+
+    name: str
+    lines: list[int]
+    rows: list[dict[str, Any]]
+    is_text: bool = False  # with an answer on each line
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+    def where(self, at: int) -> str:
+        return f"{self.name}, line {self.lines[at]}"
+
+    def find(self, wanted: str) -> str | None:
+        """The file's own spelling of a column's name."""
+        found = [name for name in self.names if plain(name) == plain(wanted)]
+        if len(found) > 1 and wanted not in found:
+            raise bad_data(
+                f"{self.name}: both {found[0]!r} and {found[1]!r} could be {wanted!r}", "rename one"
+            )
+        return wanted if wanted in found else next(iter(found), None)
+
+    def column(self, name: str) -> Column:
+        return [comparable(row.get(name)) for row in self.rows]
+
+
+def comparable(cell: Any) -> str:
+    return "" if is_blank(cell) else normal(as_text(with_numbers(cell)))
+
+
+def is_file_of_answers(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.is_file() or (suffix(path) in SUFFIXES and not path.is_dir())
+
+
+def read_table(
+    name: str, column: str | None, encoding: str | None, notes: list[Finding], data_rows: int | None
+) -> Table:
+    """`column` is --answer_column. Reading stops at far more rows than the data has."""
+    path, *others = find_files(name)
+    if others:
+        raise bad_data(
+            f"{name} stands for {len(others) + 1:,} files", "join each system's answers in one file"
+        )
+    known = {*map(plain, (column, column.partition(".")[0]) if column else ()), *SURE_NAMES, *VAGUE_NAMES}
+
+    def is_header(cells: list[str]) -> bool:
+        return not known.isdisjoint(map(plain, cells))
+
+    is_text = suffix(path) in (".txt", ".text", "") and not _starts_as_a_table(path, encoding, is_header)
+    rows = _lines(path, encoding, notes) if is_text else read_rows(path, is_header, encoding, notes)
+    most = None if data_rows is None else 20 * data_rows + 10_000
+    numbered = []
+    for line, row in islice(rows, most):
+        limits.EXAMPLE.check(characters_in(row), f"{name}, line {line}")
+        numbered.append((line, row))
+    if len(numbered) == most:
+        message = f"{name} has over {most:,} answers for {data_rows:,} rows"
+        raise bad_data(message, "give one answer for each row of the data")
+    table = Table(name, [line for line, _ in numbered], [row for _, row in numbered], is_text)
+    if all(is_blank(cell) for row in table.rows for cell in row.values()):
+        columns = f"; its columns are {listed(table.names)}" if table.rows and not is_text else ""
+        raise bad_data(
+            f"{name} holds no answers{columns}", ANSWER_FLAG if columns else "check how it was made"
+        )
+    for row in table.rows:
+        if suffix(path) in (".csv", ".tsv"):
+            row.update({own: unguarded(cell) for own, cell in row.items() if cell})
+        if column and "." in column and not is_text and column not in row:
+            row[column] = _within(row, column.split("."))
+    return table
+
+
+def _starts_as_a_table(path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]) -> bool:
+    """Excel saves a table with tabs as .txt, and programs give JSON Lines that name too."""
+    with open_text(path, encoding, []) as file:
+        first = file.readline(1 << 16).strip()
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(first), dict):  # unless this JSON is itself an answer
+            return not set(map(plain, row)).isdisjoint(SURE_NAMES)
+    return ("\t" in first and is_header(first.split("\t"))) or plain(first) in SURE_NAMES
+
+
+def _lines(path: Path, encoding: str | None, notes: list[Finding]) -> Iterator[tuple[int, dict[str, Any]]]:
+    with open_text(path, encoding, notes) as file:
+        for number, line in enumerate(limits.lines(path, file), 1):
+            yield number, {"prediction": line.rstrip("\n")}
+
+
+def _within(value: Any, keys: list[str]) -> Any:
+    for key in keys:
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        if not isinstance(value, dict):
+            return None
+        value = next((inner for name, inner in value.items() if plain(name) == plain(key)), None)
+    return value
+
+
+def references_in(
+    table: Table, prompt: str | None, reference: str | None, pair_by: str | None
+) -> list[Request]:
+    """The rows are sorted by their hashes, so that the file's order does not decide which are drawn."""
+    column = table.find(reference or "reference")
+    if not column or (prompt and not table.find(prompt)):
+        message = f"{table.name} has no column {prompt if column else reference or 'reference'!r}"
+        fix = "name the columns with --prompt_column and --response_column, or add --validation_file"
+        raise bad_data(f"{message}, only {listed(table.names)}", fix)
+    wanted = (prompt, "input", "context") if prompt else PROMPT_NAMES
+    asking = [name for name in dict.fromkeys(map(table.find, wanted)) if name and name != column]
+    # A row is its prompt and its reference. Without a prompt, only an id tells a repeat from another row.
+    naming = asking or list(filter(None, [table.find(pair_by or "id")]))
+    references = table.column(column)
+    if not (naming or pair_by == IN_ORDER) and len(set(references)) < len(references):
+        message = f"{table.name} has no prompts or ids, so its rows with equal references may be repeats"
+        fix = f"add --prompt_column or --validation_file; if each is a row of its own, --pair_by {IN_ORDER}"
+        raise bad_data(message, fix)
+
+    rows = []
+    for at, cells in enumerate(table.rows):
+        texts = _references(cells.get("references") if not reference else None, cells.get(column))
+        if not all(texts):
+            raise bad_data(
+                f"{table.where(at)} has no {column!r} to score against", "fill it, or remove the row"
+            )
+        asked = "\n\n".join(dict.fromkeys(filter(None, (as_text(cells.get(name)) for name in asking))))
+        own = [comparable(cells.get(name)) for name in naming] or [str(at)] * (pair_by == IN_ORDER)
+        identity = int(storage.hash_value([own, references[at]])[:16], 16)
+        row = Request(asked, "", at, table.where(at), with_numbers(cells), (*naming, column), identity)
+        first, *others = (replace(row, reference=text, reference_column=column) for text in texts)
+        rows.append(replace(first, alternatives=tuple(others)))
+    return sorted(rows, key=lambda row: row.hash)
+
+
+def _references(several: Any, one: Any) -> list[str]:
+    """generate.py writes all of a row's references as a list, which a table holds as JSON."""
+    with suppress(ValueError):
+        several = json.loads(several) if isinstance(several, str) else several
+    own = next((each for each in (several, one) if each and isinstance(each, list)), [one])
+    return ["" if is_blank(each) else without_reasoning(_as_answer(each)) for each in own]
+
+
+def _as_answer(cell: Any) -> str:
+    """A cell's text. Libraries also write an answer as turns, or as a list or an object around one text."""
+    if cell and is_turns(turns := [cell] if isinstance(cell, dict) else cell):
+        return _as_answer(turns[-1].get("content", turns[-1].get("value")))
+    if isinstance(cell, list) and len(cell) == 1:
+        return _as_answer(cell[0])
+    if isinstance(cell, dict) and (cell.keys() == {"generated_text"} or cell.get("type") == "text"):
+        return _as_answer(cell.get("generated_text", cell.get("text")))
+    return (
+        "" if cell is None or cell != cell else as_text(cell if isinstance(cell, str) else with_numbers(cell))
+    )
+
+
+def answer_in(table: Table, at: int, column: str, are_arrays: bool) -> Answer:
+    """`are_arrays` if the references are JSON arrays. Then a list is one answer."""
+    row = table.rows[at]
+    if column not in row:
+        raise bad_data(f"{table.where(at)} has no {column!r}", "give it one, even if that is empty")
+    cell = row[column]
+    is_a_list = isinstance(cell, list) and not (cell and is_turns(cell))
+    if is_a_list and len(cell) > 1 and not are_arrays:
+        message = f"{table.where(at)} lists {len(cell):,} answers"
+        raise bad_data(message, f"for the first of each row, add --answer_column {column}.0")
+    text = (
+        as_text(with_numbers(cell)) if is_a_list and are_arrays else _as_answer(cell if cell != [] else None)
+    )
+    return Answer(text, without_reasoning(text), truth_of(row.get("stopped")) is not False)
