@@ -13,6 +13,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import redirect_stdout
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
@@ -28,16 +29,7 @@ from surefit.options import Options
 EARLY = 0.25  # the share of the run after which poor rates are dropped
 LOWEST, HIGHEST = 1e-8, 0.1  # the ladder grows no further
 HELD_OUT = {"validation_split_percentage": 10, "max_eval_samples": 1000}  # if no rows are held out
-# What a run has written before its export. run.json is last, since it says whose the others are.
-OF_A_RUN = (
-    "checkpoint-*",
-    "metrics.jsonl",
-    "loss.png",
-    "samples.jsonl",
-    "tensorboard",
-    "trained_rows.npz",
-    "run.json",
-)
+ELSEWHERE = "choose another --output_dir, or pass --overwrite_output_dir to delete it"
 
 
 @dataclass(frozen=True)
@@ -100,6 +92,7 @@ from rich.table import Table
 
 from surefit import scores
 from surefit.comparison import intervals
+from surefit.output import ownership
 
 Report = dict[str, Any]  # of a run that has trained a part of the way: see surefit/output/sweeping.py
 
@@ -125,7 +118,9 @@ def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None 
     for number, handler in handlers.items():
         signal.signal(number, handler)
     if received:
+        # Until its first run has reported, a sweep that overwrites another must begin anew.
         flag = " without --overwrite_output_dir" if opts.overwrite_output_dir else ""
+        flag = "" if flags.get("overwrite_output_dir") else flag
         console.say(f"the sweep is stopped; the same command{flag} resumes it")
         sys.exit(128 + received[0])
     if code < 0:
@@ -136,16 +131,10 @@ def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None 
         sys.exit(code)
 
 
-def move_run(source: Path, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    for pattern in OF_A_RUN:
-        for path in source.glob(pattern):
-            storage.commit(path, target / path.name)
-
-
-def delete_checkpoints(run: Path) -> None:
-    for path in run.glob("checkpoint-*"):
-        storage.remove(path)
+def checkpoints_in(run: Path) -> list[Path]:
+    """Those that a run wrote, and that nobody has changed or renamed."""
+    numbered = (path for path in run.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit())
+    return [path for path in numbered if ownership.is_unchanged(path, path / "state.json")]
 
 
 class Sweep:
@@ -158,28 +147,43 @@ class Sweep:
         self.command = [self.opts.script, *as_arguments(self.flags), *request.rates]
         self.early: dict[float, Report] = {}  # by rate
         self.final: dict[float, Report] = {}
+        self.began = int(time.time())
+        self.winner: str | None = None  # its run's id, once that is moved to --output_dir
 
     def open(self) -> None:
-        kept, overwrites = storage.read_json(self.path), self.opts.overwrite_output_dir
-        fix = "choose another --output_dir, or pass --overwrite_output_dir to delete it"
-        if not (kept or overwrites) and (self.output / "run.json").exists():
-            raise UserError(f"{self.output} holds a run that is no sweep", fix, "output-dir")
+        """Take up the sweep that is in the folder. One that is overwritten stays until this one has run."""
+        kept, run = storage.read_json(self.path), storage.read_json(self.output / "run.json")
         if not kept and any(not path.name.startswith(".") for path in self.folder.iterdir()):
             raise UserError(f"{self.folder} holds files that no sweep wrote", "move them away", "output-dir")
-        if kept.get("early") and kept["command"] != self.command and not overwrites:
-            raise UserError(f"{self.output} holds the sweep of another command", fix, "output-dir")
-        if overwrites:
-            for record in self.folder.glob("*/run.json"):
-                storage.remove(record.parent)
-            storage.remove(self.folder / "rates.png")
-        else:
+        if not self.opts.overwrite_output_dir:
+            is_the_first = kept and not kept["early"] and not run.get("exported")
+            if run and not is_the_first and run.get("wandb_id") != kept.get("winner", ""):
+                raise UserError(f"{self.output} holds a run that is of no sweep", ELSEWHERE, "output-dir")
+            if kept.get("early") and kept["command"] != self.command:
+                raise UserError(f"{self.output} holds the sweep of another command", ELSEWHERE, "output-dir")
+            self.began, self.winner = kept.get("began", self.began), kept.get("winner")
             self.early = {report["learning_rate"]: report for report in kept.get("early", ())}
             self.final = {report["learning_rate"]: report for report in kept.get("final", ())}
-        self.save()
+        if not kept:
+            self.save()
 
-    def save(self) -> None:
+    def save(self, **more: Any) -> None:
+        state = {"command": self.command, "began": self.began, "winner": self.winner}
         reports = {"early": list(self.early.values()), "final": list(self.final.values())}
-        storage.write_json(self.path, {"command": self.command} | reports)
+        storage.write_json(self.path, state | reports | more)
+
+    def move_run(self, source: Path, target: Path) -> None:
+        """Only what a run writes before its export. run.json is last, since it says whose the others are."""
+        events = [path for path in source.glob("tensorboard/events.*") if path.stat().st_mtime >= self.began]
+        names = ["samples.jsonl"] if self.opts.writes_its_answers else []
+        names += ["metrics.jsonl", "loss.png", "trained_rows.npz", "run.json"]
+        paths = [*checkpoints_in(source), *events, *(source / name for name in names)]
+        moves = {path: target / path.relative_to(source) for path in paths if path.exists()}
+        for place in filter(Path.exists, moves.values()):
+            raise UserError(f"{place} is in the way of the sweep", "move it away", "output-dir")
+        for path, place in moves.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(place)
 
     @property
     def first(self) -> Report:
@@ -204,7 +208,9 @@ class Sweep:
         console.say("sweep: the first rate, for a quarter of the run", "bold")
         flags = self.opts.typed() | ({"learning_rate": rates[0]} if rates else {})
         report = self.train(flags, EARLY)
-        move_run(self.output, self.folder_of(report["learning_rate"]))
+        for record in self.folder.glob("*/run.json"):  # of an earlier sweep
+            storage.remove(record.parent)
+        self.move_run(self.output, self.folder_of(report["learning_rate"]))
         self.early[report["learning_rate"]] = report
         self.save()
 
@@ -242,7 +248,8 @@ class Sweep:
 
     def keep_weights_of(self, rates: list[float]) -> None:
         for rate in {*self.early, *self.final} - {*rates}:
-            delete_checkpoints(self.folder_of(rate))
+            for path in checkpoints_in(self.folder_of(rate)):
+                storage.remove(path)
 
     def beyond(self, rate: float) -> float | None:
         """The next rung, if this rate is at an end of the ladder."""
@@ -321,13 +328,18 @@ def search(sweep: Sweep, named: list[float]) -> float:
 def export(sweep: Sweep, winner: float) -> None:
     """The trainer finds the winner's last checkpoint in --output_dir, and finishes that run."""
     console.say(f"\nsweep: exporting {winner:g}", "bold")
-    move_run(sweep.folder_of(winner), sweep.output)
-    storage.remove(sweep.folder_of(winner))
+    source, tried = sweep.folder_of(winner), [*sweep.early, *sweep.final]
+    sweep.winner = sweep.winner or storage.read_json(source / "run.json")["wandb_id"]
+    sweep.save(is_the_best_rate=min(tried) < winner < max(tried))  # for the advice of `undertrained`
+    sweep.move_run(source, sweep.output)
+    if not any(source.glob("wandb")):  # whose files may still have to be sent
+        storage.remove(source)
     flags = sweep.flags | {"learning_rate": winner}
     flags.pop("overwrite_cache", None)
     run_script(sweep.opts, flags)
     if sweep.opts.save_strategy == "no" and not sweep.opts.load_best_model_at_end:
-        delete_checkpoints(sweep.output)
+        for path in checkpoints_in(sweep.output):
+            storage.remove(path)
 
 
 def summarize(sweep: Sweep, winner: float) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """sweep.py, with real runs of tiny models."""
 
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -162,9 +163,31 @@ def test_other_trainers_with_no_rows_held_out(zoo, script, own):
     assert not weights_under("out/sweep")
 
 
+def test_a_sweep_touches_only_its_own_files(flags):
+    own = ["checkpoint-best/weights", "checkpoint-notes.txt", "samples.jsonl", "tensorboard/events.mine"]
+    for path in (Path("out", name) for name in own):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+        os.utime(path, (0, 0))
+    rates = "--learning_rates 1e-4 3e-3 --save_strategy no --report_to tensorboard"
+    summary, _, _ = swept(flags, rates)
+    assert [Path("out", name).read_text() for name in own] == ["mine"] * 4
+    assert len(list(Path("out/sweep/0.0001/tensorboard").iterdir())) == 2
+
+    run("sweep.py", flags, rates, "--overwrite_output_dir --prompt_column a --response_column b").expect(1)
+    assert swept(flags, rates)[0] == summary, "a command that is refused deletes nothing"
+    train(flags, "--overwrite_output_dir --seed 7")
+    run("sweep.py", flags, rates).expect(1, "out holds a run that is of no sweep")
+
+
+def test_a_run_that_seldom_evaluates_still_drops_rates_early(flags):
+    _, trials, _ = swept(flags, "--learning_rates 1e-6 1e-4 3e-3 --eval_steps 12 --load_best_model_at_end")
+    assert [trial["early"]["step"] for trial in trials.values()] == [3, 3, 3]
+
+
 def test_a_folder_that_holds_something_else_is_refused_before_any_step(flags):
     train(flags)
-    run("sweep.py", flags).expect(1, "out holds a run that is no sweep")
+    run("sweep.py", flags).expect(1, "out holds a run that is of no sweep")
     Path("other").mkdir()
     Path("other/model.safetensors").write_text("mine")
     assert (

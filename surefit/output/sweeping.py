@@ -24,8 +24,9 @@ class Leg:
         self.last_step = math.ceil(asked["share"] * job.steps)
         opts = job.opts
         every = job.interval(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
-        if opts.keeps_best and every:  # an extra evaluation would count towards the patience
-            self.last_step = math.ceil(self.last_step / every) * every
+        # An extra evaluation would compete for the best step, so one of the run's own serves if it is near.
+        if opts.keeps_best and every and every <= self.last_step < job.steps:
+            self.last_step = round(self.last_step / every) * every
 
         own = identity(job)
         del own["settings"]["--learning_rate"]

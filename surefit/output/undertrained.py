@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from surefit.base import storage
 from surefit.base.commands import how_to_run
 from surefit.base.errors import Finding
 from surefit.base.flags import as_arguments
@@ -68,7 +69,8 @@ def _next_step(record: Mapping[str, Any], home: Path) -> str:
     flags = {name: tuple(x) if isinstance(x, list) else x for name, x in record["command"]["flags"].items()}
     for name in ("resume_from_checkpoint", "overwrite_output_dir"):
         flags.pop(name, None)
-    if (home / "sweep" / "sweep.json").exists():  # the rate is the best one already
+    sweep = storage.read_json(home / "sweep" / "sweep.json")
+    if sweep.get("winner") == record["wandb_id"] and sweep.get("is_the_best_rate"):
         length = "max_steps" if options["max_steps"] > 0 else "num_train_epochs"
         flags |= {length: 2 * options[length], "output_dir": f"{home}-longer"}
         program = ["python", script] if Path(script).is_absolute() else how_to_run(script).split()

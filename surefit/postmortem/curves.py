@@ -61,8 +61,16 @@ def findings(subject: Subject, chance: float) -> Iterator[Finding]:
         yield from filter(None, [no_gain(history, exported, options.get("metric", ()))])
     is_last = exported == max(history.held_out, default=None) and not _is_checkpoint(subject)
     if is_last and _is_supervised(rows, subject):
-        passes = subject.record.get("passes") or max(_series(rows, "epoch").values(), default=0)
-        yield from undertrained.findings(losses, history, passes, subject.record, subject.home)
+        yield from undertrained.findings(
+            losses, history, _passes(rows, subject), subject.record, subject.home
+        )
+
+
+def _passes(rows: Rows, subject: Subject) -> float:
+    """Over the data, or 0 if that is not known. An earlier release did not record them."""
+    options = subject.options
+    epochs = options.get("num_train_epochs", 0) if options.get("max_steps", 0) < 0 else 0
+    return subject.record.get("passes") or max(_series(rows, "epoch").values(), default=epochs)
 
 
 def _is_checkpoint(subject: Subject) -> bool:
