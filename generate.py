@@ -79,8 +79,6 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
     # A table would not keep the text as it is: see the apostrophes of answer_files.py.
     if opts.pairs_file and not opts.pairs_file.endswith((".jsonl", ".json")):
         raise UsageError(f"--pairs_file {opts.pairs_file} is no JSON file", "end its name in .jsonl")
-    if opts.pairs_file and opts.pairs_file == opts.output_file:
-        raise UsageError("--pairs_file and --output_file are one file", "give them different names")
     return opts
 
 
@@ -106,6 +104,7 @@ from transformers import TextStreamer
 from surefit import scores
 from surefit.data.reading import show_notes
 from surefit.data.requests import Answer, Request, read_prompts, read_references
+from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.templates import Messages
 from surefit.generation import answer_files, preferences, trained
 from surefit.generation.journal import Journal
@@ -232,6 +231,8 @@ def choose_output(opts: GenerateOptions) -> Path | None:
 def open_journal(files: dict[str, Path], opts: GenerateOptions) -> Journal:
     """It lies beside the first of the files, which are given by their flags. None may be overwritten."""
     place = journal_of(next(iter(files.values())), opts) if files else None
+    if len({path.resolve() for path in files.values()}) < len(files):
+        raise UsageError("the answers and --pairs_file would go to one file", "give them different names")
     for name, path in files.items():
         if path.exists() and not (place and place.exists()):
             raise UserError(f"cannot create {path}: it exists", f"choose another {name}")
@@ -303,7 +304,7 @@ def write_pairs(
         else:
             ties += 1
     if not pairs:
-        fix = "raise --num_return_sequences or --temperature, or choose a reward that tells them apart"
+        fix = "raise --num_return_sequences, or choose a reward that tells them apart"
         raise UserError(f"there is no pair: the samples of each of the {ties:,} prompts tie", fix)
     journal.write(path, partial(answer_files.write_rows, lambda: pairs), "--pairs_file")
     left_out = console.counted(ties, "prompt")
@@ -330,6 +331,8 @@ def main(opts: GenerateOptions) -> None:
     if rewards:
         rewards.try_on(prompts())
     speakers = open_speakers(opts)
+    if opts.pairs_file and isinstance(speakers[-1].template, Seq2SeqTemplate):
+        raise UsageError("--pairs_file is for train_dpo.py, which takes no encoder-decoder", "drop it")
     for speaker in speakers:
         total = opts.num_return_sequences * sum(1 for _ in map(speaker.prompt_ids, prompts()))
     files = {"--output_file": output} if output else {}

@@ -73,6 +73,8 @@ def test_pairs_are_the_best_and_the_worst_and_ties_are_counted(sample, zoo):
         expected = (group[0]["prompt"], whole[-1]["output"], ranked[0]["output"])
         assert (pair["prompt"], pair["chosen"], pair["rejected"]) == expected
     assert not list(Path().glob(".*journal"))
+    sample(flags, "--output_file one.jsonl --pairs_file ./one.jsonl").expect(2, "one file")
+    sample(flags, "--output_file two.jsonl --pairs_file new/pairs.jsonl").expect(0)
     sample(flags, "--pairs_file pairs.jsonl").expect(1, "cannot create pairs.jsonl: it exists")
 
 

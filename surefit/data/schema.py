@@ -100,7 +100,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        if self.task:
+        if self.task and not self.are_optional:
             return list(self.task.columns)
         return [name for name in (self.text, self.prompt, self.response) if name]
 
@@ -108,7 +108,8 @@ class Columns:
         """The columns that will be read, or None. Columns are chosen by name, never by position."""
         named = [tuple(filter(None, (self.prompt, self.response)))] if self.prompt else []
         named += [(self.text,)] if self.text else []
-        named = [self.task.columns] if self.task else named
+        if self.task:  # where it is optional, a file of supervised rows is read as such
+            named = [self.task.columns, *named] if self.are_optional else [self.task.columns]
         present = set(map(plain, names)) - set(map(plain, self.ignored))
         known = [*named, *(SCHEMAS if self.are_optional or not named else ())]
         whole = [schema for schema in known if present.issuperset(map(plain, schema))]
@@ -132,7 +133,7 @@ class Columns:
             return bad_data(message, f"use train_dpo.py; or {fix}")
         problem = f"no column {asked[0]!r}" if asked else "no known set of columns"
         fix = "name them with --text_column, or with --prompt_column and --response_column; a.b is b within a"
-        fix = f"this script needs {listed(self.names)}" if self.task else fix
+        fix = f"this script needs {listed(self.names)}" if self.task and not self.are_optional else fix
         return bad_data(f"{path} has {problem}; its columns are {listed(names)}", fix)
 
 

@@ -79,6 +79,8 @@ class Journal:
         """A file that we did not write, or that was changed since, may be hours of work, or the input."""
         if path.exists() and not self.has_written(path):
             raise UserError(f"cannot create {path}: it exists", f"move it away, or choose another {flag}")
+        with self._writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
 
     def write(self, path: Path, writer: Callable[[Path], object], flag: str) -> None:
         """Replace the file all at once, and remember it as ours."""

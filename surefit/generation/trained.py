@@ -20,8 +20,9 @@ from surefit.output.trained_rows import FIRST_PASSAGES, TrainedRows, hash_of_pat
 
 def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:
     """Those that the flags name; or else those that a model was trained on, where the file has them."""
-    runs = (record["options"] for record in map(record_of, reversed(model_names)) if record)
-    then: dict[str, Any] = next(runs, {})
+    runs = [record["options"] for record in map(record_of, reversed(model_names)) if record]
+    of_pairs = next((run for run in runs if "chosen_column" in run), None)
+    then: dict[str, Any] = next((run for run in runs if "chosen_column" not in run), of_pairs or {})
     # The rows of a run that learned from rewards may lack references, which a function does not need.
     are_prompts = bool(then.get("reward_funcs") and opts.metric) and all(
         ".py:" in name for name in opts.metric
@@ -30,10 +31,12 @@ def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:
     if opts.text_column:
         return columns(opts.text_column)
     if not (opts.prompt_column or opts.response_column):
-        if "chosen_column" in then and opts.validation_file:  # a pair's chosen answer is its reference
-            return columns(task=pairs.task_of(then), are_optional=True)
+        # In a file of pairs, the chosen answer is the reference.
+        task = pairs.task_of(of_pairs) if of_pairs and opts.validation_file else None
         names = (then.get(f"{kind}_column") for kind in ("text", "prompt", "response"))
-        return columns(next(names), next(names), next(names), are_optional=True)
+        if task and then is of_pairs:
+            return columns(task=task, are_optional=True)
+        return columns(next(names), next(names), next(names), task=task, are_optional=True)
     prompt = opts.prompt_column or then.get("prompt_column")
     response = opts.response_column or (opts.validation_file and then.get("response_column"))
     if not prompt or (opts.validation_file and not (response or are_prompts)):

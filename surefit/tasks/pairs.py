@@ -178,7 +178,7 @@ def _in_a_run(watch: Watch) -> Iterator[tuple[str, str]]:
             f"the margin has not moved: it is {margin:.1e}",
             f"raise --learning_rate tenfold, to {10 * opts.learning_rate:g}",
         )
-    if margin > 0 and now < 1.5 * at_first:
+    if margin > 0 and now < min(1.5 * at_first, at_first - 2):  # an answer of one token starts near 0
         message = f"the chosen answers' log-probability has collapsed from {at_first:.0f} to {now:.0f}"
         yield message, "lower --learning_rate, raise --beta, or use --loss_type sigmoid sft"
 
