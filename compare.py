@@ -95,14 +95,16 @@ def read_rows(names: list[str], opts: CompareOptions) -> tuple[list[Request], di
         every = read_references(opts.validation_file, columns, opts.encoding, notes, skips, opts.output_dir)
     elif not models:
         tables[files[0]] = read(files[0], data_rows=None)
-        every = answer_tables.references_in(
-            tables[files[0]], opts.prompt_column, opts.response_column, opts.pair_by
-        )
+        named = opts.prompt_column, opts.response_column, opts.answer_column, opts.pair_by
+        every = answer_tables.references_in(tables[files[0]], *named)
     elif opts.tasks and not opts.metric:
         return [], {}
     else:
         raise UsageError("there is nothing to compare the models on", "add --validation_file, or --tasks")
     tables |= {name: read(name, data_rows=len(every)) for name in files if name not in tables}
+    answer_tables.require_column(tables.values(), "--answer_column", opts.answer_column)
+    if opts.pair_by != answer_tables.IN_ORDER:
+        answer_tables.require_column(tables.values(), "--pair_by", opts.pair_by)
     rows, are_unseen = trained.held_out(every, models, opts, notes, must_be_sure=not opts.rows_are_new)
     if not are_unseen:
         message = f"all {len(every):,} rows were trained on, so a score would only measure recall"

@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 import unicodedata
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -16,7 +17,7 @@ SECONDS = 5  # for math-verify to read or compare one expression; an answer that
 LONGEST = 2000  # characters of a number, or of the end of a text in which an expression is looked for
 
 _NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-−]\$?)?(?=\.?\d)"
+    r"(?P<minus>(?<![^\W가-힣])(?<!\))[-−]\$?)?(?=\.?\d)"
     r"(?:(?P<units>\d+) (?=[1-9]/[1-9]\d?(?!\d)))?"  # 1 1/2
     r"(?P<whole>[1-9]\d{0,2}(?:(?:[, ]\d{3})+|(?:\.\d{3}){2,}|\.\d{3}(?=,\d))(?!\d)|\d*)"  # 1,000 and 1 000
     r"(?:[.,](?P<decimals>\d+))?(?P<exponent>[eE][-+]?\d{1,3}\b)?(?:/(?P<divisor>[1-9]\d*))?"
@@ -25,9 +26,14 @@ _NOTATION = re.compile(r"\\[a-zA-Z]|[{}^√π]")  # which makes a number beside 
 _UNIT = re.compile(r"(?<=\d)(?:\\?%| ?(?:[kcm]?m|[ксм]?м|ft)\^\{?[23]\}?)")  # 12 m² is 12, and no power
 _DELIMITED = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL)
 _END_OF_A_STATEMENT = re.compile(r"\n|####|[.!?:;]\s")
+_LABEL = re.compile(r"\\(?:text|mathrm|mbox)\{(?! ?(?:and|or) ?\})[^\d{}]{0,80}\}")  # beside a number, a unit
+_KOREAN_UNITS = {"십": 10, "백": 100, "천": 1000, "만": 10**4, "억": 10**8}
+_DIGITS = r"\d{1,4}(?:,\d{3})?"
+_WITH_UNIT = rf"{_DIGITS}(?:\.\d{{1,4}})?[십백천만억]{{1,2}}"
+_KOREAN_NUMBER = re.compile(rf"(?<![\d,.]){_WITH_UNIT}(?: ?{_WITH_UNIT}){{0,5}}(?: ?{_DIGITS}(?!\d))?")
 # A word of a sentence, and no name within a formula such as `xy + 1`, `\text{ cm}` or `2 or 3`.
 _WORD = regex.compile(
-    r"(?<![\\\w{^*/+=-])(?!(?:sin|cos|tan|log|ln|pi|sqrt)\b|(?<=[\d)}] )(?:and|or) [-\d(\\])"
+    r"(?<![\\\w{^*/+=-]|[*/^+-] )(?!(?:sin|cos|tan|log|ln|pi|sqrt)\b|(?<=[\d)}] )(?:and|or) [-\d(\\])"
     r"(?:[A-Za-z']{2,}|[aAI](?= \w))(?![\w(]|\s*[-+*/^=]\s|[-+*/^=]|[^{}]{0,40}\})"
     r"|[\p{L}--\p{Latin}--\p{Greek}]+",
     regex.VERSION1,
@@ -38,9 +44,37 @@ def _plain(text: str) -> str:
     """Unicode's compatibility form alone would make 52 of 5², and 11/2 of 1½."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", r"^{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
-    text = unicodedata.normalize("NFKC", text).replace("⁄", "/").replace("**", "")
+    text = unicodedata.normalize("NFKC", text).replace("⁄", "/")
+    text = re.sub(r"[–−](?=\d)|(?<== )[-–−] (?=\d)", "-", text)
+    text = re.sub(r"(?<=[\d)])\*\*(?=[\d(])", "^", text).replace("**", "")  # a power, or else bold type
     text = re.sub(r"</?[a-z_]+>", "\n", text)  # such as <answer>
-    return re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d)", ",", text)  # LaTeX's ways to part thousands
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d)", ",", text)  # LaTeX's ways to part thousands
+    text = _KOREAN_NUMBER.sub(_in_digits, text)
+    return _LABEL.sub(" ", text) if re.search(r"\d", text) else text
+
+
+def _in_digits(korean: re.Match) -> str:
+    """1만 2천 is 12000. 만 and 억 multiply all that stands between them and the one before."""
+    total = group = Fraction(0)
+    for digits, unit in re.findall(r"([\d,.]*)([십백천만억]?)", korean[0]):
+        value = Fraction(digits.replace(",", "") or 0)
+        if unit in ("만", "억"):
+            total, group = total + (group + value) * _KOREAN_UNITS[unit], Fraction(0)
+        else:
+            group += value * _KOREAN_UNITS.get(unit, 1)
+    return str(total + group)
+
+
+def _last_box(text: str) -> str:
+    """From the last box on, with those that are listed right before it. Without a box, the text's end."""
+    boxes = [found.start() for found in re.finditer(r"\\boxed", text)]
+    if not boxes:
+        return text[-LONGEST:]
+    while len(boxes) > 1 and re.search(
+        r"\}[\s$]*(,|and|or)[\s$]*$", text[max(0, boxes[-1] - 20) : boxes[-1]]
+    ):
+        boxes.pop()
+    return text[boxes[-1] : boxes[-1] + LONGEST]
 
 
 def _value(found: re.Match) -> Fraction | None:
@@ -62,13 +96,14 @@ def _is_in_an_expression(found: re.Match) -> bool:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The last number of the text. If that is part of an expression, then the value of all of it."""
+    """The number in the last box, or else the last of all. If that is part of an expression, its value."""
     text = _UNIT.sub("", _plain(text))
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
-    if not _is_in_an_expression(numbers[-1]):
+    if "\\boxed" not in text and not _is_in_an_expression(numbers[-1]):
         return _value(numbers[-1])
-    expression = next(iter(_parsed(text)), None)
+    expression = next(iter(_parsed(_last_box(text))), None)
+    expression = getattr(expression, "rhs", None) if getattr(expression, "is_Equality", False) else expression
     # A power is not worked out, since 9^{9^9} would take all memory.
     if getattr(expression, "is_Number", False) and getattr(expression, "is_finite", False):
         return Fraction(str(expression))
@@ -76,20 +111,29 @@ def final_number(text: str) -> Fraction | None:
 
 
 def sole_number(reference: str) -> Fraction | None:
-    """A reference's final number, unless its last statement has more, as `(2, 6)` and `2 or 3` have."""
+    """A reference's final number, unless its last statement has more, as in `(2, 6)` or `3ab`."""
     text = _UNIT.sub("", _plain(reference))
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
-    statement = _END_OF_A_STATEMENT.split(text[: numbers[-1].start()])[-1]
-    if statement.count("=") == 1:  # a calculation, and its result
-        statement = statement.partition("=")[2]
-    has_others = re.search(r"\d", statement) and not _is_in_an_expression(numbers[-1])
-    has_a_variable = re.match(r"[a-z]\b", text[numbers[-1].end() :]) or re.search(r"\w ?[-+*/] ?$", statement)
-    return None if has_others or has_a_variable else final_number(reference)
+    if "\\boxed" in text or _is_in_an_expression(numbers[-1]):
+        return final_number(reference)
+    before, after = _END_OF_A_STATEMENT.split(text[: numbers[-1].start()])[-1], text[numbers[-1].end() :]
+    if before.count("=") == 1:  # a calculation, and its result
+        before = before.partition("=")[2]
+    has_a_variable = re.match(r"(?![kcm]m\b|[km][gl]\b)[a-z]{1,3}\b| ?[-+*/] ?[a-z]\b", after)
+    is_a_factorial = after == "!" and not before
+    if re.search(r"\d|\w ?[-+*/] ?$", before) or has_a_variable or is_a_factorial:
+        return None
+    return _value(numbers[-1])
 
 
 def has_notation(text: str) -> bool:
-    return bool(re.search(r"\\[a-zA-Z]{2,}|[\w)}]\^[\w({-]|√", _plain(text)))
+    return bool(
+        re.search(
+            r"\\([dt]?frac|sqrt|boxed|pi|cdot|times|infty|left|begin)(?![a-z])|[\w)}]\^[\w({-]|√",
+            _plain(text),
+        )
+    )
 
 
 def is_a_formula(text: str) -> bool:
@@ -101,37 +145,50 @@ def _limit() -> int | None:
     return SECONDS if threading.current_thread() is threading.main_thread() else None  # it needs a signal
 
 
-def _parsed(text: str) -> list[Any]:
-    """The expression in the last box, or else the last one of all."""
-    start = text.rfind("\\boxed") if "\\boxed" in text[:-LONGEST] else max(0, len(text) - LONGEST)
-    return _parsed_ending(text[start : start + LONGEST])
-
-
 @lru_cache(maxsize=4096)
-def _parsed_ending(text: str) -> list[Any]:
-    """math-verify needs dollar signs around a formula. Without them, it would read 5 from `5\\sqrt{2}`."""
+def _parsed(text: str) -> list[Any]:
+    """Each way to read the final expression: `1,5` is one number in Russian, and two in English."""
     libraries.require("reading mathematics", "math_verify")
     import math_verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print each text that takes too long
+    readings = [text]
+    if formula := _bare_formula(text):
+        # math-verify needs dollar signs around a formula. Without them, it would read 5 from `5\sqrt{2}`.
+        readings = [f"${formula}$"]
+        number = _NUMBER.fullmatch(formula)
+        if number and not re.fullmatch(r"-?\d*\.?\d+", formula) and (value := _value(number)) is not None:
+            readings = [f"${value}$", *readings] if number["decimals"] and "," in formula else [f"${value}$"]
+    # Its list of units would take `ab` from `3ab`.
+    latex = math_verify.LatexExtractionConfig()
+    latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
+    ways = [latex, math_verify.ExprExtractionConfig()]
+    return [
+        each for reading in readings for each in math_verify.parse(reading, ways, parsing_timeout=_limit())
+    ]
+
+
+def _bare_formula(text: str) -> str | None:
+    """The last formula, unless it stands between marks by which math-verify finds it."""
+    if "\\boxed" in text:
+        box = re.match(r"\\boxed\{([^{}]*)\}", text) if text.count("\\boxed") == 1 else None
+        number = box and _NUMBER.fullmatch(_WORD.sub("", box[1]).strip())  # perhaps with its unit
+        return number[0] if number else None
     after_formulas = _DELIMITED.split(text)[-1]
-    is_marked = "\\boxed" in text or (after_formulas != text and not re.search(r"\d", after_formulas))
-    if not is_marked:
-        parts = [part for each in _END_OF_A_STATEMENT.split(after_formulas) for part in _WORD.split(each)]
-        parts = [part.strip(" .,!$") for part in parts]
-        formulas = [part for part in parts if re.search(r"[\d\\π]", part)] or list(filter(None, parts))
-        formula = formulas[-1] if formulas else f"\\text{{{text.strip()}}}"
-        formula = re.sub(r"√([\d.]+|\w)", r"\\sqrt{\1}", formula).replace("π", "\\pi ")
-        if (number := _NUMBER.fullmatch(formula)) and (value := _value(number)) is not None:
-            formula = formula if re.fullmatch(r"-?\d*\.\d+", formula) else str(value)  # as for 0,5 or 1e-5
-        text = f"${formula}$"
-    return math_verify.parse(text, parsing_timeout=_limit())
+    if after_formulas != text and not re.search(r"\d", after_formulas):
+        return None
+    ending = " .,$=" if is_a_formula(text) else " .,$=!"  # a factorial, or an exclamation
+    parts = [part for each in _END_OF_A_STATEMENT.split(after_formulas) for part in _WORD.split(each)]
+    parts = [part.strip(ending) if not re.match(r"\s*\.\d", part) else part.strip() for part in parts]
+    formulas = [part for part in parts if re.search(r"[\d\\π]", part)] or list(filter(None, parts))
+    formula = formulas[-1] if formulas else f"\\text{{{text.strip()}}}"
+    return re.sub(r"√([\d.]+|\w)", r"\\sqrt{\1}", formula).replace("π", "\\pi ")
 
 
 def are_equal(answer: str, reference: str) -> bool | None:
     """Whether their final expressions are, or None if the reference has none."""
-    if not (expected := _parsed(_plain(reference))):
+    if not (expected := _parsed(_last_box(_plain(reference)))):
         return None
     import math_verify
 
-    return math_verify.verify(expected, _parsed(_plain(answer)), timeout_seconds=_limit())
+    return math_verify.verify(expected, _parsed(_last_box(_plain(answer))), timeout_seconds=_limit())

@@ -37,6 +37,7 @@ MOST_LABELS = MOST_FIELDS = 50
 # These scripts put no spaces between words, so each of their letters counts as one.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
+_BEFORE_A_RESULT = re.compile(r"(?i)\n|####|answer(?: is)?|ответ|답[은:]")
 
 
 def ratio(sums: np.ndarray) -> np.ndarray:
@@ -92,6 +93,10 @@ def _canonical_json(text: str) -> str | None:
     return None
 
 
+def is_an_array(text: str) -> bool:
+    return (_canonical_json(text) or "").startswith("[")
+
+
 def _whole_if_possible(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
 
@@ -123,8 +128,9 @@ def json_fields(answer: str, reference: str) -> float | None:
 
 
 def _same_field(name: str, answer: str, reference: str) -> float | None:
-    expected = fields_of(reference).get(name)
-    return None if expected is None else fields_of(answer).get(name) == expected
+    """A field that the reference lacks is right if the answer lacks it too."""
+    ours, theirs = fields_of(answer), fields_of(reference)
+    return bool(ours) and ours.get(name) == theirs.get(name) if theirs else None
 
 
 def _is_json(answer: str, _reference: str) -> float:
@@ -307,14 +313,17 @@ def suited_to(rows: Rows) -> tuple[list[str], str]:
         return sum(map(bool, map(test, references))) >= 0.95 * len(references)
 
     def ends_with_a_number(text: str) -> bool:
-        last_line = text.rpartition("\n")[2]
-        is_short = len(words(re.sub(r"\d", "", last_line))) <= 4
-        return (
-            is_short and bool(re.search(r"\d\W*$", last_line)) and mathematics.sole_number(text) is not None
-        )
+        """And with nothing else that matters: `set volume 5` and `LIMIT 5` are no sums."""
+        result = _BEFORE_A_RESULT.split(text)[-1]
+        return not regex.search(r"\p{L}", result) and mathematics.sole_number(text) is not None
 
     if any(row.is_text for row in rows):
         return [BITS_PER_BYTE], "running text"
+    if nearly_all(lambda text: text.startswith("['") and text.endswith("']")):
+        message = f"the references are lists in Python's quotes, such as {references[0][:40]}"
+        raise UserError(
+            message, "for several accepted answers, save JSON Lines; to score that text, add --metric"
+        )
     if nearly_all(lambda text: (_canonical_json(text) or " ")[0] in "[{"):
         return ["json", "json_fields"] if nearly_all(fields_of) else ["json"], "JSON"
     if any(map(mathematics.has_notation, references)) and nearly_all(

@@ -21,7 +21,8 @@ from transformers import AutoModelForSeq2SeqLM
 from compare import CompareOptions, compare, read_rows
 from surefit.base.errors import UsageError, UserError
 from surefit.comparison import page
-from surefit.data.requests import Answer, Request
+from surefit.data.requests import Answer, Request, read_references
+from surefit.data.schema import Columns
 from surefit.generation import answer_files
 
 BIRDS = ["tern", "gull", "чайка", "갈매기", "swan, mute", "eider"]
@@ -171,10 +172,17 @@ def test_answers_in_another_order_pair_by_their_prompts_under_any_name(files, ca
         ({"prompt": "prompt", "prediction": "wrong", "hypothesis": "completion"}, "--answer_column"),
         ({"uid": "id", "prediction": "completion"}, "--pair_by"),
         ({"reference": "completion", "prediction": "wrong"}, "--pair_by"),
+        ({"id": "renumbered", "gold": "completion", "prediction": "wrong"}, "other rows' references"),
+        ({"qid": "section", "prediction": "wrong"}, "--pair_by"),
+        ({"id": "id", "answer": "section", "pred": "wrong"}, "--answer_column"),
+        ({"id": "id", "prediction": "object"}, "--answer_column prediction.text"),
+        ({"id": "id", "prediction": "quoted"}, "are all lists"),
     ],
 )
 def test_what_is_not_certain_is_refused(files, columns, words):
-    rows = [{name: (row | {"wrong": "crow"})[own] for name, own in columns.items()} for row in DATA[::-1]]
+    more = {"wrong": "crow", "object": {"label": "tern"}, "quoted": "['tern']"}
+    cells = [row | more | {"renumbered": 100 - at, "section": f"1.{at}"} for at, row in enumerate(DATA[::-1])]
+    rows = [{name: row[own] for name, own in columns.items()} for row in cells]
     with pytest.raises(UserError) as refusal:
         scored("half.jsonl", write("other.jsonl", rows))
     assert words in str(refusal.value)
@@ -185,6 +193,39 @@ def test_the_flags_decide_what_is_not_certain(files):
     assert scored("half.jsonl", write("o.jsonl", rows), answer_column="mine", pair_by="order") == [50, 0]
     rows = [row | {"prompt": f"<user>{row['prompt']}</user>"} for row in said([0])[::-1]]
     assert scored("half.jsonl", write("o.jsonl", rows), pair_by="id") == [50, pytest.approx(2300 / 24)]
+
+
+def test_files_as_other_tools_write_them(files):
+    rows = [row | {"model": "big", "latency_ms": at} for at, row in enumerate(said())]
+    assert scored("half.jsonl", write("o.jsonl", rows)) == [50, 100]
+    rows = [{"prompt": f"user\n{row['prompt']}\nbot", "predict": row["prediction"]} for row in said(range(6))]
+    assert scored("half.jsonl", write("o.jsonl", rows)) == [50, 75]
+    rows = [
+        {"custom_id": row["id"], "response": {"choices": [{"text": row["prediction"]}]}} for row in said()
+    ]
+    flags = {"pair_by": "custom_id", "answer_column": "response.choices.0.text"}
+    assert scored("half.jsonl", write("o.jsonl", rows[::-1]), **flags) == [50, 100]
+    with pytest.raises(UserError, match="no file of answers has that column"):
+        scored("half.jsonl", "half.jsonl", answer_column="predictoin")
+
+
+def test_generate_s_output_is_its_answer_whatever_its_input_held(files):
+    rows = [row | {"prediction": row["completion"]} for row in DATA]
+    rows += [rows[0], rows[1] | {"id": 99, "completion": "crow"}]
+    write("data.jsonl", [{name: row[name] for name in row if name != "id"} for row in rows])
+    requests = read_references("data.jsonl", Columns(), None, [])
+    own = [answer_files.with_answer(row, Answer("crow")) for row in requests if row.number != 24]
+    assert scored(write("own.jsonl", own), "own.jsonl") == [4, 4]
+
+
+def test_among_files_alone_rows_that_share_an_instruction_are_no_repeats(no_page):
+    rows = [
+        {"instruction": "Name it.", "text": row["prompt"], "reference": row["completion"]} for row in DATA
+    ]
+    write("some.jsonl", [row | {"prediction": BIRDS[at % 4]} for at, row in enumerate(rows)])
+    write("right.jsonl", [row | {"prediction": row["reference"]} for row in rows[::-1]])
+    difference = compare(["some.jsonl", "right.jsonl"], CompareOptions())["differences"][0]
+    assert (difference["rows"], difference["won"]) == (24, 16)
 
 
 def test_among_files_alone_a_repeated_row_counts_once(no_page):
@@ -290,6 +331,7 @@ def test_text_files_of_answers(files):
     for text, words in [
         ("", "holds no answers"),
         (f"My answers\n{lines}", "25 answers for 24 rows"),
+        ("".join(f"{at}\ttern\n" for at in range(24)), "rows of a table"),
         ("a\n" * 2_000_000, "has over 10,480 answers"),
         ("a" * 4_000_000 + lines, "longer than the limit"),
     ]:
@@ -438,8 +480,11 @@ def test_a_text_file_that_was_trained_on_is_known_under_another_name(zoo):
 
 def test_a_pair_whose_chosen_answer_was_tuned_on_is_left_out(zoo):
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "crow"} for row in DATA]
-    train(basics(zoo["gpt2"], write("a.jsonl", DATA[:8]), "first"), "--max_steps 1")
+    table = [{"Q": row["prompt"], "A": row["completion"]} for row in DATA]
+    columns = "--max_steps 1 --prompt_column Q --response_column A"
+    train(basics(zoo["gpt2"], write("a.jsonl", table[:8]), "first"), columns)
     train(basics("first", write("b.jsonl", pairs[8:16])), "--max_steps 1", script="train_dpo.py")
+    assert len(prompts_left("first", "out", data=write("table.jsonl", table))) == 8
     assert prompts_left("first", "out", data=write("all.jsonl", pairs)) == [
         row["prompt"] for row in DATA[16:]
     ]

@@ -1,7 +1,8 @@
 """Read a file of answers that any system wrote, in any format that we read."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -26,6 +27,11 @@ VAGUE_NAMES = ("output", "response", "completion", "answer")  # which references
 PROMPT_NAMES = ("prompt", "question", "instruction", "query", "source", "input", "context", "messages")
 IN_ORDER = "order"  # as a value of --pair_by
 ANSWER_FLAG = "name the column of answers with --answer_column"
+_ABOUT_THE_RUN = re.compile(
+    r"model(_name)?|system|stopped|(finish|stop)_reason|usage|error|seed|temperature|date|created|timestamp|cost"
+    r"|(\w+_)?(time|latency|duration|seconds|ms|tokens|score|confidence|probability|reward|correct)"
+    r"|(latency|time|rewards|probability_of)[_/].*"
+)
 
 Column = list[str]  # the cells of all rows, whatever their case and spacing
 
@@ -60,6 +66,11 @@ class Table(NamedTuple):
 
 def comparable(cell: Any) -> str:
     return "" if is_blank(cell) else normal(as_text(with_numbers(cell)))
+
+
+def is_about_the_run(name: str) -> bool:
+    """Whether a column of this name holds neither answers nor ids."""
+    return bool(_ABOUT_THE_RUN.fullmatch(plain(name)))
 
 
 def is_file_of_answers(name: str) -> bool:
@@ -100,9 +111,20 @@ def read_table(
     for row in table.rows:
         if suffix(path) in (".csv", ".tsv"):
             row.update({own: unguarded(cell) for own, cell in row.items() if cell})
-        if column and "." in column and not is_text and column not in row:
-            row[column] = _within(row, column.split("."))
+    if column and "." in column and not table.find(column):
+        inner = [_within(row, column.split(".")) for row in table.rows]
+        if any(cell is not None for cell in inner):
+            return table._replace(
+                rows=[row | {column: cell} for row, cell in zip(table.rows, inner, strict=True)]
+            )
     return table
+
+
+def require_column(tables: Collection[Table], flag: str, name: str | None) -> None:
+    """A flag is for the files that have its column, and at least one must."""
+    if name and not any(table.find(name) for table in tables if not table.is_text):
+        names = listed(list(dict.fromkeys(own for table in tables for own in table.names)))
+        raise bad_data(f"{flag} {name}: no file of answers has that column, only {names}", "correct the flag")
 
 
 def _starts_as_a_table(path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]) -> bool:
@@ -111,7 +133,8 @@ def _starts_as_a_table(path: Path, encoding: str | None, is_header: Callable[[li
         first = file.readline(1 << 16).strip()
     with suppress(ValueError, RecursionError):
         if isinstance(row := json.loads(first), dict):  # unless this JSON is itself an answer
-            return not set(map(plain, row)).isdisjoint(SURE_NAMES)
+            names = set(map(plain, row))
+            return is_header(list(row)) and not names.isdisjoint((*SURE_NAMES, *PROMPT_NAMES, "id"))
     return ("\t" in first and is_header(first.split("\t"))) or plain(first) in SURE_NAMES
 
 
@@ -132,7 +155,7 @@ def _within(value: Any, keys: list[str]) -> Any:
 
 
 def references_in(
-    table: Table, prompt: str | None, reference: str | None, pair_by: str | None
+    table: Table, prompt: str | None, reference: str | None, answers: str | None, pair_by: str | None
 ) -> list[Request]:
     """The rows are sorted by their hashes, so that the file's order does not decide which are drawn."""
     column = table.find(reference or "reference")
@@ -142,15 +165,17 @@ def references_in(
         raise bad_data(f"{message}, only {listed(table.names)}", fix)
     wanted = (prompt, "input", "context") if prompt else PROMPT_NAMES
     asking = [name for name in dict.fromkeys(map(table.find, wanted)) if name and name != column]
-    # A row is its prompt and its reference. Without a prompt, only an id tells a repeat from another row.
-    naming = asking or list(filter(None, [table.find(pair_by or "id")]))
     references = table.column(column)
+    asking += _telling_apart(table, asking, references, answers)
+    # A row is its prompt and its reference. Without a prompt, only an id tells a repeat from another row.
+    naming = [name for name in asking if len(set(table.column(name))) > 1]
+    naming = naming or list(filter(None, [table.find(pair_by or "id")]))
     if not (naming or pair_by == IN_ORDER) and len(set(references)) < len(references):
         message = f"{table.name} has no prompts or ids, so its rows with equal references may be repeats"
         fix = f"add --prompt_column or --validation_file; if each is a row of its own, --pair_by {IN_ORDER}"
         raise bad_data(message, fix)
 
-    rows = []
+    rows, read_from = [], tuple(dict.fromkeys((*asking, *naming, column)))
     for at, cells in enumerate(table.rows):
         texts = _references(cells.get("references") if not reference else None, cells.get(column))
         if not all(texts):
@@ -160,10 +185,23 @@ def references_in(
         asked = "\n\n".join(dict.fromkeys(filter(None, (as_text(cells.get(name)) for name in asking))))
         own = [comparable(cells.get(name)) for name in naming] or [str(at)] * (pair_by == IN_ORDER)
         identity = int(storage.hash_value([own, references[at]])[:16], 16)
-        row = Request(asked, "", at, table.where(at), with_numbers(cells), (*naming, column), identity)
+        row = Request(asked, "", at, table.where(at), with_numbers(cells), read_from, identity)
         first, *others = (replace(row, reference=text, reference_column=column) for text in texts)
         rows.append(replace(first, alternatives=tuple(others)))
     return sorted(rows, key=lambda row: row.hash)
+
+
+def _telling_apart(table: Table, asking: list[str], references: Column, answers: str | None) -> list[str]:
+    """Other columns of text that differ among rows which seem to be repeats. They are part of the prompt."""
+    known = {*map(plain, asking), *SURE_NAMES, *VAGUE_NAMES, plain(answers or ""), "base_output"}
+    rows = list(zip(references, *map(table.column, asking), strict=True))
+    found = []
+    for name in table.names:
+        cells = table.column(name)
+        is_an_id = re.search(r"(id|idx|index)$", plain(name)) or "".join(cells).isdecimal()
+        if plain(name) not in known and not (is_an_id or is_about_the_run(name)):
+            found += [name] if len({*zip(rows, cells, strict=True)}) > len({*rows}) else []
+    return found
 
 
 def _references(several: Any, one: Any) -> list[str]:
@@ -178,10 +216,14 @@ def _as_answer(cell: Any) -> str:
     """A cell's text. Libraries also write an answer as turns, or as a list or an object around one text."""
     if cell and is_turns(turns := [cell] if isinstance(cell, dict) else cell):
         return _as_answer(turns[-1].get("content", turns[-1].get("value")))
+    if isinstance(cell, list) and cell and all(isinstance(part, dict) and "type" in part for part in cell):
+        texts = [part["text"] for part in cell if isinstance(part.get("text"), str)]
+        if texts:  # a turn's parts, of which others may hold its reasoning
+            return "".join(texts)
     if isinstance(cell, list) and len(cell) == 1:
         return _as_answer(cell[0])
-    if isinstance(cell, dict) and (cell.keys() == {"generated_text"} or cell.get("type") == "text"):
-        return _as_answer(cell.get("generated_text", cell.get("text")))
+    if isinstance(cell, dict) and cell.keys() == {"generated_text"}:
+        return _as_answer(cell["generated_text"])
     return (
         "" if cell is None or cell != cell else as_text(cell if isinstance(cell, str) else with_numbers(cell))
     )

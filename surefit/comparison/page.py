@@ -87,12 +87,16 @@ def _confusions(
         return {"": [_matrix(labels, references, own, scores.normal) for own in said]} if labels else {}
     found = {}
     for field in fields:
-        having = [at for at, row in enumerate(rows) if field in scores.fields_of(row.reference)]
-        references = [scores.fields_of(rows[at].reference)[field] for at in having]
+        references = [_value_of(field, row.reference) for row in rows]
         if scores.labels_among(references) and 1 < len(set(references)) <= MOST_VALUES:
-            said = ([scores.fields_of(own[at].final).get(field, "") for at in having] for own in answers)
+            said = ([_value_of(field, answer.final) for answer in own] for own in answers)
             found[field] = [_matrix(sorted(set(references)), references, own, str) for own in said]
     return found
+
+
+def _value_of(field: str, text: str) -> str:
+    fields = scores.fields_of(text)
+    return fields.get(field, "(absent)") if fields else "(no object)"
 
 
 def _matrix(labels: list[str], references: list[str], said: list[str], key: Callable[[str], str]) -> Matrix:

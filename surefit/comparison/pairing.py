@@ -18,25 +18,30 @@ from surefit.comparison.answer_tables import (
     Table,
     answer_in,
     comparable,
+    is_about_the_run,
 )
 from surefit.data.fields import is_blank, listed, plain
 from surefit.data.requests import Answer, Request
+from surefit.scores import is_an_array
+
+REFERENCES, PROMPTS, QUESTIONS = "the references", "the prompts", "the questions"
+PAIRING_FLAG = f"name the column of ids with --pair_by; if the order is the same, pass --pair_by {IN_ORDER}"
 
 
 class Data(NamedTuple):
     """All the rows that were read, in their file's order."""
 
     rows: list[Request]
-    columns: dict[str, Column]  # by plain names; what is made of them has a name that starts with "the "
+    columns: dict[str, Column]  # by their plain names, and REFERENCES, PROMPTS and QUESTIONS
     source: str | None  # the file of answers that gave the rows, if there is no --validation_file
 
     @staticmethod
     def of(rows: list[Request], source: str | None, pair_by: str | None) -> "Data":
         rows = sorted(rows, key=lambda row: row.number)
         columns = {
-            "the references": [comparable(row.reference) for row in rows],
-            "the prompts": [comparable(row.prompt) for row in rows],
-            "the questions": [comparable(row.question) for row in rows],
+            REFERENCES: [comparable(row.reference) for row in rows],
+            PROMPTS: [comparable(row.prompt) for row in rows],
+            QUESTIONS: [comparable(row.question) for row in rows],
         }
         # The other columns of a file of answers are that system's own.
         shared = {"id", *map(plain, (*rows[0].read_from, pair_by or "id"))}
@@ -60,31 +65,69 @@ def answers_to(
     theirs = {name: table.column(name) for name in table.names}
     keys = {} if pair_by == IN_ORDER or table.is_text else _keys(table, theirs, data, possible, pair_by)
     partners, is_by_order = _partners(table, theirs, keys, data.rows)
-    copies = _copies(theirs, data.columns, partners)
-    answers = named or _choose_column(table, theirs, possible, copies, data.columns)
+    ours = {name: [cells[at] for at in partners] for name, cells in data.columns.items()}
+    copies = _copies(theirs, ours)
+    answers = named or _choose_column(table, theirs, possible, copies, ours)
+    is_of_generate = answers == "output" and _is_of_generate(table)
     is_the_data_s = plain(answers) == plain(data.rows[0].reference_column) and answers in copies
-    if is_the_data_s and not (table.is_text or _is_of_generate(table)):  # even if the flag names it
+    if is_the_data_s and not (table.is_text or is_of_generate):  # even if the flag names it
         raise bad_data(f"the column {answers!r} of {table.name} holds the references", ANSWER_FLAG)
 
-    # A column that is not the data's may be an id or a prompt, which would show that the order is another.
-    unknown = [name for name, cells in theirs.items() if name not in (answers, *copies) and _varies(cells)]
-    if is_by_order and unknown and pair_by != IN_ORDER and table.name != data.source:
-        message = (
-            f"it is not certain which row each answer of {table.name} belongs to, "
-            f"since its column {unknown[0]!r} does not match the data"
-        )
-        fix = f"name a column that both have with --pair_by; if the order is the same, --pair_by {IN_ORDER}"
-        raise bad_data(message, fix)
-
+    others = {name: cells for name, cells in theirs.items() if name not in (answers, *copies)}
+    _refuse_other_references(table, others, ours[REFERENCES])
+    if is_by_order and pair_by != IN_ORDER and table.name != data.source:
+        _refuse_unknown_ids(table, others)
     found = _one_for_each(table, answers, data.rows, partners, data.source)
     if lacking := [row for row in rows if row.number not in found]:
         message = f"{table.name} has no answer for {len(lacking):,} rows (first: {lacking[0].where})"
         raise bad_data(message, "give answers to the same rows, with their ids or prompts")
+    are_arrays = 2 * sum(is_an_array(row.reference) for row in rows) > len(rows)
+    said = [answer_in(table, found[row.number], answers, are_arrays) for row in rows]
+    if not (is_of_generate or (column and table.find(column))):
+        _refuse_another_form(table, answers, said, rows)
+
     place = "one on each line" if table.is_text else f"in {answers!r}"
     pairing = "in order" if is_by_order else f"by {listed(keys)}"
     console.say(f"{table.name}: the answers are {place}, and pair with the rows {pairing}", "dim")
-    are_arrays = rows[0].reference.startswith("[")
-    return [answer_in(table, found[row.number], answers, are_arrays) for row in rows]
+    return said
+
+
+def _refuse_other_references(table: Table, others: dict[str, Column], references: Column) -> None:
+    """A copy of the references shows if the ids are numbered otherwise. A few may have been mended."""
+    for name, cells in others.items():
+        is_a_copy = sorted(cells) == sorted(references) or (
+            plain(name) == "reference" and {*cells} <= {*references}
+        )
+        if is_a_copy and sum(map(str.__ne__, cells, references)) > len(cells) / 10:
+            message = f"{table.name} does not pair with the data: its {name!r} has other rows' references"
+            raise bad_data(message, "give it the data's prompts; --pair_by names another column of ids")
+
+
+def _refuse_unknown_ids(table: Table, others: dict[str, Column]) -> None:
+    """A column that is not the data's may hold ids or prompts that would show another order."""
+    for name, cells in others.items():
+        is_an_index = not name and cells == list(map(str, range(len(cells))))  # as pandas writes one
+        if len(set(cells)) > 1 and not (is_an_index or is_about_the_run(name)):
+            message = (
+                f"{table.name} may be in another order, since its column {name!r} does not match the data"
+            )
+            raise bad_data(message, PAIRING_FLAG)
+
+
+def _refuse_another_form(table: Table, column: str, said: list[Answer], rows: list[Request]) -> None:
+    """If all answers are objects, lists or lines of a table, and no reference is, the answer lies within."""
+    texts = [answer.text.strip() for answer in said if answer.text.strip()]
+    forms = {
+        "JSON objects": lambda text: text.startswith(('{"', "{'")),
+        "lists": lambda text: text.startswith(('["', "['", "[{")),
+        "rows of a table": lambda text: table.is_text and bool(re.search(r"\t|^\d+[,;]\D", text)),
+    }
+    for form, has_it in forms.items():
+        if texts and all(map(has_it, texts)) and not any(has_it(row.reference) for row in rows):
+            fix = f"add --answer_column {column}.text or the like; for all of it, --answer_column {column}"
+            if table.is_text:
+                fix = "save it as a .jsonl file, or as a .tsv file with a header"
+            raise bad_data(f"the answers of {table.name} are all {form}, and no reference is", fix)
 
 
 def _without_blank_end(table: Table, size: int) -> Table:
@@ -96,24 +139,20 @@ def _without_blank_end(table: Table, size: int) -> Table:
 
 
 def _is_of_generate(table: Table) -> bool:
-    names = set(table.names)
-    return {"prompt", "output", "stopped"} <= names and names.isdisjoint(SURE_NAMES)
+    """It writes its input's columns first, whatever their names. One after its own was added by someone."""
+    names = table.names
+    return {"prompt", "output", "stopped"} <= {*names} and not {*SURE_NAMES} & {
+        *names[names.index("output") :]
+    }
 
 
 def _named_column(table: Table, flag: str | None) -> str | None:
     """By the flag, or by the form of the file. The flag is for the files that have such a column."""
     if table.is_text:
         return "prediction"
-    name = flag and table.find(flag)
-    if name and not all(row.get(name) is None for row in table.rows):
+    if flag and (name := table.find(flag)):
         return name
-    if _is_of_generate(table):
-        return "output"
-    if flag and not any(plain(name) in SURE_NAMES for name in table.names):
-        raise bad_data(
-            f"{table.name} has no column {flag!r}, only {listed(table.names)}", "correct --answer_column"
-        )
-    return None
+    return "output" if _is_of_generate(table) else None
 
 
 def _keys(
@@ -121,14 +160,13 @@ def _keys(
 ) -> dict[str, Column]:
     """For each of the file's columns that says which row is meant, the data's column that it repeats."""
     ours, every = data.columns, data.rows
-    if pair_by:
-        if not ((name := table.find(pair_by)) and plain(pair_by) in ours):
-            lacking = "the data" if name else table.name
-            raise bad_data(f"--pair_by {pair_by}: {lacking} has no such column", "name one that both have")
-        return {name: ours[plain(pair_by)]}
+    if pair_by and (name := table.find(pair_by)):
+        if not (ids := ours.get(plain(pair_by)) or ours.get("id")):
+            raise bad_data(f"--pair_by {pair_by}: the data has no such column, and no 'id'", PAIRING_FLAG)
+        return {name: ids}
     read_from = dict.fromkeys(plain(name) for row in every for name in row.read_from)
     asking = [name for name in read_from if name != plain(every[0].reference_column) and name in ours]
-    prompts = [(ours[name], set(ours[name])) for name in ("the prompts", "the questions", *asking)]
+    prompts = [(ours[name], set(ours[name])) for name in (PROMPTS, QUESTIONS, *asking)]
     keys = {}
     for name, cells in theirs.items():
         filled = list(filter(None, cells))
@@ -139,9 +177,18 @@ def _keys(
             best, known = max(prompts, key=lambda each: sum(cell in each[1] for cell in filled))
             if 2 * sum(cell in known for cell in filled) > len(filled) and not "".join(filled).isdecimal():
                 keys[name] = best
-            elif plain(name) in asking:
+            elif plain(name) in asking and not _are_wrapped(cells, ours[QUESTIONS]):
                 keys[name] = ours[plain(name)]
+    # Rows with one prompt may differ in their references.
+    are_too_few = len({*zip(*keys.values(), strict=True)}) < len({row.hash or row.number for row in every})
+    if keys and are_too_few and {*theirs.get("reference", [None])} <= {*ours[REFERENCES]}:
+        keys["reference"] = ours[REFERENCES]
     return keys
+
+
+def _are_wrapped(cells: Column, questions: Column) -> bool:
+    """Whether each cell is its row's question within a template."""
+    return len(cells) == len(questions) and all(questions) and all(map(str.__contains__, cells, questions))
 
 
 def _partners(
@@ -154,7 +201,7 @@ def _partners(
     by_key: dict[tuple[str, ...], dict[int, int]] = defaultdict(dict)  # the first of each set of equal rows
     for at, (key, row) in enumerate(zip(our_keys, every, strict=True)):
         by_key[key].setdefault(row.hash or row.number, at)
-    fix = "give answers to the same rows, with their ids or prompts; --pair_by names the column"
+    fix = f"give answers to the same rows; or {PAIRING_FLAG}"
     for at, key in enumerate(their_keys):
         if key not in by_key:
             raise bad_data(
@@ -170,13 +217,11 @@ def _partners(
     raise bad_data(f"{table.name} is in another order, and several rows share their {listed(names)}", fix)
 
 
-def _copies(theirs: dict[str, Column], ours: dict[str, Column], partners: list[int]) -> dict[str, str]:
-    """The file's columns that only repeat one of the data's, and which one."""
-    paired = {tuple(cells[at] for at in partners): name for name, cells in reversed(ours.items())}
-    copies = {name: paired[tuple(cells)] for name, cells in theirs.items() if tuple(cells) in paired}
-    if theirs.get("") == list(map(str, range(len(partners)))):  # pandas numbers its rows, with no name
-        copies[""] = "the row numbers"
-    return copies
+def _copies(theirs: dict[str, Column], ours: dict[str, Column]) -> dict[str, str]:
+    """The file's columns that only repeat one of the data's, and which. `ours` are in the file's order."""
+    by_cells = {tuple(cells): name for name, cells in reversed(ours.items())}
+    copies = {name: by_cells[tuple(cells)] for name, cells in theirs.items() if tuple(cells) in by_cells}
+    return {name: PROMPTS for name, cells in theirs.items() if _are_wrapped(cells, ours[QUESTIONS])} | copies
 
 
 def _choose_column(
@@ -187,24 +232,23 @@ def _choose_column(
     ours: dict[str, Column],
 ) -> str:
     """The one column that has a name for answers, unless it may as well be the references or the prompts."""
-    sure = [name for name in possible if plain(name) in SURE_NAMES]
-    # The data's own column, under its own name, is no system's answer.
-    left = sure or [name for name in possible if not (name in copies and plain(name) in ours)]
+    # The data's own column, under its own name, is no system's answer. Nor is a copy beside a sure name.
+    left = [name for name in possible if not (name in copies and plain(name) in ours)]
+    if any(plain(name) in SURE_NAMES for name in left):
+        left = [name for name in left if plain(name) in SURE_NAMES or name not in copies]
     if len(left) > 1:
         raise bad_data(f"the answers of {table.name} may be in {listed(left)}", ANSWER_FLAG)
     name = (left or possible)[0]
-    unknown = [own for own in theirs if own not in (name, *copies) and plain(own) != "id"]
+    is_sure = plain(name) in SURE_NAMES
+    unknown = (own for own, cells in theirs.items() if own and any(cells) and own not in (name, *copies))
+    rivals = [own for own in unknown if plain(own) != "id" and not is_about_the_run(own)]
     # A perfect system's answers equal the references too. A sure name with no rival shows that it is one.
-    has_no_rival = not any(_may_be_answers(theirs[own]) for own in unknown)
-    if name in copies and not (sure and has_no_rival and copies[name] == "the references"):
-        raise bad_data(f"the column {name!r} of {table.name} holds {_described(copies[name])}", ANSWER_FLAG)
-    if not sure and (rivals := [own for own in unknown if _varies(theirs[own])]):
+    if name in copies and not (is_sure and not rivals and copies[name] == REFERENCES):
+        copied = copies[name] if copies[name] in (REFERENCES, PROMPTS, QUESTIONS) else "a column of the data"
+        raise bad_data(f"the column {name!r} of {table.name} holds {copied}", ANSWER_FLAG)
+    if rivals and not is_sure:
         raise bad_data(f"the answers of {table.name} may be in {listed([name, *rivals])}", ANSWER_FLAG)
     return name
-
-
-def _described(column: str) -> str:
-    return column if column.startswith("the ") else f"the data's {column!r}"
 
 
 def _one_for_each(
@@ -226,14 +270,3 @@ def _one_for_each(
     for partner in sorted(found):
         found.setdefault(firsts[partner], found[partner])
     return {number: found[first] for number, first in enumerate(firsts) if first in found}
-
-
-def _may_be_answers(column: Column) -> bool:
-    """Or ids or prompts: it is not blank, no flag, and no measurement such as a time."""
-    cells = set(column) - {""}
-    is_measured = any("." in cell for cell in cells) and all(re.fullmatch(r"[-+\d.e]+", x) for x in cells)
-    return not (is_measured or cells <= {"true", "false"})
-
-
-def _varies(column: Column) -> bool:
-    return len(set(column)) > 1 and _may_be_answers(column)
