@@ -5,7 +5,7 @@
 set -euo pipefail
 root="$(dirname "$0")/.."
 exec python "$root/train_grpo.py" \
-  --model_name_or_path=Qwen/Qwen2.5-1.5B-Instruct --output_dir=runs/gsm8k-grpo --lora_rank=16 --learning_rate=2e-5 \
+  --model_name_or_path=Qwen/Qwen2.5-1.5B-Instruct --output_dir=runs/gsm8k-grpo --lora_rank=16 \
   --dataset_name=openai/gsm8k --dataset_config_name=main --reward_funcs=last_number \
   --num_generations=8 --max_completion_length=512 --max_steps=500 --block_size=1024 \
   --per_device_train_batch_size=8 --gradient_accumulation_steps=8 --warmup_ratio=0.03 \

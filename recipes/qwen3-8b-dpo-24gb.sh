@@ -5,7 +5,7 @@
 set -euo pipefail
 root="$(dirname "$0")/.."
 exec python "$root/train_dpo.py" \
-  --model_name_or_path=Qwen/Qwen3-8B --output_dir=runs/qwen3-8b-dpo --lora_rank=16 --learning_rate=2e-5 \
+  --model_name_or_path=Qwen/Qwen3-8B --output_dir=runs/qwen3-8b-dpo --lora_rank=16 \
   --num_train_epochs=1 --block_size=2048 --per_device_train_batch_size=1 --gradient_accumulation_steps=16 \
   --per_device_eval_batch_size=1 --warmup_ratio=0.1 --bf16 --torch_dtype=bfloat16 --gradient_checkpointing \
   --save_total_limit=2 "$@"

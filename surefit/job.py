@@ -105,8 +105,10 @@ class Job(StartingModel, Generic[OptionsT]):
     def _take(self, opts: OptionsT, devices: int) -> None:
         task = opts.task or Task()
         self.task_rules: Any = import_module(task.module).Rules()  # a tasks.Rules
-        hidden_size = getattr(self.sizes, "hidden_size", schedule.BASE_WIDTH)
-        self.default_rate = schedule.default_rate(opts, self.task_rules.rates, hidden_size)
+        hidden_size = getattr(self.sizes, "hidden_size", schedule.SMALL)
+        self.default_rate = schedule.default_rate(
+            opts, self.task_rules.rates, hidden_size, self.config.model_type
+        )
         self.defaults = schedule.defaults_of(self.earlier, self.default_rate)
         # `rules` is the layout's own kind of planning.rules.Rules.
         self.opts, self.rules = resolve(schedule.with_defaults(opts, self.defaults), devices, self)

@@ -1,12 +1,14 @@
 """The default learning rate and warm-up, and the rate at each step, with transformers' formulas.
 
-docs/figures.md has the runs behind the defaults. Those are of small models, so the rule for wider ones
-follows what others publish for a hidden size of 4,096:
+The first rate of each pair in RATES is for small models, and docs/figures.md has the runs behind it; GRPO's
+were not swept. The second is for wide models, which we have not run. It follows what others publish:
 
     supervised, full    2e-5 in TRL and torchtune
-    supervised, LoRA    2e-4 in TRL's docs; tinker-cookbook's sweeps, at a batch of 128, peak from 3e-4 on
-    from scratch        1.2e-4 in the GPT-3 paper
+    supervised, LoRA    tinker-cookbook's sweeps peak from 3e-4 to 1e-3, at a batch of 128; TRL has 2e-4
     DPO and GRPO        1e-6 in full in TRL, and 1e-5 with LoRA in tinker-cookbook
+
+For wide models from random weights, and for wide T5s, the small rate falls as that of LoRA does.
+Adafactor scales each update as AdamW does, and was best at the same rate.
 """
 
 import math
@@ -15,28 +17,37 @@ from typing import Any
 
 from surefit.options import Options, OptionsT
 
-# The default rates up to a hidden size of BASE_WIDTH. A model twice as wide gets half the rate.
+# By task and method: the default up to a hidden size of SMALL, and from WIDE on. It falls evenly between.
 RATES = {
-    "supervised": {"full": 5e-5, "lora": 1e-3, "scratch": 6e-4},
-    "dpo": {"full": 4e-6, "lora": 1e-4},
-    "grpo": {"full": 4e-6, "lora": 4e-5},
+    "supervised": {"full": (5e-5, 2e-5), "lora": (1e-3, 3e-4), "scratch": (1e-3, 3e-4), "t5": (1e-3, 3e-4)},
+    "dpo": {"full": (5e-6, 1e-6), "lora": (1e-4, 1e-5)},
+    "grpo": {"full": (5e-6, 1e-6), "lora": (4e-5, 1e-5)},
 }
-BASE_WIDTH, WIDEST = 1024, 4096  # published rates hardly fall beyond the second
+SMALL, WIDE = 1024, 4096
+T5_TYPES = (
+    "t5",
+    "mt5",
+    "umt5",
+    "longt5",
+)  # whose weights are far larger than other models'
 BASE_ALPHA = 32  # of the adapters that the rates were measured with
 
 # The default warm-up is a tenth of the run. Its first step has a rate of 0, which a short run cannot spare.
 WARMUP_SHARE, LONGEST_WARMUP, SHORTEST_RUN_WITH_WARMUP = 0.1, 100, 20
 
 
-def default_rate(opts: Options, task: str, hidden_size: int) -> float:
-    rates = RATES[task]
+def default_rate(opts: Options, task: str, hidden_size: int, model_type: str = "") -> float:
     if opts.lora_rank:
-        rate = rates["lora"] * _adapter_factor(opts)
-    elif not opts.model_name_or_path and "scratch" in rates:
-        rate = rates["scratch"]
+        method = "lora"
+    elif not opts.model_name_or_path:
+        method = "scratch"
     else:
-        rate = rates["full"]
-    rate *= BASE_WIDTH / min(max(hidden_size, BASE_WIDTH), WIDEST)
+        method = "t5" if model_type in T5_TYPES else "full"
+    small, wide = RATES[task].get(method, RATES[task]["full"])
+    width = math.log(min(max(hidden_size, SMALL), WIDE) / SMALL, WIDE / SMALL)  # from 0 to 1
+    rate = small * (wide / small) ** width
+    if opts.lora_rank:
+        rate *= _adapter_factor(opts)
     return float(f"{rate:.0e}")  # the evidence is good for one digit
 
 

@@ -22,7 +22,7 @@ from surefit.output.history import History
     ("flags", "hidden_size", "rate"),
     [
         ("", 512, 5e-5),
-        ("", 4096, 1e-5),
+        ("", 4096, 2e-5),
         ("--lora_rank 16", 512, 1e-3),
         ("--use_peft", 2048, 5e-4),
         ("--lora_rank 16", 8192, 3e-4),
@@ -39,11 +39,15 @@ def test_the_rate_follows_the_method_and_the_width(flags, hidden_size, rate):
 def test_the_rate_follows_the_task_and_a_typed_one_wins(zoo, pairs):
     rows = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     dpo = partial(task_job, train_dpo, basics(zoo["llama"], tiny.write_rows(Path("dpo.jsonl"), rows)))
-    assert dpo().opts.learning_rate == schedule.RATES["dpo"]["full"]
-    assert dpo("--lora_rank 4").opts.learning_rate == schedule.RATES["dpo"]["lora"]
+    assert dpo().opts.learning_rate == schedule.RATES["dpo"]["full"][0]
+    assert dpo("--lora_rank 4").opts.learning_rate == schedule.RATES["dpo"]["lora"][0]
     assert dpo("--lora_rank 4 --learning_rate 7e-7").opts.learning_rate == 7e-7
+    assert (
+        schedule.default_rate(options("--model_name_or_path m --train_file f"), "supervised", 512, "t5")
+        == 1e-3
+    )
     fresh = make_job("--config_name", zoo["llama"], "--tokenizer_name", zoo["llama"], "--train_file", pairs)
-    assert fresh.opts.learning_rate == schedule.RATES["supervised"]["scratch"]
+    assert fresh.opts.learning_rate == schedule.RATES["supervised"]["scratch"][0]
 
 
 @pytest.mark.parametrize(

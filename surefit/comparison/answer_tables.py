@@ -20,7 +20,7 @@ from surefit.data.reading import read_rows
 from surefit.data.requests import Answer, Request
 from surefit.data.turns import is_turns
 from surefit.generation.answer_files import as_text, unguarded
-from surefit.scores import normal
+from surefit.scores import is_an_array, normal
 
 SURE_NAMES = ("prediction", "predictions", "predict", "hypothesis", "generated_text")
 VAGUE_NAMES = ("output", "response", "completion", "answer")  # which references go by too
@@ -236,6 +236,8 @@ def answer_in(table: Table, at: int, column: str, are_arrays: bool) -> Answer:
         raise bad_data(f"{table.where(at)} has no {column!r}", "give it one, even if that is empty")
     cell = row[column]
     is_a_list = isinstance(cell, list) and not (cell and is_turns(cell))
+    if is_a_list and len(cell) == 1 and isinstance(cell[0], str) and is_an_array(cell[0]):
+        cell, is_a_list = cell[0], False
     if is_a_list and len(cell) > 1 and not are_arrays:
         message = f"{table.where(at)} lists {len(cell):,} answers"
         raise bad_data(message, f"for the first of each row, add --answer_column {column}.0")
