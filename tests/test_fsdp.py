@@ -47,6 +47,7 @@ def samples(result):
         ("gpt2", 2, "--fsdp no_shard"),
         ("gpt2", 3, ""),
         ("gemma2", 2, ["--fsdp", "full_shard offload auto_wrap"]),
+        ("llama", 2, "--fsdp offload --dp_shard_size 1"),
         ("gemma2", 3, ""),
         ("mixtral", 2, "--gradient_checkpointing"),
         ("mixtral", 3, "--optim adafactor"),

@@ -201,8 +201,9 @@ def sum_gradients(model: PreTrainedModel, job: Job, device: torch.device) -> Non
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     gradients: list[Any] = [parameter.grad for parameter in reached]
     _all_reduce([each for each in gradients if not isinstance(each, DTensor)], None, device)
-    if 1 < job.rules.shards < job.devices:
-        shards = [each.to_local() for each in gradients if isinstance(each, DTensor)]
+    # With offloading, even a replica of one device holds its matrices as shards.
+    shards = [each.to_local() for each in gradients if isinstance(each, DTensor)]
+    if shards and job.rules.shards < job.devices:
         _all_reduce(shards, model.fsdp_root.mesh.get_group("replicate"), device)
 
 
