@@ -150,6 +150,10 @@ def token_losses(
 ) -> torch.Tensor:
     """`formula(logits, targets, *logits of the other models)` for each of `batch.targets`."""
     models = (model, *others)
+    if is_seq2seq(unwrapped(model).config):
+        own, *theirs = (padded.logits(each, batch.micro, batch.targets.device) for each in models)
+        with torch.autocast(own.device.type, enabled=False):
+            return formula(own, batch.targets, *theirs)
     if not all(map(is_fast, models)):
         losses, of_routers = _plain_token_losses(models, batch, formula)
         return _with_router_loss(losses, of_routers * with_router_loss, batch)

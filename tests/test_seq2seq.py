@@ -20,7 +20,7 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import train_seq2seq
-from surefit import checks
+from surefit import checks, forward
 from surefit.base.errors import UserError
 from surefit.selftest.tiny import roughened
 
@@ -313,3 +313,14 @@ def test_the_card_s_code_starts_an_adapter_s_answer_with_its_language(seq2seq_zo
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
     assert "ko_KR" in names["tokenizer"].convert_ids_to_tokens(names["output"][0, :2])
     assert "from `en_XX` to `ko_KR`" in card
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_each_target_s_loss_adds_up_to_the_summed_loss(seq2seq_zoo, pairs, kind):
+    job = task_job(train_seq2seq, basics(seq2seq_zoo(kind), pairs))
+    model, micro = load(seq2seq_zoo(kind)), job.train.batch(np.arange(3))
+    batch = forward.to_device(micro, torch.device("cpu"))
+    alone = [forward.to_device(job.train.batch(np.array([at])), torch.device("cpu")) for at in range(3)]
+    expected = torch.stack([forward.summed_loss(model, each) for each in alone])
+    assert forward.token_losses(model, batch).shape == batch.targets.shape
+    torch.testing.assert_close(-forward.document_logps(model, batch), expected)

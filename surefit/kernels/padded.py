@@ -19,6 +19,25 @@ _ENDS_WITH_ITS_HEAD = ("t5", "mt5", "bart", "mbart", "marian")  # others may sca
 
 
 def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Tensor:
+    head = model.get_output_embeddings()
+    expected = torch.from_numpy(micro.labels[micro.labels != IGNORED]).to(device)
+    if model.config.model_type not in _ENDS_WITH_ITS_HEAD or not is_plain(head):
+        return F.cross_entropy(logits(model, micro, device), expected, reduction="sum")
+    hidden, _ = _run(model, micro, device, applies_head=False)
+    bias = getattr(model, "final_logits_bias", [None])[0]  # BART's
+    return head_loss(hidden, SimpleNamespace(weight=head.weight, bias=bias), expected)
+
+
+def logits(model: Any, micro: MicroBatch, device: torch.device) -> torch.Tensor:
+    """[targets, vocabulary], in float32."""
+    return _run(model, micro, device, applies_head=True)[1].float()
+
+
+def _run(
+    model: Any, micro: MicroBatch, device: torch.device, applies_head: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The hidden states that predict the targets, and their logits if the head is applied."""
+
     def padded(rows: Any, filler: int) -> torch.Tensor:
         tensors = [torch.from_numpy(row).long() for row in rows]
         return pad_sequence(tensors, batch_first=True, padding_value=filler).to(device)
@@ -30,23 +49,18 @@ def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Te
     places, pad = torch.from_numpy(learned).to(device), model.config.pad_token_id or 0
 
     head, hidden = model.get_output_embeddings(), list[torch.Tensor]()
-    is_chunked = model.config.model_type in _ENDS_WITH_ITS_HEAD and is_plain(head)
 
     def before_the_head(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         """Keep the targets' hidden states. The head gets those, or none if `head_loss` is to apply it."""
         hidden.append(inputs[0].flatten(0, 1)[places])
-        return hidden[0][None, : 0 if is_chunked else None]
+        return hidden[0][None, : None if applies_head else 0]
 
     # Padding follows a row's tokens, and so the causal decoder needs no mask.
     with head.register_forward_pre_hook(before_the_head):
-        logits = model(
+        of_targets = model(
             input_ids=padded(sources, pad),
             attention_mask=padded(map(np.ones_like, sources), 0),
             decoder_input_ids=padded(read, pad),
             use_cache=False,
         ).logits[0]
-    expected = torch.from_numpy(micro.labels[micro.labels != IGNORED]).to(device)
-    if not is_chunked:
-        return F.cross_entropy(logits.float(), expected, reduction="sum")
-    bias = getattr(model, "final_logits_bias", [None])[0]  # BART's
-    return head_loss(hidden[0], SimpleNamespace(weight=head.weight, bias=bias), expected)
+    return hidden[0], of_targets
