@@ -7,9 +7,11 @@ prompt again for each sample, carries finished rows to the end, and draws all ro
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -30,6 +32,7 @@ from surefit.architectures import families, pretrained
 from surefit.architectures.wrappers import unwrapped
 from surefit.base import machine
 from surefit.base.errors import UserError
+from surefit.kernels import token_loss
 
 Ids = Sequence[int]
 MOST_ON_A_GPU, MOST_ON_A_CPU = 1024, 128  # sequences in a batch; more would be no faster
@@ -185,7 +188,11 @@ def _complete(
     own, core.generation_config = core.generation_config, config
     devices = [core.device] if core.device.type == "cuda" else []
     try:  # a compiled block would be compiled again for each new shape of the cache
-        with torch.compiler.set_stance("force_eager"), torch.random.fork_rng(devices):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            torch.random.fork_rng(devices),
+            _head_of_training(core),
+        ):
             torch.manual_seed(np.random.SeedSequence(seeds[0]).generate_state(1)[0])  # for sampled beams
             outputs = model.generate(**inputs)
     finally:
@@ -195,6 +202,17 @@ def _complete(
     answers, stops = outputs[:, read.shape[1] :].tolist(), config.eos_token_id or ()
     ends = [next((at + 1 for at, token in enumerate(new) if token in stops), None) for new in answers]
     return [Completion(new[:end], end is not None) for new, end in zip(answers, ends, strict=True)]
+
+
+def _head_of_training(model: PreTrainedModel) -> AbstractContextManager:
+    """In 16 bits, the fast path's losses centre the head. A plain one would sample from another model."""
+    head, device = model.get_output_embeddings(), model.device.type
+    if not (
+        torch.is_autocast_enabled(device) and hasattr(model, "logit_finish") and token_loss.is_plain(head)
+    ):
+        return nullcontext()
+    with torch.no_grad():
+        return patch.object(head, "forward", token_loss.projection(head, torch.get_autocast_dtype(device)))
 
 
 def _decode(

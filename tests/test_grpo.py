@@ -16,8 +16,10 @@ from running import assert_same_weights, basics, batch, load, metrics, run, task
 from test_resume import signal_in_step
 
 import train_grpo
+from surefit import forward, models, sampling
+from surefit.data.batches import MicroBatch
 from surefit.planning import planner
-from surefit.tasks import rewards
+from surefit.tasks import rewards, rollouts
 
 grpo = partial(train, script="train_grpo.py")
 STEPS = (

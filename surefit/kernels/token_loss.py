@@ -30,7 +30,7 @@ def head_losses(
     """Each model has its hidden states [tokens, width] and its head. The first is the one that trains."""
     device = targets.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    projections = [_projection(head, dtype) for head in heads]
+    projections = [projection(head, dtype) for head in heads]
     finishes = finishes or [loss.BARE] * len(heads)
 
     def of_chunk(targets: Tensor, *chunks: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _is_linear(head: torch.nn.Module) -> bool:
     return isinstance(head, torch.nn.Linear) and type(head).__module__.startswith(("torch.", "surefit."))
 
 
-def _projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Callable[[Tensor], Tensor]:
+def projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Callable[[Tensor], Tensor]:
     """From hidden states to float32 logits of the whole vocabulary, even if the head is sharded."""
     if not (isinstance(head, torch.nn.Linear) and _is_linear(head)):
         return lambda hidden: head(hidden).float()
