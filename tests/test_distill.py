@@ -110,3 +110,12 @@ def test_each_fault_of_a_teacher_is_named(zoo, pairs):
     ((severity, message),) = findings(flags(zoo["llama"], zoo["trained"], pairs))
     assert severity == "note" and "resumed and exported" in message
     run("train_distill.py", basics(zoo["llama"], pairs)).expect(1, "add --teacher_model_name_or_path")
+
+
+def test_the_teacher_is_never_overwritten_and_a_change_of_it_is_noticed(zoo, pairs):
+    train(basics(zoo["llama"], pairs, "teacher"), "--max_steps 1")
+    over = flags(zoo["llama"], "teacher", pairs, "teacher"), "--overwrite_output_dir"
+    run("train_distill.py", *over).expect(1, "teacher, and would overwrite it")
+    distill(flags(zoo["llama"], "teacher", pairs))
+    train(basics(zoo["llama"], pairs, "teacher"), "--max_steps 2 --learning_rate 1e-2 --overwrite_output_dir")
+    run("train_distill.py", flags(zoo["llama"], "teacher", pairs)).expect(1, "the teacher changed")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from running import basics, batch, make_job, options, train
+from running import basics, batch, make_job, options, run, train
 from test_rows import job_of, texts, told
 
 import diagnose
@@ -142,3 +142,12 @@ def test_generate_leaves_out_and_counts_the_rows_that_were_trained_on(zoo, monke
     assert prompts == trained and "trained on all 10 rows" in said
     Path("../d.jsonl").unlink()
     assert "10 of 25 rows were trained on" in scored("../out", SORTED[20:45])[1]
+
+
+def test_other_validation_data_cannot_change_the_rows_of_a_run_that_has_begun(zoo):
+    rows = [{"prompt": f"case {at}", "completion": f"answer {at}"} for at in range(40)]
+    own = basics(zoo["gpt2"], tiny.write_rows(Path("d.jsonl"), rows[:20])), "--validation_file"
+    train(*own, tiny.write_rows(Path("a.jsonl"), rows[30:35]), "--max_steps 1")
+    overlapping = tiny.write_rows(Path("b.jsonl"), rows[15:25])
+    run("train_single.py", *own, overlapping, "--max_steps 2").expect(1, "rows that are not held out changed")
+    train(*own, tiny.write_rows(Path("c.jsonl"), rows[35:40]), "--max_steps 2").expect(0, "resuming")

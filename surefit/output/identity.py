@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -28,6 +29,11 @@ _SETTINGS = (
     "adam_beta2", "adam_epsilon", "max_grad_norm", "dropout", "fp16", "bf16", "low_memory", "torch_dtype",
     "tf32", "keep_column", "lora_dropout",
 )  # fmt: skip
+ROWS = "set of training rows that are not held out"
+
+
+def teacher_of(opts: Options) -> str | None:
+    return getattr(opts, "teacher_model_name_or_path", None)
 
 
 def _fingerprint(model: str | None) -> str | None:
@@ -112,11 +118,16 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     for name in ("seed", "packing", "train_on_prompt", "max_train_samples", "validation_split_percentage"):
         fixed[f"--{name}"] = getattr(opts, name)
     fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": _adapter(opts)}
+    # Training rows that are held out too are left out, so other validation data can change them.
+    numbers = (np.unique(source.cache.rows["number"][source.rows]) for source in job.train.sources)
+    fixed[ROWS] = storage.hash_parts(numbers)
     fixed["starting adapter"] = _fingerprint(opts.adapter)
     fixed["--ignore_field"] = sorted(opts.ignore_field)
     fixed["--mix"] = [round(weight / sum(opts.weights.values()), 9) for weight in opts.weights.values()]
     fixed["--resize_embeddings"] = opts.resize_embeddings
     settings = {"model": model, "DeepSpeed scheduler": job.rules.scheduler}
+    if teacher := teacher_of(opts):
+        settings["teacher"] = _fingerprint(teacher)
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
     settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
@@ -127,7 +138,16 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Entries that an older release did not record are not compared."""
-    hashed = ("data", "tokenizer", "template", "architecture", "model", "frozen model", "starting adapter")
+    hashed: tuple[str, ...] = (
+        "data",
+        "tokenizer",
+        "template",
+        "architecture",
+        "model",
+        "frozen model",
+        "starting adapter",
+    )
+    hashed += ("teacher", ROWS)
     return [
         f"the {name} changed" if name in hashed else f"{name} was {then[name]} and is now {value}"
         for name, value in now.items()
