@@ -5,6 +5,8 @@ import os
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -63,4 +65,6 @@ def _plain(value: Any) -> Any:
     """Arrays become lists, and dates text. Any other object, such as an image, must not pass for text."""
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Decimal | Fraction):
+        return float(value)
     return str(value) if hasattr(value, "isoformat") else {"type": type(value).__name__}

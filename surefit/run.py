@@ -235,9 +235,7 @@ class Run:
             return
         self._keep_folder()
         left = self.monitor.advance(step, seconds)
-        self.history.note_step(
-            {"loss": loss} | {name: extra[name] for name in extra if name.endswith("loss")}
-        )
+        self.history.note_step({"loss": loss} | extra)
         is_first = step == 1 and opts.logging_first_step
         if is_first or self._is_time(opts.logging_strategy, opts.logging_steps):
             tokens = tokens or int(job.train.sequence_lengths[job.sequences(step)].sum())

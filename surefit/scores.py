@@ -4,12 +4,9 @@ A scorer gives a few numbers for each row, and makes the score from their sums. 
 a score too, which is what an interval needs.
 """
 
-import asyncio
 import inspect
 import json
 import re
-import runpy
-import sys
 import traceback
 import unicodedata
 from collections import Counter
@@ -25,7 +22,7 @@ import numpy as np
 import regex
 
 from surefit import mathematics
-from surefit.base import console, libraries, shipped
+from surefit.base import console, libraries, shipped, user_code
 from surefit.base.errors import UsageError, UserError
 from surefit.data.requests import Answer, Request
 from surefit.options import SCORES, criterion_of
@@ -51,6 +48,7 @@ class TrainerState:
 
     global_step: int = 0  # the updates so far
     max_steps: int = 1
+    epoch: float = 0.0
 
 
 class Scorer(NamedTuple):
@@ -220,28 +218,23 @@ def _from_file(name: str, flag: str, state: TrainerState) -> Scorer:
     def called(function: Callable, *arguments: Any, **named: Any) -> Any:
         try:
             result = function(*arguments, **named)
-            return runner.run(result) if inspect.iscoroutine(result) else result
-        except Exception as error:  # the user's own code may raise anything
+            return user_code.wait_for(result) if inspect.iscoroutine(result) else result
+        except (Exception, SystemExit) as error:  # the user's own code may raise anything, or exit
             frames = (each for each in traceback.extract_tb(error.__traceback__) if each.filename == file)
             line = "".join([f" in line {frame.lineno}" for frame in frames][-1:])
             given = f"; it is given {', '.join(named)}" * bool(named)
             raise UserError(f"the scorer {name} raised {error!r}{line}", f"mend {path}{given}") from None
 
-    file, runner = str(shipped.resolve(path)), asyncio.Runner()  # an async scorer's locks need one loop
-    if (folder := str(Path(file).resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # it may import the files beside it
-    if not callable(function := called(runpy.run_path, file).get(function_name)):
+    file = str(shipped.resolve(path).resolve())
+    if not callable(function := getattr(called(user_code.import_file, Path(file)), function_name, None)):
         raise UserError(f"{path} has no function {function_name!r}", f"write {flag} FILE.py:FUNCTION")
 
     def of_rows(rows: Rows, answers: Answers) -> np.ndarray:
         values = called(function, **_as_trl_gives(rows, answers), trainer_state=state)
-        with suppress(TypeError, ValueError):
-            if (
-                len(values) == len(rows)
-                and not isinstance(values, str)
-                and not np.isinf(np.array(values, float)).any()
-            ):
-                return for_a_mean(values)
+        with suppress(TypeError, ValueError, RuntimeError):
+            numbers = [np.nan if value is None else float(value) for value in values]  # also of any tensor
+            if len(numbers) == len(rows) and not isinstance(values, str) and not np.isinf(numbers).any():
+                return for_a_mean(numbers)
         message = f"the scorer {name} returned {repr(values)[:60]} for {len(rows):,} answers"
         raise UserError(message, "return a list with a finite number, or None, for each")
 

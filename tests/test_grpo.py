@@ -307,3 +307,43 @@ def test_a_run_is_watched(zoo, capsys, changes, words):
     usual = dict.fromkeys([*names.split(), "frac_reward_zero_std"], 0.5)
     told = [watch(step, usual | (changes if step > 10 else {})) for step in range(1, 31)]
     assert sum(told) == bool(words) and (not words or words.partition(" to ")[0] in capsys.readouterr().out)
+
+
+def test_in_sixteen_bits_the_sampler_has_the_head_that_trains(zoo):
+    model = load(zoo["gpt_neox"])
+    with torch.no_grad():  # as in pythia, all logits share a large part
+        model.get_output_embeddings().weight += 30
+    tiny.save(Path("shifted"), model)
+    job = task_job(train_grpo, flags("shifted", "short"), "--bf16")
+    model, prompt, answer = models.load_model(job, torch.device("cpu")).eval(), [5, 9, 14, 3], [7, 21, 40, 2]
+    micro = MicroBatch.of([rollouts.document_of(prompt, sampling.Completion(answer))])
+    with torch.no_grad(), models.autocast(job, model.device):
+        ((sampled,),) = sampling.generate(model, [prompt], forced=[answer])
+        trained = forward.document_logps(model, forward.to_device(micro, model.device))
+    assert sampled.logp == pytest.approx(trained.item(), abs=0.02)
+
+
+def test_logged_rewards_are_means_and_a_step_without_any_is_never_the_best(zoo):
+    own = flags(zoo["trained"], "short")
+    Path("rewards.py").write_text(
+        "def short(completions, trainer_state, **_):\n"
+        "    step = trainer_state.global_step\n"
+        "    return [None if step == 2 else -9 - step - len(text) % 2 / 100 for text in completions]\n"
+    )
+    best = "--validation_file rows.jsonl --eval_steps 1 --load_best_model_at_end --ignore_check eval-leakage"
+    grpo(own, best, "--logging_steps 2").expect(0, "exporting step 1,")
+    rows = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
+    logged = {row["step"]: row["reward"] for row in rows if "reward" in row}
+    assert logged == {2: pytest.approx(-9.5, abs=0.02), 3: None}
+
+
+def test_a_torn_line_of_the_samples_does_not_stop_a_resume(zoo):
+    own = flags(zoo["trained"], "short")
+    grpo(own)
+    with open("out/samples.jsonl", "ab") as file:
+        file.write(b'{"step": 3, "kind": "be\xeb\n')
+    grpo(own, "--max_steps 4")
+    steps = [
+        json.loads(line)["step"] for line in Path("out/samples.jsonl").read_text("utf-8").split("\n")[:-1]
+    ]
+    assert steps == [1, 1, 2, 2, 3, 3, 4, 4] and Path("out/samples.jsonl").stat().st_mode & 0o077 == 0

@@ -1,5 +1,6 @@
 """Scorers, and the intervals and verdicts that are made of them."""
 
+import asyncio
 from pathlib import Path
 
 import numpy as np
@@ -246,3 +247,46 @@ def test_the_advised_number_of_rows_decides():
 def test_fewer_bits_are_better_and_a_row_without_a_number_counts_for_no_model():
     result = of_means([2, 3] * 9 + [None, 0], [1, 2] * 9 + [99, None], name="bits_per_byte")
     assert (result.rows, result.differences[0].value, result.differences[0].verdict) == (18, -1, "better")
+
+
+MODULE = """
+import sys
+from concurrent.futures import ProcessPoolExecutor
+import torch
+from ..limits import LONGEST
+
+print("imported")
+
+def pooled(completions, **_):
+    with ProcessPoolExecutor(1) as pool:
+        return list(pool.map(room, completions))
+
+def room(text): return LONGEST - len(text)
+def narrow(completions, **_): return torch.ones(len(completions), dtype=torch.bfloat16)
+def exits(completions, **_): sys.exit(0)
+async def waits(completions, **_): return [2] * len(completions)
+"""
+
+
+def test_a_file_of_functions_is_imported_once_as_a_module(capsys):
+    Path("tide/scoring").mkdir(parents=True)
+    for name, text in {
+        "__init__": "",
+        "limits": "LONGEST = 9",
+        "scoring/__init__": "",
+        "scoring/own": MODULE,
+    }.items():
+        Path(f"tide/{name}.py").write_text(text)
+
+    def score(name):
+        return scores.load(f"tide/scoring/own.py:{name}").score(rows_of(["a"]), answers_of(["abc"]))
+
+    async def as_in_a_notebook():
+        return score("waits")
+
+    assert (score("pooled"), score("narrow"), asyncio.run(as_in_a_notebook())) == (6, 1, 2)
+    with pytest.raises(UserError, match="raised SystemExit"):
+        score("exits")
+    assert capsys.readouterr().out == "imported\n"
+    Path("tide/scoring/own.py").write_text(MODULE.replace("[2]", "[3]"))
+    assert score("waits") == 3

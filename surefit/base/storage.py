@@ -51,6 +51,15 @@ def write_text(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def write_private(path: Path, content: bytes) -> None:
+    """For its owner alone."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.touch(0o600)
+    partial.write_bytes(content)
+    sync(partial)
+    partial.replace(path)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 

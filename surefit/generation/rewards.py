@@ -75,8 +75,8 @@ def _first_to_fail(
 
 
 def mean_of(values: np.ndarray) -> float:
-    """Of those that are not NaN."""
-    return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else 0.0
+    """Of those that are not NaN. With none, it is no number: 0 could pass for the best reward."""
+    return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else np.nan
 
 
 def shortened(text: str) -> str:

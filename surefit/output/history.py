@@ -1,4 +1,4 @@
-"""What a run must remember across a resume: its evaluations, and the losses that are not yet logged."""
+"""What a run must remember across a resume: its evaluations, and the numbers that are not yet logged."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,17 +28,18 @@ class History:
         for step, loss in saved.get("held_out", ()) if self.is_comparable else ():
             self.note_evaluation(step, loss, saved.get("numbers", {}).get(str(step), {}))
         self.parts: dict[str, dict[str, list[float]]] = saved.get("parts", {})  # for sweep.py, by step
-        self._unlogged: dict[str, list[float]] = saved.get("unlogged", {})  # each loss's sum and count
+        self._unlogged: dict[str, list[float]] = saved.get("unlogged", {})  # each one's sum and count
 
     def as_saved(self) -> dict[str, Any]:
         held_out = [[step, loss if math.isfinite(loss) else None] for step, loss in self.held_out.items()]
         saved = {"held_out": held_out, "numbers": self.numbers, "parts": self.parts}
         return saved | {"validation": self.validation, "unlogged": self._unlogged}
 
-    def note_step(self, losses: Mapping[str, float]) -> None:
-        for name, loss in losses.items():
-            total, count = self._unlogged.get(name, (0.0, 0))
-            self._unlogged[name] = [total + loss, count + 1]
+    def note_step(self, numbers: Mapping[str, float]) -> None:
+        for name, value in numbers.items():
+            if math.isfinite(value):
+                total, count = self._unlogged.get(name, (0.0, 0))
+                self._unlogged[name] = [total + value, count + 1]
 
     def take_means(self) -> dict[str, float]:
         """Of the steps since the last call."""

@@ -57,11 +57,7 @@ class TrainedRows:
     def write(self, home: Path) -> None:
         content = io.BytesIO()
         np.savez(content, rows=self.rows, prompts=self.prompts, unknown=np.array(self.unknown, str))
-        partial = home / f".{FILE}.partial"
-        partial.touch(0o600)
-        partial.write_bytes(content.getvalue())
-        storage.sync(partial)
-        partial.replace(home / FILE)
+        storage.write_private(home / FILE, content.getvalue())
 
 
 def hash_of_path(path: Path) -> int:

@@ -143,6 +143,7 @@ class Judge:
         """[functions, answers]"""
         self.rewards.state.global_step = max(0, step - 1)
         self.rewards.state.max_steps = self.job.steps
+        self.rewards.state.epoch = max(0, step - 1) / self.job.steps_per_epoch
         return self.rewards.by_function(rows, answers)
 
 
@@ -151,11 +152,19 @@ class Record:
 
     def __init__(self, job: Job, run: Any) -> None:
         self.job, self.run, self.watch = job, run, Watch(job, "rewards", self._faults)
-        with suppress(OSError):  # what was written after the checkpoint will be written again
-            lines = self._path.read_text("utf-8").split("\n")[:-1] if job.ranks.first else []
-            kept = (f"{line}\n" for line in lines if json.loads(line)["step"] <= run.step)
-            if lines:
-                storage.write_text(self._path, "".join(kept))
+        if job.ranks.first:
+            with suppress(OSError):
+                self._forget_after(run.step)
+
+    def _forget_after(self, step: int) -> None:
+        """What was written after the checkpoint will be written again. A full disk may have torn a line."""
+        self._path.touch(0o600)  # it quotes the training prompts
+        kept = []
+        for line in self._path.read_bytes().split(b"\n"):
+            with suppress(ValueError, KeyError, TypeError):
+                if json.loads(line)["step"] <= step:
+                    kept.append(line + b"\n")
+        storage.write_private(self._path, b"".join(kept))
 
     @property
     def _path(self) -> Path:

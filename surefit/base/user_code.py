@@ -1,0 +1,74 @@
+"""A user's file of functions, imported as Python would import it, and once for all who name it."""
+
+import asyncio
+import importlib
+import importlib.util
+import sys
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from surefit.base import storage
+
+_imported: dict[Path, tuple[bytes, ModuleType]] = {}
+
+
+def import_file(path: Path) -> ModuleType:
+    """It runs again only if it has changed, as it may between two calls in a notebook."""
+    path = path.resolve()
+    source = path.read_bytes()
+    if path in _imported and _imported[path][0] == source:
+        return _imported[path][1]
+
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists():  # within a package, so that relative imports work
+        root, parts = root.parent, [root.name, *parts]
+    sys.path += [str(folder) for folder in {root, path.parent} if str(folder) not in sys.path]
+    importlib.invalidate_caches()
+    name = ".".join(parts)
+    module = sys.modules.get(name)
+    is_the_program_s = path not in _imported and getattr(module, "__file__", None) == str(path)
+    if not (module and is_the_program_s):
+        module = _run(source, path, name if _is_free(name, path) else _unique_name(path))
+    _imported[path] = source, module
+    return module
+
+
+def _is_free(name: str, path: Path) -> bool:
+    """A file called math.py must not take the place of Python's own."""
+    try:
+        found = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    return bool(found and found.origin and Path(found.origin).resolve() == path)
+
+
+def _unique_name(path: Path) -> str:
+    return f"_user_code_{storage.hash_value(str(path))[:8]}"
+
+
+def _run(source: bytes, path: Path, name: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    # A process pool finds a function by its module's name.
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:  # from the source, since cached bytecode may miss an edit within the same second
+        exec(compile(source, str(path), "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def wait_for(coroutine: Coroutine) -> Any:
+    """All run on one loop, which their locks need. It has its own thread, as a notebook's loop is busy."""
+    thread, runner = _loop()
+    return thread.submit(runner.run, coroutine).result()
+
+
+@cache
+def _loop() -> tuple[ThreadPoolExecutor, asyncio.Runner]:
+    return ThreadPoolExecutor(1), asyncio.Runner()
