@@ -281,9 +281,10 @@ def test_the_diagnosis_shows_sound_pairs_and_rehearses_the_script(zoo):
 
 @pytest.mark.parametrize(("rate", "words"), [(1e-8, "the margin has not moved"), (1e-2, "has collapsed")])
 def test_a_run_is_watched(zoo, rate, words):
-    dpo(flags(zoo["trained"], rows=ROWS), f"--max_steps 20 --learning_rate {rate} --beta 0.01").expect(
-        0, words
-    )
+    dpo(
+        flags(zoo["trained"], rows=ROWS),
+        f"--max_steps 20 --learning_rate {rate} --warmup_steps 0 --beta 0.01",
+    ).expect(0, words)
 
 
 def test_compare_leaves_out_the_prompts_that_were_trained_on(zoo):

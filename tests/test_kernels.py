@@ -164,7 +164,9 @@ def test_fused_adamw_is_used_in_fp16_only_if_it_skips_an_overflowed_step(monkeyp
         monkeypatch.setattr(torch, "_fused_adamw_", lambda *x, found_inf, **rest: fused(*x, **rest))
     monkeypatch.setattr(compat, "fused_adamw_skips_overflows", compat.fused_adamw_skips_overflows.__wrapped__)
     model, scaler = torch.nn.Linear(2, 2), torch.amp.GradScaler("cpu")
-    optimizer = train_single.make_optimizer(model, Options(fp16=True), next(model.parameters()).device)
+    optimizer = train_single.make_optimizer(
+        model, Options(fp16=True, learning_rate=1e-3), next(model.parameters()).device
+    )
     scaler.scale(model.weight.sum() * torch.inf).backward()
     scaler.step(optimizer)
     assert optimizer.defaults["fused"] == obeys and model.weight.isfinite().all()

@@ -197,7 +197,7 @@ def test_what_a_run_leaves_behind(zoo, pairs):
     record = json.loads(Path("out/run.json").read_text())
     assert record["versions"]["torch"] == torch.__version__ and record["identity"]["fixed"]["tokenizer"]
     kinds = {path.suffix for path in Path("out").rglob("*.*")}
-    assert kinds <= {".json", ".jsonl", ".safetensors", ".png", ".jinja", ".md", ".py", ""}
+    assert kinds <= {".json", ".jsonl", ".safetensors", ".png", ".jinja", ".md", ".py", ".npz", ""}
 
     assert "embed_out.weight" in load_file("out/model.safetensors")
     assert load("out").config.use_cache and load("out/checkpoint-10").config.use_cache

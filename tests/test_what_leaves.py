@@ -84,7 +84,7 @@ def test_rounding_keeps_a_small_change_and_leaves_exact_numbers(monkeypatch, dty
     ("script", "flags"),
     [
         ("train_single.py", "--learning_rate 3e-6"),
-        ("train_single.py", "--learning_rate 3e-5 --lora_rank 4"),
+        ("train_single.py", "--learning_rate 3e-4 --lora_rank 4"),  # a smaller gain is lost in bfloat16
         *(
             pytest.param(script, f"--learning_rate 3e-6 {flags}", marks=pytest.mark.slow)
             for script, flags in {

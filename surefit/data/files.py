@@ -18,7 +18,9 @@ ROW_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow",
 SUFFIXES = (*ROW_FILES, ".txt", ".text", ".md")
 VALIDATION_SPLITS = ("validation", "valid", "dev")
 _METADATA = re.compile(r"(?i)(licen[cs]e|copying|notice|citation|checksums?|(sha|md)\d+(sums?)?)\.(txt|md)")
-_OF_A_RUN = re.compile(r"run\.json|metrics\.jsonl|loss\.png|(superseded-)*checkpoint-\d+|tensorboard|wandb")
+_OF_A_RUN = re.compile(
+    r"run\.json|metrics\.jsonl|loss\.png|trained_rows\.npz|(superseded-)*checkpoint-\d+|tensorboard|wandb|sweep"
+)
 
 
 def suffix(path: Path) -> str:
