@@ -180,6 +180,13 @@ def test_a_sweep_touches_only_its_own_files(flags):
     run("sweep.py", flags, rates).expect(1, "out holds a run that is of no sweep")
 
 
+def test_a_sweep_within_the_data_s_folder_is_no_data(flags):
+    Path("data").mkdir()
+    shutil.move("train.jsonl", "data")
+    log = swept(flags, "--learning_rates 1e-4 3e-3 --train_file data --output_dir data/out")[2]
+    assert log.count("40 documents") == 5 and "bad-data" not in log
+
+
 def test_a_run_that_seldom_evaluates_still_drops_rates_early(flags):
     _, trials, _ = swept(flags, "--learning_rates 1e-6 1e-4 3e-3 --eval_steps 12 --load_best_model_at_end")
     assert [trial["early"]["step"] for trial in trials.values()] == [3, 3, 3]

@@ -19,7 +19,7 @@ SUFFIXES = (*ROW_FILES, ".txt", ".text", ".md")
 VALIDATION_SPLITS = ("validation", "valid", "dev")
 _METADATA = re.compile(r"(?i)(licen[cs]e|copying|notice|citation|checksums?|(sha|md)\d+(sums?)?)\.(txt|md)")
 _OF_A_RUN = re.compile(
-    r"run\.json|metrics\.jsonl|loss\.png|trained_rows\.npz|(superseded-)*checkpoint-\d+|tensorboard|wandb|sweep"
+    r"run\.json|metrics\.jsonl|loss\.png|trained_rows\.npz|(superseded-)*checkpoint-\d+|tensorboard|wandb"
 )
 
 
@@ -89,6 +89,8 @@ def data_files(name: str, written: Iterable[str | None] = (), keeps_metadata: bo
 def is_of_a_run(path: Path) -> bool:
     """Whether a training run wrote this file, or a folder above it."""
     for inner in (path, *path.parents):
+        if inner.name == "sweep" and (inner / "sweep.json").is_file():
+            return True
         record = inner.parent / "run.json"
         if record.is_file() and "identity" in (run := read_json(record)):
             return inner.name in run["exported"] or bool(_OF_A_RUN.fullmatch(inner.name))
