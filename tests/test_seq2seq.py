@@ -324,3 +324,12 @@ def test_each_target_s_loss_adds_up_to_the_summed_loss(seq2seq_zoo, pairs, kind)
     expected = torch.stack([forward.summed_loss(model, each) for each in alone])
     assert forward.token_losses(model, batch).shape == batch.targets.shape
     torch.testing.assert_close(-forward.document_logps(model, batch), expected)
+
+
+@pytest.mark.parametrize(("flags", "warnings"), [("", 0), ("--learning_rate 3e-3", 1)])
+def test_the_default_rate_of_t5_is_not_called_too_high(seq2seq_zoo, flags, warnings):
+    data = tiny.write_rows(Path("rows.jsonl"), tiny.pair_rows(9))
+    job = task_job(train_seq2seq, basics(seq2seq_zoo("t5"), data), flags)
+    job.parameters = 60_000_000  # as t5-small has: the check leaves smaller models alone
+    assert job.default_rate == 1e-3
+    assert len(checks.before_loading(job, ["schedule"]).findings) == warnings

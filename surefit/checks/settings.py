@@ -90,9 +90,10 @@ def schedule(job: Job) -> Iterator[Finding]:
 def _rate_for_method(job: Job) -> Iterator[Finding]:
     opts, rate = job.opts, job.opts.learning_rate
     fix = f"--learning_rate {job.default_rate:g}, which is the default for this run"
+    is_high = rate >= 1e-3 and rate > job.default_rate  # a small T5's default is 1e-3
     if opts.lora_rank and rate <= job.default_rate / 40:
         yield warning(f"at --learning_rate {rate:g}, an adapter learns next to nothing", fix)
-    elif not opts.lora_rank and rate >= 1e-3 and job.parameters >= 50e6 and not is_fresh(job):
+    elif not opts.lora_rank and is_high and job.parameters >= 50e6 and not is_fresh(job):
         message = f"--learning_rate {rate:g} on all weights undoes much of what the model was trained to know"
         yield warning(message, fix)
 
