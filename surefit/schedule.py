@@ -1,14 +1,15 @@
 """The default learning rate and warm-up, and the rate at each step, with transformers' formulas.
 
-The first rate of each pair in RATES is for small models, and docs/figures.md has the runs behind it; GRPO's
-were not swept. The second is for wide models, which we have not run. It follows what others publish:
+The first rate of each pair in RATES is for small models, and docs/figures.md has the runs behind it.
+GRPO and distillation were not swept.
+The second is for wide models, which we have not run. It follows what others publish:
 
     supervised, full    2e-5 in TRL and torchtune
     supervised, LoRA    tinker-cookbook's sweeps peak from 3e-4 to 1e-3, at a batch of 128; TRL has 2e-4
     DPO and GRPO        1e-6 in full in TRL, and 1e-5 with LoRA in tinker-cookbook
 
 For wide models from random weights, and for wide T5s, the small rate falls as that of LoRA does.
-Adafactor scales each update as AdamW does, and was best at the same rate.
+Adafactor scales each update as AdamW does, so it gets the same rates.
 """
 
 import math
@@ -24,12 +25,7 @@ RATES = {
     "grpo": {"full": (5e-6, 1e-6), "lora": (4e-5, 1e-5)},
 }
 SMALL, WIDE = 1024, 4096
-T5_TYPES = (
-    "t5",
-    "mt5",
-    "umt5",
-    "longt5",
-)  # whose weights are far larger than other models'
+T5_TYPES = ("t5", "mt5", "umt5", "longt5")  # whose weights are far larger than other models'
 BASE_ALPHA = 32  # of the adapters that the rates were measured with
 
 # The default warm-up is a tenth of the run. Its first step has a rate of 0, which a short run cannot spare.

@@ -54,7 +54,10 @@ class Lead(NamedTuple):
 
 
 def measure(scorer: Scorer, numbers: np.ndarray, halves: int = HALVES, shared_by: int = 1) -> Measure:
-    """`numbers` is [models, rows, numbers], from `scorer.of_rows`. So many measures share the risk."""
+    """`numbers` is [models, rows, numbers], from `scorer.of_rows`.
+
+    The risk of a wrong verdict is divided among `shared_by` measures.
+    """
     if scorer.of_sums is ratio:  # a row that does not count for one model counts for none
         numbers = numbers * (numbers[..., 1:] > 0).all(0)
     by_row = scorer.of_sums(numbers)

@@ -68,7 +68,7 @@ def _without_outputs(name: str, opts: Options) -> list[Path]:
 
 
 def data_files(name: str, written: Iterable[str | None] = (), keeps_metadata: bool = False) -> list[Path]:
-    """A folder or a glob may take in a licence, what runs wrote, or the folders `written`. None is data."""
+    """The files of a folder or a glob, without licences, runs' own files and the folders `written`."""
     files, path = find_files(name), unpacked(shipped.resolve(name))
     if path.is_file():
         return files

@@ -49,7 +49,7 @@ class Example:
     schema: tuple[str, ...] = ()  # the columns that it was read from
     row: dict[str, Any] | None = None  # as the file has it, for a task or with `keeps_row`
     others: list["Example"] = field(default_factory=list)  # that the task made of the same row
-    is_further: bool = False  # whether a list in its row has given an example before this one
+    is_further: bool = False  # whether it is a second or later example of the same row
 
     @property
     def where(self) -> str:

@@ -61,7 +61,7 @@ class TrainedRows:
 
 
 def hash_of_path(path: Path) -> int:
-    return int(storage.hash_value(str(path.resolve()))[:16], 16)
+    return storage.hash_as_number(str(path.resolve()))
 
 
 def of_job(job: Job, checkpoint: Path | None) -> TrainedRows:
@@ -76,7 +76,7 @@ def of_job(job: Job, checkpoint: Path | None) -> TrainedRows:
 
 
 def of_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> TrainedRows:
-    """Of a model that no run of ours has made, nothing is known, and nothing is missing."""
+    """A model that surefit did not train gives no rows, and no reason for a warning."""
     if not (home := folder.home_of(name)):
         return _of_a_lone_model(name, revision, trust_remote_code)
     if not (home / FILE).exists():
