@@ -192,7 +192,7 @@ def dtype_for_generation(config: PreTrainedConfig, flag: str | None) -> str:
         return flag
     if not flag and not (torch.cuda.is_available() or torch.backends.mps.is_available()):
         return "float32"
-    return str(config.dtype or config.get_text_config().dtype or "float32").removeprefix("torch.")
+    return pretrained.stored_dtype(config)
 
 
 def has_bfloat16() -> bool:

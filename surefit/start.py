@@ -139,8 +139,7 @@ class StartingModel:
 
     @property
     def stored_dtype(self) -> str:
-        own = self.config.dtype or self.config.get_text_config().dtype or "float32"
-        return str(own).removeprefix("torch.")
+        return pretrained.stored_dtype(self.config)
 
     @property
     def export_dtype(self) -> str:

@@ -57,6 +57,11 @@ def load_config(name: str, trust_remote_code: bool, revision: str | None = None)
     return config
 
 
+def stored_dtype(config: PreTrainedConfig) -> str:
+    own = config.dtype or config.get_text_config().dtype or "float32"
+    return str(own).removeprefix("torch.")
+
+
 def load_tokenizer(
     name: str, trust_remote_code: bool, revision: str | None = None, config: PreTrainedConfig | None = None
 ) -> PreTrainedTokenizerBase:

@@ -186,10 +186,8 @@ def _choices(about: Mapping[str, Any], hint: Any) -> Sequence[Any]:
 
 def _value(name: str, texts: list[str], about: Mapping[str, Any], hint: Any) -> Any:
     is_list = typing.get_origin(hint) in (tuple, list)
-    rates = re.findall(r"\d*\.\d+(?:e-?\d+)?|\d+e-?\d+", " ".join(texts), re.IGNORECASE)
-    if name == "learning_rate" and len(rates) > 1:
-        command = f"{how_to_run('sweep.py')} SCRIPT FLAGS --learning_rates {' '.join(rates)}"
-        raise UsageError("--learning_rate takes one value", f"to find the best of them: {command}")
+    if name == "learning_rate":
+        _require_one_rate(texts)
     if about["several"] and texts:
         # Only choices may be parted by spaces: a label or a column's name may have one.
         if about["choices"]:
@@ -199,6 +197,13 @@ def _value(name: str, texts: list[str], about: Mapping[str, Any], hint: Any) -> 
         texts = [_one(name, texts or (["true"] if _kind(hint) is bool else []))]
     values = tuple(_converted(name, text, about, hint) for text in texts)
     return values if is_list else ",".join(values) if about["several"] else values[0]
+
+
+def _require_one_rate(texts: list[str]) -> None:
+    rates = re.findall(r"\d*\.\d+(?:e-?\d+)?|\d+e-?\d+", " ".join(texts), re.IGNORECASE)
+    if len(rates) > 1:
+        command = f"{how_to_run('sweep.py')} SCRIPT FLAGS --learning_rates {' '.join(rates)}"
+        raise UsageError("--learning_rate takes one value", f"to find the best of them: {command}")
 
 
 def _listed(text: str) -> list[str]:

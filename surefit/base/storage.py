@@ -36,6 +36,11 @@ def hash_value(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
+def hash_as_number(value: Any) -> int:
+    """The first 64 bits of the hash."""
+    return int(hash_value(value)[:16], 16)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -108,8 +108,8 @@ def read_table(
         raise bad_data(
             f"{name} holds no answers{columns}", ANSWER_FLAG if columns else "check how it was made"
         )
-    for row in table.rows:
-        if suffix(path) in (".csv", ".tsv"):
+    if suffix(path) in (".csv", ".tsv"):
+        for row in table.rows:
             row.update({own: unguarded(cell) for own, cell in row.items() if cell})
     if column and "." in column and not table.find(column):
         inner = [_within(row, column.split(".")) for row in table.rows]
@@ -183,8 +183,10 @@ def references_in(
                 f"{table.where(at)} has no {column!r} to score against", "fill it, or remove the row"
             )
         asked = "\n\n".join(dict.fromkeys(filter(None, (as_text(cells.get(name)) for name in asking))))
-        own = [comparable(cells.get(name)) for name in naming] or [str(at)] * (pair_by == IN_ORDER)
-        identity = int(storage.hash_value([own, references[at]])[:16], 16)
+        own = [comparable(cells.get(name)) for name in naming]
+        if not naming and pair_by == IN_ORDER:
+            own = [str(at)]
+        identity = storage.hash_as_number([own, references[at]])
         row = Request(asked, "", at, table.where(at), with_numbers(cells), read_from, identity)
         first, *others = (replace(row, reference=text, reference_column=column) for text in texts)
         rows.append(replace(first, alternatives=tuple(others)))
@@ -195,12 +197,15 @@ def _telling_apart(table: Table, asking: list[str], references: Column, answers:
     """Other columns of text that differ among rows which seem to be repeats. They are part of the prompt."""
     known = {*map(plain, asking), *SURE_NAMES, *VAGUE_NAMES, plain(answers or ""), "base_output"}
     rows = list(zip(references, *map(table.column, asking), strict=True))
+    distinct = len(set(rows))
     found = []
     for name in table.names:
         cells = table.column(name)
         is_an_id = re.search(r"(id|idx|index)$", plain(name)) or "".join(cells).isdecimal()
-        if plain(name) not in known and not (is_an_id or is_about_the_run(name)):
-            found += [name] if len({*zip(rows, cells, strict=True)}) > len({*rows}) else []
+        if plain(name) in known or is_an_id or is_about_the_run(name):
+            continue
+        if len({*zip(rows, cells, strict=True)}) > distinct:
+            found.append(name)
     return found
 
 

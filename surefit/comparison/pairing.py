@@ -139,11 +139,14 @@ def _without_blank_end(table: Table, size: int) -> Table:
 
 
 def _is_of_generate(table: Table) -> bool:
-    """It writes its input's columns first, whatever their names. One after its own was added by someone."""
+    """generate.py writes its input's columns first, so a `prediction` before `output` is part of the data.
+
+    A `prediction` after `output` was added later, and may hold other answers.
+    """
     names = table.names
-    return {"prompt", "output", "stopped"} <= {*names} and not {*SURE_NAMES} & {
-        *names[names.index("output") :]
-    }
+    if not {"prompt", "output", "stopped"} <= set(names):
+        return False
+    return set(SURE_NAMES).isdisjoint(names[names.index("output") :])
 
 
 def _named_column(table: Table, flag: str | None) -> str | None:

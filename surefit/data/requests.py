@@ -66,14 +66,14 @@ class Answer:
     verbatim: str = ""  # the text with any space around it, which a reward function may judge
 
 
-def request_of(example: Example, number: int = 0) -> Request:
+def request_of(example: Example) -> Request:
     """The last answer of a dialogue is its reference."""
     if example.ids is not None:
         raise bad_data(f"{example.where} holds token ids, and no text to answer or score", "give the text")
     columns = with_numbers(example.row or {})
     read_from = tuple(name for name in columns if name not in example.unread and not is_blank(columns[name]))
     hashes = loose_hashes(replace(example, others=[]), 0)  # a pair is known by its chosen side
-    row = Request("", "", number, example.where, columns, read_from, *hashes)
+    row = Request("", "", 0, example.where, columns, read_from, *hashes)
     if example.text is not None:
         return replace(row, reference=example.text, read_from=example.schema, is_text=True)
     turns, last, settings = example.messages, example.last_answer, settings_of(example)

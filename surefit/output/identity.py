@@ -30,6 +30,10 @@ _SETTINGS = (
     "tf32", "keep_column", "lora_dropout",
 )  # fmt: skip
 ROWS = "set of training rows that are not held out"
+_HASHED = (
+    "data", ROWS, "tokenizer", "template", "architecture", "model", "frozen model", "starting adapter",
+    "teacher",
+)  # fmt: skip
 
 
 def teacher_of(opts: Options) -> str | None:
@@ -138,18 +142,8 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Entries that an older release did not record are not compared."""
-    hashed: tuple[str, ...] = (
-        "data",
-        "tokenizer",
-        "template",
-        "architecture",
-        "model",
-        "frozen model",
-        "starting adapter",
-    )
-    hashed += ("teacher", ROWS)
     return [
-        f"the {name} changed" if name in hashed else f"{name} was {then[name]} and is now {value}"
+        f"the {name} changed" if name in _HASHED else f"{name} was {then[name]} and is now {value}"
         for name, value in now.items()
         if name in then and then[name] != value
     ]
