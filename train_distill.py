@@ -40,6 +40,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from surefit import forward, fsdp, models, optim, speedups
@@ -51,7 +52,22 @@ from surefit.planning import sizing
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Result, Run, or_earlier_result
 from surefit.tasks import rollouts, teacher
-from train_fsdp import load_sharded, make_optimizer
+
+
+def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.device) -> Optimizer:
+    """Matrices decay; biases and norms do not. A group may have an "lr" of its own."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if optim.is_matrix(p)], "weight_decay": opts.weight_decay},
+        {"params": [p for p in trained if not optim.is_matrix(p)], "weight_decay": 0.0},
+    ]
+    groups = optim.unmixed(groups)  # sharded and whole weights cannot share a kernel
+    if opts.optim == "adafactor":
+        return optim.Adafactor(groups, opts.learning_rate)
+    if opts.optim == "adamw_8bit":
+        return optim.adamw_8bit(groups, model, opts)
+    betas = (opts.adam_beta1, opts.adam_beta2)
+    return torch.optim.AdamW(groups, opts.learning_rate, betas, opts.adam_epsilon, fused=True)
 
 
 def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
@@ -89,7 +105,7 @@ def train(opts: ScriptOptions) -> Result:
 
     # Models: the teacher whole on each device, and the student with any adapter.
     frozen, tokens = teacher.load(job, device), teacher.shared_tokens(job)
-    model = load_sharded(job, device)
+    model = fsdp.load(job, device)
 
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
@@ -99,6 +115,7 @@ def train(opts: ScriptOptions) -> Result:
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
         speedups.use_onednn(model)  # float32 linear layers, on AMD processors
     speedups.use_onednn(frozen)
+    speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
     # Optimizer, and the micro-batch size: up to this share of a GPU's free memory.
     # Without --learning_rate, the rate is from the table in surefit/schedule.py.
@@ -162,15 +179,8 @@ def train(opts: ScriptOptions) -> Result:
                     for name, value in (terms | batch.side_losses).items():  # such as a router's
                         totals[name] = totals.get(name, 0) + value.detach()
 
-            # Update
-            fsdp.sum_gradients(model, job, device)
-            grad_norm = fsdp.gradient_norm(model, job) / scaler.scale
-            overflowed = not math.isfinite(grad_norm)  # all ranks have the same norm, so all skip together
-            if not overflowed:
-                optim.unscale_and_clip(model, grad_norm, opts.max_grad_norm, scaler.scale)
-                optimizer.step()
-            scaler.update(overflowed)
-            optimizer.zero_grad()
+            # Update: add the ranks' gradients up, clip them, and step. train_fsdp.py spells this out.
+            grad_norm = fsdp.update(model, optimizer, scaler, job, device)
 
             metrics = {
                 **ranks.add_up(totals),

@@ -44,11 +44,10 @@ class ScriptOptions(Options):
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
     command_line = cli.start(ScriptOptions.layout, __doc__, ScriptOptions)
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from surefit import forward, fsdp, models, optim, speedups
@@ -62,7 +61,22 @@ from surefit.planning import sizing
 from surefit.preflight import check_loaded_model, preflight
 from surefit.run import Result, Run, or_earlier_result
 from surefit.tasks import pairs
-from train_fsdp import load_sharded, make_optimizer
+
+
+def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.device) -> Optimizer:
+    """Matrices decay; biases and norms do not. A group may have an "lr" of its own."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if optim.is_matrix(p)], "weight_decay": opts.weight_decay},
+        {"params": [p for p in trained if not optim.is_matrix(p)], "weight_decay": 0.0},
+    ]
+    groups = optim.unmixed(groups)  # sharded and whole weights cannot share a kernel
+    if opts.optim == "adafactor":
+        return optim.Adafactor(groups, opts.learning_rate)
+    if opts.optim == "adamw_8bit":
+        return optim.adamw_8bit(groups, model, opts)
+    betas = (opts.adam_beta1, opts.adam_beta2)
+    return torch.optim.AdamW(groups, opts.learning_rate, betas, opts.adam_epsilon, fused=True)
 
 
 @fsdp.gathering
@@ -127,7 +141,7 @@ def train(opts: ScriptOptions) -> Result:
     opts = job.opts  # with what the model implies, such as --fp16 for float16 LoRA
 
     # Model, with any adapter, --gradient_checkpointing and --torch_compile.
-    model = load_sharded(job, device)
+    model = fsdp.load(job, device)
     models.turn_dropout_off(model)
 
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
@@ -202,15 +216,8 @@ def train(opts: ScriptOptions) -> Result:
                     for name, value in terms.items():
                         totals[name] = totals.get(name, 0) + value.detach()
 
-            # Update
-            fsdp.sum_gradients(model, job, device)
-            grad_norm = fsdp.gradient_norm(model, job) / scaler.scale
-            overflowed = not math.isfinite(grad_norm)  # all ranks have the same norm, so all skip together
-            if not overflowed:
-                optim.unscale_and_clip(model, grad_norm, opts.max_grad_norm, scaler.scale)
-                optimizer.step()
-            scaler.update(overflowed)
-            optimizer.zero_grad()
+            # Update: add the ranks' gradients up, clip them, and step. train_fsdp.py spells this out.
+            grad_norm = fsdp.update(model, optimizer, scaler, job, device)
 
             metrics = {
                 **ranks.add_up(totals),

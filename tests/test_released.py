@@ -1,4 +1,4 @@
-"""What users hold. tests/released has the last release's five trainers, and what release 0.1 stored.
+"""What users hold. tests/released has trainers of earlier releases, and what release 0.1 stored.
 
 `stored` was written by that release's own code, with the flags of `STORED`. Each run went to step 4, and
 keeps its metrics and its checkpoint of step 2. tests/test_continuity.py resumes the last release's runs.
@@ -8,8 +8,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 from editing import RANKS, RELEASED
-from running import assert_same_weights, batch, load, metrics, run, train
+from running import ROOT, assert_same_weights, basics, batch, load, metrics, run, train
+from test_seq2seq import seq2seq_zoo  # noqa: F401
 
 STORED = (
     "--model_name_or_path model --train_file pairs.jsonl --data_cache_dir cache --learning_rate 1e-2 "
@@ -71,3 +73,20 @@ def test_its_finished_run_opens(stored):
     train(*own).expect(0, "this run is finished")
     run("diagnose.py", *own).expect(0, "ready to train")
     assert run("generate.py", "--model_name_or_path adamw --prompt the --max_new_tokens 8").expect(0).stdout
+
+
+@slow
+@pytest.mark.parametrize("task", ["dpo", "grpo", "distill", "seq2seq"])
+def test_a_copy_of_a_released_task_script_trains_as_today_s_does(zoo, seq2seq_zoo, task):  # noqa: F811
+    rows = [row | {"chosen": row["completion"], "rejected": row["prompt"]} for row in tiny.pair_rows(8)]
+    model = seq2seq_zoo("t5") if task == "seq2seq" else zoo["trained"]
+    own = {
+        "grpo": "--reward_funcs chrf --num_generations 4 --max_completion_length 24",
+        "distill": f"--teacher_model_name_or_path {zoo['llama']} --max_completion_length 8",
+    }
+    flags = own.get(task, ""), "--max_steps 2 --learning_rate 1e-3"
+    for output, folder in ("copy", RELEASED), ("out", ROOT):
+        data = tiny.write_rows(Path("rows.jsonl"), rows)
+        train(basics(model, data, output), *flags, script=folder / f"train_{task}.py")
+    assert metrics("copy", "grad_norm") == metrics("out", "grad_norm")
+    assert_same_weights(load("copy"), load("out"), 0)

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 from running import ROOT, SCRIPTS
@@ -97,3 +98,33 @@ def test_the_script_s_plans_are_those_that_jax_and_released_copies_use():
         expected = dict.fromkeys(family.columnwise, "ColwiseParallel")
         expected |= dict.fromkeys(family.rowwise, "RowwiseParallel")
         assert {layer: type(style).__name__ for layer, style in plans[name].items()} == expected
+
+
+def definitions(path):
+    return {node.name: node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)}
+
+
+def test_no_trainer_imports_another():
+    for path in ROOT.glob("train_*.py"):
+        assert not [name for name in imports(path) if name.startswith("train_")], path
+
+
+def test_train_fsdp_spells_out_what_the_task_scripts_call():
+    def lines(node):
+        return [line.strip() for line in ast.unparse(node).replace("fsdp.", "").splitlines()]
+
+    script, package = definitions(ROOT / "train_fsdp.py"), definitions(ROOT / "surefit/fsdp/__init__.py")
+    for own, shared in ("load_sharded", package["load"].body[1:]), ("train", package["update"].body[1:-1]):
+        expected = "\n".join(line for statement in shared for line in lines(statement))
+        assert expected.replace("job.opts.max", "opts.max") in "\n".join(lines(script[own]))
+
+
+def test_a_script_has_every_speed_up_of_train_single_or_says_why_not():
+    def speedups(text):
+        return set(re.findall(r"speedups\.\w+\((?:model|device)\).*", text))
+
+    every = speedups((ROOT / "train_single.py").read_text())
+    for path in ROOT.glob("train_*.py"):
+        text = path.read_text()
+        if own := speedups(text):
+            assert own == every or (own < every and "The other speed-ups of train_single.py" in text), path

@@ -3,6 +3,7 @@
 Every function also takes a model that is not sharded, on one device or as one of several replicas.
 """
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -53,6 +61,31 @@ def make_mesh(job: Job, device: torch.device) -> DeviceMesh:
 
 
 # Loading
+
+
+def load(job: Job, device: torch.device) -> PreTrainedModel:
+    """The model is sharded while empty, and each rank then reads only its own rows of each weight.
+
+    This and `update` are for the task scripts. train_fsdp.py has the same lines, to be read and edited.
+    """
+    if not job.rules.partitions_weights:  # one device, or --fsdp no_shard: every rank has a whole replica
+        return models.load_model(job, device)
+    model, mesh = empty_model(job), make_mesh(job, device)
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if job.rules.offloads else OffloadPolicy()
+    settings: dict = {"mesh": mesh["shard"], "offload_policy": offload}
+    settings["ignored_params"] = kept_whole(model)  # norms and biases
+    # A block's weights are gathered in the arithmetic's type. Its gradients are added up in float32.
+    mixed = MixedPrecisionPolicy(
+        getattr(torch, job.opts.arithmetic), torch.float32, cast_forward_inputs=False
+    )
+    for block in blocks(model):
+        fully_shard(block, mp_policy=mixed, reshard_after_forward=job.rules.reshards, **settings)
+    fully_shard(Root(model, mesh), reshard_after_forward=False, **settings)  # embedding and head
+    for unit in units(model):  # a sum, not FSDP's mean: each loss is divided by the whole step's targets
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    fill(model, job, device)
+    return models.configure(model, job, device)
 
 
 class Root(torch.nn.Module):
@@ -186,6 +219,21 @@ def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatc
 
 
 # The update
+
+
+def update(
+    model: PreTrainedModel, optimizer: Optimizer, scaler: optim.LossScale, job: Job, device: torch.device
+) -> float:
+    """Apply the step's gradients, and return their norm before clipping."""
+    sum_gradients(model, job, device)
+    grad_norm = gradient_norm(model, job) / scaler.scale
+    overflowed = not math.isfinite(grad_norm)  # all ranks have the same norm, so all skip together
+    if not overflowed:
+        optim.unscale_and_clip(model, grad_norm, job.opts.max_grad_norm, scaler.scale)
+        optimizer.step()
+    scaler.update(overflowed)
+    optimizer.zero_grad()
+    return grad_norm
 
 
 @torch.no_grad()
