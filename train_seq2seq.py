@@ -69,8 +69,8 @@ class ScriptOptions(Options):
     """Each field that you add is a flag: `z_loss: float = 0.0` gives --z_loss."""
 
     source_prefix: str | None = flag(None, "Seq2seq", "goes before each source, such as 'summarize: '")
-    max_source_length: int | None = flag(None, "Seq2seq", "cut sources here (default: the model's)", low=8)
-    max_target_length: int | None = flag(None, "Seq2seq", "cut targets here (default: the model's)", low=4)
+    max_source_length: int | None = flag(None, "Seq2seq", "cut sources at this many tokens", low=8)
+    max_target_length: int | None = flag(None, "Seq2seq", "cut targets at this many tokens", low=4)
     source_lang: str | None = flag(None, "Seq2seq", "for mBART and its kin: a code such as en_XX")
     target_lang: str | None = flag(None, "Seq2seq", "and that of the targets")
     objective: str | None = flag(

@@ -27,7 +27,7 @@ from surefit.data.cache import Cache
 from surefit.data.continuity import reading_of
 from surefit.data.mix import Mix
 from surefit.data.seq2seq import Seq2SeqTemplate
-from surefit.data.splits import Source, lay_out, open_data
+from surefit.data.splits import Source, has_plain_answers, lay_out, open_data
 from surefit.data.templates import Template
 from surefit.kernels import loss
 from surefit.layouts import Layout
@@ -82,22 +82,24 @@ class Job(StartingModel, Generic[OptionsT]):
         self._planned: dict[tuple, PreTrainedModel] = {}
         self.vocabulary_size = self.adapted.config.get_text_config().vocab_size  # an adapter may change it
 
-        source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
-        defaults = template_defaults(opts.chat_template_kwargs)
-        self.template: Template
-        if opts.task and opts.task.seq2seq:
-            limit = pretrained.position_limit(self.config)
-            self.template = Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit)
-        else:
-            self.template = Template(
-                self.tokenizer, opts.template, opts.system_prompt, source, defaults, self.reading.day
-            )
+        self.template = self._template()
         self.block_size = self.reading.block_size or min(DEFAULT_BLOCK, self.positions or DEFAULT_BLOCK)
         self.notes: list[Finding] = []  # from reading the data
         self.caches: list[Cache] = []
         self.sources: list[Source] = []
         self.validation: Split | None = None
         self._train: Split | None = None
+
+    def _template(self, **variables: Any) -> Template:
+        opts, reading = self.opts, self.reading
+        if opts.task and opts.task.seq2seq:
+            limit = pretrained.position_limit(self.config)
+            return Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit, reading.rules)
+        source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
+        variables |= template_defaults(opts.chat_template_kwargs)
+        return Template(
+            self.tokenizer, opts.template, opts.system_prompt, source, variables, reading.day, reading.rules
+        )
 
     def _naming_the_base(self, opts: OptionsT) -> OptionsT:
         return replace(adapters.with_its_base(opts), data_rules=self.reading.rules)
@@ -146,6 +148,9 @@ class Job(StartingModel, Generic[OptionsT]):
         return self._planned[key]
 
     def load_data(self) -> None:
+        stops_thinking = self.template.thinks_unless_told and has_plain_answers(self.opts)
+        if stops_thinking:
+            self.template = self._template(enable_thinking=False)
         self._data = open_data(self.opts, self.template, self.opts.block_size or self.positions, self.ranks)
         self.caches = self._data.caches
         self.set_block_size(self.block_sizes()[-1])
@@ -153,6 +158,9 @@ class Job(StartingModel, Generic[OptionsT]):
             message = "--system_prompt goes before prompts, and this data is running text or token ids"
             raise UsageError(message, "drop it, or give rows with a prompt and a response")
         self.notes = [note for cache in self.caches for note in cache.notes]
+        if stops_thinking:
+            message = "the answers have no reasoning, so the model is trained and exported with thinking off"
+            self.notes.append(Finding("prompt-mismatch", "note", message))
 
     def block_sizes(self) -> list[int]:
         """Those to choose from, in rising order. The last fits each example within the model's positions."""

@@ -38,7 +38,7 @@ SCORES = (
     "exact_match", "last_number", "math", "json", "json_fields", "token_f1", "chrf", "bleu", "rouge_l",
     "bits_per_byte",
 )  # fmt: skip
-DATA_RULES = 3  # raise it whenever the same files and flags would give other rows
+DATA_RULES = 4  # raise it whenever the same files and flags would give other rows
 CHECK_IDS = (
     "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",

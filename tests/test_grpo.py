@@ -347,3 +347,11 @@ def test_a_torn_line_of_the_samples_does_not_stop_a_resume(zoo):
         json.loads(line)["step"] for line in Path("out/samples.jsonl").read_text("utf-8").split("\n")[:-1]
     ]
     assert steps == [1, 1, 2, 2, 3, 3, 4, 4] and Path("out/samples.jsonl").stat().st_mode & 0o077 == 0
+
+
+def test_a_prompt_that_is_formatted_already_needs_the_raw_template(zoo):
+    cue = "User: What is 2 + {}? Assistant: <think>"
+    own = flags(zoo["trained"], "spaces"), "--ignore_check tokenizer-mismatch"  # it knows no such words
+    tiny.write_rows(Path("rows.jsonl"), [{"prompt": cue.format(number)} for number in range(8)])
+    run("train_grpo.py", *own).expect(1, "error [markup]", "--template raw")
+    grpo(*own, "--template raw --max_steps 1").expect(0, "Assistant: <think>⟦")

@@ -333,3 +333,17 @@ def test_the_default_rate_of_t5_is_not_called_too_high(seq2seq_zoo, flags, warni
     job.parameters = 60_000_000  # as t5-small has: the check leaves smaller models alone
     assert job.default_rate == 1e-3
     assert len(checks.before_loading(job, ["schedule"]).findings) == warnings
+
+
+@pytest.mark.parametrize(("long", "severity"), [(20, "error"), (1, "note")])
+def test_a_target_beyond_the_positions_is_cut_only_on_request(seq2seq_zoo, long, severity):
+    rows = tiny.pair_rows(20)
+    for row in rows[:long]:
+        row["completion"] = " ".join(tiny.sentences(40))
+    own = basics(seq2seq_zoo("bart"), tiny.write_rows(Path("rows.jsonl"), rows))
+    job = task_job(train_seq2seq, own)
+    (finding,) = checks.before_loading(job, ["truncation"]).findings
+    assert finding.severity == severity and len(job.train) == 20 - long
+    job = task_job(train_seq2seq, own, re.search(r"--max_target_length \d+", finding.fix)[0])
+    (finding,) = checks.before_loading(job, ["truncation"]).findings
+    assert finding.severity == "warning" and len(job.train) == 20

@@ -160,16 +160,71 @@ OPENS = tiny.CHATML.replace(
 )
 
 
+def cued(cue, before_an_answer=""):
+    """ChatML, whose finished answers lack the think markup of its generation prompt."""
+    reasoning = "'<think>' + m.reasoning_content + '</think>' if m.reasoning_content"
+    start = f"({reasoning} else '{before_an_answer}') if m.role == 'assistant' else ''"
+    return (
+        f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{{{{ {start} }}}}"
+        "{{ m.content }}<|im_end|>{% endfor %}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{{{{ {cue} }}}}{{% endif %}}"
+    )
+
+
+SWITCHED = cued("'</think>' if enable_thinking is false else '<think>'", "</think>")
+TWO_ANSWERS = {"messages": [user("Q"), assistant("A"), user("R"), assistant("B")]}
+REASONED = {"messages": [user("S"), assistant("C", reasoning_content="so")]}
+
+
+@pytest.mark.parametrize(
+    ("source", "rows", "cue", "learned"),
+    [
+        (SWITCHED, [TWO_ANSWERS], "</think>", ["A", "B"]),
+        (SWITCHED, [TWO_ANSWERS, REASONED], "<think>", ["</think>A", "</think>B", "so</think>C"]),
+        (cued("'<think>\n'"), [TWO_ANSWERS], "<think>\n", ["</think>A", "</think>B"]),
+        (cued("'<think>\n'", "<think></think>"), [TWO_ANSWERS], "<think>\n", ["</think>A", "</think>B"]),
+        (cued("'<|channel>thought\n<channel|>'"), [TWO_ANSWERS], "<channel|>", ["A", "B"]),
+    ],
+    ids=["a switch", "a switch and reasoning", "always open", "open or empty", "an empty channel"],
+)
+def test_a_plain_answer_follows_the_prompt_of_the_export(source, rows, cue, learned):
+    own = basics(model_with(source), tiny.write_rows(Path("rows.jsonl"), rows))
+    job = make_job(own)
+    spans = learned_spans(job.train.batch(range(len(job.train))).documents())
+    assert [job.template.decode(span[:-1]) for _, span in spans] == learned
+    train(own, "--max_steps 1")
+    served = AutoTokenizer.from_pretrained("out")
+    for turns, (before, _) in zip((1, 3), spans, strict=False):
+        prompt = served.apply_chat_template(TWO_ANSWERS["messages"][:turns], add_generation_prompt=True)
+        assert before == prompt["input_ids"] and served.decode(before).endswith(cue)
+
+
+def test_reasoning_under_a_template_whose_thinking_is_off_is_refused_with_a_fix_that_works():
+    own = basics(model_with(SWITCHED), tiny.write_rows(Path("rows.jsonl"), [TWO_ANSWERS, REASONED]))
+
+    def findings(setting):
+        job = make_job(own, ["--chat_template_kwargs", f'{{"enable_thinking": {setting}}}'])
+        return checks.before_loading(job, ["prompt-mismatch"]).findings
+
+    (finding,) = findings("false")
+    assert finding.severity == "error" and """'{"enable_thinking": true}'""" in finding.fix
+    assert not findings("true")
+
+
+def test_a_run_that_began_without_the_cue_keeps_its_tokens():
+    tokenizer, example = tokenizer_for(cued("'<think>'")), example_of(TWO_ANSWERS)
+    old, new = (Template(tokenizer, None, rules=rules) for rules in (3, 4))
+    assert old.decode(last_document(old, example)[0]).endswith("assistant\nB<|im_end|>")
+    assert new.decode(last_document(new, example)[0]).endswith("assistant\n<think></think>B<|im_end|>")
+    assert old.traits != new.traits, "or they would share a cache"
+
+
 def test_a_template_file_and_its_variables_reach_the_cache_the_export_and_generate(pairs):
     Path("t.jinja").write_text(
         OPENS + "{{ extra.a[0] if extra and extra.b is none }}", "utf-8-sig", newline="\r\n"
     )
     own = basics(model_with(THINKING), pairs), "--max_steps 1 --chat_template_path t.jinja"
-    job = make_job(*own)
-    (finding,) = checks.before_loading(job, ["prompt-mismatch"]).findings
-    assert finding.severity == "error"
-    assert "assistant\\n<think>', and in training" in finding.message and "enable_thinking" in finding.fix
-
+    job = make_job(*own, ["--chat_template_kwargs", '{"enable_thinking": true}'])
     Path("c.yaml").write_text("chat_template_kwargs:\n  enable_thinking: false\n")
     assert "prompt-mismatch" not in train(*own, "--config c.yaml").text
     assert make_job(*own, "--config c.yaml").train.cache.folder != job.train.cache.folder

@@ -114,9 +114,9 @@ def never_stops(job: Job) -> Iterator[Finding]:
 
 def prompt_mismatch(job: Job) -> Iterator[Finding]:
     for flaw in _first(job, "prompt-mismatch"):
-        fix = "give the answers their reasoning, or name another template with --chat_template_path"
-        if "enable_thinking" in job.template.source:
-            fix = f"""try --chat_template_kwargs '{{"enable_thinking": false}}' (or true), or {fix}"""
+        fix = "name another template with --chat_template_path"
+        if "enable_thinking" in job.template.source:  # an answer without reasoning fits either mode
+            fix = f"""add --chat_template_kwargs '{{"enable_thinking": true}}', or {fix}"""
         told = flaw.told("have an answer that does not follow the template's generation prompt")
         yield error(f"{told}: the prompt {flaw.seen}", fix)
 

@@ -179,6 +179,7 @@ def _settings(template: Template, opts: Options, limit: int | None) -> dict[str,
     options += [{"optional": True}] if opts.mix and any(columns) else []
     options += [{"seed": opts.seed}] if limit else []
     options += [{"keeps all rows": True}] if opts.keeps_old_rows else []
+    options += template.traits
     reads_clock = template.dated_source != template.source
     return {
         "tokenizer": template.tokenizer_hash(),

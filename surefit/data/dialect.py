@@ -20,6 +20,9 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "Zqtool"
 _TAGGED = re.compile(
     r"\s*(?:<think>|(?=.*?(?:\n</think>|</think>\S|</think>\n)))(.*?)</think>\s*(.*)", re.DOTALL
 )
+# How a generation prompt may end: in an open think block, or in an empty one. The last form is Gemma 4's.
+_THINK_MARKUP = re.compile(r"(<think>\s*(</think>\s*)?|<\|channel>thought\s*<channel\|>)\Z")
+_EMPTY_THINKING = re.compile(r"(<think>\s*)?</think>")
 
 
 class Ending(NamedTuple):
@@ -38,6 +41,18 @@ def without_reasoning(text: str) -> str:
     return tagged[2].strip() if tagged else "" if text.lstrip().startswith("<think>") else text.strip()
 
 
+def after_think_markup(cue: str, whole: str) -> str:
+    """Move the last answer of `whole`, which has no reasoning, behind the think markup that ends `cue`."""
+    markup = _THINK_MARKUP.search(cue, max(0, len(cue) - 64))
+    if not (markup and whole.startswith(cue[: markup.start()])):
+        return whole
+    answer = whole[markup.start() :]
+    if empty := _EMPTY_THINKING.match(answer):
+        answer = answer[empty.end() :]
+    is_open = markup[0].strip() == "<think>"
+    return f"{cue}</think>{answer}" if is_open else cue + answer
+
+
 def _calling(*arguments: str, content: str = "") -> Turn:
     functions = ({"name": "f", "arguments": {"p": argument}} for argument in arguments)
     calls = [{"id": f"call{i:05}", "type": "function", "function": f} for i, f in enumerate(functions)]
@@ -50,6 +65,9 @@ def _alternatives(tokens: Collection[str]) -> re.Pattern:
 
 class Dialect:
     def __init__(self, render: Render, eos: str, special: Collection[str], added: Collection[str]) -> None:
+        self.keeps_cue = (
+            False  # whether an answer without reasoning gets the generation prompt's think markup
+        )
         self.render, self.eos = render, eos
         self.special = _alternatives([token for token in {*special, eos} if token.strip()])
         self.added = _alternatives([token for token in added if token.strip()])
@@ -127,6 +145,12 @@ class Dialect:
         shown = self._after_question(_calling(content=SAID) | {"reasoning": THOUGHT})
         found = re.match(f"(?s)(.*){THOUGHT}(.*){SAID}", shown.removeprefix(self._after_question(cue=True)))
         return (found[1].strip(), found[2].strip()) if found else ("", "")
+
+    def lacks_its_cue(self, **settings: Any) -> bool:
+        """Whether an answer without reasoning is rendered otherwise than after the generation prompt."""
+        question, answer = self.adapt([{"role": "user", "content": ASKED}, _calling(content=SAID)])
+        cue = self._try([question], True, **settings)
+        return not self._try([question, answer], **settings).startswith(cue)
 
     def final_answer(self, text: str, is_cut: bool) -> str:
         """What a model wrote, without its reasoning, in this template's markup or in think tags."""

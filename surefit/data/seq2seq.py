@@ -14,6 +14,7 @@ from surefit.data.schema import IGNORED, Example
 from surefit.data.spans import Layout
 from surefit.data.templates import Messages, Template, Tokenized, Tokens
 from surefit.data.turns import text_with_calls
+from surefit.options import DATA_RULES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,7 +39,11 @@ class Seq2SeqTemplate(Template):
     """`given` are the flags, which override the saved settings. `positions` is each side's default limit."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", given: dict[str, Any], positions: int | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        given: dict[str, Any],
+        positions: int | None = None,
+        rules: int = DATA_RULES,
     ) -> None:
         saved, turns = dict[str, Any](), tokenizer.get_chat_template() if tokenizer.chat_template else _TURNS
         if has_settings(tokenizer):
@@ -56,6 +61,14 @@ class Seq2SeqTemplate(Template):
         if self.eos_id not in self.around["target"][1]:  # KoBART's tokenizer adds none
             self.around["target"][1].append(self.eos_id)
         self.answer_start = self.around["target"][0]
+        # A side is cut only on request. A row that does not fit the model's positions is left out.
+        self.whole_sides = [
+            side
+            for side in self.around
+            if rules >= 4 and positions and not given.get(f"max_{side}_length")
+            if self.settings[f"max_{side}_length"] == positions
+        ]
+        self.traits = [f"whole {side}" for side in self.whole_sides]
 
     def _special_tokens(self, side: str) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before a text of this side, and after it, such as its language."""
@@ -126,7 +139,10 @@ class Seq2SeqTemplate(Template):
         kept = {side: own[: self._room(side)] for side, own in ids.items()}
         cut = tuple(side for side in ids if len(kept[side]) < len(ids[side]))
         unshown = frozenset(["tools"] if example.tools else [])
-        return Tokenized([self.document(kept["source"], kept["target"])], Layout([], unshown, cut=cut))
+        tokens, labels = self.document(kept["source"], kept["target"])
+        if set(cut) & set(self.whole_sides):
+            labels[:] = IGNORED
+        return Tokenized([(tokens, labels)], Layout([], unshown, cut=cut))
 
     def _target_ids(self, text: str) -> list[int]:
         if self.backend:

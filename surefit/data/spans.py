@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from surefit.data import limits
-from surefit.data.dialect import SAID, Dialect, reasoning_in
+from surefit.data.dialect import SAID, Dialect, after_think_markup, reasoning_in
 from surefit.data.turns import Turn
 
 Parts = list[tuple[str, bool]]  # texts, and whether each is learned
@@ -47,8 +47,9 @@ def lay_out(
     def answer(index: int, start: int = 0) -> Answer:
         """With `start`, the turns between the first prompt and that one are left out."""
         before = messages[: spoken[0]] + messages[start:index] if start else messages[:index]
-        found = _answer(dialect, render, before, messages[index])
-        if (reasoning := reasoning_in(turns[index])) and not _shows(found.text, reasoning, turns[index]):
+        reasoning = reasoning_in(turns[index])
+        found = _answer(dialect, render, before, messages[index], bool(reasoning))
+        if reasoning and not _shows(found.text, reasoning, turns[index]):
             unshown.add("reasoning")
         if turns[index - 1]["role"] != "assistant":  # no server asks for an answer right after another
             mismatches.append(found.mismatch)
@@ -69,9 +70,13 @@ def _shows(text: str, reasoning: str, turn: Turn) -> bool:
     return text.count(last) > (turn["content"].strip().count(last) if "reasoning" in turn else 0)
 
 
-def _answer(dialect: Dialect, render: Callable[..., str], before: list[Turn], turn: Turn) -> Answer:
+def _answer(
+    dialect: Dialect, render: Callable[..., str], before: list[Turn], turn: Turn, has_reasoning: bool
+) -> Answer:
     cue, whole = render(before, True), render([*before, turn])
     start, mismatch = len(cue), None
+    if dialect.keeps_cue and not has_reasoning and not whole.startswith(cue):
+        whole = after_think_markup(cue, whole)
     if not whole.startswith(cue):
         # The generation prompt has text that the finished turn lacks. Find where two answers start to differ.
         other = render([*before, *dialect.adapt([{"role": "assistant", "content": "\ue000" + SAID}])])

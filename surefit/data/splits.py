@@ -5,6 +5,7 @@ import socket
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from surefit.base.errors import Finding, UsageError, bad_data
 from surefit.base.ranks import Ranks
 from surefit.data.batches import Spans, Split, all_documents, first_of_rows, hold_out, of_rows, only
 from surefit.data.cache import MANIFEST, Cache, cache_root, open_cache
+from surefit.data.dialect import reasoning_in
 from surefit.data.files import find_data
 from surefit.data.mix import Mix
 from surefit.data.sampling import columns_of, drawn, sound_examples
@@ -22,6 +24,8 @@ from surefit.data.schema import Example
 from surefit.data.templates import Template
 from surefit.data.tokenizing import loose_hashes
 from surefit.options import Options
+
+LOOK_AHEAD = 1000  # rows
 
 
 class Source(NamedTuple):
@@ -53,6 +57,18 @@ class Data(NamedTuple):
         """Of the documents that stay whole, in training and in validation."""
         parts = (rows for _, *sides in self.sources for rows in sides if rows and rows.cache.stays_whole)
         return np.concatenate([np.zeros(0, np.int64), *(ends - starts for _, (_, starts, ends) in parts)])
+
+
+def has_plain_answers(opts: Options) -> bool:
+    """Whether the first rows of each source have answers, and none of them has reasoning."""
+    if opts.writes_its_answers:
+        return False
+    answers = []
+    for source in [replace(opts, train_file=path) for path in opts.weights] or [opts]:
+        for first in islice(sound_examples(find_data(source)[0], opts), LOOK_AHEAD):
+            turns = (turn for example in (first, *first.others) for turn in example.messages)
+            answers += [turn for turn in turns if turn["role"] == "assistant"]
+    return bool(answers) and not any(map(reasoning_in, answers))
 
 
 def open_data(opts: Options, template: Template, most_tokens: int | None, ranks: Ranks) -> Data:

@@ -17,6 +17,7 @@ _MARKER = (
 # A wrapped prompt starts with a turn or ends with the cue for an answer. Other markers are only talked about.
 _WRAPPED_START = re.compile(rf"\s*(?:<s>|<bos>|<\|begin_of_text\|>)?\s*(?P<marker>{_MARKER})")
 _WRAPPED_END = re.compile(rf"(?P<marker>{_MARKER})(assistant|model)?(<\|end_header_id\|>)?\s*$")
+_OPENED_THINKING = re.compile(r"(?:Assistant:.*|\n|>)\s*(?P<marker><think>)\s*$")
 _QUOTED = re.compile(r"\"[^\"]*\"|`[^`]*`|(?<!\w)'[^']*'")
 _ESCAPE = re.compile(r"\\n(?![a-z])|(?<=[.!?:,])\\n|(\\u[0-9a-fA-F]{4}){2}")  # not LaTeX's \neq, nor C:\new
 ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
@@ -61,7 +62,7 @@ def of_texts(example: Example, is_wrapped: bool) -> Iterator[Symptom]:
     """`is_wrapped` says that a template will go around the prompts."""
     turns = [turn for turn in example.messages if turn["role"] in ("user", "assistant")]
     prompts = (turn["content"] for turn in turns if turn["role"] == "user" and is_wrapped)
-    markers = (_WRAPPED_START.match(prompt) or _WRAPPED_END.search(prompt[-100:]) for prompt in prompts)
+    markers = map(_marker_in, prompts)
     if marker := next(filter(None, markers), None):
         yield "wrapped", marker["marker"]
     # Source code has such escapes within quotes, and real line breaks beside them.
@@ -73,6 +74,11 @@ def of_texts(example: Example, is_wrapped: bool) -> Iterator[Symptom]:
             break
     if example.whole_file and not example.context and (kind := _kind_of_file(example.text or "")):
         yield "not-text", kind
+
+
+def _marker_in(prompt: str) -> re.Match | None:
+    end = prompt[-100:]
+    return _WRAPPED_START.match(prompt) or _WRAPPED_END.search(end) or _OPENED_THINKING.search(end)
 
 
 def _kind_of_file(text: str) -> str | None:

@@ -18,6 +18,7 @@ from surefit.data.dialect import Dialect
 from surefit.data.fields import characters_in
 from surefit.data.schema import IGNORED, Example
 from surefit.data.spans import Layout, Parts
+from surefit.options import DATA_RULES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -53,6 +54,7 @@ class Template:
 
     `source` is a chat template in place of the tokenizer's, and `defaults` are for its own variables.
     Without `system_prompt`, a saved one holds. `day` is for a template that reads the clock.
+    `rules` is the version of the data rules that a run began with.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Template:
         source: str | None = None,
         defaults: dict[str, Any] | None = None,
         day: date | None = None,
+        rules: int = DATA_RULES,
     ) -> None:
         self.tokenizer, self.defaults = tokenizer, defaults or {}
         self.name = name or ("chat" if source or tokenizer.chat_template else "alpaca")
@@ -103,10 +106,19 @@ class Template:
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
         self.dialect = Dialect(self.render, self.eos, special, [token.content for token in added])
+        self.dialect.keeps_cue = rules >= 4 and self.dialect.lacks_its_cue()
+        # What decides a row's tokens beside the source and the tokenizer. It is part of a cache's name.
+        self.traits = ["keeps the cue"] if self.dialect.keeps_cue else []
         self._stops = self.dialect.stops if self.eos.strip() else []
         self.stop_ids: list[int] = list(dict.fromkeys(tokenizer.convert_tokens_to_ids(self._stops)))
         if self.system_prompt:
             self._require_system_turn()
+
+    @property
+    def thinks_unless_told(self) -> bool:
+        """Whether answers without reasoning belong to a mode of the template that is not its default."""
+        is_chosen = "enable_thinking" in self.defaults
+        return self.dialect.keeps_cue and not (is_chosen or self.dialect.lacks_its_cue(enable_thinking=False))
 
     def _require_system_turn(self) -> None:
         try:

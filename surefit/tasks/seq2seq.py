@@ -14,6 +14,7 @@ from surefit.checks import data, model, settings, tokenizer
 from surefit.checks.findings import error, note, warning
 from surefit.checks.probe import Probe
 from surefit.checks.rows import flaws
+from surefit.data.batches import FEW
 from surefit.data.seq2seq import sides
 from surefit.job import Job
 
@@ -58,13 +59,22 @@ def special_tokens(job: Job) -> Iterator[Finding]:
 
 
 def truncation(job: Any) -> Iterator[Finding]:
-    yield from data.truncation(job)
+    leaves_rows_out = False
     for flaw in flaws(job, "cut"):
         flag = f"max_{flaw.name}_length"
         limit = job.template.settings[flag]
+        too_long = f"have a {flaw.name} of more than {limit:,} tokens"
         is_most = limit == pretrained.position_limit(job.config)
         fix = "the model has no more positions: shorten those rows" if is_most else f"raise --{flag}"
-        yield warning(flaw.told(f"have a {flaw.name} of more than {limit:,} tokens, which is cut"), fix)
+        if flaw.name in job.template.whole_sides:
+            leaves_rows_out = True
+            tell = error if flaw.count > max(1, FEW * flaw.rows) or flaw.count == flaw.rows else note
+            yield tell(flaw.told(f"{too_long}, and are left out"), f"{fix}; --{flag} {limit} cuts them")
+        else:
+            yield warning(flaw.told(f"{too_long}, which is cut"), fix)
+    for finding in data.truncation(job):
+        if not (leaves_rows_out and "no target" in finding.message):  # that is how such rows are marked
+            yield finding
 
 
 def context_length(job: Any) -> Iterator[Finding]:
