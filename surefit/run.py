@@ -60,6 +60,7 @@ class Run:
 
     def __init__(self, job: Job, state: Savable) -> None:
         self.job, self.state, self.ranks = job, state, job.ranks
+        self._optimizers = getattr(state, "optimizers", [])  # JAX has none of torch's
         self.monitor: Monitor | None = None
         self.step = 0  # the last one finished
         self.stop_signal = 0  # the one that all ranks have agreed to stop on
@@ -146,7 +147,7 @@ class Run:
     def steps(self) -> Iterator[int]:
         """The steps that are left. After a signal, `Stopped` is raised once the current one is saved."""
         if self._resumed_from:  # only now, since a script may make its scheduler after entering the run
-            schedulers.restore(self._resumed_from)
+            schedulers.restore(self._resumed_from, self._optimizers)
             self._resumed_from = None
         for step in range(self.step + 1, self.job.steps + 1):
             if self._is_out_of_patience:
@@ -324,7 +325,7 @@ class Run:
         ranking = self.history.ranking if self.job.opts.keeps_best else []
         try:
             with self._store.writing(name) as partial:
-                on_disk(self.ranks, lambda: schedulers.save(partial))
+                on_disk(self.ranks, lambda: schedulers.save(partial, self._optimizers))
                 manifest = self.state.save(partial) | ours
                 on_disk(self.ranks, lambda: self._store.commit_checkpoint(partial, manifest, ranking))
         except WriteFailed as failure:

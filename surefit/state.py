@@ -52,8 +52,8 @@ class State:
         self.copies = {name: p for name, p in self.model.named_parameters() if name in self.original}
         self._has_adapter = any(job.ranks.gather(lora.has_adapter(self.model)))
 
-        self._optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-        self._optimizer_names = [type(each).__name__ for each in self._optimizers]
+        self.optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        self._optimizer_names = [type(each).__name__ for each in self.optimizers]
         self._first_settings: dict[int, dict[str, Any]] = {}
         self._find_groups()
         self._peft_types = {config.peft_type.value for config in getattr(model, "peft_config", {}).values()}
@@ -63,7 +63,7 @@ class State:
         """Map each parameter to its group and optimizer. Each save repeats this: the loop may add a group."""
         self._groups: dict[torch.Tensor, dict[str, Any]] = {}
         self._owners: dict[torch.Tensor, Optimizer] = {}
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 self._groups |= dict.fromkeys(group["params"], group)
                 self._owners |= dict.fromkeys(group["params"], optimizer)
@@ -71,7 +71,7 @@ class State:
 
     def owner(self, parameter: torch.Tensor) -> Optimizer:
         """The first optimizer also keeps the state of weights that the loop has yet to give it again."""
-        return self._owners.get(parameter, self._optimizers[0])
+        return self._owners.get(parameter, self.optimizers[0])
 
     # What a layout changes
 
@@ -115,7 +115,7 @@ class State:
 
     def try_optimizers(self) -> list[str] | None:
         """The names of the optimizers' state, such as exp_avg, or None if a trial step does not show them."""
-        found = [trial.kinds_of_state(optimizer) for optimizer in self._optimizers]
+        found = [trial.kinds_of_state(optimizer) for optimizer in self.optimizers]
         return None if None in found else [kind for kinds in found for kind in kinds or ()]
 
     # What `Run` calls

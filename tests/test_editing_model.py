@@ -219,6 +219,12 @@ def test_a_torch_scheduler_goes_on_after_a_resume(zoo, pairs):
     assert metrics() == metrics("unbroken")
 
 
+def test_a_scheduler_of_another_optimizer_is_left_alone(zoo, pairs):
+    other = "other = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], 0.1), 1)"
+    train(flags(SINGLE, zoo["gpt2"], pairs), script=edited(ROOT / SINGLE, model=other))
+    assert Path("out/checkpoint-5").is_dir() and not Path("out/checkpoint-5/schedulers.pt").exists()
+
+
 RESIZE = "model.resize_token_embeddings({})"
 UNTIE = "model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())"
 

@@ -1,7 +1,9 @@
 """Save and restore the torch learning-rate schedulers that an edited script has made."""
 
 import gc
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -12,9 +14,10 @@ from surefit.base.errors import UserError
 FILE = "schedulers.pt"
 
 
-def _live() -> list[LRScheduler]:
-    """An optimizer does not know its scheduler, so all objects are searched."""
-    found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+def _live(optimizers: Sequence[Any]) -> list[LRScheduler]:
+    """An optimizer does not know its scheduler, so all objects are searched. A notebook may hold others."""
+    every = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    found = [each for each in every if getattr(each, "optimizer", None) in optimizers]
     inner = [part for each in found for part in getattr(each, "_schedulers", ())]  # saved with the outer one
     return sorted((each for each in found if each not in inner), key=_identity)
 
@@ -25,15 +28,15 @@ def _identity(scheduler: LRScheduler) -> tuple:
     return type(scheduler).__name__, type(scheduler.optimizer).__name__, sizes
 
 
-def save(folder: Path) -> None:
-    if schedulers := _live():
+def save(folder: Path, optimizers: Sequence[Any]) -> None:
+    if schedulers := _live(optimizers):
         rates = ([group["lr"] for group in each.optimizer.param_groups] for each in schedulers)
         states = [(type(each).__name__, each.state_dict(), next(rates)) for each in schedulers]
         torch.save(states, folder / FILE)
 
 
-def restore(checkpoint: Path) -> None:
-    schedulers, path = _live(), checkpoint / FILE
+def restore(checkpoint: Path, optimizers: Sequence[Any]) -> None:
+    schedulers, path = _live(optimizers), checkpoint / FILE
     states = torch.load(path, weights_only=True) if path.exists() else []
     if [name for name, _, _ in states] != [type(each).__name__ for each in schedulers]:
         if schedulers:
