@@ -121,3 +121,12 @@ def test_the_model_is_saved_though_its_folder_goes_away(own, when, change, scrip
     assert_same_weights(load(folder), load("expected"), 0)
     assert metrics(folder) == metrics("expected")
     assert change is move or contents() == {Path("out/metrics.jsonl"): b"another run's"}
+
+
+def test_pruning_keeps_a_checkpoint_with_a_hidden_file_of_the_user_s(zoo, pairs):
+    own = basics(zoo["gpt2"], pairs), "--save_steps 1 --lr_scheduler_type constant"
+    train(*own, "--max_steps 2")
+    Path("out/checkpoint-1/.notes").write_text("the best one")
+    Path("out/checkpoint-2/.DS_Store").touch()
+    train(*own, "--max_steps 3 --save_total_limit 1")
+    assert Path("out/checkpoint-1/.notes").exists() and not Path("out/checkpoint-2").exists()

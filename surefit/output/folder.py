@@ -27,7 +27,8 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-.*)?\.(safetensors|bin)(\.index\.json)?|adapter(_config\.json|_model\..*)?"
 )
 _LEFTOVER = re.compile(
-    r"\.(checkpoint-\d+|export|adapter|tensorboard|run\.json|metrics\.jsonl|loss\.png)\..*(partial|removed)"
+    r"\.(checkpoint-\d+|export|adapter|tensorboard|run\.json|(metrics|samples)\.jsonl|loss\.png|trained_rows)"
+    r"\..*(partial|removed)"
 )
 _ELSEWHERE = "choose another --output_dir"
 

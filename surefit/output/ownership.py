@@ -1,12 +1,14 @@
 """Which files a run wrote, and whether they are unchanged since. Only those are ever replaced or deleted."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from surefit.base import console, storage
 
 SAMPLES, SAMPLE_BYTES = 1024, 1 << 14
+_OF_THE_SYSTEM = re.compile(r"\.DS_Store|\.directory|\._.*|\.nfs\w+|\.fuse_hidden\w+")
 _CLOCK_SLACK = 5  # seconds
 
 
@@ -21,9 +23,9 @@ def fingerprint(path: Path) -> str:
 
 
 def _files(path: Path) -> list[Path]:
-    """The file, or all below the folder, less those that file managers leave."""
+    """The file, or all below the folder, less those that file managers and file systems leave."""
     found = path.rglob("*") if path.is_dir() else [path]
-    return [each for each in found if each.is_file() and not each.name.startswith(".")]
+    return [each for each in found if each.is_file() and not _OF_THE_SYSTEM.fullmatch(each.name)]
 
 
 def fingerprints(folder: Path, names: Iterable[str] = ("",)) -> dict[str, str]:
