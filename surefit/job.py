@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from surefit import schedule
 from surefit.architectures import adapters, hub, lora, pretrained, weights
-from surefit.base import shipped, storage
+from surefit.base import shipped, storage, user_code
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.base.source import Source as Code
@@ -49,6 +49,11 @@ def _earlier_record(opts: Options) -> dict[str, Any]:
     has_trained = metrics.is_file() and b'"loss"' in metrics.read_bytes()
     has_progress = own.get("finished") or has_trained or saved
     return asked or (own | {"newest_step": max(saved, default=0)} if own and has_progress else {})
+
+
+def _files_of(functions: Iterable[str]) -> list[Path]:
+    """Those of the names that have the form FILE.py:FUNCTION."""
+    return sorted({shipped.resolve(name.rpartition(":")[0]) for name in functions if ".py:" in name})
 
 
 class Sizing(NamedTuple):
@@ -211,9 +216,21 @@ class Job(StartingModel, Generic[OptionsT]):
     @cached_property
     def code(self) -> Code | None:
         """The script, with any files of reward functions: a change in either trains another model."""
-        names = getattr(self.opts, "reward_funcs", ())
-        files = {shipped.resolve(name.rpartition(":")[0]) for name in names if ".py:" in name}
-        return self.opts.source and self.opts.source.with_files(sorted(files))
+        rewards = _files_of(getattr(self.opts, "reward_funcs", ()))
+        return self.opts.source and self.opts.source.with_files(rewards)
+
+    @cached_property
+    def imported_code(self) -> dict[str, str]:
+        """The hashes of the user's other files that decide the model, such as those that `code` imports."""
+        opts = self.opts
+        script = [Path(opts.source.path)] if opts.source else []
+        scorers = _files_of(opts.metric) if opts.keeps_best else []
+        hashes = {}
+        for path in script + _files_of(getattr(opts, "reward_funcs", ())) + scorers:
+            for name, file in user_code.with_its_imports(path).items():
+                if (file != path.resolve() or path in scorers) and (found := Code.of(file)):
+                    hashes[name] = found.hash
+        return hashes
 
     @property
     def steps_per_epoch(self) -> int:

@@ -10,11 +10,12 @@ import mock_hub
 import pytest
 import tiny
 import torch
-from running import FIVE_STEPS, Started, assert_same_weights, basics, load, run, train, wait_until
+from running import FIVE_STEPS, Started, assert_same_weights, basics, load, make_job, run, train, wait_until
 from safetensors.torch import load_file
 
 from surefit import models
 from surefit.architectures import merging
+from surefit.output.identity import identity
 from surefit.run import Run
 
 METHODS = {
@@ -138,3 +139,14 @@ def test_an_export_that_fails_leaves_a_checkpoint(pairs, undisturbed):
     result.expect(1, "was overwritten during the run", "saved out/checkpoint-5")
     assert same_adapter("out/checkpoint-5", undisturbed / "QLoRA/adapter")
     assert not [name for name in os.listdir("out") if name.endswith(".safetensors")]
+
+
+def test_a_base_with_one_other_weight_is_another_base(pairs):
+    model = tiny.make_model("llama")
+    own = basics(tiny.save(Path("base"), model), pairs), "--lora_rank 2"
+    train(*own, "--max_steps 1")
+    sampled = identity(make_job(*own))["fixed"]["frozen model"]
+    model.model.embed_tokens.weight.data[7, 3] += 1
+    tiny.save(Path("base"), model)
+    assert identity(make_job(*own))["fixed"]["frozen model"] == sampled, "no sample sees it"
+    run("train_single.py", *own, "--max_steps 2").expect(1, "the frozen model changed; the model changed\n")

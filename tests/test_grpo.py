@@ -355,3 +355,17 @@ def test_a_prompt_that_is_formatted_already_needs_the_raw_template(zoo):
     tiny.write_rows(Path("rows.jsonl"), [{"prompt": cue.format(number)} for number in range(8)])
     run("train_grpo.py", *own).expect(1, "error [markup]", "--template raw")
     grpo(*own, "--template raw --max_steps 1").expect(0, "Assistant: <think>⟦")
+
+
+def test_a_change_in_a_file_that_the_reward_imports_is_noticed(zoo):
+    Path("shop/rules").mkdir(parents=True)
+    Path("shop/__init__.py").touch()
+    Path("shop/rules/weights.py").write_text("SPACE = 1")
+    Path("shop/counting.py").write_text("from .rules.weights import SPACE")
+    late = "def spaced(completions, **_):\n    from . import counting\n"
+    Path("shop/score.py").write_text(late + "    return [counting.SPACE * c.count(' ') for c in completions]")
+    own = flags(zoo["trained"]), "shop/score.py:spaced"
+    grpo(*own)
+    grpo(*own).expect(0, "this run is finished")
+    Path("shop/rules/weights.py").write_text("SPACE = -1")
+    run("train_grpo.py", *own).expect(1, "shop/rules/weights.py as it was before a change")

@@ -1,12 +1,14 @@
 """A user's file of functions, imported as Python would import it, and once for all who name it."""
 
+import ast
 import asyncio
 import importlib
 import importlib.util
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,18 +25,49 @@ def import_file(path: Path) -> ModuleType:
     if path in _imported and _imported[path][0] == source:
         return _imported[path][1]
 
-    root, parts = path.parent, [path.stem]
-    while (root / "__init__.py").exists():  # within a package, so that relative imports work
-        root, parts = root.parent, [root.name, *parts]
+    root = _root_of(path)
     sys.path += [str(folder) for folder in {root, path.parent} if str(folder) not in sys.path]
     importlib.invalidate_caches()
-    name = ".".join(parts)
+    name = ".".join(path.relative_to(root).with_suffix("").parts)
     module = sys.modules.get(name)
     is_the_program_s = path not in _imported and getattr(module, "__file__", None) == str(path)
     if not (module and is_the_program_s):
         module = _run(source, path, name if _is_free(name, path) else _unique_name(path))
     _imported[path] = source, module
     return module
+
+
+def _root_of(path: Path) -> Path:
+    """The folder above any package that the file is in, so that relative imports work."""
+    return next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+
+
+def with_its_imports(path: Path) -> dict[str, Path]:
+    """The file, and the files beside it that it may import, by their names. No code runs."""
+    path = path.resolve()
+    root, found, waiting = _root_of(path), dict[str, Path](), [path]
+    while waiting:
+        file = waiting.pop()
+        if file.is_file() and file.is_relative_to(root) and file not in found.values():
+            found[file.relative_to(root).as_posix()] = file
+            waiting += _possible_imports(file, {root, path.parent})
+    return found
+
+
+def _possible_imports(file: Path, folders: set[Path]) -> Iterator[Path]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError, OSError):  # importing it will tell the user
+        return
+    for node in nodes:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for start, alias in product(file.parents[level - 1 : level] if level else folders, node.names):
+            parts = f"{package}.{alias.name}".strip(".").split(".")
+            for depth in range(1, len(parts) + 1) if parts[0] != "surefit" else ():
+                module = start.joinpath(*parts[:depth])
+                yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 def _is_free(name: str, path: Path) -> bool:

@@ -245,6 +245,9 @@ class Claim:
     def _other_script(self, record: dict[str, Any]) -> str | None:
         """The script that wrote this run.json or manifest, unless it is the one that is running."""
         then, now = record.get("source"), self.job.code
+        for name, earlier in record.get("imported_code", {}).items():
+            if self.job.imported_code.get(name, earlier) != earlier:
+                return f"code that used {name} as it was before a change"
         if not (then and now) or then["hash"] == now.hash:
             return None
         if now.name == then["name"]:

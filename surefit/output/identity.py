@@ -2,7 +2,6 @@
 
 import copy
 import os
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,27 +29,45 @@ _SETTINGS = (
     "tf32", "keep_column", "lora_dropout",
 )  # fmt: skip
 ROWS = "set of training rows that are not held out"
-_HASHED = (
-    "data", ROWS, "tokenizer", "template", "architecture", "model", "frozen model", "starting adapter",
-    "teacher",
-)  # fmt: skip
+_HASHED = ("data", ROWS, "tokenizer", "template", "architecture", "teacher")
+# Each is recorded twice: by samples, as the first releases did, and by all its bytes.
+_WEIGHTS = ("model", "frozen model", "starting adapter")
+_WHOLE = "whole "
 
 
 def teacher_of(opts: Options) -> str | None:
     return getattr(opts, "teacher_model_name_or_path", None)
 
 
-def _fingerprint(model: str | None) -> str | None:
-    """A Hub name, or samples from all over a folder's weights: a folder can be moved, or trained anew."""
+def _weight_files(model: str) -> list[Path]:
+    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+    found = sorted(path for pattern in patterns for path in Path(model).glob(pattern))
+    return [path for path in found if os.access(path, os.R_OK)]  # `missing-weights` tells of the others
+
+
+def _sampled_hash(model: str | None) -> str | None:
+    """A Hub name, or samples from all over a folder's weights."""
     if not model or not os.path.isdir(model):
         return model
     samples = []
-    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
-    for path in sorted(path for pattern in patterns for path in Path(model).glob(pattern)):
-        with suppress(OSError), open(path, "rb") as file:  # `missing-weights` tells of an unreadable one
+    for path in _weight_files(model):
+        with open(path, "rb") as file:
             size = path.stat().st_size
             samples += [os.pread(file.fileno(), 64, size * part // 256).hex() for part in range(256)]
     return storage.hash_value(samples)
+
+
+def _whole_hash(model: str | None) -> str | None:
+    """A Hub name, or a hash of a folder's weights: a folder can be moved, or trained anew."""
+    if not model or not os.path.isdir(model):
+        return model
+    stamps = ((path, path.stat()) for path in _weight_files(model))
+    return storage.hash_value([_hash_once(path, stat.st_ino, stat.st_ctime_ns) for path, stat in stamps])
+
+
+@cache
+def _hash_once(path: Path, *_stamp: int) -> str:
+    return storage.hash_file(path)
 
 
 @cache
@@ -103,7 +120,7 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     `reading` and `defaults` are not compared: a run that resumes takes them over.
     """
     opts, parts = job.opts, job.train.cache.manifest["parts"]
-    model = _fingerprint(opts.model_name_or_path)
+    model = _sampled_hash(opts.model_name_or_path)
     if opts.model_revision not in (None, "main"):
         model = f"{model}@{opts.model_revision}"
     shapes = [(name, tuple(parameter.shape)) for name, parameter in released_skeleton(job).named_parameters()]
@@ -125,13 +142,16 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     # Training rows that are held out too are left out, so other validation data can change them.
     numbers = (np.unique(source.cache.rows["number"][source.rows]) for source in job.train.sources)
     fixed[ROWS] = storage.hash_parts(numbers)
-    fixed["starting adapter"] = _fingerprint(opts.adapter)
+    fixed["starting adapter"] = _sampled_hash(opts.adapter)
+    fixed[_WHOLE + "starting adapter"] = _whole_hash(opts.adapter)
+    fixed[_WHOLE + "frozen model"] = _whole_hash(opts.model_name_or_path) if opts.lora_rank else None
     fixed["--ignore_field"] = sorted(opts.ignore_field)
     fixed["--mix"] = [round(weight / sum(opts.weights.values()), 9) for weight in opts.weights.values()]
     fixed["--resize_embeddings"] = opts.resize_embeddings
     settings = {"model": model, "DeepSpeed scheduler": job.rules.scheduler}
+    settings[_WHOLE + "model"] = _whole_hash(opts.model_name_or_path)
     if teacher := teacher_of(opts):
-        settings["teacher"] = _fingerprint(teacher)
+        settings["teacher"] = _whole_hash(teacher)
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
     settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
@@ -142,11 +162,13 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Entries that an older release did not record are not compared."""
-    return [
-        f"the {name} changed" if name in _HASHED else f"{name} was {then[name]} and is now {value}"
-        for name, value in now.items()
-        if name in then and then[name] != value
-    ]
+    found = []
+    for key, value in now.items():
+        if key in then and then[key] != value:
+            name = key.removeprefix(_WHOLE)
+            is_hashed = name in _HASHED + _WEIGHTS
+            found.append(f"the {name} changed" if is_hashed else f"{name} was {then[key]} and is now {value}")
+    return list(dict.fromkeys(found))
 
 
 def vocabulary_hash(job: Job) -> str:

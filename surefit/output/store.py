@@ -22,6 +22,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 # The entries of run.json that each checkpoint's manifest repeats.
 _IN_CHECKPOINTS = (
     "format", "identity", "vocabulary", "wandb_id", "source", "commits", "began_in_release_0_1",
+    "imported_code",
 )  # fmt: skip
 
 
@@ -77,6 +78,7 @@ class Store:
                 command=_command(opts),
                 passes=max(self.job.passes),
                 source={"name": source.name, "hash": source.hash} if source else None,
+                imported_code=self.job.imported_code,
                 commits=hub.commits(),
                 reads_rows=bool(opts.task and opts.task.reads_rows),
                 versions=versions(),

@@ -28,13 +28,17 @@ class Leg:
         if opts.keeps_best and every and every <= self.last_step < job.steps:
             self.last_step = round(self.last_step / every) * every
 
-        own = identity(job)
-        del own["settings"]["--learning_rate"]
-        shared = [own["fixed"], own["settings"], validation_hash(job.validation), job.code and job.code.hash]
-        self._identity = job.ranks.gather(storage.hash_value(shared))[0]
+        self._identity = job.ranks.on_first(self._shared_identity)
         if asked["identity"] not in (None, self._identity):
             fix = "restore them, or pass --overwrite_output_dir to start the sweep anew"
             raise UserError("the data, the model or the script has changed since the sweep began", fix)
+
+    def _shared_identity(self) -> str:
+        """What all runs of the sweep must have in common."""
+        job, own = self.job, identity(self.job)
+        del own["settings"]["--learning_rate"]
+        code = [job.code and job.code.hash, job.imported_code]
+        return storage.hash_value([own["fixed"], own["settings"], validation_hash(job.validation), code])
 
     def report(self, history: History, step: int, loss_by_part: Sequence[float] = ()) -> None:
         """On the evaluation of this step."""
