@@ -19,7 +19,7 @@ from surefit.layouts import Layout
 from surefit.options import Options, OptionsT, make_options
 
 try:
-    from surefit.base import console, launch
+    from surefit.base import console, launch, signals
 except ModuleNotFoundError:  # a clone, on a Python that has too little even to show a message our way
     _install = libraries.install_command(*libraries.lacking(*libraries.ESSENTIAL))
     sys.exit(str(UserError("surefit needs libraries that this Python lacks", _install)))
@@ -133,7 +133,9 @@ def messages(memory_advice: str = "use a smaller model") -> Iterator[None]:
 
 def _fail(message: str, code: int) -> NoReturn:
     launch.report_error(console.visible(message))
-    if "RANK" in os.environ:  # an orderly exit would wait for ranks that are waiting for this one
+    # An orderly exit would wait for ranks that are waiting for this one, or for a thread that hangs.
+    if "RANK" in os.environ or signals.StopRequest.has_abandoned:
+        sys.stdout.flush()
         os._exit(code)
     sys.exit(code)
 

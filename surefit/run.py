@@ -125,6 +125,7 @@ class Run:
     def __exit__(self, _kind: type | None, error: BaseException | None, _traceback: Any) -> None:
         self.job.first_look = None  # it holds the model, and caches may hold the job
         with self._cleanup:
+            self._save_after(error, "metric")
             if self.monitor:
                 self.monitor.close(exit_code=int(error is not None and not isinstance(error, Finished)))
         if self._leg and isinstance(error, Diverged):  # for a sweep, that is a result
@@ -345,9 +346,13 @@ class Run:
         try:
             yield
         except UserError as error:
-            if error.check == check and self._saved != self.step and not self._is_exporting:
-                self.save()
+            self._save_after(error, check)
             raise
+
+    def _save_after(self, error: BaseException | None, check: str) -> None:
+        is_of_the_check = isinstance(error, UserError) and error.check == check
+        if is_of_the_check and self._saved != self.step and not self._is_exporting:
+            self.save()
 
     def finish(self, held_out_loss: Callable[[], float] | None = None) -> Result:
         """Export the model. A task gives its `held_out_loss`, by which a 16-bit export is measured again."""

@@ -22,7 +22,7 @@ import numpy as np
 import regex
 
 from surefit import mathematics
-from surefit.base import console, libraries, shipped, user_code
+from surefit.base import console, libraries, shipped, signals, user_code
 from surefit.base.errors import UsageError, UserError
 from surefit.data.requests import Answer, Request
 from surefit.options import SCORES, criterion_of
@@ -217,11 +217,17 @@ def _from_file(name: str, flag: str, state: TrainerState) -> Scorer:
 
     def called(function: Callable, *arguments: Any, **named: Any) -> Any:
         try:
-            result = function(*arguments, **named)
-            return user_code.wait_for(result) if inspect.iscoroutine(result) else result
-        except (Exception, SystemExit) as error:  # the user's own code may raise anything, or exit
+            with signals.watching(f"the scorer {name}"):
+                result = function(*arguments, **named)
+                return user_code.wait_for(result) if inspect.iscoroutine(result) else result
+        except (Exception, SystemExit, signals.Abandoned) as error:  # it may raise anything, exit, or hang
             frames = (each for each in traceback.extract_tb(error.__traceback__) if each.filename == file)
             line = "".join([f" in line {frame.lineno}" for frame in frames][-1:])
+            if isinstance(error, signals.Abandoned):
+                message = (
+                    f"the scorer {name} was still running{line}, {signals.GRACE} s after the signal to stop"
+                )
+                raise UserError(message, f"if it hangs, give it a time limit in {path}") from None
             given = f"; it is given {', '.join(named)}" * bool(named)
             raise UserError(f"the scorer {name} raised {error!r}{line}", f"mend {path}{given}") from None
 

@@ -146,3 +146,21 @@ def test_losses_on_other_validation_data_do_not_compete(overfitting):
     shown = train(*own, "--validation_file", harder).expect(0, "validation data has changed").stdout
     exported = reference.held_out_loss(load("out"), make_job(*own, "--validation_file", harder))
     assert f"with a held-out loss of {exported:.3f}"[:-1] in shown
+
+
+def test_a_metric_that_fails_during_the_run_loses_no_step(zoo, pairs):
+    Path("score.py").write_text(
+        "import os\n"
+        "def fragile(completions, **_):\n"
+        "    if os.path.exists('out/metrics.jsonl') and 'grad_norm' in open('out/metrics.jsonl').read():\n"
+        "        raise SystemExit\n"
+        "    return [1.0] * len(completions)\n"
+    )
+    own = (
+        basics(zoo["gpt2"], pairs),
+        "--max_steps 3 --metric score.py:fragile --validation_split_percentage 20",
+    )
+    run("train_single.py", *own).expect(1, "raised SystemExit() in line 4", "saved out/checkpoint-3")
+    Path("score.py").write_text("def fragile(completions, **_): return [1.0] * len(completions)")
+    train(*own).expect(0, "after step 3")
+    assert metrics(key="eval_fragile") == {0: 1, 3: 1}

@@ -17,6 +17,7 @@ from test_resume import signal_in_step
 
 import train_grpo
 from surefit import forward, models, sampling
+from surefit.base import signals
 from surefit.data.batches import MicroBatch
 from surefit.planning import planner
 from surefit.tasks import rewards, rollouts
@@ -369,3 +370,38 @@ def test_a_change_in_a_file_that_the_reward_imports_is_noticed(zoo):
     grpo(*own).expect(0, "this run is finished")
     Path("shop/rules/weights.py").write_text("SPACE = -1")
     run("train_grpo.py", *own).expect(1, "shop/rules/weights.py as it was before a change")
+
+
+HANGING = """
+import asyncio, os, signal, threading
+
+def is_due(state):
+    if state.global_step == 2:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return state.global_step == 2
+
+def waits(completions, trainer_state, **_):
+    while is_due(trainer_state):
+        try:
+            threading.Event().wait()
+        except Exception:
+            pass
+    return [len(text) for text in completions]
+
+async def awaits(completions, trainer_state, **_):
+    if is_due(trainer_state):
+        await asyncio.Event().wait()
+    return [len(text) for text in completions]
+"""
+
+
+def with_little_patience():
+    signals.GRACE = 1
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("waits", 0), ("awaits", 0), ("waits", 2)])
+def test_a_reward_that_hangs_does_not_hold_up_a_stop(zoo, name, ranks):
+    Path("hanging.py").write_text(HANGING)
+    own = flags(zoo["trained"]), f"hanging.py:{name}"
+    result = run("train_grpo.py", *own, ranks=ranks, prelude=with_little_patience)
+    result.expect(1, f"hanging.py:{name} was still running", "saved out/checkpoint-2")

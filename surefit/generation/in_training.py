@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from transformers import PreTrainedModel
 
 from surefit import models, scores
@@ -50,9 +51,12 @@ def task_scores(job: Job, model: PreTrainedModel) -> dict[str, float]:
             by_number[row.number] = replace(by_number[row.number], bits=speaker.bits(row))
     by_number = {number: answer for part in job.ranks.gather(by_number) for number, answer in part.items()}
     answers = [by_number[row.number] for row in rows]
+    try:
+        by_scorer = job.ranks.on_first(lambda: [each.of_rows(rows, answers).tolist() for each in scorers])
+    except UserError as error:  # the run saves before it ends with this check's error
+        raise UserError(error.message, error.fix, "metric") from None
     logged = {}
-    for scorer in scorers:
-        numbers = scorer.of_rows(rows, answers)
+    for scorer, numbers in zip(scorers, map(np.array, by_scorer), strict=True):
         logged[f"eval_{scorer.name}"] = float(scorer.of_sums(numbers.sum(0)))
         parts = (numbers[part::HELD_OUT_PARTS] for part in range(min(HELD_OUT_PARTS, len(rows))))
         job.scores_by_part[scorer.name] = [float(scorer.of_sums(part.sum(0))) for part in parts]

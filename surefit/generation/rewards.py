@@ -6,6 +6,7 @@ import numpy as np
 
 from surefit import scores
 from surefit.base.errors import UserError, bad_data
+from surefit.base.signals import StopRequest
 from surefit.data.requests import Answer, Request
 
 NONSENSE = "Blue of the nine runs seven table."  # an answer to try a function on
@@ -58,6 +59,8 @@ def _values(scorer: scores.Scorer, rows: Sequence[Request], answers: Sequence[An
     try:
         return scorer.of_sums(scorer.of_rows(rows, answers))
     except UserError as failure:
+        if StopRequest.has_abandoned:  # it would only hang again
+            raise UserError(failure.message, failure.fix, "rewards") from None
         row, answer = _first_to_fail(scorer, rows, answers)
         message = f"{failure.message}, on {row.where} with the completion {shortened(answer.text)}"
         raise UserError(message, failure.fix, "rewards") from None
