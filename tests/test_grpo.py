@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import assert_same_weights, basics, batch, load, metrics, run, task_job, train
+from editing import edited
+from running import ROOT, assert_same_weights, basics, batch, load, metrics, run, task_job, train
 from test_resume import signal_in_step
 
 import train_grpo
@@ -405,3 +406,10 @@ def test_a_reward_that_hangs_does_not_hold_up_a_stop(zoo, name, ranks):
     own = flags(zoo["trained"]), f"hanging.py:{name}"
     result = run("train_grpo.py", *own, ranks=ranks, prelude=with_little_patience)
     result.expect(1, f"hanging.py:{name} was still running", "saved out/checkpoint-2")
+
+
+@pytest.mark.parametrize("own", ["", "--mask_truncated_completions"])
+def test_the_rehearsal_runs_the_loss_though_the_twin_s_rewards_tie(zoo, own):
+    script = edited(ROOT / "train_grpo.py", {'batch.columns["advantage"]': 'batch.columns["advantge"]'})
+    result = run("diagnose.py", script, flags(zoo["trained"], "tagged"), own, "--ignore_check rewards")
+    result.expect(1, "rehearsing mine.py on a tiny twin", "error [rehearsal]", "KeyError: 'advantge'")

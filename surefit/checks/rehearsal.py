@@ -1,5 +1,6 @@
 """Run the script itself through a step, a save, a resume and the export, on a tiny twin of the model."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ _DROPPED = (
     "base_model", "merge_adapter", "resize_embeddings", "micro_batch_tokens", "push_to_hub",
 )  # fmt: skip
 _STAGES = {1: "in its first step, its save or its export", 3: "when it resumes"}
+_PROGRESS = {1: "a step, a save and the export (1 of 2)", 3: "resuming (2 of 2)"}
 
 
 def rehearse(job: Job) -> Iterator[Finding]:
@@ -39,6 +41,7 @@ def rehearse(job: Job) -> Iterator[Finding]:
         own, env = job.rules.rehearsal(job, min(job.devices, len(machine.gpus()) or 8), scratch)
         flags, env = _flags(job, opts.typed() | own, scratch), env | {REHEARSING: "1"}
         for steps, stage in _STAGES.items():
+            print(f"rehearsing {Path(script).name} on a tiny twin: {_PROGRESS[steps]}", file=sys.stderr)
             try:
                 arguments = [script, *as_arguments(flags | {"max_steps": steps})]
                 processes.run(arguments, scratch, env, cwd=Path.cwd(), patient=True)

@@ -1,6 +1,7 @@
 """For train_grpo.py: scoring samples, keeping the best and worst, and the `rewards` check."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from surefit.data.schema import IGNORED, NO_ANSWER, Example
 from surefit.data.templates import Tokens
 from surefit.generation.rewards import NONSENSE, Rewards, mean_of, shortened
 from surefit.generation.speaker import answer_of
-from surefit.job import Job
+from surefit.job import REHEARSING, Job
 from surefit.options import criterion_of
 from surefit.output.folder import SAMPLES
 from surefit.planning import planner
@@ -135,6 +136,8 @@ class Judge:
         values = np.concatenate(job.ranks.on_each(lambda: self.score(*flat, step)), 1).reshape(
             -1, len(rows), n
         )
+        if REHEARSING in os.environ:  # a twin's samples may all tie, and then no line of the loss would run
+            values = np.nan_to_num(values) + np.arange(n)
         by_function = dict(zip(self.rewards.names, values, strict=True))
         texts = [[each.verbatim for each in group] for group in answers]
         return Rollout(rows, prompts, groups, texts, by_function, self.rewards.total(values))
@@ -319,11 +322,13 @@ class Rules(tasks.Rules):
     logit_copies = 4
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
-        usual = (
+        usual: dict[str, Any] = (
             {"reward_funcs": ("chrf",), "num_generations": 2, "beta": 0.1}
             if "reward_funcs" not in typed
             else {}
         )
+        if "mask_truncated_completions" in typed:  # every one of its samples is cut off
+            usual["mask_truncated_completions"] = False
         return usual | {"max_completion_length": 8}
 
     def flags_for_comparing(self, job: Job) -> dict[str, Any]:

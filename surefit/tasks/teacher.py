@@ -118,7 +118,10 @@ class Rules(tasks.Rules):
     logit_copies = 9
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
-        return {"teacher_model_name_or_path": model, "max_completion_length": 8}
+        flags = {"teacher_model_name_or_path": model, "max_completion_length": 8}
+        if 0 < typed.get("lmbda", 0.5) < 1:  # so that a step of one row samples too
+            flags["lmbda"] = 0.999
+        return flags
 
     def held_bytes(self, job: Job) -> float:
         teacher, size = skeleton_of(job), 4 if job.opts.arithmetic == "float32" else 2
