@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from test_resume import signal_in_step
 from test_seq2seq import seq2seq_zoo  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surefit import models
+from surefit import fsdp, models
 from surefit.run import Run
 from surefit.selftest import cases
 
@@ -278,3 +279,25 @@ def test_generation_and_the_post_mortem_load_a_model_as_training_does(zoo, comma
     script, *flags = command.split()
     result = on("a100", script, flags, zoo["gemma2"], prelude=report_how_models_load)
     assert "loaded: cuda:0 eager False False" in result.text
+
+
+def report_forward_passes_and_waits():
+    """On a real card, a pass has only queued its uploads when it returns."""
+    events, forward_pass, copy = [], fsdp.Root.forward, torch.Tensor.copy_
+    fsdp.Root.forward = lambda *arguments: events.append("pass") or forward_pass(*arguments)
+    torch.cuda.synchronize = lambda *_: events.append("wait")
+
+    def reporting(tensor, *arguments, **named):
+        if sys._getframe(1).f_code.co_name == "_swap":
+            print("swapped after a", events[-1])
+        return copy(tensor, *arguments, **named)
+
+    torch.Tensor.copy_ = reporting
+
+
+def test_offloaded_weights_are_swapped_only_once_their_uploads_have_ended(zoo, pairs):
+    flags = "--reward_funcs chrf --beta 0.1 --fsdp offload --max_steps 2 --max_completion_length 24"
+    result = on(
+        "a100", "train_grpo.py", basics(zoo["trained"], pairs), flags, prelude=report_forward_passes_and_waits
+    )
+    assert set(re.findall(r"swapped after a (\w+)", result.stdout)) == {"wait"}

@@ -183,8 +183,7 @@ def gathering(
             return compute()
         result = model.fsdp_root(compute)
         if not torch.is_grad_enabled():  # no backward pass will free what was gathered
-            for unit in units(model):
-                unit.reshard()
+            _reshard(model)
         return result
 
     return wrapped
@@ -208,8 +207,17 @@ def whole(model: PreTrainedModel, job: Job, enabled: bool = True) -> Iterator[No
                 model.fsdp_root(lambda: None)
             for block in every[1:]:
                 block.set_reshard_after_forward(job.rules.reshards, recurse=False)
-            for unit in every:
-                unit.reshard()
+            if every:
+                _reshard(model)
+
+
+def _reshard(model: PreTrainedModel) -> None:
+    for unit in units(model):
+        unit.reshard()
+    # Offloaded shards are copied to the GPU in the background, and the script may be about to change them.
+    shard = next(parameter for parameter in model.parameters() if isinstance(parameter, DTensor))
+    if model.fsdp_root.mesh.device_type == "cuda" and shard.is_cpu:
+        torch.cuda.synchronize()
 
 
 def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatch]:
