@@ -27,6 +27,7 @@ from surefit.planning import speed
 
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
 _NEEDED = ("loss", "grad_norm", "learning_rate")
+_SECONDS = "seconds of a step"
 _OURS = ("step", "tokens", "tokens_per_second", "eval_loss", "perplexity")
 
 
@@ -237,16 +238,18 @@ class Run:
             return
         self._keep_folder()
         left = self.monitor.advance(step, seconds)
-        self.history.note_step({"loss": loss} | extra)
+        tokens = tokens or int(job.train.sequence_lengths[job.sequences(step)].sum())
+        ours = {"loss": loss, "grad_norm": grad_norm, "tokens": tokens, _SECONDS: seconds}
+        self.history.note_step(ours | extra)
         is_first = step == 1 and opts.logging_first_step
         if is_first or self._is_time(opts.logging_strategy, opts.logging_steps):
-            tokens = tokens or int(job.train.sequence_lengths[job.sequences(step)].sum())
-            means = self.history.take_means()
-            row = {"step": step, "loss": means.pop("loss"), "grad_norm": grad_norm, "learning_rate": rate}
-            row |= {"tokens": tokens, "tokens_per_second": tokens / seconds}
+            means = ours | extra | self.history.take_means()  # a number that was never finite has no mean
+            loss, grad_norm, tokens_per_step, seconds = (means.pop(name) for name in ours)
+            row = {"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate}
+            row |= {"tokens": round(tokens_per_step), "tokens_per_second": tokens_per_step / seconds}
             row |= {"loss_scale": loss_scale} if opts.fp16 else {}
-            row |= {"mfu": tokens / seconds / self._peak_rate} if self._peak_rate else {}
-            self.monitor.log_step(row, extra | means, left)
+            row |= {"mfu": tokens_per_step / seconds / self._peak_rate} if self._peak_rate else {}
+            self.monitor.log_step(row, means, left)
 
     def _require_criterion(self) -> None:
         name = self.job.opts.criterion.name

@@ -366,3 +366,10 @@ def test_a_copied_script_runs_on_hangul_under_a_locale_that_has_none(zoo):
         "python", Path("my copy.py"), basics(zoo["gpt2"], "학습 자료.CSV", "결과"), flags, env=env
     ).expect(0, "маяк")
     assert "질문" in transformers.AutoTokenizer.from_pretrained("결과").chat_template
+
+
+def test_each_logged_number_is_a_mean_over_its_interval(zoo, pairs):
+    train(basics(zoo["gpt2"], pairs, "each"), "--max_steps 3")
+    train(basics(zoo["gpt2"], pairs), "--max_steps 3 --logging_steps 3")
+    for name, rounding in ("loss", 1e-6), ("grad_norm", 1e-6), ("tokens", 0.5):
+        assert metrics(key=name) == {3: pytest.approx(sum(metrics("each", name).values()) / 3, abs=rounding)}
