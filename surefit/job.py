@@ -102,9 +102,11 @@ class Job(StartingModel, Generic[OptionsT]):
             return Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit, reading.rules)
         source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
         variables |= template_defaults(opts.chat_template_kwargs)
-        return Template(
+        template = Template(
             self.tokenizer, opts.template, opts.system_prompt, source, variables, reading.day, reading.rules
         )
+        template.stop_ids += [i for i in self.task_rules.stop_ids(self) if i not in template.stop_ids]
+        return template
 
     def _naming_the_base(self, opts: OptionsT) -> OptionsT:
         return replace(adapters.with_its_base(opts), data_rules=self.reading.rules)

@@ -13,6 +13,7 @@ from running import assert_same_weights, basics, batch, load, metrics, run, task
 from test_resume import signal_in_step
 
 import train_distill
+from surefit.tasks import rollouts
 
 distill = partial(train, script="train_distill.py")
 STEPS = "--max_steps 3 --learning_rate 1e-3 --adam_epsilon 1e-6 --max_completion_length 8"
@@ -119,3 +120,15 @@ def test_the_teacher_is_never_overwritten_and_a_change_of_it_is_noticed(zoo, pai
     distill(flags(zoo["llama"], "teacher", pairs))
     train(basics(zoo["llama"], pairs, "teacher"), "--max_steps 2 --learning_rate 1e-2 --overwrite_output_dir")
     run("train_distill.py", flags(zoo["llama"], "teacher", pairs)).expect(1, "the teacher changed")
+
+
+def test_the_teacher_s_stop_token_stops_the_student_and_its_export(zoo, pairs):
+    teacher = tiny.save(
+        Path("teacher"), tiny.make_model("llama"), tiny.byte_tokenizer(eos_token="<|im_end|>")
+    )
+    own = flags(zoo["gpt2"], teacher, pairs), "--lmbda 1"
+    job = task_job(train_distill, *own)
+    stop = job.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert stop in rollouts._stop_ids(job)
+    distill(*own)
+    assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [0, stop]

@@ -347,3 +347,17 @@ def test_a_target_beyond_the_positions_is_cut_only_on_request(seq2seq_zoo, long,
     job = task_job(train_seq2seq, own, re.search(r"--max_target_length \d+", finding.fix)[0])
     (finding,) = checks.before_loading(job, ["truncation"]).findings
     assert finding.severity == "warning" and len(job.train) == 20
+
+
+def test_transformers_answers_with_an_export_as_generate_does(seq2seq_zoo):
+    base = shutil.copytree(seq2seq_zoo("bart"), Path("base"))
+    settings = json.loads((base / "generation_config.json").read_text())
+    settings |= {"no_repeat_ngram_size": 2, "min_length": 30, "max_length": 31, "num_beams": 3}
+    (base / "generation_config.json").write_text(json.dumps(settings))
+    answers = {"one": "lamp lamp lamp", "two": " ".join(tiny.sentences(4))}
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in answers.items()]
+    tune(basics(base, tiny.write_rows(Path("rows.jsonl"), rows)), "--max_steps 250 --learning_rate 5e-3")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    for prompt, answer in answers.items():
+        (ids,) = load("out").generate(**tokenizer(prompt, return_tensors="pt"))
+        assert tokenizer.decode(ids, skip_special_tokens=True) == answer

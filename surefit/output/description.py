@@ -32,7 +32,10 @@ _OF_THE_TOKENIZER = (
 )  # fmt: skip
 # Where the base lay when an older transformers saved it, and a note of our own.
 _SAVED_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "_has_own_head")
-_DECODING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "num_beams")
+# Of the base's generation config, beside its token ids. Its other settings would change or forbid the answers
+# that were trained and evaluated.
+_KEPT_SETTINGS = ("max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _FOR_READERS = re.compile(
     r"readme(\.base)?\.md|((model_)?licen[cs]e([-_](model|code|weights|apache|mit))?|notice|copying|use_policy)"
     r"(\.(md|txt|pdf))?",
@@ -162,6 +165,10 @@ def _config(job: Job, files: Files, dtype: str, config: PreTrainedConfig) -> Set
     config, tokenizer = copy.deepcopy(config), job.tokenizer
     if type(job.skeleton).__name__ not in (config.architectures or ()):
         config.architectures = [type(job.skeleton).__name__]
+    # `pipeline` would decode by these, and not by the generation config.
+    for task in (getattr(config, "task_specific_params", None) or {}).values():
+        for name in set(task) - {"prefix"}:
+            del task[name]
     text_config = config.get_text_config()
     config.dtype = dtype
     for part in (getattr(config, name, None) for name in config.sub_configs):
@@ -215,7 +222,9 @@ def _one_or_more(ids: list[int]) -> int | list[int]:
 
 
 def _generation_config(job: Job, files: Files) -> Settings:
-    tokenizer, settings = job.tokenizer, _settings(files, "generation_config.json")
+    tokenizer, of_base = job.tokenizer, _settings(files, "generation_config.json")
+    settings = {name: value for name, value in of_base.items() if name in _KEPT_SETTINGS + _TOKEN_IDS}
+    settings["do_sample"] = False  # or `pipeline` would sample
     of_config = getattr(job.config, "eos_token_id", None) or getattr(job.sizes, "eos_token_id", None)
     inherited = pretrained.as_list(
         settings.get("eos_token_id", of_config if job.opts.model_name_or_path else None)
@@ -223,17 +232,18 @@ def _generation_config(job: Job, files: Files) -> Settings:
     stops = list(dict.fromkeys(job.template.stop_ids + _special(tokenizer, inherited)))
     if set(stops) != set(pretrained.as_list(settings.get("eos_token_id"))):
         settings["eos_token_id"] = _one_or_more(stops)
-        settings.pop("_from_model_config", None)  # or transformers 4 may go back to the config's
     pad = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     for name, value in (("bos_token_id", tokenizer.bos_token_id), ("pad_token_id", pad)):
         if value is not None and (settings.get(name) is None or job.opts.tokenizer_name):
             settings[name] = value
-    if all(settings.get(name) is None for name in _DECODING):  # `pipeline` would sample
-        settings["do_sample"] = False
-        settings.pop("_from_model_config", None)
     if isinstance(template := job.template, Seq2SeqTemplate):
         settings["decoder_start_token_id"] = decoder_start(job.config, template.around["target"][1])
         settings["forced_bos_token_id"] = next(iter(template.answer_start), None)
+        # transformers would stop after 20 tokens, or after as many as the base's task needed.
+        longest = 1 + int(job.train.targets.max(initial=0))  # with the decoder's start token
+        settings["max_length"] = max(
+            settings.pop("max_new_tokens", 0), settings.get("max_length", 20), longest
+        )
     if settings.get("use_cache") is False or "generation_config.json" not in files:
         settings["use_cache"] = True
     return settings

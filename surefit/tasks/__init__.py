@@ -26,6 +26,10 @@ class Rules:
         """The run's flags as the advice to use compare.py needs them, or None for no such advice."""
         return None if job.opts.task and job.opts.task.documents else job.opts.values()
 
+    def stop_ids(self, job: Job) -> list[int]:
+        """Tokens that the task teaches the model to stop with, beside those of the template."""
+        return []
+
     def held_bytes(self, job: Job) -> float:
         """On each device, beside the model that trains."""
         return 0

@@ -1,6 +1,7 @@
 """For train_distill.py: loading the teacher, and the `teacher` check."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,17 @@ class Rules(tasks.Rules):
         if 0 < typed.get("lmbda", 0.5) < 1:  # so that a step of one row samples too
             flags["lmbda"] = 0.999
         return flags
+
+    def stop_ids(self, job: Job) -> list[int]:
+        """The teacher's own, since the student learns to write them."""
+        if not (name := job.opts.teacher_model_name_or_path):
+            return []
+        with suppress(UserError):  # the `teacher` check tells of one that cannot be loaded
+            tokenizer = adapters.load_tokenizer(name, job.opts.trust_remote_code)
+            declared = pretrained.as_list(pretrained.load_generation_config(name).eos_token_id)
+            stops = dict.fromkeys([tokenizer.eos_token_id, *declared])
+            return [i for i in stops if i in job.tokenizer.added_tokens_decoder]
+        return []
 
     def held_bytes(self, job: Job) -> float:
         teacher, size = skeleton_of(job), 4 if job.opts.arithmetic == "float32" else 2
