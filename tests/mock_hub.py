@@ -17,7 +17,7 @@ NAME = "someone/model"
 
 
 class Hub(ThreadingHTTPServer):
-    """`faults` maps a pattern of paths to a status and its X-Error-Code, or to "cut" for half a file."""
+    """`faults` maps a pattern of paths to a status, its code and any message, or to "cut" for half a file."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -45,7 +45,9 @@ class _Handler(BaseHTTPRequestHandler):
         fault = next((fault for pattern, fault in hub.faults.items() if re.search(pattern, path)), None)
         found = re.fullmatch(rf"(?:/api/models)?/{NAME}/(?:revision|resolve)/([^/]+)/?(.*)", path)
         if isinstance(fault, tuple):
-            return self.answer(fault[0], {"X-Error-Code": fault[1]})
+            return self.answer(
+                fault[0], dict(zip(("X-Error-Code", "X-Error-Message"), fault[1:], strict=False))
+            )
         if not found and self.headers["Authorization"]:
             return self.of_a_user(path)
         if not found:

@@ -108,6 +108,10 @@ def test_only_the_export_goes_up_in_private_and_replaces_an_earlier_one(zoo, pai
         Path("back", name).write_bytes(content)
     assert_same_weights(load("back"), load("out"), 0)
 
+    uploaded["files"] |= dict.fromkeys(
+        ("special_tokens_map.json", "vocab.json", "LICENSE", "notes.md"), b"old"
+    )
+    of_both.add("notes.md")
     train(*flags, "--merge_adapter false", **as_user(hub))
     assert set(uploaded["files"]) == of_both | {"adapter_config.json", "adapter_model.safetensors"}
     assert not any(str(zoo["llama"].parent).encode() in content for content in uploaded["files"].values())
@@ -128,9 +132,10 @@ def test_the_right_to_write_is_checked_before_the_first_step(zoo, pairs, hub):
 
 @pytest.mark.slow
 def test_a_failed_upload_loses_nothing_and_its_command_repeats_it(zoo, pairs, hub):
-    hub.faults["commit"] = (400, "")
+    hub.faults["commit"] = (400, "", "Storage limit reached")
     flags = basics(zoo["llama"], pairs), ONE_STEP, "--push_to_hub --hub_private_repo false"
     failed = run("train_fsdp.py", *flags, ranks=2, **as_user(hub)).expect(1, "the model is safe in out")
+    assert "error 400: Storage limit reached" in failed.text
     assert load("out") and hub.repositories == {"me/out": {"private": False, "files": {}}}
     hub.faults.clear()
     again = shlex.split(re.search(r"repeat the upload: (.*)", failed.text)[1])

@@ -16,14 +16,12 @@ from surefit.architectures import adapters
 from surefit.base import console, storage
 from surefit.base.errors import UserError, first_line
 from surefit.options import Options
-from surefit.output import folder
+from surefit.output import description, folder
 from surefit.output.card import shortened
 
 _LOGIN = "log in with `hf auth login`, or set HF_TOKEN, with a token that may write there"
-# Left from an earlier upload, these would be loaded in place of the new files.
-_OUTDATED = re.compile(
-    r"(adapter_|pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json"
-    r"|chat_template\.(jinja|json)"
+_WEIGHTS = re.compile(
+    r"(adapter_|pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
 )
 
 
@@ -37,6 +35,8 @@ def _asking(problem: str, fix: str = "") -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", None)
         is_denied = status in (401, 403) or isinstance(error, LocalTokenNotFoundError)
         cause = f"the Hub answers with error {status}" if status else first_line(error)
+        if reason := getattr(error, "server_message", None):  # such as a full quota
+            cause += f": {reason}"
         usual = _LOGIN if is_denied else "check the name and the network"
         raise UserError(f"{problem}: {cause}", fix or usual, "hub") from None
 
@@ -86,6 +86,13 @@ def _files(home: Path) -> dict[str, Path | bytes]:
     return files
 
 
+def _is_outdated(name: str, home: Path) -> bool:
+    """Left from an earlier model, such a file would be loaded with the new one, or give it other terms."""
+    if description.is_for_readers(name):
+        return not (home / name).exists()  # the user's own README or licence stays
+    return bool(_WEIGHTS.fullmatch(name)) or description.is_known(name)
+
+
 def upload(home: Path, name: str, private: bool) -> None:
     """In one commit, so that the repository never holds half of a model."""
     files, api = _files(home), HfApi()
@@ -99,7 +106,7 @@ def upload(home: Path, name: str, private: bool) -> None:
         raise UserError(error.message, f"{error.fix}; {fix}", "hub") from None
     with _asking(f"the upload to {name} failed", fix):
         there = {file.rfilename for file in api.model_info(name).siblings or ()}
-        outdated = sorted(filter(_OUTDATED.fullmatch, there - set(files)))
+        outdated = sorted(name for name in there - set(files) if _is_outdated(name, home))
         changes: list = [
             *map(CommitOperationDelete, outdated),
             *(CommitOperationAdd(*each) for each in files.items()),
