@@ -1,6 +1,7 @@
 """Answers of the model that is training: its scores by --metric, and its samples."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -17,6 +18,7 @@ from surefit.job import HELD_OUT_PARTS, Job
 SAMPLE_TOKENS = 48
 
 
+@cache
 def scoring(job: Job) -> tuple[list[Request], list[scores.Scorer]]:
     """The held-out rows, and the scorers after a trial on them."""
     examples = (example for split in job.held_out for example in examples_of(split, job.opts))
