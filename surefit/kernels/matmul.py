@@ -58,6 +58,7 @@ def affine(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
 
 def linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
     """The `forward` of a Linear, or of GPT-2's Conv1D, which holds its weight transposed."""
-    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    # An offloaded weight was on the CPU when this was chosen, and runs on a GPU.
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return type(layer).forward(layer, x)
     return _Product.apply(x, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
