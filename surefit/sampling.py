@@ -181,6 +181,8 @@ def _complete(
     core, read = unwrapped(model), inputs.get("decoder_input_ids", inputs["input_ids"])
     if "decoder_input_ids" in inputs:
         config.decoder_start_token_id = int(read[0, 0])
+    if getattr(core.config.get_text_config(), "output_router_logits", False):
+        inputs["output_router_logits"] = False  # the router's loss fails on a cache, and is of no use here
     is_search = (config.num_beams or 1) > 1
     if not is_search:
         loop = partial(_decode, seeds=seeds, forced=forced, on_token=on_token)

@@ -148,3 +148,13 @@ def test_a_batch_that_does_not_fit_is_halved():
 
     model.get_input_embeddings().register_forward_pre_hook(refuse)
     assert sampling.generate(model, PROMPTS, max_new_tokens=4) == expected
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_model_that_trains_its_router_samples_as_one_that_does_not(beams):
+    training, plain = (tiny.make_model("mixtral", output_router_logits=each).eval() for each in (True, False))
+    answers = [
+        sampling.generate(model, [[5, 6, 7], [8, 9]], 1, 0, stops=[0], max_new_tokens=4, num_beams=beams)
+        for model in (training, plain)
+    ]
+    assert answers[0] == answers[1]

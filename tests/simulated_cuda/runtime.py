@@ -44,6 +44,7 @@ def _describe(card, count):
     size, (major, minor) = int(card.gib * 2**30), card.capability
     properties = SimpleNamespace(name=card.name, major=major, minor=minor, total_memory=size, uuid="0")
     properties.is_integrated, properties.multi_processor_count = False, 108
+    properties.memory_clock_rate, properties.memory_bus_width = 1_500_000, 5120  # kHz and bits
     answers = {
         "is_available": True,
         "is_initialized": True,
