@@ -497,12 +497,25 @@ def _with_criterion(opts: OptionsT) -> OptionsT:
     return opts if "load_best_model_at_end" in opts.given else replace(opts, load_best_model_at_end=True)
 
 
+_FOR_A_TASK = {
+    "deepspeed": "drop it: several GPUs share the model as in ZeRO-3, and --fsdp offload moves it to the host",
+    "tensor_parallel_size": "drop it: several GPUs share the model through FSDP",
+    "activation_offloading": "use --gradient_checkpointing in place of --activation_offloading",
+    "low_memory": "use --optim adafactor --gradient_checkpointing in place of --low_memory",
+}
+
+
 def _refuse_foreign_to_layout(opts: Options) -> None:
     refused = []
     for name in dict.fromkeys(name for each in layouts.ALL for name in each.honours):
         if getattr(opts, name, False) and name not in opts.layout.honours:
             others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
-            refused.append(UsageError(f"{opts.script} cannot honour --{name}", f"drop it, or use {others}"))
+            fix = f"drop it, or use {others}"
+            if (
+                opts.task and opts.layout == layouts.FSDP
+            ):  # those scripts do only supervised tuning of decoders
+                fix = _FOR_A_TASK.get(name, "drop it")
+            refused.append(UsageError(f"{opts.script} cannot honour --{name}", fix))
     if opts.optim == "adamw_8bit" and "adamw_8bit" not in opts.layout.honours:
         message = f"{opts.script} cannot honour --optim adamw_8bit, which needs whole tensors in torch"
         refused.append(UsageError(message, "use --optim adafactor, or another script"))
@@ -548,8 +561,14 @@ def _refuse_contradictions(opts: Options) -> None:
     check_template_flags(opts)
     if opts.writes_its_answers and opts.metric:
         raise UsageError("--metric needs rows with answers, and this run reads only their prompts", "drop it")
-    if reads_rows and (opts.packing or opts.layout.on_jax):
-        raise UsageError("a task's rows cannot fill sequences of one length", "use torch, and no --packing")
+    if reads_rows and opts.packing:
+        raise UsageError("--packing: a task's rows cannot fill sequences of one length", "drop it")
+    if reads_rows and opts.layout.on_jax:
+        raise UsageError("JAX needs sequences of one length, which a task's rows are not", "use torch")
+    if opts.writes_its_answers and opts.train_on_prompt:
+        raise UsageError("--train_on_prompt: this run learns only from its own samples", "drop it")
+    if opts.task and opts.task.documents and opts.text_column:
+        raise UsageError("--text_column is for running text, which this script does not read", "drop it")
     if not opts.do_train:
         raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")
     if opts.max_steps == 0:

@@ -315,3 +315,9 @@ def test_a_metric_scores_against_the_chosen_answers_and_chooses_the_best_step(zo
 
     advised = result.stdout.partition("better than its base: python ")[2].splitlines()[0]
     run(*advised.split(), "--max_new_tokens 8").expect(0, "against_chosen")
+
+
+def test_a_broken_side_is_named_by_its_own_column(zoo):
+    rows = [{"query": "Name a tree.", "good": "oak", "bad": {"note": "none"}}]
+    with pytest.raises(UserError, match="'bad'"):
+        task_job(train_dpo, flags(zoo["gpt2"], rows=rows), "--chosen_column good --rejected_column bad")

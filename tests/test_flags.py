@@ -45,8 +45,8 @@ def test_a_trl_command_runs_as_it_is(zoo):
 def test_every_training_argument_of_transformers_has_an_answer():
     ours = {name for own, about in flags_of(Options).items() for name in (own, *about["alias"].split())}
     theirs = {name for name, field in TrainingArguments.__dataclass_fields__.items() if field.init}
-    assert not theirs - ours - set(foreign.NAMES)
-    assert not ours & set(foreign.NAMES)
+    assert not theirs - ours - set(foreign.names_for(ours))
+    assert not ours & set(foreign.names_for(ours))
 
 
 def test_all_that_is_wrong_is_refused_at_once():

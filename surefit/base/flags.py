@@ -128,7 +128,7 @@ def _sources(argv: Sequence[str], names: Collection[str]) -> list[list[Typed]]:
     for word in argv:
         found = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
         name = found[1].replace("-", "_") if found else ""
-        if found and (" " not in word or name in names or name == "config" or name in foreign.NAMES):
+        if found and (" " not in word or name in (*names, "config", *foreign.names_for(names))):
             typed.append(Typed(name, [] if found[2] is None else [found[2]]))
         elif typed:
             typed[-1].texts.append(word)
@@ -144,13 +144,15 @@ def _as_ours(
 ) -> Typed | None:
     """The flag under its field's name, or None for another trainer's flag that cannot change the result."""
     name, texts = typed
+    if name == "text_column" and "summary_column" in every:  # as run_summarization.py names its two sides
+        name = "prompt_column"
     if name in names:
         return Typed(names[name], texts)
-    known = [*names, *(foreign.NAMES if trains else ())]
+    known = [*names, *(foreign.names_for(names) if trains else ())]
     if name.startswith("no_") and name[3:] in known and not texts:  # transformers' way to say false
         return _as_ours(Typed(name[3:], ["false"]), names, every, trains, notes)
     if name in known:
-        return foreign.translate(typed, every, notes)
+        return foreign.translate(typed, names, every, notes)
     near = next((each for each in known if _is_typo(name, each) and each not in foreign.REFUSED), None)
     raise UsageError(
         f"unknown flag --{name}", f"did you mean --{near}?" if near else "--help lists the flags"
@@ -212,7 +214,7 @@ def _listed(text: str) -> list[str]:
 
 
 def _converted(name: str, text: str, about: Mapping[str, Any], hint: Any) -> Any:
-    kind, choices, text = _kind(hint), _choices(about, hint), about["synonyms"].get(text, text)
+    kind, choices, text = _kind(hint), _choices(about, hint), about["synonyms"].get(text.lower(), text)
     if choices:
         if text not in map(str, choices):
             raise UsageError(f"--{name}: invalid choice {text!r}", f"one of {', '.join(map(str, choices))}")

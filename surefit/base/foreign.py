@@ -1,5 +1,8 @@
 """What becomes of the flags of transformers, TRL and their kin that are not ours."""
 
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
 from surefit.base.config_file import Typed
 from surefit.base.errors import UsageError
 
@@ -31,7 +34,8 @@ _LOGIN = "log in with `hf auth login`, or set HF_TOKEN"
 _STREAMING = "drop it: the data is tokenized once, into a cache on disk"
 _SEEDED = "drop it: batches are drawn by --seed, and have no padding to save"
 # Each with the values that say what we do anyway, and for any other value, our way or the reason.
-_ONLY: dict[str, tuple[tuple[str, ...], str]] = {
+Only = dict[str, tuple[tuple[str, ...], str]]
+_ONLY: Only = {
     "token": (_OFF, _LOGIN),
     "use_auth_token": (_OFF, _LOGIN),
     "project": (("huggingface",), "set WANDB_PROJECT"),
@@ -94,28 +98,156 @@ REFUSED = {
     "lora_target": "use --lora_target_modules",
 }
 _MASKS = ("assistant_only_loss", "completion_only_loss")
-NAMES = (*NO_EFFECT, *_ONLY, *REFUSED, *_MASKS)
+
+_NONE = ("none",)
+_ONE = ("1", "1.0")
+_WHOLE = "drop it: samples come from the whole distribution, which is the one that trains"
+_ONE_UPDATE = "drop it: each step samples its own batch, and updates once"
+_IN_THE_LOSS = f"for another loss, {_IN_A_COPY}"
+_FIXED_REFERENCE = (_OFF, "drop it: the reference is always the starting model")
+_NO_DROPOUT = (TRUE, "drop it: this script trains without dropout")
+_UNCUT_PROMPT = (_NONE, "drop it: a prompt is never cut, and --block_size bounds a whole row")
+_OF_SAMPLING: Only = {
+    "top_p": (_ONE, _WHOLE),
+    "top_k": ((*_OFF, "-1"), _WHOLE),
+    "min_p": (_OFF, _WHOLE),
+    "repetition_penalty": (_ONE, _WHOLE),
+    "generation_kwargs": (_OFF, _WHOLE),
+    "vllm_structured_outputs_regex": (_OFF, _WHOLE),
+    "max_tool_calling_iterations": (_NONE, "drop it: no tool is called during sampling"),
+    "max_prompt_length": _UNCUT_PROMPT,
+}
+# The model samples in this process, whatever other engine is asked for.
+_OF_ENGINES = """
+use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port
+vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size
+ds3_gather_for_generation cache_implementation use_transformers_continuous_batching use_transformers_paged
+transformers_continuous_batching_config num_completions_to_print log_unique_prompts log_multimodal
+"""
+_GREEDY = "drop it: --metric scores greedy answers, and generate.py takes --num_beams"
+_TEST_SET = "drop it: generate.py --validation_file answers and scores a test set"
 
 
-def translate(typed: Typed, every: dict[str, list[str]], notes: list[str]) -> Typed | None:
+class Table(NamedTuple):
+    no_effect: str
+    only: Only
+    renamed: Mapping[str, str] = {}
+
+
+# The flags of other tasks' trainers, by a flag that only our script of that task has.
+_BY_TASK = {
+    "chosen_column": Table(
+        # Each of these is a setting of something that is refused below.
+        "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps",
+        {
+            "disable_dropout": _NO_DROPOUT,
+            "label_smoothing": (_OFF, _IN_THE_LOSS),
+            "ld_alpha": ((*_NONE, *_ONE), _IN_THE_LOSS),
+            "f_divergence_type": (("reverse_kl",), _IN_THE_LOSS),
+            "use_weighting": (_OFF, _IN_THE_LOSS),
+            "sync_ref_model": _FIXED_REFERENCE,
+            "max_prompt_length": _UNCUT_PROMPT,
+        },
+    ),
+    "reward_funcs": Table(
+        # With one update for each batch of samples, no ratio is ever clipped or corrected.
+        _OF_ENGINES
+        + """
+        epsilon epsilon_high delta off_policy_mask_threshold vllm_importance_sampling_correction
+        vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
+        vllm_importance_sampling_cap sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos
+        vespo_k_neg vespo_lambda_neg ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max
+        entropy_coef_delta entropy_target
+        """,
+        _OF_SAMPLING
+        | {
+            "loss_type": (("dapo",), f"the loss is dapo's; {_IN_THE_LOSS}"),
+            "disable_dropout": _NO_DROPOUT,
+            "cast_lm_head_to_fp32": (_OFF, "drop it: the sampler and training share one head"),
+            "num_generations_eval": ((*_NONE, "1"), "drop it: each held-out prompt gets one greedy answer"),
+            "num_iterations": (_ONE, _ONE_UPDATE),
+            "generation_batch_size": (_NONE, _ONE_UPDATE),
+            "steps_per_generation": (_NONE, _ONE_UPDATE),
+            "importance_sampling_level": (("token",), _IN_THE_LOSS),
+            "multi_objective_aggregation": (("sum_then_normalize",), _IN_THE_LOSS),
+            "top_entropy_quantile": (_ONE, _IN_THE_LOSS),
+            "entropy_coef": (_OFF, _IN_THE_LOSS),
+            "use_adaptive_entropy": (_OFF, _IN_THE_LOSS),
+            "use_bias_correction_kl": (TRUE, _IN_THE_LOSS),
+            "sync_ref_model": _FIXED_REFERENCE,
+            "log_completions_hub_repo": (_OFF, "drop it: samples stay in samples.jsonl"),
+            "reward_model_name_or_path": (_OFF, "call that model in a function of --reward_funcs"),
+        },
+    ),
+    "teacher_model_name_or_path": Table(
+        _OF_ENGINES,
+        _OF_SAMPLING
+        | {
+            "loss_type": ((), "drop it: --beta chooses the divergence"),
+            "disable_dropout": (FALSE, "use --dropout 0"),
+            "teacher_model_revision": (("main", "none"), "download that revision, and name its folder"),
+            "teacher_model_init_kwargs": (_OFF, "drop it: the teacher computes as the student does"),
+            "seq_kd": (_OFF, "write the teacher's answers with generate.py, and train on those"),
+        },
+        {"max_new_tokens": "max_completion_length"},
+    ),
+    "source_prefix": Table(
+        "pad_to_max_length",
+        {
+            "predict_with_generate": (_OFF, "use --metric rouge_l or --metric bleu, with held-out rows"),
+            "num_beams": ((*_NONE, "1"), _GREEDY),
+            "generation_num_beams": ((*_NONE, "1"), _GREEDY),
+            "generation_config": (_OFF, _GREEDY),
+            "generation_max_length": (_NONE, "drop it: --metric allows 1.5 times the longest reference"),
+            "val_max_target_length": (_NONE, "drop it: --max_target_length holds for held-out rows too"),
+            "ignore_pad_token_for_loss": (TRUE, "drop it: padding is never learned"),
+            "sortish_sampler": (_OFF, _SEEDED),
+            "test_file": (_OFF, _TEST_SET),
+            "max_predict_samples": (_NONE, _TEST_SET),
+            "lang": (_NONE, "use --source_lang and --target_lang"),
+            "forced_bos_token": (_NONE, "drop it: --target_lang decides an answer's first token"),
+            "resize_position_embeddings": (_OFF, "drop it, and cut long rows with --max_source_length"),
+        },
+        {"summary_column": "response_column"},
+    ),
+}
+
+
+def _table_for(ours: Collection[str]) -> Table:
+    return next((table for flag, table in _BY_TASK.items() if flag in ours), Table("", {}))
+
+
+def names_for(ours: Collection[str]) -> list[str]:
+    """The flags of other trainers that have an answer in the script whose own flags are `ours`."""
+    task = _table_for(ours)
+    return [*NO_EFFECT, *_ONLY, *REFUSED, *_MASKS, *task.no_effect.split(), *task.only, *task.renamed]
+
+
+def translate(
+    typed: Typed, ours: Collection[str], every: dict[str, list[str]], notes: list[str]
+) -> Typed | None:
     """Our flag that does what this one asks, if one is needed. `every` is all that was typed."""
 
     def text_of(texts: list[str]) -> str:
         return " ".join(texts or ["true"]).lower()
 
-    name, text = typed.name, text_of(typed.texts)
+    name, text, task = typed.name, text_of(typed.texts), _table_for(ours)
+    if name in task.renamed:
+        return Typed(task.renamed[name], typed.texts)
     is_pushing = text_of(every.get("push_to_hub", ["false"])) in TRUE
     if name in ("hub_token", "hub_revision") and is_pushing and text not in ("main", "none"):
         raise UsageError(f"--{name} is not supported", _LOGIN if "token" in name else "uploads go to main")
-    if name in NO_EFFECT or (name == "data_seed" and typed.texts == every.get("seed", ["42"])):
+    if name in (*NO_EFFECT, *task.no_effect.split()):
+        return None
+    if name == "data_seed" and typed.texts == every.get("seed", ["42"]):
         return None
     if name in _MASKS and text in (*TRUE, *FALSE):  # either of the two is enough to mask the prompt
         is_masked = any(text_of(every[mask]) in TRUE for mask in _MASKS if mask in every)
         if not is_masked:
             notes.append(f"--{name} false is taken as --train_on_prompt: all tokens are learned")
         return Typed("train_on_prompt", [str(not is_masked)])
-    accepted, fix = _ONLY.get(name) or ((), REFUSED.get(name, "give true or false"))
+    accepted, fix = (_ONLY | task.only).get(name) or ((), REFUSED.get(name, "give true or false"))
     if text not in accepted:
-        shown = " ".join([f"--{name}", *(typed.texts if "token" not in name else [])])
+        shown = " ".join([f"--{name}", *(typed.texts if not name.endswith("token") else [])])
         raise UsageError(f"{shown} is not supported", fix)
     return None

@@ -176,10 +176,21 @@ def _for_a_task(path: Path, line: int, row: dict[str, Any], task: Task, columns:
             message = f"{given.where}: the script's task made a document with the fields {listed(document)}"
             raise bad_data(message, "give each a prompt and a completion, or messages, or input_ids")
         kept = {name: given.peek(name) for name in columns.kept}
-        examples.append(to_example(path, line, kept | document, schema or (), supervised))
+        try:
+            examples.append(to_example(path, line, kept | document, schema or (), supervised))
+        except UserError as error:
+            raise bad_data(_in_the_row_s_names(error.message, document, row), error.fix) from None
     if not examples:
         raise bad_data(f"{given.where}: the script's task made no document of it", "mend or remove the row")
     return replace(examples[0], row=row, others=examples[1:])
+
+
+def _in_the_row_s_names(message: str, document: dict[str, Any], row: dict[str, Any]) -> str:
+    """A task moves a row's values to fields of its own, whose names the user has never seen."""
+    for name, value in document.items():
+        if column := next((column for column in row if row[column] is value), None):
+            message = message.replace(repr(name), repr(column))
+    return message
 
 
 def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...], columns: Columns) -> None:

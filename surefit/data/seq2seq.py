@@ -74,7 +74,8 @@ class Seq2SeqTemplate(Template):
         """What the tokenizer puts before a text of this side, and after it, such as its language."""
         tokenizer, language = self.tokenizer, self.settings.get(f"{side}_lang")
         if language and not hasattr(tokenizer, "src_lang"):
-            raise UserError(f"--{side}_lang: this tokenizer marks no languages", "drop it", "special-tokens")
+            fix = "drop it; to choose the sides of a row, use names such as --prompt_column translation.en"
+            raise UserError(f"--{side}_lang: this tokenizer marks no languages", fix, "special-tokens")
         if hasattr(tokenizer, "src_lang"):
             known = [token for token in tokenizer.all_special_tokens if token[0] != "<"]
             known = list(getattr(tokenizer, "lang_code_to_id", None) or known)
