@@ -125,23 +125,26 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
 
 def by_length(job: Job, whole: MicroBatch, size: int) -> list[MicroBatch]:
     """This rank's micro-batches of `size` rows. Rows of like length go together, to save padding."""
-    documents, limit = whole.documents(), job.opts.micro_batch_tokens
+    rows, limit = list(range(len(whole.lengths))), job.opts.micro_batch_tokens
     if job.opts.group_by_tokens:
-        documents.sort(key=lambda document: -len(document[0]))
+        rows.sort(key=lambda row: -whole.lengths[row])
     groups = []
-    while documents:
-        count = max(1, limit // len(documents[0][0])) if limit else size
-        groups.append(documents[:count])
-        del documents[:count]
+    while rows:
+        count = max(1, limit // whole.lengths[rows[0]]) if limit else size
+        groups.append(rows[:count])
+        del rows[:count]
     groups += [[]] * (-len(groups) % job.ranks.size)  # all ranks must run the model equally often
-    return [MicroBatch.of(group, whole.step_targets) for group in groups[job.ranks.rank :: job.ranks.size]]
+    return [whole.select(group) for group in groups[job.ranks.rank :: job.ranks.size]]
 
 
 @fsdp.gathering
-def objective(model: PreTrainedModel, batch: Batch) -> dict[str, Tensor]:
+def objective(model: PreTrainedModel, batch: Batch, opts: ScriptOptions) -> dict[str, Tensor]:
     """One micro-batch's share of the step's loss, and of any other number that is to be logged."""
+    # For weights or another formula, forward.token_losses(model, batch) gives one loss for each target.
+    cross_entropy = forward.summed_loss(model, batch)
     # Divided by the whole step's targets, so that how a step is split does not matter.
-    return {"loss": forward.summed_loss(model, batch) / batch.step_targets}
+    loss = cross_entropy / batch.step_targets
+    return {"loss": loss}
 
 
 @or_earlier_result
@@ -200,7 +203,7 @@ def train(opts: ScriptOptions) -> Result:
             whole = job.train.batch(job.sequences(step), step=step)
             for batch in forward.prefetch(by_length(job, whole, opts.per_device_train_batch_size), device):
                 with models.autocast(job, device):
-                    terms = objective(model, batch)
+                    terms = objective(model, batch, opts)
                 (terms["loss"] * scaler.scale).backward()
                 for name, value in terms.items():
                     totals[name] = totals.get(name, 0) + value.detach()

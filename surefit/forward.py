@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from surefit.architectures import routers
 from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers
 from surefit.architectures.wrappers import unwrapped
+from surefit.base.errors import UserError
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import padded
@@ -117,7 +118,14 @@ def _decoded(model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor |
 def hidden_states(
     model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None
 ) -> torch.Tensor:
+    _require_fast_path(model, "hidden_states")
     return _decoded(model, batch, inputs_embeds)[0]
+
+
+def _require_fast_path(model: PreTrainedModel, name: str) -> None:
+    if not is_fast(model):  # its documents would see each other, or its logits would lack their last step
+        message = f"forward.{name} is only for decoders on the fast path, and this model is none"
+        raise UserError(message, "use forward.token_losses, which takes any model")
 
 
 def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
@@ -135,6 +143,7 @@ def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
 
 
 def loss_of_hidden(model: PreTrainedModel, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+    _require_fast_path(model, "loss_of_hidden")
     head, hidden = model.get_output_embeddings(), hidden.squeeze(0).index_select(0, batch.predictors)
     if is_plain(head):
         return head_loss(hidden, head, batch.targets, finish_of(model))
@@ -236,6 +245,8 @@ def _plain_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
 
 def next_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """For `MicroBatch.of_prompt`: the logits of the token after the prompt."""
+    if is_seq2seq(unwrapped(model).config):  # the prompt is the source
+        return padded.logits(model, batch.micro, batch.input_ids.device)[0]
     if not is_fast(model):
         return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]
     hidden, head = hidden_states(model, batch)[0, batch.predictors].float(), model.get_output_embeddings()

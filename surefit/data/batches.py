@@ -53,6 +53,16 @@ class MicroBatch:
             for e, n in zip(ends, self.lengths, strict=True)
         ]
 
+    def select(self, numbers: list[int]) -> "MicroBatch":
+        """These documents, with their columns."""
+        ends = np.cumsum(self.lengths)
+        tokens = [np.arange(ends[number] - self.lengths[number], ends[number]) for number in numbers]
+        places = np.concatenate([np.zeros(0, np.int64), *tokens])
+        columns = {name: values[places] for name, values in self.columns.items()}
+        lengths = [self.lengths[number] for number in numbers]
+        arrays = self.input_ids[places], self.labels[places], self.position_ids[places]
+        return MicroBatch(*arrays, lengths, self.step_targets, columns)
+
     def with_filler(self, lengths: list[int]) -> "MicroBatch":
         """Append documents that teach nothing, for engines that need a fixed shape or something to run on."""
         filler = [(np.zeros(length, np.int64), np.full(length, IGNORED)) for length in lengths if length]

@@ -20,7 +20,7 @@ from surefit.job import Job
 
 _OF_DECODERS = (
     "packing", "train_on_prompt", "template", "chat_template_path", "chat_template_kwargs", "system_prompt",
-    "keep_column", "lora_modules_to_save",
+    "lora_modules_to_save",
 )  # fmt: skip
 
 
@@ -35,8 +35,9 @@ def flags(job: Any) -> Iterator[Finding]:
         yield error(f"the data holds {what}", "give either pairs of texts, or running text")
     elif job.has_examples and job.opts.objective:
         yield error("--objective is for running text, and this data holds pairs", "drop it")
-    elif not job.has_examples and job.opts.source_prefix:
-        yield error("--source_prefix is for pairs, and this data is running text", "drop it")
+    elif not job.has_examples and (job.opts.source_prefix or job.opts.keep_column):
+        name = "source_prefix" if job.opts.source_prefix else "keep_column"
+        yield error(f"--{name} is for pairs, and this data is running text", "drop it")
     elif job.has_examples and "source_prefix" not in job.template.settings:
         taught = (getattr(job.config, "task_specific_params", None) or {}).values()
         if job.opts.model_name_or_path and (
