@@ -21,7 +21,7 @@ from running import (
 from torch._subclasses import FakeTensorMode
 
 import train_single
-from surefit import forward, models
+from surefit import fast_path, forward, models
 from surefit.architectures import compat
 from surefit.data.batches import MicroBatch
 from surefit.kernels import attention, loss, matmul, token_loss
@@ -270,3 +270,16 @@ def test_on_a_gpu_a_micro_batch_never_waits_for_the_device(zoo, pairs):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert summed.isfinite()
+
+
+def test_a_checkpointed_recurrent_block_remembers_its_own_documents():
+    """As in a pipeline, a second batch of as many tokens runs before the first one's backward pass."""
+    ids, gradients = np.arange(5, 17), []
+    batches = [MicroBatch.of([(ids[:cut], ids[:cut]), (ids[cut:], ids[cut:])]) for cut in (4, 7)]
+    for is_checkpointed in (False, True):
+        model = fast_path.prepared(tiny.make_model("lfm2")).train()
+        if is_checkpointed:
+            compat.enable_checkpointing(model)
+        sum(forward.summed_loss(model, forward.to_device(micro, CPU)) for micro in batches).backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    assert torch.allclose(*gradients, atol=1e-5)

@@ -13,11 +13,23 @@ from surefit.kernels.attention import Documents, documents_in
 def separate_documents(model: Any) -> None:
     for block in blocks_of(model):
         if layers := recurrent_layers(block):
-            block.forward = partial(_tell_documents, layers, block.forward)
+            block.forward = partial(_run_block, block, layers, block.forward)
+
+
+def _run_block(block: Any, layers: list[Any], forward: Any, *arguments: Any, **kwargs: Any) -> Any:
+    checkpoint = getattr(block, "_gradient_checkpointing_func", None)
+    if checkpoint and getattr(checkpoint, "func", None) is not _checkpoint_with_documents:
+        block._gradient_checkpointing_func = partial(_checkpoint_with_documents, layers, checkpoint)
+    return _tell_documents(layers, forward, *arguments, **kwargs)
+
+
+def _checkpoint_with_documents(layers: list[Any], checkpoint: Any, call: partial, *arguments: Any) -> Any:
+    """By the time that a block is computed again, another batch may have gone through it."""
+    return checkpoint(partial(_tell_documents, layers, call.func, *call.args, **call.keywords), *arguments)
 
 
 def _tell_documents(layers: list[Any], forward: Any, *arguments: Any, **kwargs: Any) -> Any:
-    """Few blocks hand their arguments down. This runs again when a checkpointed block does."""
+    """Few blocks hand their arguments down."""
     for layer in layers:
         layer.documents = documents_in(kwargs)
         # Here, and not once: transformers' kernel swaps put the class's own forward back.
