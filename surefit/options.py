@@ -498,7 +498,7 @@ def _with_criterion(opts: OptionsT) -> OptionsT:
 
 
 _FOR_A_TASK = {
-    "deepspeed": "drop it: several GPUs share the model as in ZeRO-3, and --fsdp offload moves it to the host",
+    "deepspeed": "drop it: several GPUs share the model as in ZeRO-3, and --fsdp offload uses the host",
     "tensor_parallel_size": "drop it: several GPUs share the model through FSDP",
     "activation_offloading": "use --gradient_checkpointing in place of --activation_offloading",
     "low_memory": "use --optim adafactor --gradient_checkpointing in place of --low_memory",

@@ -68,7 +68,10 @@ class StartingModel:
         if is_seq2seq(self.config) != is_wanted:
             kind, script = ("no", "train_single.py") if is_wanted else ("an", "train_seq2seq.py")
             message = f"{opts.model_name_or_path or opts.config_name} is {kind} encoder-decoder"
-            raise UserError(f"{message}, so {opts.script} cannot train it", f"use {script}", "architecture")
+            fix = f"use {script}"
+            if opts.task and not is_wanted:
+                fix = f"choose a decoder-only model: {script} does only supervised tuning"
+            raise UserError(f"{message}, so {opts.script} cannot train it", fix, "architecture")
 
     @cached_property
     def own_tokenizer(self) -> PreTrainedTokenizerBase:

@@ -119,10 +119,11 @@ _OF_SAMPLING: Only = {
 }
 # The model samples in this process, whatever other engine is asked for.
 _OF_ENGINES = """
-use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port
-vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size
-ds3_gather_for_generation cache_implementation use_transformers_continuous_batching use_transformers_paged
-transformers_continuous_batching_config num_completions_to_print log_unique_prompts log_multimodal
+use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host
+vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length
+vllm_tensor_parallel_size ds3_gather_for_generation cache_implementation
+use_transformers_continuous_batching use_transformers_paged transformers_continuous_batching_config
+num_completions_to_print log_unique_prompts log_multimodal
 """
 _GREEDY = "drop it: --metric scores greedy answers, and generate.py takes --num_beams"
 _TEST_SET = "drop it: generate.py --validation_file answers and scores a test set"
@@ -156,8 +157,8 @@ _BY_TASK = {
         epsilon epsilon_high delta off_policy_mask_threshold vllm_importance_sampling_correction
         vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
         vllm_importance_sampling_cap sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos
-        vespo_k_neg vespo_lambda_neg ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max
-        entropy_coef_delta entropy_target
+        vespo_k_neg vespo_lambda_neg ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min
+        entropy_coef_max entropy_coef_delta entropy_target
         """,
         _OF_SAMPLING
         | {

@@ -21,14 +21,13 @@ from surefit.planning.devices import capacity, local_ranks, own_gpus
 def precision_unsupported(job: Job) -> Iterator[Finding]:
     opts, gpus = job.opts, own_gpus(job)
     if opts.arithmetic == "bfloat16" and (old := [gpu for gpu in gpus if not gpu.bf16]):
-        message = (
-            f"GPU {old[0].index} ({old[0].name}) has no bfloat16, "
-            f"which --{'bf16' if opts.bf16 else 'low_memory'} needs"
-        )
-        yield error(message, "use --fp16, with --lora_rank if memory is short")
+        name = "bf16" if opts.bf16 else "low_memory"
+        message = f"GPU {old[0].index} ({old[0].name}) has no bfloat16, which --{name} needs"
+        yield error(message, f"use --fp16 in place of --{name}, with --lora_rank if memory is short")
     if job.card and not job.card.bf16 and (opts.arithmetic == "bfloat16" or opts.tf32):
         message = f"the {job.card.name} has neither bfloat16 nor TF32"
-        yield error(message, "use --fp16, with --lora_rank if memory is short")
+        asked = " and ".join(f"--{name}" for name in ("bf16", "low_memory", "tf32") if getattr(opts, name))
+        yield error(message, f"use --fp16 in place of {asked}, with --lora_rank if memory is short")
     if opts.tf32 and not job.gpu_memory and not (gpus and all(gpu.tf32 for gpu in gpus)):
         lacking = next((f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if not gpu.tf32), "this machine")
         message = f"{lacking} has no TF32, which came with NVIDIA's A100 and RTX 30 cards"

@@ -40,9 +40,14 @@ class Rules(rules.Rules):
             message = f"--dp_shard_size {self.shards} does not suit {strategy} on {devices} devices"
             raise UsageError(message, f"it can be {', '.join(map(str, sizes or [1]))}")
         if whole and self.partitions_weights:
-            raise UsageError(f"{whole} needs whole weights on each device", "use --fsdp no_shard")
+            fix = "use --fsdp no_shard"
+            if opts.dp_shard_size:
+                fix += " without --dp_shard_size"
+            raise UsageError(f"{whole} needs whole weights on each device", fix)
         if self.offloads and opts.optim == "adafactor":
-            raise UsageError("Adafactor cannot update shards on the host", "drop it, or --fsdp offload")
+            raise UsageError(
+                "Adafactor cannot update shards on the host", "use --optim adamw_torch, or do not offload"
+            )
 
     def describe(self) -> str | None:
         if not self.partitions_weights:

@@ -305,9 +305,15 @@ def _check_features(config: ZeroConfig) -> None:
         config.report("error", reason, f"use ds_configs/zero{stage}.json, or drop --deepspeed")
     if config.opts.optim == "adafactor":
         message = "Adafactor needs each weight's rows and columns, and ZeRO flattens weights into shards"
-        config.report(
-            "error", message, "use --optim adamw_torch, or train_tp.py or train_pp.py for Adafactor"
-        )
+        config.report("error", message, "use --optim adamw_torch, or train_fsdp.py for Adafactor")
+    for what, lowest in ("optimizer", 1), ("param", 3):
+        if config.get(f"zero_optimization.offload_{what}.device") == "cpu" and config.stage < lowest:
+            message = f"offload_{what} has no effect at stage {config.stage}"
+            config.report(
+                "error" if what == "optimizer" else "note",
+                message,
+                "use ds_configs/zero3_offload.json, or remove it",
+            )
     kind = str(config.get("optimizer.type") or "AdamW")
     is_coupled = config.get("optimizer.params.adam_w_mode") is False and config.opts.weight_decay
     is_uncorrected = config.get("optimizer.params.bias_correction") is False

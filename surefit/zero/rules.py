@@ -42,7 +42,9 @@ class Rules(rules.Rules):
         )
         if getattr(job.opts, flag) and not (job.gpu_memory or getattr(accelerator, f"is_{flag}_supported")()):
             message = f"DeepSpeed cannot run --{flag} on this {accelerator.device_name()}"
-            yield Finding("precision-unsupported", "error", message, f"use --{other}, or neither")
+            yield Finding(
+                "precision-unsupported", "error", message, f"use --{other} in place of --{flag}, or neither"
+            )
 
     def rehearsal(self, job: Job, ranks: int, scratch: Path) -> tuple[Flags, dict[str, str]]:
         """The config's batch sizes would contradict the rehearsal's, so its other values become flags."""
