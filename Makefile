@@ -7,7 +7,7 @@ DEMO := --model_name_or_path $(DEMO_MODEL) --train_file examples/lighthouse.json
 
 ON_TRANSFORMERS := architectures export foreign_adapters hub kernels lora new_tokens qlora reference sampling seq2seq speedups
 
-.PHONY: install demo smoke test test-oldest test-oldest-transformers lint
+.PHONY: install demo smoke test test-crossings test-oldest test-oldest-transformers lint
 
 install: .venv/installed
 
@@ -31,6 +31,11 @@ smoke: .venv/installed-dev
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# Every pair of features, and every flag in every script. `make test` has a part of each.
+test-crossings: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal --exhaustive \
+		tests/test_crossings.py tests/test_own_flags.py tests/test_editing_tasks.py
 
 # The quick tests of what leans on transformers, with its oldest release laid over the pinned stack.
 # It brings an older huggingface_hub, which lacks the pytest plugin that the pinned one declares.

@@ -18,7 +18,8 @@ from surefit.data.batches import MicroBatch
 STEPS = "--max_steps 3 --learning_rate 1e-3 --adam_epsilon 1e-6"
 OF_ANY_TASK = ("Frozen layers", "Another optimizer, with groups", "Your own adapter")
 OWN_FLAGS = {
-    "grpo": "--reward_funcs chrf --num_generations 2 --max_completion_length 6 --beta 0.1 --ignore_check rewards",
+    "grpo": "--reward_funcs chrf --num_generations 2 --max_completion_length 6 --beta 0.1 "
+    "--ignore_check rewards",
     "distill": "--max_completion_length 6 --teacher_model_name_or_path {teacher}",
 }
 QUICK = [("fsdp", "Your own adapter"), ("seq2seq", "A weighted loss")]

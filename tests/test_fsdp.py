@@ -42,18 +42,10 @@ def samples(result):
     ("kind", "ranks", "flags"),
     [
         pytest.param("llama", 2, "", marks=pytest.mark.smoke),  # tied, with an odd vocabulary
-        ("llama", 3, "--fsdp shard_grad_op --gradient_checkpointing"),
-        ("llama", 4, "--dp_shard_size 2"),
         ("gpt2", 2, "--fsdp no_shard"),
-        ("gpt2", 3, ""),
         ("gemma2", 2, ["--fsdp", "full_shard offload auto_wrap"]),
-        ("llama", 2, "--fsdp offload --dp_shard_size 1"),
-        ("gemma2", 3, ""),
-        ("mixtral", 2, "--gradient_checkpointing"),
         ("mixtral", 3, "--optim adafactor"),
-        ("qwen3_5", 2, ""),
         ("lfm2", 3, "--gradient_checkpointing"),
-        ("bloom", 3, ""),  # the plain path
     ],
     ids=str,
 )
@@ -70,8 +62,6 @@ def test_the_losses_of_plain_transformers_when_a_rank_has_no_rows(zoo, kind, ran
     ("kind", "ranks", "own", "layout"),
     [
         ("llama", 2, "--sample_prompt the --metric chrf --lora_modules_to_save embed_tokens", ""),
-        ("gpt2", 3, "--gradient_checkpointing", ""),
-        ("mixtral", 4, "", "--dp_shard_size 2"),
         ("llama", 2, "--load_in_4bit", ""),
     ],
 )
@@ -94,9 +84,9 @@ def test_a_stored_adapter_goes_on_as_on_one_device(zoo, pairs):
     assert_same_run("out", "single")
 
 
-@pytest.mark.parametrize("flags", ["--bf16", "--fp16", "--bf16 --lora_rank 4 --torch_dtype bfloat16"])
-def test_sixteen_bit_arithmetic_stays_close(zoo, pairs, flags):
-    train(basics(zoo["llama"], pairs, "single"), FIVE_STEPS, batch(4), "--lora_rank 4" * ("lora" in flags))
+def test_sixteen_bit_frozen_weights_stay_close(zoo, pairs):
+    flags = "--bf16 --lora_rank 4 --torch_dtype bfloat16"
+    train(basics(zoo["llama"], pairs, "single"), FIVE_STEPS, batch(4), "--lora_rank 4")
     sharded(basics(zoo["llama"], pairs), FIVE_STEPS, batch(1, 2), flags, ranks=2)
     assert_close_in_sixteen_bits("out", "single")
 

@@ -1,4 +1,4 @@
-"""Every layout against a live train_single.py run, with real processes and real collectives."""
+"""Each layout against a live train_single.py run, in what test_crossings.py has no axis for."""
 
 from functools import partial
 
@@ -6,7 +6,6 @@ import pytest
 from running import (
     FIVE_STEPS,
     ROOT,
-    assert_close_in_sixteen_bits,
     assert_same_run,
     basics,
     batch,
@@ -56,11 +55,8 @@ def _compare(on_one_device, model, data, script, ranks, layout, *shared, adafact
     ("family", "ranks", "layout", "adafactor"),
     [
         pytest.param("gpt_neox", 2, batch(2, 2), False, marks=pytest.mark.smoke),
-        ("gpt2", 2, batch(4), True),
         ("gptj", 2, batch(4) + " --gradient_checkpointing", True),
         ("llama", 4, batch(4), True),
-        ("llama", 4, batch(1, 2) + " --tensor_parallel_size 2", False),
-        ("gpt_neox", 4, batch(2) + " --tensor_parallel_size 2", True),
     ],
 )
 def test_tensor_parallel(compare, zoo, pairs, family, ranks, layout, adafactor):
@@ -79,7 +75,6 @@ def test_tensor_parallel(compare, zoo, pairs, family, ranks, layout, adafactor):
     ("family", "ranks", "layout", "adafactor"),
     [
         ("gpt_neox", 2, batch(1, 4), True),
-        ("gpt2", 2, batch(2, 2) + " --gradient_checkpointing", False),
         ("gptj", 3, batch(1, 4), False),
         ("llama", 3, batch(2, 2), True),  # fewer micro-batches than stages
         pytest.param("llama", 2, batch(4), False, marks=pytest.mark.smoke),
@@ -111,7 +106,6 @@ LAYOUTS = {
         ("smollm3", "pp", ""),
         ("granite", "tp", ""),
         ("granitemoehybrid", "tp, pp", "--optim adafactor"),
-        ("gemma2", "tp", ""),
         ("phi3", "tp", ""),
     ],
 )
@@ -131,23 +125,15 @@ def test_every_shipped_zero_config(compare, zoo, pairs, config):
     compare(zoo["llama"], pairs, "train_deepspeed.py", 2, layout)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gptj", "bloom", "mixtral", "qwen3_5"])
-def test_zero3_with_a_rank_that_has_no_data_in_the_last_step(compare, zoo, pairs, kind):
-    layout = batch(2) + " --gradient_checkpointing" * (kind in ("gpt2", "qwen3_5"))
+def test_zero3_samples_and_has_a_rank_without_data_in_the_last_step(compare, zoo, pairs):
     compare(
-        zoo[kind],
-        pairs,
-        "train_deepspeed.py",
-        2,
-        layout,
-        "--max_train_samples 17",
-        "--sample_prompt the" * (kind == "gptj"),
+        zoo["gptj"], pairs, "train_deepspeed.py", 2, batch(2), "--max_train_samples 17 --sample_prompt the"
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.smoke)])
-def test_lora_under_zero3(compare, zoo, pairs, family):
-    compare(zoo[family], pairs, "train_deepspeed.py", 2, batch(2), "--lora_rank 4")
+@pytest.mark.smoke
+def test_lora_under_zero3(compare, zoo, pairs):
+    compare(zoo["llama"], pairs, "train_deepspeed.py", 2, batch(2), "--lora_rank 4")
 
 
 @pytest.mark.parametrize("script", ["train_tp.py", "train_pp.py", "train_deepspeed.py"])
@@ -161,31 +147,11 @@ def test_random_weights_are_the_same_in_every_layout(zoo, pairs, script):
 
 
 @pytest.mark.parametrize(
-    ("script", "layout"),
-    [
-        ("train_tp.py", "--bf16"),
-        ("train_pp.py", "--fp16"),
-        *[
-            ("train_deepspeed.py", ["--bf16", "--deepspeed", ROOT / f"ds_configs/zero{stage}.json"])
-            for stage in (0, 2, 3)
-        ],
-    ],
-    ids=lambda value: str(value)[-14:],
-)
-def test_sixteen_bit_arithmetic_stays_close(on_one_device, zoo, pairs, script, layout):
-    single, _ = on_one_device(zoo["llama"], pairs, FIVE_STEPS, batch(4))
-    size = 1 if script == "train_deepspeed.py" else 2
-    train(basics(zoo["llama"], pairs), FIVE_STEPS, batch(size, 2), layout, script=script, ranks=2)
-    assert_close_in_sixteen_bits("out", single)
-
-
-@pytest.mark.parametrize(
     ("family", "devices", "layout", "adafactor"),
     [
         ("gpt_neox", 1, batch(4, 2), False),
         ("gptj", 2, batch(4), True),
         ("llama", 8, batch(2, 2) + " --tensor_parallel_size 4 --gradient_checkpointing", False),
-        ("gpt2", 4, batch(8) + " --tensor_parallel_size 4", False),
     ],
 )
 def test_jax_meshes(zoo, pairs, family, devices, layout, adafactor):

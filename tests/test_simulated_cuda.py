@@ -1,7 +1,6 @@
 """The README's path for a GPU, on simulated cards and with no network. None of this is a run on a GPU."""
 
 import json
-import math
 import os
 import platform
 import re
@@ -53,7 +52,7 @@ def warnings_in(result):
 
 
 def only_what_differs_on_a_t4():
-    """The other layouts' float16 runs are in `test_two_ranks_each_on_its_own_card`."""
+    """The other layouts' float16 runs are in test_crossings.py."""
     every = cases.cases
     others = (
         "train_fsdp",
@@ -94,7 +93,10 @@ def test_the_self_test(card, skipped):
 @pytest.mark.parametrize(
     ("card", "flags"),
     [
-        *((card, f"{bits} {method}") for card, bits in SIXTEEN_BITS.items() for method in ("", LORA, QLORA)),
+        ("a100", "--bf16"),
+        ("a100", f"--bf16 {QLORA}"),
+        ("t4", "--fp16"),
+        ("t4", f"--fp16 {LORA}"),
         ("a100", "--low_memory"),
     ],
 )
@@ -131,15 +133,13 @@ def test_scores_during_a_run_and_the_comparison_after_it(zoo, pairs, card):
     assert all(ours[name] == pytest.approx(expected[name], abs=1e-3) for name in expected)
 
 
-@pytest.mark.parametrize("card", SIXTEEN_BITS)
 @pytest.mark.parametrize(
-    ("script", "layout"),
+    ("card", "script", "layout"),
     [
-        ("train_tp.py", batch(2, 2)),
-        ("train_pp.py", batch(1, 4)),
-        ("train_deepspeed.py", batch(1, 2)),
-        ("train_fsdp.py", batch(1, 2) + " --sample_prompt the"),
-        ("train_fsdp.py", batch(2) + " --fsdp offload --save_steps 2"),
+        ("a100", "train_tp.py", batch(2, 2)),
+        ("a100", "train_pp.py", batch(1, 4)),
+        ("t4", "train_deepspeed.py", batch(1, 2)),
+        ("a100", "train_fsdp.py", batch(1, 2) + " --sample_prompt the"),
     ],
 )
 def test_two_ranks_each_on_its_own_card(zoo, pairs, card, script, layout):
@@ -154,35 +154,12 @@ def test_two_ranks_each_on_its_own_card(zoo, pairs, card, script, layout):
     assert_close_in_sixteen_bits("out", "single")
 
 
-@pytest.mark.parametrize(("cards", "method"), [("a100", QLORA), ("t4:2", "")])
-@pytest.mark.parametrize("task", ["dpo", "grpo", "distill"])
-def test_a_task_in_sixteen_bits(zoo, task, cards, method):
-    rows = [row | {"chosen": row["completion"], "rejected": row["prompt"]} for row in tiny.pair_rows(12)]
-    own = {
-        "dpo": "",
-        "grpo": "--reward_funcs chrf --num_generations 2 --beta 0.1 --max_completion_length 8",
-        "distill": f"--teacher_model_name_or_path {zoo['llama']} --max_completion_length 8",
-    }[task]
-    own += " --teacher_load_in_4bit" * (task == "distill" and bool(method))
-    flags = basics(zoo["trained"], tiny.write_rows(Path("rows.jsonl"), rows)), own, method, batch(2)
-    flags += (
-        "--max_steps 3 --learning_rate 1e-3 --validation_split_percentage 25",
-        SIXTEEN_BITS[cards.split(":")[0]],
-    )
-    on(cards, f"train_{task}.py", *flags, ranks=0).expect(0, "on cuda")
-    assert all(norm > 0 for norm in metrics(key="grad_norm").values()) and len(metrics()) == 3
-    assert task != "dpo" or metrics()[1] == pytest.approx(math.log(2), abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("cards", "kind", "flags"), [("a100", "t5", f"--bf16 {QLORA}"), ("t4:2", "bart", "--fp16")]
-)
-def test_an_encoder_decoder_in_sixteen_bits(seq2seq_zoo, pairs, cards, kind, flags):  # noqa: F811
-    flags += " --max_steps 6 --validation_split_percentage 25 --metric chrf"
-    on(cards, "train_seq2seq.py", basics(seq2seq_zoo(kind), pairs), flags, batch(2), ranks=0).expect(
-        0, "on cuda"
-    )
-    assert metrics(key="grad_norm")[6] > 0 and len(metrics(key="eval_chrf")) == 2
+def test_a_teacher_in_four_bits_and_an_encoder_decoder_s_scores(zoo, seq2seq_zoo, pairs):  # noqa: F811
+    flags = "--bf16 --max_steps 2 --validation_split_percentage 25 --metric chrf --overwrite_output_dir"
+    teacher = "--teacher_load_in_4bit --max_completion_length 8 --teacher_model_name_or_path", zoo["llama"]
+    for script, model, own in ("distill", zoo["trained"], teacher), ("seq2seq", seq2seq_zoo("t5"), ()):
+        on("a100", f"train_{script}.py", basics(model, pairs), flags, *own).expect(0, "on cuda")
+        assert metrics(key="grad_norm")[2] > 0 and len(metrics(key="eval_chrf")) == 2
 
 
 def only_the_bandwidth():
