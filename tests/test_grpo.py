@@ -18,7 +18,7 @@ from test_resume import signal_in_step
 
 import train_grpo
 from surefit import forward, models, sampling
-from surefit.base import signals
+from surefit.base import signals, user_code
 from surefit.data.batches import MicroBatch
 from surefit.planning import planner
 from surefit.tasks import rewards, rollouts
@@ -374,7 +374,7 @@ def test_a_change_in_a_file_that_the_reward_imports_is_noticed(zoo):
 
 
 HANGING = """
-import asyncio, os, signal, threading
+import asyncio, multiprocessing, os, re, signal, threading, time
 
 def is_due(state):
     if state.global_step == 2:
@@ -389,6 +389,18 @@ def waits(completions, trainer_state, **_):
             pass
     return [len(text) for text in completions]
 
+def computes(completions, trainer_state, **_):
+    if is_due(trainer_state):
+        re.match(r"(a+)+$", "a" * 80 + "!")
+    return [len(text) for text in completions]
+
+def pooled(completions, **_):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        lengths = pool.map(len, completions)
+        pool.apply_async(time.sleep, [3600])
+        time.sleep(0.1)
+    return lengths
+
 async def awaits(completions, trainer_state, **_):
     if is_due(trainer_state):
         await asyncio.Event().wait()
@@ -400,7 +412,7 @@ def with_little_patience():
     signals.GRACE = 1
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("waits", 0), ("awaits", 0), ("waits", 2)])
+@pytest.mark.parametrize(("name", "ranks"), [("computes", 0), ("awaits", 0), ("waits", 2)])
 def test_a_reward_that_hangs_does_not_hold_up_a_stop(zoo, name, ranks):
     Path("hanging.py").write_text(HANGING)
     own = flags(zoo["trained"]), f"hanging.py:{name}"
@@ -413,3 +425,15 @@ def test_the_rehearsal_runs_the_loss_though_the_twin_s_rewards_tie(zoo, own):
     script = edited(ROOT / "train_grpo.py", {'batch.columns["advantage"]': 'batch.columns["advantge"]'})
     result = run("diagnose.py", script, flags(zoo["trained"], "tagged"), own, "--ignore_check rewards")
     result.expect(1, "rehearsing mine.py on a tiny twin", "error [rehearsal]", "KeyError: 'advantge'")
+
+
+def test_a_reward_s_pool_can_end_its_workers(zoo):
+    Path("hanging.py").write_text(HANGING)
+    assert "stopping" not in grpo(flags(zoo["trained"]), "hanging.py:pooled").text
+
+
+def test_an_edited_helper_of_a_reward_is_imported_again():
+    Path("scaled.py").write_text("from scaled_by import FACTOR")
+    for factor in (1, 2):
+        Path("scaled_by.py").write_text(f"FACTOR = {factor}")
+        assert factor == user_code.import_file(Path("scaled.py")).FACTOR

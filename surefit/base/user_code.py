@@ -4,9 +4,11 @@ import ast
 import asyncio
 import importlib
 import importlib.util
+import os
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -14,16 +16,19 @@ from types import ModuleType
 from typing import Any
 
 from surefit.base import storage
+from surefit.base.signals import Abandoned
 
-_imported: dict[Path, tuple[bytes, ModuleType]] = {}
+_imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
 
 
 def import_file(path: Path) -> ModuleType:
-    """It runs again only if it has changed, as it may between two calls in a notebook."""
+    """It runs again only if it or a file that it imports has changed, as they may in a notebook."""
     path = path.resolve()
-    source = path.read_bytes()
-    if path in _imported and _imported[path][0] == source:
+    sources = {file: file.read_bytes() for file in with_its_imports(path).values()}
+    if path in _imported and _imported[path][0] == sources:
         return _imported[path][1]
+    if path in _imported:
+        _forget(sources)
 
     root = _root_of(path)
     sys.path += [str(folder) for folder in {root, path.parent} if str(folder) not in sys.path]
@@ -32,9 +37,18 @@ def import_file(path: Path) -> ModuleType:
     module = sys.modules.get(name)
     is_the_program_s = path not in _imported and getattr(module, "__file__", None) == str(path)
     if not (module and is_the_program_s):
-        module = _run(source, path, name if _is_free(name, path) else _unique_name(path))
-    _imported[path] = source, module
+        module = _run(sources[path], path, name if _is_free(name, path) else _unique_name(path))
+    _imported[path] = sources, module
     return module
+
+
+def _forget(files: Collection[Path]) -> None:
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would import on `getattr`
+        if isinstance(file, str) and Path(file) in files:
+            del sys.modules[name]
+            with suppress(OSError):  # cached bytecode may miss an edit within the same second
+                os.remove(importlib.util.cache_from_source(file))
 
 
 def _root_of(path: Path) -> Path:
@@ -99,7 +113,11 @@ def _run(source: bytes, path: Path, name: str) -> ModuleType:
 def wait_for(coroutine: Coroutine) -> Any:
     """All run on one loop, which their locks need. It has its own thread, as a notebook's loop is busy."""
     thread, runner = _loop()
-    return thread.submit(runner.run, coroutine).result()
+    try:
+        return thread.submit(runner.run, coroutine).result()
+    except (Abandoned, KeyboardInterrupt):  # it may never leave that loop, and a notebook goes on
+        _loop.cache_clear()
+        raise
 
 
 @cache
