@@ -16,6 +16,8 @@ from surefit.base.errors import UserError
 from surefit.data import limits
 from surefit.data.schema import Example
 from surefit.data.templates import Template
+from surefit.generation.options import AnswerOptions
+from surefit.generation.speaker import open_speaker
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The next high tide"}}]
 _TOOLS = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -197,6 +199,14 @@ def test_a_plain_answer_follows_the_prompt_of_the_export(source, rows, cue, lear
     for turns, (before, _) in zip((1, 3), spans, strict=False):
         prompt = served.apply_chat_template(TWO_ANSWERS["messages"][:turns], add_generation_prompt=True)
         assert before == prompt["input_ids"] and served.decode(before).endswith(cue)
+
+
+def test_a_base_is_compared_in_the_mode_that_its_export_has():
+    train(basics(model_with(SWITCHED), tiny.write_rows(Path("rows.jsonl"), [TWO_ANSWERS])), "--max_steps 1")
+    tuned = open_speaker("out", AnswerOptions())
+    base = open_speaker("model", AnswerOptions(), tuned)
+    assert base.template.prompt_ids("Q") == tuned.template.prompt_ids("Q")
+    assert open_speaker("model", AnswerOptions()).template.render([user("Q")], True).endswith("<think>")
 
 
 def test_reasoning_under_a_template_whose_thinking_is_off_is_refused_with_a_fix_that_works():

@@ -63,6 +63,12 @@ def with_defaults(source: str, defaults: dict[str, Any]) -> str:
     return "".join(settings) + "{{ '' }}" * bool(defaults) + source
 
 
+def saved_thinking(source: str) -> dict[str, bool]:
+    """The default that `with_defaults` has given to enable_thinking, if any. The first one holds."""
+    found = re.search(r"enable_thinking is none %\}\{% set enable_thinking = (true|false) %\}", source)
+    return {"enable_thinking": found[1] == "true"} if found else {}
+
+
 def on_day(source: str, day: date) -> str:
     """With a clock that stands still. transformers lets no function into a template, so this is a macro."""
     if "strftime_now" not in source:

@@ -27,6 +27,7 @@ from surefit.data.batches import MicroBatch
 from surefit.data.requests import Answer, Request, passages
 from surefit.data.schema import IGNORED, Example
 from surefit.data.seq2seq import Seq2SeqTemplate
+from surefit.data.template_sources import saved_thinking
 from surefit.data.templates import Template, Tokens
 from surefit.data.turns import read_tools
 from surefit.generation.options import AnswerOptions
@@ -177,7 +178,8 @@ def open_speaker(
 ) -> Speaker:
     """Open a saved model or adapter, without loading its weights.
 
-    A model that is not ours takes the system prompt of `tuned`, and its chat template if it has none.
+    A model that is not ours takes the system prompt and the thinking mode of `tuned`, and its chat template
+    if it has none.
     """
     name, trust = folder.newest_model(name), opts.trust_remote_code
     own_revision = revision if tokenizer_name in (None, name) else None
@@ -188,9 +190,12 @@ def open_speaker(
     config = pretrained.load_config(base, trust, base_revision)
     if adapter:
         adapters.require_rows(name, revision, empty_model(config, trust), tokenizer)
+    variables = {}
     if tuned and not record and is_seq2seq(config) == isinstance(tuned.template, Seq2SeqTemplate):
         tokenizer.chat_template = tokenizer.chat_template or tuned.template.tokenizer.chat_template
         system_prompt = tuned.template.system_prompt
+        if "enable_thinking" in str(tokenizer.chat_template) and opts.template in (None, "chat"):
+            variables = saved_thinking(tuned.template.source)
 
     trained_to = record.get("identity", {}).get("fixed", {}).get("--block_size", 0)
     positions = pretrained.trained_positions(config)
@@ -203,7 +208,7 @@ def open_speaker(
             raise UsageError(f"--{idle[0]} is for an encoder-decoder, and {name} is none", "drop it")
         source = pretrained.load_chat_template(opts.chat_template_path, trust)
         kind = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
-        template = Template(tokenizer, kind, system_prompt, source, _template_settings(opts))
+        template = Template(tokenizer, kind, system_prompt, source, variables | _template_settings(opts))
 
     def load() -> PreTrainedModel:
         return models.load_for_generation(name, speaker.dtype, trust, revision, base_model, opts.load_in_4bit)
