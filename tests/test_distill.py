@@ -132,3 +132,12 @@ def test_the_teacher_s_stop_token_stops_the_student_and_its_export(zoo, pairs):
     assert stop in rollouts._stop_ids(job)
     distill(*own)
     assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [0, stop]
+
+
+def test_the_base_of_a_teacher_that_is_an_adapter_is_part_of_the_run(zoo, pairs):
+    train(basics(zoo["llama"], pairs, "base"), "--max_steps 1")
+    train(basics("base", pairs, "teacher"), "--max_steps 1 --lora_rank 2 --merge_adapter false")
+    distill(flags(zoo["gpt2"], "teacher", pairs))
+    run("train_distill.py", flags(zoo["gpt2"], "teacher", pairs, "base")).expect(1, "would overwrite it")
+    train(basics(zoo["llama"], pairs, "base"), "--max_steps 2")
+    run("train_distill.py", flags(zoo["gpt2"], "teacher", pairs)).expect(1, "the teacher changed")

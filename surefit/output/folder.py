@@ -16,7 +16,7 @@ from surefit.base.errors import Finding, UserError
 from surefit.job import Job
 from surefit.options import Options, criterion_in
 from surefit.output import description, ownership
-from surefit.output.identity import differences, identity, teacher_of
+from surefit.output.identity import differences, identity, teachers_of
 
 FORMAT = 1  # of checkpoints and of run.json
 RUN, MANIFEST, METRICS, PLOT, LOCK = "run.json", "state.json", "metrics.jsonl", "loss.png", ".lock"
@@ -168,7 +168,7 @@ class Claim:
         parent = machine.existing_parent(folder)
         if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
             raise _refusal(f"cannot write to {folder}: {parent} is not a writable folder", _ELSEWHERE)
-        starts = (opts.model_name_or_path, opts.adapter, teacher_of(opts), asked)
+        starts = (opts.model_name_or_path, opts.adapter, *teachers_of(opts), asked)
         for path in (Path(name).resolve() for name in starts if name and os.path.exists(name)):
             is_export = path in (folder.resolve(), folder.resolve() / "adapter")
             is_checkpoint = path.parent == folder.resolve() and path.name.startswith("checkpoint-")

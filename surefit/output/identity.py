@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from transformers import (
     PreTrainedModel,
 )
 
+from surefit.architectures import adapters
 from surefit.architectures.lora import ALL_LINEAR, SCALING
 from surefit.architectures.parts import is_multimodal
 from surefit.architectures.weights import empty_model
 from surefit.base import storage
+from surefit.base.errors import UserError
 from surefit.base.flags import as_arguments, flags_of
 from surefit.data.batches import Split
 from surefit.job import Job
@@ -35,8 +38,14 @@ _WEIGHTS = ("model", "frozen model", "starting adapter")
 _WHOLE = "whole "
 
 
-def teacher_of(opts: Options) -> str | None:
-    return getattr(opts, "teacher_model_name_or_path", None)
+def teachers_of(opts: Options) -> list[str]:
+    """The run's teacher, if it has one, and its base if it is an adapter."""
+    if not (name := getattr(opts, "teacher_model_name_or_path", None)):
+        return []
+    with suppress(UserError):  # the `teacher` check tells of one that cannot be found
+        if settings := adapters.settings_of(name):
+            return [name, adapters.base_of(name, settings, None)[0]]
+    return [name]
 
 
 def _weight_files(model: str) -> list[Path]:
@@ -150,8 +159,8 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     fixed["--resize_embeddings"] = opts.resize_embeddings
     settings = {"model": model, "DeepSpeed scheduler": job.rules.scheduler}
     settings[_WHOLE + "model"] = _whole_hash(opts.model_name_or_path)
-    if teacher := teacher_of(opts):
-        settings["teacher"] = _whole_hash(teacher)
+    if teachers := teachers_of(opts):
+        settings["teacher"] = list(map(_whole_hash, teachers))
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
     settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
