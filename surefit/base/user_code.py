@@ -7,7 +7,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Collection, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from itertools import product
@@ -113,8 +113,11 @@ def _run(source: bytes, path: Path, name: str) -> ModuleType:
 def wait_for(coroutine: Coroutine) -> Any:
     """All run on one loop, which their locks need. It has its own thread, as a notebook's loop is busy."""
     thread, runner = _loop()
+    future = thread.submit(runner.run, coroutine)
     try:
-        return thread.submit(runner.run, coroutine).result()
+        while not future.done():  # a signal that comes just before an endless wait would go unnoticed
+            wait([future], 1)
+        return future.result()
     except (Abandoned, KeyboardInterrupt):  # it may never leave that loop, and a notebook goes on
         _loop.cache_clear()
         raise

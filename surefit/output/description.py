@@ -240,10 +240,9 @@ def _generation_config(job: Job, files: Files) -> Settings:
         settings["decoder_start_token_id"] = decoder_start(job.config, template.around["target"][1])
         settings["forced_bos_token_id"] = next(iter(template.answer_start), None)
         # transformers would stop after 20 tokens, or after as many as the base's task needed.
+        limits = settings.pop("max_new_tokens", None) or 0, settings.get("max_length") or 20
         longest = 1 + int(job.train.targets.max(initial=0))  # with the decoder's start token
-        settings["max_length"] = max(
-            settings.pop("max_new_tokens", 0), settings.get("max_length", 20), longest
-        )
+        settings["max_length"] = max(*limits, longest)
     if settings.get("use_cache") is False or "generation_config.json" not in files:
         settings["use_cache"] = True
     return settings
