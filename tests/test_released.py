@@ -90,3 +90,4 @@ def test_a_copy_of_a_released_task_script_trains_as_today_s_does(zoo, seq2seq_zo
         train(basics(model, data, output), *flags, script=folder / f"train_{task}.py")
     assert metrics("copy", "grad_norm") == metrics("out", "grad_norm")
     assert_same_weights(load("copy"), load("out"), 0)
+    train(basics(model, data, "copy"), *flags, script=f"train_{task}.py").expect(0, "this run is finished")

@@ -30,6 +30,10 @@ _LEFTOVER = re.compile(
     r"\.(checkpoint-\d+|export|adapter|tensorboard|run\.json|(metrics|samples)\.jsonl|loss\.png|trained_rows)"
     r"\..*(partial|removed)"
 )
+_RELEASED_SCRIPTS = (  # the hashes of the ten trainers of 092bd0b
+    "d5177e71be17", "74313f27d8a7", "002a8579c617", "333da1a1db9f", "1dd9c4e6488d", "120bf552d958",
+    "e6670c478a82", "d6f3f2b06bf5", "27ebeb55892e", "3b1a35d343d6",
+)  # fmt: skip
 _ELSEWHERE = "choose another --output_dir"
 
 
@@ -236,11 +240,19 @@ class Claim:
             changed += self._changes(record, "settings")
         if changed:
             raise _refusal(f"{folder} holds another run: {'; '.join(changed)}", fix)
-        # Earlier releases marked the runs of their own scripts. Those still count after an upgrade.
-        is_of_a_release = (record.get("source") or {}).get("edited") is False
-        if self.is_finished and not is_of_a_release and (other := self._other_script(record)):
+        if self.is_finished and not self._is_an_upgrade(record) and (other := self._other_script(record)):
             fix = f"{_ELSEWHERE}, or pass --overwrite_output_dir to delete it and train anew"
             raise _refusal(f"{folder} holds the finished result of {other}", fix)
+
+    def _is_an_upgrade(self, record: dict[str, Any]) -> bool:
+        """Whether a released script of ours made the run, and only that script has changed since."""
+        then, now = record.get("source") or {}, self.job.code
+        if then.get("edited") is False:  # as the first releases marked their own
+            return True
+        if not (then and now) or self.job.opts.is_a_copy or then["name"] != now.name:
+            return False
+        script, rewards = then["hash"][:12], then["hash"][12:]
+        return script in _RELEASED_SCRIPTS and rewards == now.hash[12:]
 
     def _other_script(self, record: dict[str, Any]) -> str | None:
         """The script that wrote this run.json or manifest, unless it is the one that is running."""
