@@ -565,10 +565,6 @@ def _refuse_contradictions(opts: Options) -> None:
         raise UsageError("--packing: a task's rows cannot fill sequences of one length", "drop it")
     if reads_rows and opts.layout.on_jax:
         raise UsageError("JAX needs sequences of one length, which a task's rows are not", "use torch")
-    if opts.writes_its_answers and opts.train_on_prompt:
-        raise UsageError("--train_on_prompt: this run learns only from its own samples", "drop it")
-    if opts.task and opts.task.documents and opts.text_column:
-        raise UsageError("--text_column is for running text, which this script does not read", "drop it")
     if not opts.do_train:
         raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")
     if opts.max_steps == 0:

@@ -105,10 +105,8 @@ def test_their_defaults_are_taken_and_any_other_value_gets_an_answer(task):
 @pytest.mark.parametrize(
     ("task", "flags", "fix"),
     [
-        ("grpo", "--train_on_prompt", "drop it"),
         ("grpo", "--loss_type nll", "the loss is dapo's"),
         ("grpo", "--max_prompt_length 256", "a prompt is never cut"),
-        ("dpo", "--text_column text", "drop it"),
         ("dpo", "--deepspeed zero3.json", "drop it: several GPUs"),
         ("distill", "--low_memory", "use --optim adafactor"),
         ("seq2seq", "--predict_with_generate", "use --metric rouge_l"),

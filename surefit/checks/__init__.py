@@ -9,6 +9,7 @@ from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks import data, hardware, model, probe, rehearsal, rows, settings, tokenizer
 from surefit.checks.findings import with_id
 from surefit.job import Job
+from surefit.options import DATA_RULES
 
 Check = Callable[[Any], Iterable[Finding]]
 
@@ -124,7 +125,7 @@ def _run(checks: dict[str, Check], subject: Any, job: Job) -> Report:
 
 
 def _as_asked(finding: Finding, job: Job) -> Finding:
-    if job.opts.keeps_old_rows and finding.id in _OF_THE_ROWS and finding.severity == "error":
+    if job.opts.data_rules < DATA_RULES and finding.id in _OF_THE_ROWS and finding.severity == "error":
         return replace(finding, severity="warning")
     if finding.id in job.opts.ignore_check and finding.id not in BINDING and finding.severity == "error":
         return replace(

@@ -22,8 +22,21 @@ SIGHTINGS = 300  # of the median new token, for an extension to win; an estimate
 
 def flags(job: Job) -> Iterator[Finding]:
     yield from map(note, job.opts.notes)
+    yield from _idle_flags(job)
     if job.opts.metric and job.sources:
         in_training.scoring(job)  # which tries the scorers
+
+
+def _idle_flags(job: Job) -> Iterator[Finding]:
+    opts = job.opts
+    tell = error if opts.data_rules >= 4 else note  # a run that began with such a flag must keep it to resume
+    if opts.writes_its_answers and opts.train_on_prompt:
+        yield tell("--train_on_prompt has no effect: this run learns only from its own samples", "drop it")
+    for name in ("text_column", "response_column"):
+        if opts.task and opts.task.documents and getattr(opts, name):
+            yield tell(f"--{name} has no effect: this script's task chooses what is learned", "drop it")
+    if "per_device_eval_batch_size" in opts.given and opts.task and opts.task.sample_tokens:
+        yield note("--per_device_eval_batch_size has no effect: held-out rows are batched as a step's are")
 
 
 def new_tokens(job: Job) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ from surefit.data.templates import Template
 from surefit.data.tokenizing import DOCUMENT, ROW
 from surefit.options import Options
 
-FORMAT = 3  # raise it whenever the same input would give other tokens or files
+FORMAT = 4  # raise it whenever the same input would give other tokens or files
 MANIFEST = "manifest.json"
 
 
