@@ -14,7 +14,7 @@ from surefit.checks.findings import error, note, warning
 from surefit.checks.rows import flaws
 from surefit.data.batches import Split, first_of_rows
 from surefit.data.cache import cache_root
-from surefit.data.files import is_foreign_cache, passed_over
+from surefit.data.files import is_foreign_cache, passed_over, unused_splits
 from surefit.job import Job
 
 _TEXT_FLAWS = {
@@ -48,6 +48,9 @@ def bad_data(job: Job) -> Iterator[Finding]:
     ]:
         message = f"{len(unread):,} files of unknown kinds are left out, such as {unread[0]}"
         yield warning(message, "unpack or rename them, or name them in a .list")
+    used = {path for cache in job.caches for path in cache.files}
+    if job.sources and not job.opts.mix and (unused := unused_splits(job.opts, used)):
+        yield note(f"these splits of {job.opts.data_names[0]} are not used: {', '.join(unused)}")
     script = job.opts.source.path if job.opts.source else shipped.script(job.opts.script)
     if job.opts.keep_column and b"columns[" not in Path(script).read_bytes():
         column = shlex.quote(job.opts.keep_column[0])

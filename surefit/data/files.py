@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from surefit.base import libraries, shipped
@@ -17,6 +17,7 @@ from surefit.options import Options
 ROW_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 SUFFIXES = (*ROW_FILES, ".txt", ".text", ".md")
 VALIDATION_SPLITS = ("validation", "valid", "dev")
+_HELD_OUT_NAME = re.compile(r"(?<![a-zA-Z])(test(ing)?|eval(uation)?|val(id|idation)?|dev)(?![a-zA-Z])")
 _METADATA = re.compile(r"(?i)(licen[cs]e|copying|notice|citation|checksums?|(sha|md)\d+(sums?)?)\.(txt|md)")
 _OF_A_RUN = re.compile(
     r"run\.json|metrics\.jsonl|loss\.png|trained_rows\.npz|(superseded-)*checkpoint-\d+|tensorboard|wandb"
@@ -32,17 +33,48 @@ def is_foreign_cache(path: Path) -> bool:
     return "cached_lm_" in path.name or path.name.startswith("_cache_")
 
 
-def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
-    """The training files and the validation files."""
+def _splits(opts: Options) -> dict[str, list[Path]]:
     name = opts.train_file or opts.dataset_name or ""
     folder = unpacked(Path(name).expanduser())
     if (folder / "dataset_dict.json").is_file():
         names = read_json(folder / "dataset_dict.json").get("splits", [])
-        splits = {split: find_files(str(folder / split)) for split in names}
-    elif opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name):
-        splits = {"train": _without_outputs(name, opts)}
-    else:
-        splits = _hub_splits(name, opts.dataset_config_name)
+        return {split: find_files(str(folder / split)) for split in names}
+    if not (opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name)):
+        return _hub_splits(name, opts.dataset_config_name)
+    files = _without_outputs(name, opts)
+    if os.path.isdir(folder) and opts.data_rules >= 4:
+        return _splits_by_name(folder, files)
+    return {"train": files}
+
+
+def _splits_by_name(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """As `datasets` tells them by the files' names. A file that it puts in no split is for training."""
+    if not any(_HELD_OUT_NAME.search(os.path.relpath(path, folder)) for path in files):
+        return {"train": files}
+    libraries.require(f"telling the splits of {folder} apart", "datasets")
+    from datasets import data_files as named  # slow to import, and most folders do not need it
+
+    base = glob.escape(str(folder.absolute()))
+    splits, left = {}, files
+    for split, found in named.DataFilesDict.from_patterns(named.get_data_patterns(base), base).items():
+        if split != "train":
+            paths = set(map(os.path.abspath, found))
+            splits[str(split)] = [path for path in files if os.path.abspath(path) in paths]
+            left = [path for path in left if path not in splits[str(split)]]
+    splits = {split: own for split, own in ({"train": left} | splits).items() if own}
+    return splits if len(splits) > 1 else {"train": files}
+
+
+def unused_splits(opts: Options, used: Collection[Path]) -> list[str]:
+    """Those of a folder that have none of these files."""
+    if not os.path.isdir(unpacked(Path(opts.train_file or opts.dataset_name or "").expanduser())):
+        return []
+    return [split for split, files in _splits(opts).items() if set(files).isdisjoint(used)]
+
+
+def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
+    """The training files and the validation files."""
+    name, splits = opts.train_file or opts.dataset_name or "", _splits(opts)
 
     def split(flag: str, wanted: str) -> list[Path]:
         if wanted not in splits:

@@ -1,0 +1,38 @@
+"""Rows that were once read wrongly with no word: splits, archives, pairs, and rows without answers."""
+
+import io
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import tiny
+from running import basics, make_job, run, task_job
+from test_rows import texts, told
+
+import train_dpo
+import train_grpo
+from surefit.base import storage
+from surefit.base.errors import UserError
+from surefit.data import archives
+from surefit.data.files import find_files
+from surefit.tasks import rewards
+
+
+@pytest.mark.parametrize("form", ["data/{}-00000-of-00001.jsonl", "{}.jsonl", "{}/part.jsonl"])
+def test_a_folder_s_test_files_are_not_trained_on(zoo, form):
+    for seed, (split, count) in enumerate({"train": 6, "validation": 2, "test": 3}.items()):
+        (path := Path("set [1]", form.format(split))).parent.mkdir(parents=True, exist_ok=True)
+        tiny.write_rows(path, tiny.pair_rows(count, seed=seed))
+    job = make_job(basics(zoo["gpt2"], "set [1]"))
+    assert (len(job.train), len(job.validation)) == (6, 2) and "are not used: test" in told(job)
+    assert len(make_job(basics(zoo["gpt2"], "set [1]"), "--dataset_test_split test").validation) == 3
+
+
+def test_a_file_in_no_split_is_trained_on_and_so_is_a_lone_test_file(zoo):
+    Path("set").mkdir()
+    tiny.write_rows(Path("set/test.jsonl"), tiny.pair_rows(3))
+    assert len(make_job(basics(zoo["gpt2"], "set")).train) == 3
+    for seed, name in enumerate(("train", "latest"), 1):
+        tiny.write_rows(Path(f"set/{name}.jsonl"), tiny.pair_rows(4, seed=seed))
+    assert len(make_job(basics(zoo["gpt2"], "set")).train) == 8
