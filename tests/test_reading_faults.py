@@ -36,3 +36,13 @@ def test_a_file_in_no_split_is_trained_on_and_so_is_a_lone_test_file(zoo):
     for seed, name in enumerate(("train", "latest"), 1):
         tiny.write_rows(Path(f"set/{name}.jsonl"), tiny.pair_rows(4, seed=seed))
     assert len(make_job(basics(zoo["gpt2"], "set")).train) == 8
+
+
+def test_a_source_of_a_mix_that_is_the_validation_file_is_left_out(zoo):
+    for seed, name in enumerate(("first", "second", "held")):
+        tiny.write_rows(Path(f"{name}.jsonl"), tiny.pair_rows(5, seed=seed))
+    mix = "--mix first.jsonl=1 --mix held.jsonl=4 --mix second.jsonl=3 --validation_file held.jsonl"
+    job = make_job("--model_name_or_path", zoo["gpt2"], mix)
+    assert [source.name for source in job.sources] == ["first", "second"]
+    assert list(job.train.shares) == pytest.approx([0.25, 0.75])
+    assert "the source held are held out too" in told(job, ["eval-leakage"])

@@ -45,6 +45,7 @@ class Rows(NamedTuple):
 
 class SourceRows(NamedTuple):
     name: str
+    weight: float
     train: Rows
     validation: Rows | None
 
@@ -55,7 +56,8 @@ class Data(NamedTuple):
 
     def example_lengths(self) -> np.ndarray:
         """Of the documents that stay whole, in training and in validation."""
-        parts = (rows for _, *sides in self.sources for rows in sides if rows and rows.cache.stays_whole)
+        sides = (rows for source in self.sources for rows in (source.train, source.validation))
+        parts = (rows for rows in sides if rows and rows.cache.stays_whole)
         return np.concatenate([np.zeros(0, np.int64), *(ends - starts for _, (_, starts, ends) in parts)])
 
 
@@ -88,7 +90,8 @@ def open_data(opts: Options, template: Template, most_tokens: int | None, ranks:
         return Rows(caches[key], all_documents(caches[key]))
 
     sources = []
-    for name, (train_files, validation_files) in zip(_names(paths) or [""], files, strict=True):
+    names, weights = _names(paths) or [""], list(opts.weights.values()) or [1.0]
+    for name, weight, (train_files, validation_files) in zip(names, weights, files, strict=True):
         validation: Rows | None = None
         if opts.validation_split_percentage:
             cache = opened(train_files, opts, None).cache
@@ -99,10 +102,12 @@ def open_data(opts: Options, template: Template, most_tokens: int | None, ranks:
             train = opened(train_files, opts, opts.max_train_samples)
         if validation_files:  # evaluation is by the plain loss, so these rows need no weights
             validation = opened(validation_files, replace(opts, keep_column=()), opts.max_eval_samples)
-        sources.append(SourceRows(name, train, validation))
+        sources.append(SourceRows(name, weight, train, validation))
     _require_flags_honoured(opts, [source.train.cache for source in sources])
     if not opts.keeps_old_rows:
         held_out = [source.validation for source in sources if source.validation]
+        if opts.data_rules >= 4:
+            sources = _without_held_out_sources(sources, held_out)
         sources = [source._replace(train=_without(source.train, held_out)) for source in sources]
     return Data(sources, [*caches.values()])
 
@@ -114,14 +119,31 @@ def _sample(cache: Cache, spans: Spans, limit: int | None, opts: Options) -> Row
     return Rows(cache, only(spans, of_rows(cache, spans, rows[drawn(len(rows), limit, opts)])))
 
 
-def _without(train: Rows, held_out: list[Rows]) -> Rows:
-    """Leave out of training each row that is held out too, in any source, whatever its case and spacing."""
+def _is_held_out(train: Rows, held_out: list[Rows]) -> np.ndarray:
+    """For each document: whether any source holds it out too, whatever its case and spacing."""
     cache, documents = train.cache, train.spans[0]
     is_held = np.zeros(len(documents), bool)
     for other, (numbers, starts, _) in held_out:
         whole = numbers[starts == all_documents(other)[1][numbers]]  # a text file's tail is no copy of it
         is_held |= np.isin(cache.rows["alike"][documents], other.rows["alike"][whole])
         is_held |= np.isin(cache.documents["hash"][documents], other.documents["hash"][whole])
+    return is_held
+
+
+def _without_held_out_sources(sources: list[SourceRows], held_out: list[Rows]) -> list[SourceRows]:
+    """Leave out of a mix each source that is all held out, if any other is left to train on."""
+    kept = [source for source in sources if not _is_held_out(source.train, held_out).all()]
+    for name in (
+        sorted({source.name for source in sources} - {source.name for source in kept}) if kept else ()
+    ):
+        message = f"all rows of the source {name} are held out too, so it is left out of the mix"
+        kept[0].train.cache.notes.append(Finding("eval-leakage", "note", message))
+    return kept or sources
+
+
+def _without(train: Rows, held_out: list[Rows]) -> Rows:
+    """Leave out of training each row that is held out too."""
+    cache, documents, is_held = train.cache, train.spans[0], _is_held_out(train, held_out)
     if is_held.all() or not is_held.any():  # to evaluate on the training data itself gets a warning
         return train
     leaked = first_of_rows(cache, documents[is_held])
@@ -139,12 +161,12 @@ def lay_out(
         return Split(*rows, block_size, opts.packing, cuts)
 
     sources: list[Source] = []
-    for name, train, held in data.sources:
+    for name, _, train, held in data.sources:
         shared = sources[0].validation if sources and opts.validation_file else None
         sources.append(Source(name, split(train), split(held) if held and shared is None else shared))
     if not opts.mix:
         return sources[0].train, sources[0].validation, sources
-    mix = Mix([source.train for source in sources], list(opts.weights.values()))
+    mix = Mix([source.train for source in sources], [source.weight for source in data.sources])
     parts = [source.validation for source in sources if source.validation is not None]
     is_shared = opts.validation_file or not parts
     return mix, sources[0].validation if is_shared else Mix(parts, [1] * len(parts)), sources
