@@ -46,3 +46,41 @@ def test_a_source_of_a_mix_that_is_the_validation_file_is_left_out(zoo):
     assert [source.name for source in job.sources] == ["first", "second"]
     assert list(job.train.shares) == pytest.approx([0.25, 0.75])
     assert "the source held are held out too" in told(job, ["eval-leakage"])
+
+
+def tar_of(*sizes):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w", format=tarfile.USTAR_FORMAT) as archive:
+        for number, size in enumerate(sizes):
+            member = tarfile.TarInfo(f"{number}.txt")
+            member.size = size
+            archive.addfile(member, io.BytesIO(b"a" * size))
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("end", [1024, 1024 + 100])
+def test_a_tar_that_is_cut_at_a_header_is_refused(end):
+    Path("whole.tar").write_bytes(tar_of(512, 512))
+    Path("cut.tar").write_bytes(tar_of(512, 512)[:end])
+    assert len(find_files("whole.tar")) == 2
+    with pytest.raises(UserError, match="cut.tar is cut short"):
+        find_files("cut.tar")
+
+
+def test_an_archive_must_fit_as_a_whole_and_a_refused_one_leaves_nothing(monkeypatch):
+    Path("large.tar").write_bytes(tar_of(400, 400))
+    with zipfile.ZipFile("pictures.zip", "w") as archive:
+        archive.writestr("a.png", "no text")
+    usage = archives.shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(archives.shutil, "disk_usage", lambda _: usage)
+    for name, words in ("large.tar", "over half of the free space"), ("pictures.zip", "no data files"):
+        with pytest.raises(UserError, match=words):
+            find_files(name)
+    assert not list((storage.cache_home() / "unpacked").iterdir())
+
+
+def test_generate_tells_of_an_archive_within_an_archive(zoo):
+    with zipfile.ZipFile("prompts.zip", "w") as archive:
+        archive.writestr("first.txt", "the keeper")
+        archive.writestr("more.zip", b"PK")
+    flags = "--prompt_file prompts.zip --max_new_tokens 1 --model_name_or_path", zoo["gpt2"]
+    run("generate.py", *flags).expect(0, "1 files of unknown kinds are left out", "more.zip")

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,17 @@ def cache_home() -> Path:
 def hash_file(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def hash_file_once(path: Path) -> str:
+    """For a large file, which this process reads again only after it has changed."""
+    status = path.stat()
+    return _hash_as_of(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@cache
+def _hash_as_of(path: Path, *_status: int) -> str:
+    return hash_file(path)
 
 
 def hash_parts(parts: Iterable[Any]) -> str:

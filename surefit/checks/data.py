@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from surefit.base import shipped, storage
+from surefit.base import shipped
 from surefit.base.errors import Finding
 from surefit.checks.findings import error, note, warning
 from surefit.checks.rows import flaws
@@ -41,13 +41,8 @@ def stale_cache(job: Job) -> Iterator[Finding]:
 
 
 def bad_data(job: Job) -> Iterator[Finding]:
-    unknown = (path for name in job.opts.data_names if name for path in passed_over(name))
-    caches, archives = cache_root(job.opts).resolve(), storage.cache_home() / "unpacked"
-    if unread := [
-        path for path in unknown if path.is_relative_to(archives) or not path.resolve().is_relative_to(caches)
-    ]:
-        message = f"{len(unread):,} files of unknown kinds are left out, such as {unread[0]}"
-        yield warning(message, "unpack or rename them, or name them in a .list")
+    for name in filter(None, job.opts.data_names):
+        yield from passed_over(name, cache_root(job.opts).resolve())
     used = {path for cache in job.caches for path in cache.files}
     if job.sources and not job.opts.mix and (unused := unused_splits(job.opts, used)):
         yield note(f"these splits of {job.opts.data_names[0]} are not used: {', '.join(unused)}")

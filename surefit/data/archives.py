@@ -22,7 +22,7 @@ def unpacked(path: Path) -> Path:
     try:
         home = storage.cache_home() / "unpacked"
         home.mkdir(0o700, parents=True, exist_ok=True)
-        folder = home / f"{storage.hash_file(path)[:16]}-{path.name}"
+        folder = home / f"{storage.hash_file_once(path)[:16]}-{path.name}"
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(dir=home, prefix=".") as partial:
                 _unpack(path, Path(partial, "files"))
@@ -37,24 +37,34 @@ def unpacked(path: Path) -> Path:
     return inner[0] if len(inner) == 1 and inner[0].is_dir() else folder
 
 
+def forget(folder: Path) -> None:
+    """Delete what was unpacked, if this folder is of an archive."""
+    home = storage.cache_home() / "unpacked"
+    if folder.is_relative_to(home):
+        storage.remove(home / folder.relative_to(home).parts[0])
+
+
 def _unpack(path: Path, folder: Path) -> None:
-    def require_room(size: int) -> None:
-        if size > shutil.disk_usage(folder).free / 2:
+    folder.mkdir()
+    room = shutil.disk_usage(folder).free / 2
+
+    def take_room(size: int) -> None:
+        nonlocal room
+        room -= size
+        if room < 0:
             message = f"unpacked, {path} would take over half of the free space in {storage.cache_home()}"
             raise bad_data(message, "unpack it on another disk, and name the folder")
 
-    folder.mkdir()
+    def checked(member: tarfile.TarInfo, place: str) -> tarfile.TarInfo:
+        take_room(member.size)
+        return tarfile.data_filter(member, place)  # refuses whatever leads out of the folder
+
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as archive:
-            require_room(sum(member.file_size for member in archive.infolist()))
+            take_room(sum(member.file_size for member in archive.infolist()))
             archive.extractall(folder)
-    else:
-        with open_bytes(path) as file, tarfile.open(fileobj=file, mode="r|") as stream:
-            for member in (member for member in stream if not member.isdir()):
-                target = (folder / member.name.lstrip("/")).resolve()
-                if not (member.isfile() and target.is_relative_to(folder.resolve())):
-                    raise ValueError(f"{member.name} is a link, or lies outside the archive")
-                require_room(member.size)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with open(target, "wb") as copy:
-                    shutil.copyfileobj(stream.extractfile(member), copy)  # type: ignore[arg-type]
+        return
+    with open_bytes(path) as file, tarfile.open(fileobj=file, mode="r|") as stream:
+        stream.extractall(folder, filter=checked)
+        if file.tell() < stream.offset + tarfile.BLOCKSIZE:  # tarfile takes a cut at a header for the end
+            raise bad_data(f"{path} is cut short", "copy or download it again")

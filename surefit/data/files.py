@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from surefit.base import libraries, shipped
-from surefit.base.errors import bad_data, first_line
+from surefit.base.errors import Finding, bad_data, first_line
 from surefit.base.storage import read_json
 from surefit.data import limits
-from surefit.data.archives import unpacked
+from surefit.data.archives import forget, unpacked
 from surefit.data.encoding import open_text
 from surefit.options import Options
 
@@ -151,6 +151,7 @@ def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
             )
             raise bad_data(f"{name}{listed}: no such file or folder", fix)
     if not files:
+        forget(path)
         raise bad_data(
             f"{name} holds no data files",
             f"data files end in {', '.join(SUFFIXES)}, and may be compressed; name an archive itself",
@@ -176,12 +177,18 @@ def _visible_files(folder: Path) -> list[Path]:
     ]
 
 
-def passed_over(name: str) -> list[Path]:
-    """The files of a data folder that are not read, for their extension."""
+def passed_over(name: str, cache_folder: Path | None = None) -> list[Finding]:
+    """A warning of the files of a data folder that are not read, for their extension."""
     folder = unpacked(Path(name).expanduser())
     files = _visible_files(folder) if os.path.isdir(folder) else []
     unknown = (path for path in files if suffix(path) not in SUFFIXES and not is_of_a_run(path))
-    return [path for path in unknown if not _METADATA.fullmatch(f"{path.stem}.txt")]
+    unread = [path for path in unknown if not _METADATA.fullmatch(f"{path.stem}.txt")]
+    if cache_folder and not folder.resolve().is_relative_to(cache_folder):  # an archive is unpacked there
+        unread = [path for path in unread if not path.resolve().is_relative_to(cache_folder)]
+    if not unread:
+        return []
+    message = f"{len(unread):,} files of unknown kinds are left out, such as {unread[0]}"
+    return [Finding("bad-data", "warning", message, "unpack or rename them, or name them in a .list")]
 
 
 def _in_list(path: Path, lists: tuple[Path, ...]) -> list[Path]:

@@ -10,7 +10,7 @@ from surefit.data import limits
 from surefit.data.dialect import without_reasoning
 from surefit.data.encoding import open_text
 from surefit.data.fields import is_blank, with_numbers
-from surefit.data.files import data_files, suffix
+from surefit.data.files import data_files, passed_over, suffix
 from surefit.data.reading import NoData, read_examples
 from surefit.data.schema import NO_ANSWER, Columns, Example
 from surefit.data.templates import Conversation, Messages, settings_of
@@ -132,6 +132,7 @@ def read_references(
                 empty.append(error)
 
     rows = list(requests_of(examples()))
+    notes += passed_over(name)
     if empty and not (rows or broken):
         raise empty[0]
     kinds = {row.is_text: row.where for row in reversed(rows)}
@@ -150,6 +151,7 @@ def read_prompts(
     name: str, columns: Columns, encoding: str | None, notes: list[Finding], keeps_references: bool = False
 ) -> Iterator[Request]:
     """A text file has one prompt per line. In any other file, a row needs no answer."""
+    notes += passed_over(name)
     rows = (row for path in data_files(name) for row in _prompts_in(path, columns, encoding, notes))
     for number, row in enumerate(rows):
         has_reference = keeps_references and row.reference != NO_ANSWER

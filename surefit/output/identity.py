@@ -70,13 +70,7 @@ def _whole_hash(model: str | None) -> str | None:
     """A Hub name, or a hash of a folder's weights: a folder can be moved, or trained anew."""
     if not model or not os.path.isdir(model):
         return model
-    stamps = ((path, path.stat()) for path in _weight_files(model))
-    return storage.hash_value([_hash_once(path, stat.st_ino, stat.st_ctime_ns) for path, stat in stamps])
-
-
-@cache
-def _hash_once(path: Path, *_stamp: int) -> str:
-    return storage.hash_file(path)
+    return storage.hash_value(list(map(storage.hash_file_once, _weight_files(model))))
 
 
 @cache
