@@ -84,3 +84,39 @@ def test_generate_tells_of_an_archive_within_an_archive(zoo):
         archive.writestr("more.zip", b"PK")
     flags = "--prompt_file prompts.zip --max_new_tokens 1 --model_name_or_path", zoo["gpt2"]
     run("generate.py", *flags).expect(0, "1 files of unknown kinds are left out", "more.zip")
+
+
+PAIR = {"chosen": "the lamp", "rejected": "a boat"}
+
+
+def test_a_pair_s_history_is_part_of_its_prompt(zoo):
+    rows = [PAIR | {"instruction": "shorter", "history": [["what", "the long answer"]]}]
+    job = task_job(train_dpo, basics(zoo["gpt2"], tiny.write_rows(Path("rows.jsonl"), rows)))
+    assert [learned for _, learned in texts(job)] == [f"{side}{tiny.EOS}" for side in PAIR.values()]
+    assert all("the long answer" in whole for whole, _ in texts(job))
+
+
+def test_a_pair_s_prompt_may_have_a_dotted_name_and_what_is_not_read_is_told(zoo):
+    rows = [PAIR | {"task": {"words": "name a thing"}, "instruction": "be brief"}]
+    own = basics(zoo["gpt2"], tiny.write_rows(Path("rows.jsonl"), rows))
+    job = task_job(train_dpo, own, "--prompt_column task.words")
+    assert "name a thing" in texts(job)[0][0] and "'instruction (beside the pair)'" in told(job)
+
+
+def test_a_reward_gets_the_outer_column_of_a_dotted_name(zoo):
+    rows = [{"question": "a word", "check": {"example": "sun", "letters": 3}}]
+    Path("near.py").write_text("def letters(check, **_): return [own['letters'] for own in check]")
+    flags = "--prompt_column question --response_column check.example --reward_funcs near.py:letters"
+    job = task_job(train_grpo, basics(zoo["gpt2"], tiny.write_rows(Path("rows.jsonl"), rows)), flags)
+    judge = rewards.Judge(job)
+    (row,) = judge.rows(job.train, [0])
+    assert row.reference == "sun" and judge.score([row], [rewards.Answer("sun")]).tolist() == [[3]]
+
+
+def test_a_row_without_an_answer_has_no_reference_and_no_built_in_reward(zoo):
+    Path("rows.csv").write_text("question,answer\na tree,oak\na river,\na metal,iron\n")
+    Path("own.py").write_text("def one(completions, **_): return [1] * len(completions)")
+    job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs chrf")
+    assert len(job.train) == 2 and "1 of 3 rows have an empty answer and are left out" in told(job)
+    job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs own.py:one")
+    assert [row.reference for row in rewards.Judge(job).rows(job.train, [0, 1, 2])] == ["oak", "", "iron"]

@@ -14,7 +14,7 @@ from surefit.base import storage
 from surefit.base.errors import Finding, UserError, bad_data
 from surefit.data import shards
 from surefit.data.files import suffix
-from surefit.data.sampling import sound_examples
+from surefit.data.sampling import columns_of, sound_examples
 from surefit.data.shards import Corpus
 from surefit.data.templates import Template
 from surefit.data.tokenizing import DOCUMENT, ROW
@@ -180,6 +180,7 @@ def _settings(template: Template, opts: Options, limit: int | None) -> dict[str,
     options += [{"seed": opts.seed}] if limit else []
     options += [{"keeps all rows": True}] if opts.keeps_old_rows else []
     options += template.traits
+    options += ["needs answers"] if columns_of(opts).needs_answers else []
     reads_clock = template.dated_source != template.source
     return {
         "tokenizer": template.tokenizer_hash(),

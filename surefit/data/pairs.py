@@ -49,6 +49,11 @@ def documents(
         sides = rests if is_raw or rests is sides else [rest.lstrip() for rest in rests]
     taken = {*map(plain, (name, *columns)), *_OF_OTHER_SCHEMAS}
     others = {column: value for column, value in row.items() if plain(column) not in taken}
+    # Under its own name, such a column would make a supervised row. Under this one, it is reported as unread.
+    read = set(map(plain, (name, *columns)))
+    for column in (column for column in row if plain(column) in _OF_OTHER_SCHEMAS - read):
+        if as_turns(row[column]) != as_turns(given.peek(columns[0])):
+            others[f"{column} (beside the pair)"] = row[column]
     if prompt == []:  # two conversations that share no turn, which `pairs` tells of
         return [others | {"messages": side} for side in sides]
     return [others | {"prompt": prompt, "completion": side} for side in sides]

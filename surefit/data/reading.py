@@ -19,13 +19,14 @@ from surefit.data.fields import Fields, plain, without_nulls
 from surefit.data.files import is_foreign_cache, suffix
 from surefit.data.json_rows import DECODER, looks_like_json, read_json_rows
 from surefit.data.nesting import flattened
-from surefit.data.omissions import HIDDEN, Report, reason_to_leave_out
-from surefit.data.schema import Columns, Example, to_example
+from surefit.data.omissions import BLANK, HIDDEN, Report, reason_to_leave_out
+from surefit.data.schema import NO_ANSWER, Columns, Example, to_example
 from surefit.data.tables import HiddenRow, IsHeader, Rows, SpacedRow, read_csv, read_xlsx
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
 SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
 LONG_ROW = 1 << 18  # characters; the tokenizer needs over 100 bytes for each
+_UNANSWERED = {"role": "assistant", "content": NO_ANSWER}
 
 
 class NoData(UserError):
@@ -148,6 +149,8 @@ def _has_tab_header(head: str, columns: Columns) -> bool:
 
 def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows:
     names = [*columns.names, *columns.kept]
+    if columns.task and columns.prompt:
+        names.append(columns.prompt)
     is_dotted = any("." in name for name in names)
     for line, row in rows:
         limits.COLUMNS.check(len(row), f"{path}, line {line}")
@@ -156,6 +159,8 @@ def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows
         except UserError as error:
             reject(error)
         else:
+            if is_dotted and columns.are_prompts and len(flat) == 1:  # a reward may read the outer columns
+                flat = [flat[0] | {name: value for name, value in row.items() if name not in flat[0]}]
             yield from ((line, _FurtherRow(each) if at else each) for at, each in enumerate(flat))
 
 
@@ -203,6 +208,8 @@ def _examples(path: Path, rows: Rows, columns: Columns, report: Report) -> Itera
                 example.read_anew.add("the spaces after separators")
             reasons = (reason_to_leave_out(each, row, columns.ignored) for each in (example, *example.others))
             reason = None if columns.are_prompts else next(filter(None, reasons), None)
+            if columns.needs_answers and example.as_question().messages[-1:] == [_UNANSWERED]:
+                reason = BLANK
             if not (reason and report.leave_out(line, reason)):
                 yield replace(example, row=row) if columns.are_scored else example
     if unknown:

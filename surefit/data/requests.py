@@ -82,6 +82,8 @@ def request_of(example: Example) -> Request:
     sources = columns if example.others else example.schema  # a task renames the columns that it reads
     has_turns = len(example.schema) == 1 or any(is_turns(columns.get(name) or None) for name in sources)
     reference = without_reasoning(text_with_calls(turns[last]))
+    if reference == NO_ANSWER:
+        reference = ""
     column = example.schema[1] if len(example.schema) == 2 else ""
     return replace(row, prompt=prompt, reference=reference, has_turns=has_turns, reference_column=column)
 
@@ -154,8 +156,7 @@ def read_prompts(
     notes += passed_over(name)
     rows = (row for path in data_files(name) for row in _prompts_in(path, columns, encoding, notes))
     for number, row in enumerate(rows):
-        has_reference = keeps_references and row.reference != NO_ANSWER
-        yield replace(row if has_reference else replace(row, reference="", alternatives=()), number=number)
+        yield replace(row if keeps_references else replace(row, reference="", alternatives=()), number=number)
 
 
 def _prompts_in(

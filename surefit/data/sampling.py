@@ -14,6 +14,7 @@ from surefit.options import Options, Task
 def columns_of(opts: Options) -> Columns:
     named = opts.text_column, opts.prompt_column, opts.response_column
     task = opts.task or Task()
+    has_built_in_reward = any(".py:" not in name for name in getattr(opts, "reward_funcs", ()))
     return Columns(
         *named,
         opts.keep_column,
@@ -23,6 +24,8 @@ def columns_of(opts: Options) -> Columns:
         task=task if task.documents else None,
         keeps_row=bool(task.samples),
         are_prompts=bool(task.samples),
+        needs_answers=has_built_in_reward and opts.data_rules >= 4,
+        learns_history=not task.documents or opts.data_rules < 4,
     )
 
 

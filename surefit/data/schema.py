@@ -96,6 +96,10 @@ class Columns:
     task: Task | None = None
     keeps_row: bool = False  # whether an example holds its whole row
     are_prompts: bool = False  # whether rows are to be answered, and so may lack their answers
+    needs_answers: bool = (
+        False  # whether prompts without one are left out, as a built-in reward cannot judge them
+    )
+    learns_history: bool = True  # whether the answers of a `history` column are learned too
     are_scored: bool = False  # whether answers are references, of which a row may list several
 
     @property
@@ -164,7 +168,7 @@ def to_example(
 
 def _for_a_task(path: Path, line: int, row: dict[str, Any], task: Task, columns: Columns) -> Example:
     given = Fields(row, f"{path}, line {line}")
-    supervised = Columns(kept=columns.kept, ignored=columns.ignored)
+    supervised = Columns(kept=columns.kept, ignored=columns.ignored, learns_history=columns.learns_history)
     row = row | {name: given.peek(name) for name in task.columns}  # under the task's spelling too
     examples = []
     try:
@@ -204,6 +208,9 @@ def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...],
     else:
         messages = _from_texts(given, schema[0], schema[1], columns)
     history = turns.read_history(given) if len(schema) > 1 else []
+    for turn in () if columns.learns_history else history:
+        if turn["role"] == "assistant":
+            turn.update(weight=0, in_prompt=True)
     first = [messages.pop(0)] if messages and messages[0]["role"] == "system" else []
     if first and given.peek("system") == first[0]["content"]:
         given.take("system")
