@@ -120,3 +120,15 @@ def test_a_row_without_an_answer_has_no_reference_and_no_built_in_reward(zoo):
     assert len(job.train) == 2 and "1 of 3 rows have an empty answer and are left out" in told(job)
     job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs own.py:one")
     assert [row.reference for row in rewards.Judge(job).rows(job.train, [0, 1, 2])] == ["oak", "", "iron"]
+
+
+def test_an_end_marker_in_running_text_that_stops_nothing(zoo):
+    Path("text.txt").write_text("".join(f"{line}<|im_end|>\n" for line in tiny.sentences(9)))
+    own = basics(zoo["gpt2"], "text.txt")
+    assert told(make_job(own), ["never-stops"]).endswith("--eos_token '<|im_end|>'")
+    assert not told(make_job(own, "--eos_token <|im_end|>"), ["never-stops"])
+
+
+def test_another_task_s_cache_is_not_called_stale(zoo, pairs):
+    make_job(basics(zoo["gpt2"], pairs))
+    assert not told(task_job(train_grpo, basics(zoo["gpt2"], pairs), "--reward_funcs chrf"), ["stale-cache"])

@@ -1,5 +1,6 @@
 """Checks that rows train as their author meant: their fields, labels, answers and markup."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from surefit.data.omissions import FEWEST_ROWS, NEARLY_ALL
 from surefit.data.symptoms import MEANINGFUL
 from surefit.job import Job
 
+_END_MARKER = re.compile(r"<\|(im_end|end|eot|eot_id|endoftext|end_of_text)\|>|<end_of_turn>|</s>|<eos>")
 _ANSWER_FLAWS = {  # from which share of the rows each is a warning, and what it is
     "null-answer": (0.02, "have the answer {!r}, as a missing value is written"),
     "answer-is-prompt": (0.5, "have their own prompt as the answer"),
@@ -99,6 +101,8 @@ def labels(job: Job) -> Iterator[Finding]:
 
 def never_stops(job: Job) -> Iterator[Finding]:
     cache, template = job.train.cache, job.template
+    if cache.kind == "text":
+        yield from _unknown_end_marker(job)
     if cache.kind != "ids" or "learned-stop" in cache.survey["flaws"]:
         return
     stops = [stop for stop in template.stop_ids if stop < len(cache.counts)]
@@ -110,6 +114,19 @@ def never_stops(job: Job) -> Iterator[Finding]:
         f"no stop token, such as {template.eos!r}, is ever a target: {cause}; the model will never end",
         f"end each row with the id {template.eos_id} and that label, and mask padding by position, not by id",
     )
+
+
+def _unknown_end_marker(job: Job) -> Iterator[Finding]:
+    """In running text, the author may end each answer with a token that does not stop this model."""
+    counts, stops = job.train.cache.counts, job.template.stop_ids
+    of_stops = sum(int(counts[stop]) for stop in stops if stop < len(counts))
+    for number, token in job.tokenizer.added_tokens_decoder.items():
+        is_common = number < len(counts) and counts[number] >= max(FEWEST_ROWS, 2 * of_stops)
+        if is_common and number not in stops and _END_MARKER.fullmatch(token.content):
+            message = (
+                f"the text has {token.content} {counts[number]:,} times, and the model will not stop at it"
+            )
+            yield warning(message, f"--eos_token {shlex.quote(token.content)}")
 
 
 def prompt_mismatch(job: Job) -> Iterator[Finding]:

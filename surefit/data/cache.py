@@ -203,6 +203,9 @@ def _what_changed(folder: Path, parts: dict[str, Any], source: list[str]) -> lis
     """A note on what has changed since the same files were last cached."""
     earlier = {path: storage.read_json(path) for path in folder.parent.glob(f"*/{MANIFEST}")}
     related = [path for path, then in earlier.items() if {*then.get("source", [""])} <= {*source}]
+    # Another task reads the same files in another way, and its cache is as good as ever.
+    kind = type(parts.get("task"))
+    related = [path for path in related if type(earlier[path].get("parts", {}).get("task")) is kind]
     if not related:
         return []
     newest = max(related, key=lambda path: path.stat().st_mtime_ns)
