@@ -87,6 +87,7 @@ def test_generate_tells_of_an_archive_within_an_archive(zoo):
 
 
 PAIR = {"chosen": "the lamp", "rejected": "a boat"}
+SHORT = "--max_completion_length 8"
 
 
 def test_a_pair_s_history_is_part_of_its_prompt(zoo):
@@ -107,7 +108,7 @@ def test_a_reward_gets_the_outer_column_of_a_dotted_name(zoo):
     rows = [{"question": "a word", "check": {"example": "sun", "letters": 3}}]
     Path("near.py").write_text("def letters(check, **_): return [own['letters'] for own in check]")
     flags = "--prompt_column question --response_column check.example --reward_funcs near.py:letters"
-    job = task_job(train_grpo, basics(zoo["gpt2"], tiny.write_rows(Path("rows.jsonl"), rows)), flags)
+    job = task_job(train_grpo, basics(zoo["gpt2"], tiny.write_rows(Path("rows.jsonl"), rows)), flags, SHORT)
     judge = rewards.Judge(job)
     (row,) = judge.rows(job.train, [0])
     assert row.reference == "sun" and judge.score([row], [rewards.Answer("sun")]).tolist() == [[3]]
@@ -116,9 +117,9 @@ def test_a_reward_gets_the_outer_column_of_a_dotted_name(zoo):
 def test_a_row_without_an_answer_has_no_reference_and_no_built_in_reward(zoo):
     Path("rows.csv").write_text("question,answer\na tree,oak\na river,\na metal,iron\n")
     Path("own.py").write_text("def one(completions, **_): return [1] * len(completions)")
-    job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs chrf")
+    job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs chrf", SHORT)
     assert len(job.train) == 2 and "1 of 3 rows have an empty answer and are left out" in told(job)
-    job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs own.py:one")
+    job = task_job(train_grpo, basics(zoo["gpt2"], "rows.csv"), "--reward_funcs own.py:one", SHORT)
     assert [row.reference for row in rewards.Judge(job).rows(job.train, [0, 1, 2])] == ["oak", "", "iron"]
 
 
@@ -131,4 +132,6 @@ def test_an_end_marker_in_running_text_that_stops_nothing(zoo):
 
 def test_another_task_s_cache_is_not_called_stale(zoo, pairs):
     make_job(basics(zoo["gpt2"], pairs))
-    assert not told(task_job(train_grpo, basics(zoo["gpt2"], pairs), "--reward_funcs chrf"), ["stale-cache"])
+    assert not told(
+        task_job(train_grpo, basics(zoo["gpt2"], pairs), "--reward_funcs chrf", SHORT), ["stale-cache"]
+    )
