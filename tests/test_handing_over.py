@@ -34,14 +34,15 @@ def test_the_card_has_scores_and_code_that_answers_as_generate_does(zoo, pairs, 
     assert printed == json.loads(Path("a.jsonl").read_text())["output"] != ""
 
 
-def test_an_export_is_greedy_unless_its_base_says_otherwise(zoo, pairs):
+def test_an_export_is_greedy_whatever_its_base_says(zoo, pairs):
     train(basics(zoo["llama"], pairs), ONE_STEP)
     answer = pipeline("text-generation", "out")
     assert len({answer("the lamp", max_new_tokens=12)[0]["generated_text"] for _ in range(3)}) == 1
     shutil.copytree(zoo["llama"], "sampling")
     Path("sampling/generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
     train(basics("sampling", pairs, "second"), ONE_STEP)
-    assert json.loads(Path("second/generation_config.json").read_text())["do_sample"] is True
+    settings = json.loads(Path("second/generation_config.json").read_text())
+    assert settings["do_sample"] is False and "temperature" not in settings
 
 
 def test_an_edited_script_is_saved_as_it_was_at_the_start(zoo, pairs):

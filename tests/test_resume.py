@@ -397,7 +397,7 @@ def test_no_collective_waits_for_a_slow_disk(zoo, pairs, script):
 def refuse_to_read_tensors_back():
     small_shards()
     original = storage.hash_file
-    storage.hash_file = lambda path: 1 / 0 if path.suffix == ".safetensors" else original(path)
+    storage.hash_file = lambda path: 1 / 0 if path.match("*.partial/*.safetensors") else original(path)
 
 
 @pytest.mark.parametrize("flags", ["", "--low_memory"])

@@ -97,7 +97,7 @@ def test_a_conversation_learns_each_answer_and_the_template_s_own_stop_token():
     ("source", "expected"),
     [
         ("{% for m in messages %}{{ m.content | trim }}|{% endfor %}", "A|<|endoftext|>"),
-        (tiny.CHATML.replace("assistant\n'", "assistant\n<think>'"), " A <|im_end|>"),
+        (tiny.CHATML.replace("assistant\n'", "assistant\nAnswer:'"), " A <|im_end|>"),
     ],
     ids=["no stop token", "a cue that is not kept"],
 )
