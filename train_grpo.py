@@ -161,7 +161,7 @@ def train(opts: ScriptOptions) -> Result:
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
         speedups.use_onednn(model)  # float32 linear layers, on AMD processors
-    speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
+    # The other speed-ups of train_single.py keep freed memory, which raises the peak of sampling by a third.
 
     # Optimizer, and the micro-batch size: up to this share of a GPU's free memory.
     # Without --learning_rate, the rate is from the table in surefit/schedule.py.
