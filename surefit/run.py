@@ -292,8 +292,7 @@ class Run:
         """For a task, whose held-out loss is a mean of its own kind."""
         job, numbers = self.job, _numbers(extra or {})
         if lacking := [each for each in job.opts.metric if f"eval_{criterion_of(each).name}" not in numbers]:
-            fix = "copy the line with task_scores, and its import, from today's train_single.py"
-            raise UserError(f"this script does not compute --metric {lacking[0]}", fix)
+            raise UserError(f"this script does not compute --metric {lacking[0]}", "drop the flag")
         self._of_evaluation = numbers
         if self._of_step:
             self._require_criterion()

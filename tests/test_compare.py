@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from editing import RELEASED, edited
+from editing import edited
 from running import ROOT, basics, load, metrics, options, run, train
 from transformers import AutoTokenizer
 
@@ -247,7 +247,8 @@ def test_a_metric_that_cannot_be_computed_is_refused_at_the_start(zoo, pairs):
     own = basics(zoo["gpt2"], pairs), "--metric"
     run("train_single.py", *own, "chrf").expect(2, "--metric needs validation data")
     run("diagnose.py", *own, "json --validation_file", pairs).expect(1, "json cannot read the references")
-    run(RELEASED / "train_single.py", *own, "chrf --validation_file", pairs).expect(1, "does not compute")
+    without_scores = edited(ROOT / "train_single.py", {", in_training.task_scores(job, model)": ""})
+    run(without_scores, *own, "chrf --validation_file", pairs).expect(1, "does not compute")
     with pytest.raises(UsageError, match="use train_single.py"):
         options(*own, "chrf", script="train_tp.py")
 

@@ -1,15 +1,16 @@
-"""What users hold. tests/released has trainers of earlier releases, and what release 0.1 stored.
+"""What users hold. tests/released has the ten trainers of 092bd0b, and what earlier releases stored.
 
-`stored` was written by that release's own code, with the flags of `STORED`. Each run went to step 4, and
-keeps its metrics and its checkpoint of step 2. tests/test_continuity.py resumes the last release's runs.
+`stored` was written by release 0.1 with the flags of `STORED`, and `092bd0b` by that release. Each run went
+to step 4, and keeps its metrics and its checkpoint of step 2. tests/test_continuity.py resumes 161665d's.
 """
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import tiny
-from editing import RANKS, RELEASED
+from editing import RANKS, RELEASED, documented, edited
 from running import ROOT, assert_same_weights, basics, batch, load, metrics, run, train
 from test_seq2seq import seq2seq_zoo  # noqa: F401
 
@@ -25,7 +26,7 @@ def stored():
     shutil.copytree(RELEASED.parent / "stored", ".", dirs_exist_ok=True)
 
 
-SPLIT = {"train_pp.py": batch(1, 4), "train_deepspeed.py": batch(2)}
+SPLIT = {"train_pp.py": batch(1, 4), "train_deepspeed.py": batch(2), "train_fsdp.py": batch(2)}
 slow = pytest.mark.slow
 
 
@@ -35,6 +36,7 @@ slow = pytest.mark.slow
         ("adamw", "train_single.py", ""),
         ("adafactor", "train_single.py", "--optim adafactor"),
         ("lora", "train_single.py", "--lora_rank 2"),
+        pytest.param("adamw", "train_fsdp.py", "", marks=slow),
         pytest.param("adafactor", "train_tp.py", "--optim adafactor", marks=slow),
         pytest.param("adamw", "train_pp.py", "", marks=slow),
         pytest.param("lora", "train_deepspeed.py", "--lora_rank 2", marks=slow),
@@ -44,7 +46,7 @@ slow = pytest.mark.slow
 def test_released_trainers_train_and_old_checkpoints_resume_with_the_same_losses(stored, name, script, flags):
     expected = metrics(name)
     own = STORED, flags, SPLIT.get(script, "")
-    settings = {"ranks": RANKS[script], "env": {"JAX_NUM_CPU_DEVICES": "1"}}
+    settings = {"ranks": RANKS.get(script, 2), "env": {"JAX_NUM_CPU_DEVICES": "1"}}
     train(*own, "--output_dir anew", script=RELEASED / script, **settings)
     assert metrics("anew") == pytest.approx(expected, abs=1e-5)
     Path(name, "config.json").unlink(missing_ok=True)  # so that the export is not whole, and the run goes on
@@ -91,3 +93,37 @@ def test_a_copy_of_a_released_task_script_trains_as_today_s_does(zoo, seq2seq_zo
     assert metrics("copy", "grad_norm") == metrics("out", "grad_norm")
     assert_same_weights(load("copy"), load("out"), 0)
     train(basics(model, data, "copy"), *flags, script=f"train_{task}.py").expect(0, "this run is finished")
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "flags"),
+    [
+        ("tuned", "train_single.py", "--train_file set"),
+        ("preferred", "train_dpo.py", "--train_file pairs.jsonl --learning_rate 1e-2"),
+    ],
+)
+def test_a_run_of_092bd0b_resumes_with_its_rate_its_rows_and_its_reading(stored, name, script, flags):
+    """It trained on a folder's test file, took Japanese for Korean, and learned the history of a pair."""
+    shutil.copytree(RELEASED.parent / "092bd0b", ".", dirs_exist_ok=True)
+    expected = {key: metrics(name, key) for key in ("loss", "tokens", "learning_rate")}
+    flags += " --model_name_or_path model --lora_rank 1 --merge_adapter false --save_steps 2"
+    flags += f" --per_device_train_batch_size 3 --num_train_epochs 2 --output_dir {name}"
+    for _ in ("from its own record", "from the record that this release has written"):
+        result = train(flags, script=script).expect(0, f"resuming from {name}/checkpoint-2")
+        assert "other tokens" not in result.text
+        for key, values in expected.items():
+            assert metrics(name, key) == pytest.approx(values, abs=1e-5)
+        shutil.rmtree(f"{name}/checkpoint-4")
+        Path(name, "adapter_config.json").unlink()
+
+
+@slow
+@pytest.mark.parametrize("title", re.findall("(?m)^### (.*)", (ROOT / "docs/editing.md").read_text()))
+def test_a_documented_edit_trains_a_released_copy_as_it_does_today_s_script(zoo, title):
+    rows = [row | {"chosen": "yes", "rejected": "no", "weight": 2} for row in tiny.pair_rows(8)]
+    data = tiny.write_rows(Path("rows.jsonl"), rows)
+    for output, folder in ("copy", RELEASED), ("out", ROOT):
+        script = edited(folder / "train_single.py", documented(title))
+        flags = "--max_steps 2 --learning_rate 1e-3 --warmup_steps 0 --keep_column weight"
+        train(basics(zoo["gpt_neox"], data, output), flags, script=script)
+    assert metrics("copy") == metrics("out") != {}

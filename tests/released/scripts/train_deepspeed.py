@@ -17,12 +17,13 @@ from surefit.options import Options
 class ScriptOptions(Options):
     """Each field that you add is a flag: `z_loss: float = 0.0` gives --z_loss."""
 
+    layout: layouts.Layout = layouts.ZERO
+
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start(layouts.ZERO, __doc__, ScriptOptions)
+    command_line = cli.start(ScriptOptions.layout, __doc__, ScriptOptions)
 
 from functools import partial
-from typing import cast
 
 import deepspeed
 import torch
@@ -30,11 +31,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from surefit import distributed, forward, optim, zero
+from surefit import distributed, forward, optim, speedups, zero
 from surefit.data.batches import MicroBatch, Split
 from surefit.forward import Batch
+from surefit.planning import sizing
 from surefit.preflight import check_loaded_model, preflight
-from surefit.run import Run
+from surefit.run import Result, Run, or_earlier_result
 
 
 def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.device) -> Optimizer:
@@ -61,15 +63,29 @@ def objective(model: PreTrainedModel, batch: Batch, opts: ScriptOptions) -> dict
     return {"loss": loss}
 
 
-def train(opts: ScriptOptions) -> None:
+@or_earlier_result
+def train(opts: ScriptOptions) -> Result:
     # Preflight and data: tokenize or open the cache, show the first batch, refuse a doomed run.
     ranks, device = distributed.join()
     job = preflight(opts, ranks)
-    opts = cast(ScriptOptions, job.opts)  # with the fixed values of the DeepSpeed config taken in
+    opts = job.opts  # with the fixed values of the DeepSpeed config taken in
 
     # Model. With --fp16 or --bf16 it is 16-bit, and the engine keeps the float32 weights that train.
     config = zero.connect(job, device)
     model = zero.load_model(job, config, device)
+
+    # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
+    # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
+    if not opts.torch_compile:  # the compiler makes its own choices
+        speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
+        speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
+        speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
+
+    # Micro-batch size. Without this line, it is --per_device_train_batch_size. With it, a GPU gets the same
+    # step in fewer and fuller micro-batches, up to this share of its free memory.
+    # --micro_batch_tokens overrides both. Load any second model above this line.
+    job.sizing = sizing.from_free_memory(job, model, share=0.9)
 
     # Optimizer. The engine shards it, and does the loss scaling and the clipping.
     optimizer = make_optimizer(model, opts, device)
@@ -133,7 +149,7 @@ def train(opts: ScriptOptions) -> None:
             evaluate(run)
             if run.should_save:
                 run.save()
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -18,9 +18,11 @@ from surefit.options import Options
 class ScriptOptions(Options):
     """Each field that you add is a flag: `z_loss: float = 0.0` gives --z_loss."""
 
+    layout: layouts.Layout = layouts.PIPELINE_PARALLEL
+
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start(layouts.PIPELINE_PARALLEL, __doc__, ScriptOptions)
+    command_line = cli.start(ScriptOptions.layout, __doc__, ScriptOptions)
 
 import math
 from collections.abc import Iterable
@@ -31,12 +33,13 @@ from torch.distributed.pipelining import Schedule1F1B
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from surefit import distributed, models, optim, pipeline
+from surefit import distributed, models, optim, pipeline, speedups
 from surefit.data.batches import MicroBatch
 from surefit.forward import Batch
+from surefit.planning import sizing
 from surefit.planning.stages import stage_layers
 from surefit.preflight import check_loaded_model, preflight
-from surefit.run import Run
+from surefit.run import Result, Run, or_earlier_result
 from surefit.state import State
 
 
@@ -65,10 +68,12 @@ def objective(stage: pipeline.Stage, hidden: Tensor, batch: Batch, opts: ScriptO
     return {"loss": loss}
 
 
-def train(opts: ScriptOptions) -> None:
+@or_earlier_result
+def train(opts: ScriptOptions) -> Result:
     # Preflight and data: tokenize or open the cache, show the first batch, refuse a doomed run.
     ranks, device = distributed.join()
     job = preflight(opts, ranks)
+    opts = job.opts
 
     # Each stage's layers, such as [range(0, 10), range(10, 20), range(20, 28)]. The first stage also has the
     # embedding and the last the head, so this gives them fewer.
@@ -80,9 +85,20 @@ def train(opts: ScriptOptions) -> None:
     models.materialize(model, device, models.initial_weights(job))
     models.configure(model, job, device)
 
+    # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
+    # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
+    if not opts.torch_compile:  # the compiler makes its own choices
+        speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
+        speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
+
     # Optimizer
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
+
+    # On a GPU, free memory goes to larger chunks of the loss, and to 16-bit copies of the weights.
+    # The line may be deleted. Load any second model above it.
+    job.sizing = sizing.from_free_memory(job, model, share=0.9)
 
     # The schedule: one forward, one backward, in turn. It hands the stages the numbers of the micro-batches,
     # of which it needs at least one for each stage, and calls the loss on the last stage.
@@ -157,7 +173,7 @@ def train(opts: ScriptOptions) -> None:
             evaluate(run)
             if run.should_save:
                 run.save()
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -27,11 +27,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from surefit import forward, models, optim
+from surefit import forward, models, optim, speedups
 from surefit.data.batches import MicroBatch
 from surefit.forward import Batch
+from surefit.generation import in_training
+from surefit.planning import sizing
 from surefit.preflight import check_loaded_model, preflight
-from surefit.run import Run
+from surefit.run import Result, Run, or_earlier_result
 from surefit.state import State
 
 
@@ -60,18 +62,36 @@ def objective(model: PreTrainedModel, batch: Batch, opts: ScriptOptions) -> dict
     return {"loss": loss}
 
 
-def train(opts: ScriptOptions) -> None:
+@or_earlier_result
+def train(opts: ScriptOptions) -> Result:
     # Preflight and data: tokenize or open the cache, show the first batch, refuse a doomed run.
     job = preflight(opts)
-    opts = cast(ScriptOptions, job.opts)  # with what the model implies, such as --fp16 for float16 LoRA
+    opts = job.opts  # with what the model implies, such as --fp16 for float16 LoRA
 
-    # Model, with its adapter if any. What trains is float32; --fp16 and --bf16 choose the arithmetic only.
+    # Model, with any adapter, --gradient_checkpointing and --torch_compile. What trains is float32;
+    # --fp16 and --bf16 choose the arithmetic only.
     device = models.best_device()
     model = models.load_model(job, device)
+
+    # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
+    # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
+    if not opts.torch_compile:  # the compiler makes its own choices
+        speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
+        speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
+        speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
+        speedups.use_onednn(model)  # float32 linear layers, on AMD processors
+    speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
     # Optimizer
     optimizer = make_optimizer(model, opts, device)
     scaler = torch.amp.GradScaler(device.type, enabled=opts.fp16)
+
+    # Micro-batch size. Without this line, it is --per_device_train_batch_size. With it, a GPU gets the same
+    # step in fewer and fuller micro-batches, up to this share of its free memory, and LoRA on a CPU gets
+    # 512 tokens at a time. --micro_batch_tokens overrides both. Memory that is left goes to larger chunks
+    # of the loss, and to keeping the weights' 16-bit copies. Load any second model above this line.
+    job.sizing = sizing.from_free_memory(job, model, share=0.9)
 
     # Evaluation and samples
     @torch.no_grad()
@@ -79,18 +99,12 @@ def train(opts: ScriptOptions) -> None:
         with models.autocast(job, device):
             return forward.summed_loss(model.eval(), forward.to_device(micro, device)).item()
 
-    @torch.no_grad()
-    def next_token(ids: list[int]) -> int:
-        with models.autocast(job, device):
-            batch = forward.to_device(MicroBatch.of_prompt(ids), device)
-            return int(forward.next_logits(model.eval(), batch).argmax())
-
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
             losses = [sum(map(eval_loss, job.eval_batches(source=source))) for source in job.held_out]
-            run.log_evaluation(losses)
+            run.log_evaluation(losses, in_training.task_scores(job, model))  # those of --metric
         if run.should_sample:
-            run.log_samples(next_token)
+            run.show_samples(in_training.samples(job, model))
 
     # The loop. `Run` resumes from the newest whole checkpoint, and stops cleanly on SIGTERM or Ctrl-C.
     check_loaded_model(job, eval_loss, model)
@@ -134,7 +148,7 @@ def train(opts: ScriptOptions) -> None:
             evaluate(run)
             if run.should_save:
                 run.save()
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

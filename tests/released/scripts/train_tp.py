@@ -17,9 +17,11 @@ from surefit.options import Options
 class ScriptOptions(Options):
     """Each field that you add is a flag: `z_loss: float = 0.0` gives --z_loss."""
 
+    layout: layouts.Layout = layouts.TENSOR_PARALLEL
+
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start(layouts.TENSOR_PARALLEL, __doc__, ScriptOptions)
+    command_line = cli.start(ScriptOptions.layout, __doc__, ScriptOptions)
 
 import math
 
@@ -30,11 +32,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from surefit import distributed, forward, models, optim, tensor_parallel
+from surefit import distributed, forward, models, optim, speedups, tensor_parallel
 from surefit.data.batches import MicroBatch, Split
 from surefit.forward import Batch
+from surefit.planning import sizing
 from surefit.preflight import check_loaded_model, preflight
-from surefit.run import Run
+from surefit.run import Result, Run, or_earlier_result
 
 # How each block's matrices are split. A column-wise layer gives each rank some of the heads or of the MLP's
 # units. The row-wise layer after it takes those, and its partial outputs are summed over the ranks.
@@ -96,10 +99,12 @@ def objective(model: PreTrainedModel, batch: Batch, opts: ScriptOptions) -> dict
     return {"loss": loss}
 
 
-def train(opts: ScriptOptions) -> None:
+@or_earlier_result
+def train(opts: ScriptOptions) -> Result:
     # Preflight and data: tokenize or open the cache, show the first batch, refuse a doomed run.
     ranks, device = distributed.join()
     job = preflight(opts, ranks)
+    opts = job.opts
 
     # The ranks of a "model" group see the same batch; those of a "data" group hold the same slices.
     shape = (job.data_parallel, job.model_parallel)
@@ -112,9 +117,21 @@ def train(opts: ScriptOptions) -> None:
     models.materialize(model, device, models.initial_weights(job), tensor_parallel.fill)
     models.configure(model, job, device)
 
+    # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
+    # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
+    if not opts.torch_compile:  # the compiler makes its own choices
+        speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
+        speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
+
     # Optimizer
     optimizer = make_optimizer(model, opts, device)
     scaler = optim.LossScale(enabled=opts.fp16)
+
+    # Micro-batch size. Without this line, it is --per_device_train_batch_size. With it, a GPU gets the same
+    # step in fewer and fuller micro-batches, up to this share of its free memory.
+    # --micro_batch_tokens overrides both. Load any second model above this line.
+    job.sizing = sizing.from_free_memory(job, model, share=0.9)
 
     # Evaluation and samples
     @torch.no_grad()
@@ -180,7 +197,7 @@ def train(opts: ScriptOptions) -> None:
             evaluate(run)
             if run.should_save:
                 run.save()
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -17,9 +17,11 @@ from surefit.options import Options
 class ScriptOptions(Options):
     """Each field that you add is a flag: `z_loss: float = 0.0` gives --z_loss."""
 
+    layout: layouts.Layout = layouts.JAX_MESH
+
 
 if __name__ == "__main__":  # before the slow imports, so that --help and usage errors answer at once
-    command_line = cli.start(layouts.JAX_MESH, __doc__, ScriptOptions)
+    command_line = cli.start(ScriptOptions.layout, __doc__, ScriptOptions)
 
 from collections.abc import Iterable
 from functools import partial
@@ -32,7 +34,7 @@ from jax import Array
 
 from surefit.data.batches import MicroBatch
 from surefit.preflight import check_loaded_model, preflight
-from surefit.run import Run
+from surefit.run import Result, Run, or_earlier_result
 from surefit.tpu import attention, devices, sharding
 from surefit.tpu.decoder import Decoder
 from surefit.tpu.sharding import Rows
@@ -59,10 +61,12 @@ def objective(model: Decoder, rows: Rows, columns: Arrays, key: Array, opts: Scr
     return {"loss": cross_entropy.sum()}
 
 
-def train(opts: ScriptOptions) -> None:
+@or_earlier_result
+def train(opts: ScriptOptions) -> Result:
     # Preflight and data: tokenize or open the cache, show the first batch, refuse a doomed run.
     ranks = devices.join(opts)
     job = preflight(opts, ranks, jax.device_count())
+    opts = job.opts
 
     # Model. Weights are float32 and sharded along both axes; XLA derives the communication from that.
     mesh = sharding.make_mesh(job)
@@ -159,7 +163,7 @@ def train(opts: ScriptOptions) -> None:
             evaluate(run)
             if run.should_save:
                 run.save()
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":
