@@ -22,7 +22,7 @@ from xopen import zstd
 from surefit.base.errors import UserError
 from surefit.data import json_rows
 from surefit.data.files import find_data, find_files
-from surefit.data.reading import read_examples, show_notes
+from surefit.data.reading import read_examples
 from surefit.data.schema import Columns
 
 TABLE = [
@@ -207,11 +207,14 @@ def test_schemas():
     [
         (KOREAN, "cp949"),
         (RUSSIAN, "cp1251"),
-        (RUSSIAN * 3, "koi8_r"),
+        (RUSSIAN * 3, "koi8-r"),
         ("plain words\n" * 20_000 + KOREAN * 5000, "cp949"),
+        ("Le gardien du phare était déjà là, près de la fenêtre éclairée.", "cp1252"),
+        ("plain words\n" * 20_000 + "It’s the keeper’s “lamp”.", "cp1252"),
+        ("誰が灯台を守っていますか。年老いた灯台守です。", "cp932"),
         ("灯塔看守人在日落之前爬上楼梯，擦干净玻璃，整夜注视着大海和远处的船只。", "gb18030"),
     ],
-    ids=["ko", "ru", "koi8", "late", "chinese"],
+    ids=["ko", "ru", "koi8", "late", "fr", "en", "japanese", "chinese"],
 )
 def test_a_legacy_encoding_is_named_with_a_line_as_it_was_read(text, encoding):
     notes = []
@@ -226,29 +229,17 @@ def test_a_byte_order_mark_comes_before_the_flag():
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "question,answer\nOnde está o lampião?,Não sei capitão\nQuem tem o óleo?,O faroleiro não está\n",
-        "Le gardien du phare était déjà là, près de la fenêtre éclairée. " * 9,
-        "It’s the keeper’s “lamp” – lit at dusk. " * 9,
-    ],
-    ids=["pt", "fr", "en"],
-)
-def test_an_encoding_that_cannot_be_told_is_an_error_that_shows_each_reading(text):
-    notes = []
-    read(path := write("old.txt", text.encode("cp1252")), notes=notes)
-    with pytest.raises(UserError, match="(?s)fits several encodings.*--encoding") as refusal:
-        show_notes(notes)
-    readings = [line.partition(": ")[2][1:-1] for line in refusal.value.message.splitlines()[1:]]
-    assert len(set(readings)) > 1 and any(reading in text for reading in readings)
-    assert read(path, "cp1252", notes) == [[text]] and len(notes) == 1
-
-
-@pytest.mark.parametrize(
     ("row", "encoding"),
-    [("열쇠 어디?;매트 아래", "cp949"), ("Кто зажигает маяк?;Его зажигает старый смотритель", "cp1251")],
+    [
+        ("열쇠 어디?;매트 아래", "cp949"),
+        ("Кто зажигает маяк?;Его зажигает старый смотритель", "cp1251"),
+        ("Where is the café?;It costs £5", "cp1252"),
+        ("Onde está o lampião?;Não sei capitão", "cp1252"),
+        ("灯台はいつ点灯しますか？;日没に点灯します。", "euc_jp"),
+        ("燈塔什麼時候亮？;日落的時候。", "big5"),
+    ],
 )
-def test_a_short_korean_or_russian_spreadsheet_needs_no_flag(row, encoding):
+def test_a_spreadsheet_of_one_row_needs_no_flag(row, encoding):
     notes = []
     assert read(write("a.csv", f"question;answer\n{row}\n".encode(encoding)), notes=notes) == [row.split(";")]
     assert [note.severity for note in notes] == ["note"]

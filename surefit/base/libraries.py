@@ -16,23 +16,16 @@ REQUIREMENTS = {
     "deepspeed": "deepspeed==0.20.3",
     "bitsandbytes": "bitsandbytes>=0.50",
     "jax": "jax>=0.10,<0.12",
-    "charset_normalizer": "charset-normalizer",
+    "chardet": "chardet>=7.8",
     "orbax": "orbax-checkpoint",
     "yaml": "pyyaml",
     "math_verify": "math-verify",
     "lm_eval": "lm-eval>=0.4.13",
 }
-ESSENTIAL = (
-    "torch",
-    "transformers",
-    "charset_normalizer",
-    "psutil",
-    "rich",
-    "xopen",
-    "xxhash",
-)  # these bring the rest
+ESSENTIAL = ("torch", "transformers", "psutil", "rich", "xopen", "xxhash")  # these bring the rest
 INSTALL_TPU_DRIVER = 'pip install "jax[tpu]>=0.10,<0.12"'
-_CHECKED = ("torch", "transformers", "deepspeed", "bitsandbytes")  # other releases fail late, or silently
+# Other releases of these fail late, or silently.
+_CHECKED = ("torch", "transformers", "deepspeed", "bitsandbytes", "chardet")
 
 
 def install_command(*modules: str) -> str:
