@@ -73,7 +73,7 @@ from surefit.data.requests import Answer, Request, read_references
 from surefit.generation import answer_files, trained
 from surefit.generation.journal import Journal
 from surefit.generation.speaker import Speaker, open_speaker, use_one_precision, with_progress
-from surefit.output.folder import record_of
+from surefit.record import record_of
 
 PAGE, JOURNAL = "report.html", "answers.sqlite"
 
@@ -121,7 +121,7 @@ def open_speakers(names: list[str], opts: CompareOptions) -> dict[str, Speaker]:
     """A model that is not ours gets the last tuned one's system prompt, and its template if it has none."""
     ours = {name: open_speaker(name, opts) for name in names if record_of(name)}
     tuned = next(reversed(ours.values()), None)
-    runs = [record_of(name)["options"] for name in ours]
+    runs = [record.options for record in map(record_of, ours) if record]
     revisions = {run["model_name_or_path"]: run.get("model_revision") for run in runs}
     speakers = {
         name: ours.get(name) or open_speaker(name, opts, tuned, revisions.get(name)) for name in names
@@ -173,7 +173,8 @@ def compare(names: list[str], opts: CompareOptions) -> dict[str, Any]:
 
 def main(names: list[str], opts: CompareOptions) -> dict[str, Any]:
     # A base is compared as it was when the run started from it.
-    hub.pin({model: commit for name in names for model, commit in record_of(name).get("commits", {}).items()})
+    records = filter(None, map(record_of, names))
+    hub.pin({model: commit for record in records for model, commit in record.commits.items()})
 
     # All that can be refused is refused before any weights load.
     rows, answers = read_rows(names, opts)

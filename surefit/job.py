@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from surefit import schedule
+from surefit import releases, schedule
 from surefit.architectures import adapters, hub, lora, pretrained, weights
 from surefit.base import shipped, storage, user_code
 from surefit.base.errors import Finding, Skip, UsageError, UserError
@@ -24,31 +24,19 @@ from surefit.base.source import Source as Code
 from surefit.data import grouping
 from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
 from surefit.data.cache import Cache
-from surefit.data.continuity import reading_of
 from surefit.data.mix import Mix
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.splits import Source, has_plain_answers, lay_out, open_data
 from surefit.data.templates import Template
 from surefit.kernels import loss
 from surefit.layouts import Layout
-from surefit.options import Options, OptionsT, Task, template_defaults
+from surefit.options import TODAY, OptionsT, Task, template_defaults
+from surefit.record import Found, Reading
 from surefit.resolution import resolve
 from surefit.start import StartingModel
 
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-out rows
-
-
-def _earlier_record(opts: Options) -> dict[str, Any]:
-    """The state.json or run.json of what this run goes on from, if anything."""
-    asked = storage.read_json(Path(opts.resume_from_checkpoint or os.devnull, "state.json").expanduser())
-    folder = Path(opts.output_dir).expanduser()
-    own = {} if opts.overwrite_output_dir else storage.read_json(folder / "run.json")
-    saved = [storage.read_json(path / "state.json").get("step", 0) for path in folder.glob("checkpoint-*")]
-    metrics = folder / "metrics.jsonl"
-    has_trained = metrics.is_file() and b'"loss"' in metrics.read_bytes()
-    has_progress = own.get("finished") or has_trained or saved
-    return asked or (own | {"newest_step": max(saved, default=0)} if own and has_progress else {})
 
 
 def _files_of(functions: Iterable[str]) -> list[Path]:
@@ -75,12 +63,14 @@ class Job(StartingModel, Generic[OptionsT]):
         self.first_look: Any = None  # at the model before it trains, for the last lines of the run
         self.held_out_part = slice(2 if REHEARSING in os.environ else None)  # the rows that are evaluated
         self.scores_by_part: dict[str, list[float]] = {}  # of the last evaluation, by --metric
-        self.earlier = _earlier_record(opts)
-        hub.pin(self.earlier.get("commits", {}))
-        self.reading = reading_of(self.earlier, opts)
-        if ranks.size > 1:  # they may start on both sides of midnight
-            day = ranks.on_first(lambda: self.reading.day.isoformat())
-            self.reading = self.reading._replace(day=date.fromisoformat(day))
+        self.found = Found.of(opts, self.output_dir)
+        self.earlier = earlier = self.found.earlier(opts.overwrite_output_dir)
+        hub.pin(earlier.commits if earlier else {})
+        new = Reading(TODAY.number, bool(opts.block_size), date.today().isoformat(), encodings={})
+        reading = earlier.reading if earlier else new
+        # Ranks may start on both sides of midnight.
+        self.reading = reading._replace(day=ranks.on_first(lambda: reading.day))
+        self.given_block_size = opts.block_size or (earlier and earlier.block_size)  # or the data decides it
 
         super().__init__(self._naming_the_base(opts))
         self._take(self.opts, devices or ranks.size)
@@ -88,7 +78,7 @@ class Job(StartingModel, Generic[OptionsT]):
         self.vocabulary_size = self.adapted.config.get_text_config().vocab_size  # an adapter may change it
 
         self.template = self._template()
-        self.block_size = self.reading.block_size or min(DEFAULT_BLOCK, self.positions or DEFAULT_BLOCK)
+        self.block_size = self.given_block_size or min(DEFAULT_BLOCK, self.positions or DEFAULT_BLOCK)
         self.notes: list[Finding] = []  # from reading the data
         self.caches: list[Cache] = []
         self.sources: list[Source] = []
@@ -96,20 +86,20 @@ class Job(StartingModel, Generic[OptionsT]):
         self._train: Split | None = None
 
     def _template(self, **variables: Any) -> Template:
-        opts, reading = self.opts, self.reading
+        opts, day = self.opts, date.fromisoformat(self.reading.day)
         if opts.task and opts.task.seq2seq:
             limit = pretrained.position_limit(self.config)
-            return Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit, reading.rules)
+            return Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit, opts.data_rules)
         source = pretrained.load_chat_template(opts.chat_template_path, opts.trust_remote_code)
         variables |= template_defaults(opts.chat_template_kwargs)
         template = Template(
-            self.tokenizer, opts.template, opts.system_prompt, source, variables, reading.day, reading.rules
+            self.tokenizer, opts.template, opts.system_prompt, source, variables, day, opts.data_rules
         )
         template.stop_ids += [i for i in self.task_rules.stop_ids(self) if i not in template.stop_ids]
         return template
 
     def _naming_the_base(self, opts: OptionsT) -> OptionsT:
-        return replace(adapters.with_its_base(opts), data_rules=self.reading.rules)
+        return replace(adapters.with_its_base(opts), data_rules=self.reading.data_rules)
 
     def _take(self, opts: OptionsT, devices: int) -> None:
         task = opts.task or Task()
@@ -118,7 +108,10 @@ class Job(StartingModel, Generic[OptionsT]):
         self.default_rate = schedule.default_rate(
             opts, self.task_rules.rates, hidden_size, self.config.model_type
         )
-        self.defaults = schedule.defaults_of(self.earlier, self.default_rate)
+        # A run keeps the defaults that it began with. A ratio of None stands for the rule in schedule.py.
+        self.defaults = {"learning_rate": self.default_rate, "warmup_ratio": None}
+        if self.earlier:
+            self.defaults |= self.earlier.identity["defaults"]
         # `rules` is the layout's own kind of planning.rules.Rules.
         self.opts, self.rules = resolve(schedule.with_defaults(opts, self.defaults), devices, self)
         self.devices, self.sizing = devices, Sizing()
@@ -154,6 +147,12 @@ class Job(StartingModel, Generic[OptionsT]):
             self._planned[key] = lora.planned(self.skeleton, self.opts)
         return self._planned[key]
 
+    @cached_property
+    def first_skeleton(self) -> PreTrainedModel:
+        """As the config alone describes it, before any weights are seen."""
+        trust = self.opts.trust_remote_code
+        return releases.first_skeleton(self.declared_config, self.config, self.skeleton, trust)
+
     def load_data(self) -> None:
         stops_thinking = self.template.thinks_unless_told and has_plain_answers(self.opts)
         if stops_thinking:
@@ -171,8 +170,8 @@ class Job(StartingModel, Generic[OptionsT]):
 
     def block_sizes(self) -> list[int]:
         """Those to choose from, in rising order. The last fits each example within the model's positions."""
-        if self.reading.block_size:
-            return [self.reading.block_size]
+        if self.given_block_size:
+            return [self.given_block_size]
         lengths, most = self._data.example_lengths(), self.positions or 2**31
         if isinstance(self.template, Seq2SeqTemplate) and not len(lengths):
             return [self.template.text_block]
@@ -243,11 +242,13 @@ class Job(StartingModel, Generic[OptionsT]):
         opts = self.opts
         if opts.max_steps > 0:
             return opts.max_steps
-        steps, then = math.ceil(opts.num_train_epochs * self.steps_per_epoch), self.earlier.get("options", {})
-        is_as_long = all(then.get(name) == getattr(opts, name) for name in ("num_train_epochs", "max_steps"))
+        steps, earlier = math.ceil(opts.num_train_epochs * self.steps_per_epoch), self.earlier
         # Rows that give other tokens now may fill fewer steps than the run has already taken.
-        if opts.keeps_old_rows and is_as_long:
-            return self.earlier["finished"] or max(steps, self.earlier["newest_step"])
+        if opts.data_rules.keeps_tokens or not earlier:
+            return steps
+        lengths = ("num_train_epochs", "max_steps")
+        if all(earlier.options.get(name) == getattr(opts, name) for name in lengths):
+            return earlier.finished or max([steps, *self.found.saved])
         return steps
 
     @property
@@ -289,9 +290,8 @@ class Job(StartingModel, Generic[OptionsT]):
 
     @property
     def groups_by_tokens(self) -> bool:
-        """A run that release 0.1 began keeps its split, and with it its dropout."""
         opts = self.opts
-        is_default = not (opts.began_in_release_0_1 or self.rules.pads_rows or opts.low_memory)
+        is_default = opts.data_rules.groups_by_tokens and not (self.rules.pads_rows or opts.low_memory)
         return opts.group_by_tokens and (is_default or bool(opts.micro_batch_tokens))
 
     @property

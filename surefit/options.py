@@ -38,7 +38,6 @@ SCORES = (
     "exact_match", "last_number", "math", "json", "json_fields", "token_f1", "chrf", "bleu", "rouge_l",
     "bits_per_byte",
 )  # fmt: skip
-DATA_RULES = 4  # raise it whenever the same files and flags would give other rows
 CHECK_IDS = (
     "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",
     "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
@@ -48,6 +47,32 @@ CHECK_IDS = (
     "prompt-mismatch", "answers", "markup", "tokenizer-fit", "precision-loss", "pairs", "rewards", "teacher",
     "new-tokens", "hub",
 )  # fmt: skip
+
+
+class DataRules(NamedTuple):
+    """How a run gets its rows from its files. It keeps the rules that it began with: see releases.py."""
+
+    number: int = 4  # raise it, and add a switch, whenever the same files and flags would give other rows
+    skips_licences: bool = True
+    finds_splits: bool = True  # of a folder, by the names of its files
+    leaves_out_rows: bool = True  # that are hidden, marked, empty, out of reach, or held out too
+    leaves_out_sources: bool = True  # of a mix, that are all held out
+    leaves_out_unanswered: bool = True  # prompts, which a built-in reward cannot judge
+    reads_choices: bool = True
+    masks_history: bool = True  # of a pair
+    keeps_cue: bool = True  # the think markup of a generation prompt
+    keeps_sides_whole: bool = True  # for an encoder-decoder
+    takes_tokenizer_class: bool = True  # that the export will be loaded with
+    draws_samples: bool = True  # by the seed, and not from the start
+    holds_out_by_text: bool = True  # and not by tokens
+    holds_out_equal_rows: bool = True  # together
+    groups_by_tokens: bool = True
+    keeps_tokens: bool = True  # whether its rows still give the tokens that they gave at its start
+    refuses_flaws: bool = True  # such as wrapped prompts, or a flag that has no effect
+    known_encoding: Callable[[Path], str | None] = lambda _: None  # of a file that the run has read before
+
+
+TODAY = DataRules()
 
 
 @dataclass(frozen=True)
@@ -86,7 +111,7 @@ def criterion_of(flag: str, greater_is_better: bool | None = None) -> Criterion:
 
 
 def criterion_in(flags: Mapping[str, Any]) -> Criterion:
-    """What chooses a run's best step. The run.json of an earlier release has neither flag."""
+    """What chooses a run's best step."""
     return criterion_of(flags.get("metric_for_best_model") or "loss", flags.get("greater_is_better"))
 
 
@@ -323,7 +348,7 @@ class Options:
     adapter: str | None = internal(None)
     adapter_revision: str | None = internal(None)
     trained_tokens: tuple[int, ...] = internal(())  # whose rows train beside a new adapter
-    data_rules: int = internal(DATA_RULES)  # a run keeps the ones that it began with
+    data_rules: DataRules = internal(TODAY)
 
     def __new__(cls, *_: Any, **named: Any) -> Self:
         """Note which fields a Python caller names, since naming a default can differ from leaving it out."""
@@ -370,15 +395,6 @@ class Options:
         asked = {"do_eval": self.do_eval, "eval_steps": self.eval_steps}
         asked |= {"eval_strategy": self.eval_strategy != "no", "metric": bool(self.metric)}
         return next((name for name, value in asked.items() if value), None)
-
-    @property
-    def began_in_release_0_1(self) -> bool:
-        return self.data_rules == 1
-
-    @property
-    def keeps_old_rows(self) -> bool:
-        """Whether the run began before rows were drawn by the seed, or left out for what they hold."""
-        return self.data_rules < 3
 
     @property
     def keeps_best(self) -> bool:

@@ -46,7 +46,7 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
 
     def examine() -> bool:
         claim = folder.Claim(job)
-        if claim.is_finished:
+        if claim.decision == "finished":
             claim.check()
             console.show_findings(claim.change_of_script())
             console.say(f"this run is finished: the model is in {job.output_dir}")

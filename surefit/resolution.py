@@ -40,7 +40,7 @@ def _for_new_tokens(opts: Options, rules: Any, start: StartingModel) -> dict[str
     layers, whole = {name.split(".")[-2] for name in tables}, {*opts.lora_modules_to_save}
     is_zero3 = rules.partitions_weights and rules.casts_model
     has_bias = len(tables) > 2  # peft saves no rows of a bias
-    began_so = start.earlier.get("options", {}).get("lora_modules_to_save", ())
+    began_so = start.earlier.opts.lora_modules_to_save if start.earlier else ()
     if is_zero3 or has_bias or layers & {*whole, *began_so}:
         return {"lora_modules_to_save": tuple(sorted(whole | layers))}
     if layers & {*opts.lora_target_modules}:

@@ -16,7 +16,7 @@ from surefit.data.batches import Split
 from surefit.generation.in_training import SAMPLE_TOKENS
 from surefit.job import Job
 from surefit.options import OptionsT, criterion_of
-from surefit.output import card, folder, outcome, schedulers, upload
+from surefit.output import card, outcome, schedulers, upload
 from surefit.output.export import WriteFailed, on_disk
 from surefit.output.history import History, described
 from surefit.output.identity import validation_hash
@@ -24,6 +24,7 @@ from surefit.output.monitor import Monitor, Result
 from surefit.output.store import Store
 from surefit.output.sweeping import Leg
 from surefit.planning import speed
+from surefit.record import MANIFEST
 
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
 _NEEDED = ("loss", "grad_norm", "learning_rate")
@@ -95,7 +96,7 @@ class Run:
             self.ranks.on_first(lambda: upload.repository(*upload.wanted(self.job.opts), creates=True))
         with self._cleanup as cleanup:
             if resume := self._store.take(cleanup):
-                manifest = storage.read_json(resume / folder.MANIFEST)
+                manifest = storage.read_json(resume / MANIFEST)
                 self.state.load(resume, manifest)
                 self._resumed_from = resume
                 self.step = self._saved = manifest["step"]
@@ -415,7 +416,7 @@ class Run:
             if step != self.step:
                 if not (path := self._store.whole_checkpoint(step)):
                     continue
-                self.state.load(path, storage.read_json(path / folder.MANIFEST))
+                self.state.load(path, storage.read_json(path / MANIFEST))
             rank = "the best" if step == self.history.best else "the best that has a checkpoint"
             name = self.history.criterion.name
             value = self.history.series(name)[step]

@@ -55,20 +55,6 @@ def _adapter_factor(opts: Options) -> float:
     return min(1, math.sqrt(BASE_ALPHA / alpha))
 
 
-def defaults_of(record: dict[str, Any], rate: float) -> dict[str, Any]:
-    """The defaults that a run began with, which it keeps. `record` is empty for a new run.
-
-    `rate` is today's default. A warm-up ratio of None stands for the rule above.
-    """
-    if "identity" not in record:
-        return {"learning_rate": rate, "warmup_ratio": None}
-    if "defaults" in record["identity"]:
-        return record["identity"]["defaults"]
-    # Earlier releases recorded no defaults. They had no warm-up, and one of these two rates.
-    then = record["identity"]["settings"]["--learning_rate"]
-    return {"learning_rate": then if then in (5e-5, 1e-6) else rate, "warmup_ratio": 0.0}
-
-
 def with_defaults(opts: OptionsT, defaults: dict[str, Any]) -> OptionsT:
     """Fill in what neither a flag nor the script has set."""
     if opts.learning_rate is None:

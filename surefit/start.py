@@ -3,7 +3,6 @@
 import copy
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -13,12 +12,13 @@ from surefit.architectures.parts import is_seq2seq
 from surefit.base import libraries
 from surefit.base.errors import UsageError, UserError
 from surefit.options import Options
+from surefit.record import Record
 
 
 class StartingModel:
     """Its config, its tokenizer, its weight files, and a skeleton: the model with shapes and no storage."""
 
-    earlier: dict[str, Any]  # the record of the run that this one goes on from, if any
+    earlier: Record | None  # the record of the run that this one goes on from, if any
 
     def __init__(self, opts: Options) -> None:
         self.opts = opts
@@ -36,7 +36,8 @@ class StartingModel:
             libraries.require(f"the quantized {model}", "bitsandbytes")
 
         # Train with the tokenizer's class that the export will be loaded with.
-        takes_class = pretrained.decides_tokenizer_class(self.config) and not opts.keeps_old_rows
+        decides_class = pretrained.decides_tokenizer_class(self.config)
+        takes_class = decides_class and opts.data_rules.takes_tokenizer_class
         self.tokenizer = pretrained.load_tokenizer(
             tokenizer,
             opts.trust_remote_code,

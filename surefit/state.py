@@ -12,17 +12,15 @@ import torch
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from surefit import models, optim
+from surefit import models, optim, releases
 from surefit.architectures import lora, merging, quantized, token_rows
 from surefit.architectures.families import name_on_disk
-from surefit.architectures.parts import beside_language
 from surefit.architectures.weights import Source, TensorFiles
 from surefit.architectures.wrappers import unwrapped
 from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.output import adapter, description, export, readiness, trial
-from surefit.output.identity import released_skeleton
 
 WEIGHT = "weight"
 OUTSIDE = "outside_the_model"  # the name of a parameter that only the optimizer knows
@@ -217,11 +215,14 @@ class State:
 
         tensors = dict(self._changing(self.tensors | self.copies))
         tensors |= {name: parameter for name, parameter in self.outside().items() if name in files.shapes}
-        read = files.reader()
+        read, job = files.reader(), self.job
+
+        def stored_name(name: str) -> str | None:
+            return releases.stored_name(name, files.shapes, manifest, job.first_skeleton, job.skeleton)
+
         for own_name, tensor in tensors.items():
-            name = own_name if own_name in files.shapes else _as_released(own_name, self.job, files)
-            is_new_adapter = "optimizers" not in manifest and ".experts." in name and name not in files.shapes
-            if not name or (is_new_adapter and merging.is_of_adapter(name)):  # 0.1 left some experts without
+            name = own_name if own_name in files.shapes else stored_name(own_name)
+            if not name:
                 continue
             if name not in files.shapes:
                 raise UserError(f"{folder} lacks the weight {name}", _OTHER_SCRIPT)
@@ -300,19 +301,6 @@ class State:
                 if job.opts.load_in_4bit and job.ranks.first:
                     console.warn(f"the adapter is written alone, with nothing to merge into: {error.message}")
         return source if all(job.ranks.gather(source is not None)) else None
-
-
-def _as_released(name: str, job: Job, files: TensorFiles) -> str:
-    """Where release 0.1 kept this weight, or "" if it had no such weight.
-
-    It built some multimodal models as their language model alone, and tied what the config called tied.
-    """
-    skeleton = released_skeleton(job)
-    if type(skeleton) is not type(job.skeleton):
-        if name in beside_language(job.skeleton):
-            return ""
-        name = name.replace("language_model.", "")
-    return name if name in files.shapes else skeleton.all_tied_weights_keys.get(name, name)
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from running import ROOT, basics, make_job, metrics, train
 from test_rows import texts, told
 from test_templates import model_with
 
+from surefit import job as jobs
 from surefit.base import storage
-from surefit.data import continuity
 from surefit.output.identity import identity
 
 FLAGS = (
@@ -39,7 +39,7 @@ def test_an_old_run_keeps_its_samples_its_split_its_cuts_and_its_rows(stored):
     """Among its rows are an empty answer, a bad one, and two that are longer than the model's positions."""
     expected = {key: metrics("sampled", key) for key in ("loss", "eval_loss", "tokens")}
     result = train(FLAGS, SAMPLED, "--output_dir sampled").expect(0, "resuming from sampled/checkpoint-2")
-    assert "began in an earlier release" in result.text and "read differently" not in result.text
+    assert "began in an earlier release" in result.text
     for key, values in expected.items():
         assert metrics("sampled", key) == pytest.approx(values, abs=1e-5)
     again, anew = (make_job(FLAGS, SAMPLED, "--output_dir", name) for name in ("sampled", "anew"))
@@ -47,13 +47,12 @@ def test_an_old_run_keeps_its_samples_its_split_its_cuts_and_its_rows(stored):
     assert (len(again.train.cache.documents), len(anew.train.cache.documents)) == (12, 10)
 
 
-def test_an_old_run_says_which_rows_give_other_tokens_and_goes_on(stored):
+def test_an_old_run_says_which_kinds_of_rows_give_other_tokens_and_goes_on(stored):
     """A new run would be refused for its wrapped prompts, and would not train on its validation file."""
     assert "error markup" in told(make_job(FLAGS, LEAKY, "--output_dir anew"))
     train(FLAGS, LEAKY).expect(0, "resuming from leaky/checkpoint-2", "6 documents").expect(
         0,
-        "read differently now: a system prompt in parts, in 2 rows (first: folder/a.jsonl, line 1)",
-        "read differently now: turn markers within turns, which are text now, in 2 rows",
+        "read differently now: a system prompt in parts, turn markers within turns",
     )
     assert "warning output-dir" not in told(make_job(FLAGS, LEAKY), ["output-dir"]), "it is said once"
 
@@ -67,18 +66,6 @@ def test_an_old_run_s_end_does_not_move(stored):
     assert make_job(FLAGS, LEAKY, "--num_train_epochs 4").steps == 8
 
 
-def test_a_run_of_release_0_1_is_told_of_the_fields_that_it_did_not_read(stored):
-    system = {"system": [{"type": "text", "text": "Be brief."}]}
-    rows = tiny.write_rows(Path("d.jsonl"), [row | system for row in tiny.pair_rows(4)])
-    own = basics("model", rows)
-    then = identity(make_job(own))
-    del then["reading"]
-    begin(then)
-    assert "read differently now: a system prompt in parts, in 4 rows" in told(
-        make_job(own, RESUME), ["output-dir"]
-    )
-
-
 RESUME = "--resume_from_checkpoint checkpoint-1"
 
 
@@ -89,7 +76,7 @@ def begin(identity):
 
 def test_a_run_keeps_its_date(pairs, monkeypatch):
     def on(day, *flags):
-        monkeypatch.setattr(continuity, "date", type("Clock", (date,), {"today": lambda: date(2031, 3, day)}))
+        monkeypatch.setattr(jobs, "date", type("Clock", (date,), {"today": lambda: date(2031, 3, day)}))
         return make_job(own, *flags)
 
     clock = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}"

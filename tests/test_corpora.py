@@ -12,6 +12,7 @@ import tiny
 from running import basics, make_job, options, run, train
 from test_reading import read, write
 
+from surefit import releases
 from surefit.base import storage
 from surefit.base.errors import UserError
 from surefit.data import cache as caching
@@ -256,4 +257,9 @@ def test_rows_that_differ_only_in_case_stay_on_one_side():
 
 def test_a_run_that_release_0_1_began_keeps_its_split():
     cache = opened(tiny.write_rows(Path("rows.jsonl"), tiny.pair_rows(4) * 10))
-    assert [len(hold_out(cache, 10, rules)[1][0]) for rules in (1, 2, 3)] == [4, 10, 10]
+    each = (releases.data_rules(number, {}) for number in (1, 2, 3))
+    assert [len(hold_out(cache, 10, rules)[1][0]) for rules in each] == [
+        4,
+        10,
+        10,
+    ]

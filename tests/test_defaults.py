@@ -16,6 +16,7 @@ import train_dpo
 from surefit import schedule
 from surefit.output import undertrained
 from surefit.output.history import History
+from surefit.record import Record
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def judged(levels, held_out=None, passes=3, noise=0.02, score=None):
     history = History()
     if held_out:
         history.note_evaluation(72, held_out, {"eval_json": score})
-    record = {"options": {"metric": ["json"] if score else []}}
+    record = Record({}, options={"metric": ["json"] if score else []})
     found = undertrained.findings(dict(enumerate(curve, 1)), history, passes, record, Path("out"))
     return "".join(finding.message for finding in found)
 

@@ -120,7 +120,7 @@ def test_a_run_of_092bd0b_resumes_with_its_rate_its_rows_and_its_reading(stored,
 @slow
 @pytest.mark.parametrize("title", re.findall("(?m)^### (.*)", (ROOT / "docs/editing.md").read_text()))
 def test_a_documented_edit_trains_a_released_copy_as_it_does_today_s_script(zoo, title):
-    rows = [row | {"chosen": "yes", "rejected": "no", "weight": 2} for row in tiny.pair_rows(8)]
+    rows = [row | {"chosen": row["completion"], "rejected": "no", "weight": 2} for row in tiny.pair_rows(8)]
     data = tiny.write_rows(Path("rows.jsonl"), rows)
     for output, folder in ("copy", RELEASED), ("out", ROOT):
         script = edited(folder / "train_single.py", documented(title))

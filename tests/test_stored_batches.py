@@ -1,6 +1,6 @@
 """The same files and flags give the same ids, labels, splits and batches as they did.
 
-released/batches.json has a hash of each. Where one is meant to change, raise the rules in surefit/releases.py,
+released/batches.json has a hash of each. Where one is meant to change, add a switch to `DataRules`,
 so that a run which has begun keeps its rows, and store the new hash. The data is model-written.
 """
 

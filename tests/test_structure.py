@@ -16,7 +16,8 @@ __init__ __version__
 base layouts
 options
 architectures data schedule cli mathematics
-from_python kernels pasted scores
+from_python kernels pasted scores releases
+record
 forward optim distributed sampling
 speedups
 fast_path

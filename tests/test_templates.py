@@ -11,7 +11,7 @@ from running import basics, make_job, run, train
 from transformers import AutoTokenizer
 
 from benchmarks.templates import assistant, example_of, learned_spans, tokenizer_for, user
-from surefit import checks
+from surefit import checks, releases
 from surefit.base.errors import UserError
 from surefit.data import limits
 from surefit.data.schema import Example
@@ -223,7 +223,7 @@ def test_reasoning_under_a_template_whose_thinking_is_off_is_refused_with_a_fix_
 
 def test_a_run_that_began_without_the_cue_keeps_its_tokens():
     tokenizer, example = tokenizer_for(cued("'<think>'")), example_of(TWO_ANSWERS)
-    old, new = (Template(tokenizer, None, rules=rules) for rules in (3, 4))
+    old, new = (Template(tokenizer, None, rules=releases.data_rules(rules, {})) for rules in (3, 4))
     assert old.decode(last_document(old, example)[0]).endswith("assistant\nB<|im_end|>")
     assert new.decode(last_document(new, example)[0]).endswith("assistant\n<think></think>B<|im_end|>")
     assert old.traits != new.traits, "or they would share a cache"

@@ -9,7 +9,6 @@ from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks import data, hardware, model, probe, rehearsal, rows, settings, tokenizer
 from surefit.checks.findings import with_id
 from surefit.job import Job
-from surefit.options import DATA_RULES
 
 Check = Callable[[Any], Iterable[Finding]]
 
@@ -59,7 +58,7 @@ AFTER_LOADING: dict[str, Check] = {  # each takes a Probe of the loaded model
     "precision-loss": probe.precision_loss,
     "tokenizer-mismatch": probe.tokenizer_mismatch,
 }
-# An earlier release let runs start despite these errors, and such a run may go on.
+# A run that was allowed to start despite these errors may resume.
 _OF_THE_ROWS = ("answers", "labels", "unread-fields", "never-stops", "prompt-mismatch", "markup", "encoding")
 # Ignoring these errors would destroy another run, or leave nothing that can run.
 BINDING = ("output-dir", "truncation", "parallel-layout", "quantized-model", "setup")
@@ -125,7 +124,7 @@ def _run(checks: dict[str, Check], subject: Any, job: Job) -> Report:
 
 
 def _as_asked(finding: Finding, job: Job) -> Finding:
-    if job.opts.data_rules < DATA_RULES and finding.id in _OF_THE_ROWS and finding.severity == "error":
+    if finding.id in _OF_THE_ROWS and finding.severity == "error" and not job.opts.data_rules.refuses_flaws:
         return replace(finding, severity="warning")
     if finding.id in job.opts.ignore_check and finding.id not in BINDING and finding.severity == "error":
         return replace(

@@ -11,15 +11,14 @@ import torch
 from transformers import PreTrainedModel
 
 from surefit import forward, models
-from surefit.base import storage
 from surefit.base.errors import Finding, Skip, UserError, first_line
 from surefit.checks.findings import error, note, warning
 from surefit.checks.model import UNTRAINED, is_fresh, vocabulary_conflict
 from surefit.data.batches import MicroBatch, first_tokens
 from surefit.data.schema import IGNORED
 from surefit.job import Job
-from surefit.output import folder
 from surefit.output.identity import vocabulary_hash
+from surefit.record import MANIFEST, RUN, Record
 
 WINDOWS, WINDOW = 6, 48  # short, because in a long window a model learns even foreign ids from their repeats
 FIRST_BATCH_TOKENS = 2048
@@ -183,7 +182,8 @@ def _as_known(job: Job, ids: Any) -> np.ndarray:
 
 def _trained_here_with_this_tokenizer(job: Job) -> bool:
     model = Path(job.opts.model_name_or_path or "")
-    recorded = [storage.read_json(model / name).get("vocabulary") for name in (folder.RUN, folder.MANIFEST)]
+    records = (Record.read(model / name) for name in (RUN, MANIFEST))
+    recorded = [record.vocabulary for record in records if record]
     return vocabulary_hash(job) in recorded
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from surefit import releases
 from surefit.architectures import pretrained
 from surefit.base import console
 from surefit.base.errors import Finding
 from surefit.checks.findings import error, note, warning
 from surefit.checks.model import is_fresh
-from surefit.checks.rows import flaws
 from surefit.generation import in_training
 from surefit.job import Job
 from surefit.output import folder, upload
@@ -29,7 +29,7 @@ def flags(job: Job) -> Iterator[Finding]:
 
 def _idle_flags(job: Job) -> Iterator[Finding]:
     opts = job.opts
-    tell = error if opts.data_rules >= 4 else note  # a run that began with such a flag must keep it to resume
+    tell = error if opts.data_rules.refuses_flaws else note  # a run must keep its flags to resume
     if opts.writes_its_answers and opts.train_on_prompt:
         yield tell("--train_on_prompt has no effect: this run learns only from its own samples", "drop it")
     for name in ("text_column", "response_column"):
@@ -144,15 +144,15 @@ def fp16_grad_scaler(job: Job) -> Iterator[Finding]:
 
 def output_dir(job: Job) -> Iterator[Finding]:
     if (job.output_dir / folder.LOCK).exists():
-        folder.lock(job.output_dir).close()
+        folder.lock(job.output_dir).release()
     claim = folder.Claim(job)
     claim.check()
     yield from claim.change_of_script()
     yield from _change_of_reading(job)
-    if claim.is_finished:
+    if claim.decision == "finished":
         yield note(f"{job.output_dir} holds this run, finished: there is nothing to train")
-    elif claim.saved and not claim.overwrites:
-        yield note(f"{job.output_dir} holds this run, with checkpoints to step {max(claim.saved)}")
+    elif claim.decision != "new" and claim.found.saved:
+        yield note(f"{job.output_dir} holds this run, with checkpoints to step {max(claim.found.saved)}")
 
 
 def hub(job: Job) -> Iterator[Finding]:
@@ -167,9 +167,6 @@ def _change_of_reading(job: Job) -> Iterator[Finding]:
     if job.reading.tokens not in (None, tokens_hash(job.train)):
         message = "the same rows give other tokens than when this run last trained; a library has changed"
         yield warning(message, fix)
-    if not job.opts.keeps_old_rows:
-        return
-    message = "this run began in an earlier release, and keeps its block size, samples, split and rows"
-    yield note(message, fix)
-    for flaw in () if job.reading.tokens else flaws(job, "anew"):
-        yield warning(f"read differently now: {flaw.name}, in {flaw.count:,} rows (first: {flaw.where})", fix)
+    if not job.opts.data_rules.keeps_tokens:
+        tell = note if job.reading.tokens else warning  # a warning only the first time
+        yield tell(releases.READ_DIFFERENTLY, fix)

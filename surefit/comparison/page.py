@@ -15,7 +15,7 @@ from surefit.comparison import charts, wording
 from surefit.comparison.intervals import Lead, Measure
 from surefit.data.requests import Answer, Request
 from surefit.output.card import shortened
-from surefit.output.folder import home_of
+from surefit.record import home_of
 
 MOST_ROWS = 1000  # in each list: of one model, the rows won, lost, scored the same, or not scored
 MOST_CHARACTERS = 4000  # of a text

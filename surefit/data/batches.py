@@ -11,7 +11,7 @@ import numpy as np
 from surefit.base.errors import bad_data
 from surefit.data.cache import Cache
 from surefit.data.schema import IGNORED
-from surefit.options import DATA_RULES
+from surefit.options import TODAY, DataRules
 
 Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # document numbers, and their starts and ends in the cache
 DEFAULT_BLOCK = 1024
@@ -243,14 +243,14 @@ def _border_between_unequal(hashes: np.ndarray, wanted: int) -> int:
     return int(borders[np.abs(borders - wanted).argmin()]) if len(borders) else len(hashes)
 
 
-def hold_out(cache: Cache, percentage: float, rules: int = DATA_RULES) -> tuple[Spans, Spans]:
+def hold_out(cache: Cache, percentage: float, rules: DataRules = TODAY) -> tuple[Spans, Spans]:
     """Set aside the tail of each text file, and a share of the rows.
 
     Rows are chosen by their hash: sorted files give a fair sample, and rows that differ only in case or
-    white space stay on one side. Earlier `rules` hashed the tokens, and the first cut through equal rows.
+    white space stay on one side.
     """
     numbers, starts, ends = spans = all_documents(cache)
-    hashes = cache.rows["alike"] if rules > 2 else cache.documents["hash"]
+    hashes = cache.rows["alike"] if rules.holds_out_by_text else cache.documents["hash"]
     if cache.task_rows:  # several pairs may share a prompt
         hashes = np.where(cache.rows["prompt"], cache.rows["prompt"], hashes)
     is_file = cache.documents["line"] == 0
@@ -258,7 +258,7 @@ def hold_out(cache: Cache, percentage: float, rules: int = DATA_RULES) -> tuple[
     rows = first_of_rows(cache, numbers[~is_file])
     rows = rows[np.argsort(hashes[rows], kind="stable")]
     count = max(1, round(len(rows) * percentage / 100))
-    if len(rows) > 1 and rules > 1:
+    if len(rows) > 1 and rules.holds_out_equal_rows:
         count = _border_between_unequal(hashes[rows], count)
     held = of_rows(cache, spans, rows[:count])
     borders[held] = starts[held]

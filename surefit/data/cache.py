@@ -139,7 +139,7 @@ def _seal(partial: Path, folder: Path, content: dict[str, Any]) -> None:
 def _of_bad_rows(manifest: dict[str, Any], opts: Options) -> list[Finding]:
     if not (count := manifest["bad_rows"]):
         return []
-    if not (opts.skip_bad_rows or opts.keeps_old_rows):  # a stricter reader must not stop a run halfway
+    if opts.data_rules.keeps_tokens and not opts.skip_bad_rows:
         raise _broken(count, manifest["first_bad_rows"], "; --skip_bad_rows goes on without them")
     message = f"{count:,} broken rows are left out (first: {manifest['first_bad_rows'][0][0]})"
     return [Finding("bad-data", "warning", message, "a new run without --skip_bad_rows lists more of them")]
@@ -178,7 +178,7 @@ def _settings(template: Template, opts: Options, limit: int | None) -> dict[str,
     options += [{"ignored": sorted(opts.ignore_field)}] if opts.ignore_field else []
     options += [{"optional": True}] if opts.mix and any(columns) else []
     options += [{"seed": opts.seed}] if limit else []
-    options += [{"keeps all rows": True}] if opts.keeps_old_rows else []
+    options += [opts.data_rules.number]
     options += template.traits
     options += ["needs answers"] if columns_of(opts).needs_answers else []
     reads_clock = template.dated_source != template.source

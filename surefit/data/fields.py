@@ -80,7 +80,6 @@ class Fields:
         self.where, self.place, self._ignored = where, place, ignored
         self._values, self._inner = values, list[Fields]()
         self._taken: set[str] = set()
-        self.anew: set[str] = set()  # what cache format 2 read otherwise, here or in an inner object
         self._keys: dict[str, list[str]] = {}
         for key in values:
             if plain(key) not in ignored:
@@ -124,7 +123,6 @@ class Fields:
         if not isinstance(values, dict):
             raise bad_data(f"{self.where}: {self.place + place!r} is not an object", "mend or remove the row")
         self._inner.append(Fields(values, self.where, self._ignored, f"{self.place}{place}."))
-        self._inner[-1].anew = self.anew
         return self._inner[-1]
 
     def unread(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def _splits(opts: Options) -> dict[str, list[Path]]:
     if not (opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name)):
         return _hub_splits(name, opts.dataset_config_name)
     files = _without_outputs(name, opts)
-    if os.path.isdir(folder) and opts.data_rules >= 4:
+    if os.path.isdir(folder) and opts.data_rules.finds_splits:
         return _splits_by_name(folder, files)
     return {"train": files}
 
@@ -85,7 +85,7 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
     train = split("dataset_train_split", opts.dataset_train_split or "train")
     if opts.validation_file or opts.validation_split_percentage:
         validation = _without_outputs(opts.validation_file, opts) if opts.validation_file else []
-        held_out = set() if opts.keeps_old_rows else {path.resolve() for path in validation}
+        held_out = {path.resolve() for path in validation if opts.data_rules.leaves_out_rows}
         return [path for path in train if path.resolve() not in held_out] or train, validation
     if opts.dataset_test_split:
         return train, split("dataset_test_split", opts.dataset_test_split)
@@ -95,11 +95,10 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
 
 
 def _without_outputs(name: str, opts: Options) -> list[Path]:
-    # Release 0.1 read licences and checksums too.
-    return data_files(name, (opts.output_dir, opts.data_cache_dir), keeps_metadata=opts.began_in_release_0_1)
+    return data_files(name, (opts.output_dir, opts.data_cache_dir), opts.data_rules.skips_licences)
 
 
-def data_files(name: str, written: Iterable[str | None] = (), keeps_metadata: bool = False) -> list[Path]:
+def data_files(name: str, written: Iterable[str | None] = (), skips_licences: bool = True) -> list[Path]:
     """The files of a folder or a glob, without licences, runs' own files and the folders `written`."""
     files, path = find_files(name), unpacked(shipped.resolve(name))
     if path.is_file():
@@ -111,7 +110,7 @@ def data_files(name: str, written: Iterable[str | None] = (), keeps_metadata: bo
     kept = [
         path for path in files if not (is_of_a_run(path) or any(map(path.resolve().is_relative_to, inner)))
     ]
-    if not keeps_metadata:
+    if skips_licences:
         kept = [path for path in kept if not _METADATA.fullmatch(path.name)]
     if not kept:
         raise bad_data(f"{name} holds no data, only files such as {files[0]}", "name the data's own files")

@@ -21,7 +21,7 @@ from surefit.data.json_rows import DECODER, looks_like_json, read_json_rows
 from surefit.data.nesting import flattened
 from surefit.data.omissions import BLANK, HIDDEN, Report, reason_to_leave_out
 from surefit.data.schema import NO_ANSWER, Columns, Example, to_example
-from surefit.data.tables import HiddenRow, IsHeader, Rows, SpacedRow, read_csv, read_xlsx
+from surefit.data.tables import HiddenRow, IsHeader, Rows, read_csv, read_xlsx
 
 PIECE = 1 << 14  # characters of a text file that are tokenized at once
 SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
@@ -40,8 +40,9 @@ class _FurtherRow(dict):
 def read_examples(
     path: Path, columns: Columns, encoding: str | None, notes: list[Finding], reject: Reject = refuse
 ) -> Iterator[Example]:
-    read, report = 0, Report(path, notes, reject, columns.keeps_all)
+    read, report = 0, Report(path, notes, reject, not columns.rules.leaves_out_rows)
     with _reading(path):
+        encoding = encoding or columns.rules.known_encoding(path)
         for example in _read(path, columns, encoding, report):
             read += 1
             yield example
@@ -204,8 +205,6 @@ def _examples(path: Path, rows: Rows, columns: Columns, report: Report) -> Itera
             continue
         for at, example in enumerate(examples):
             example.is_further = bool(at) or isinstance(row, _FurtherRow)
-            if isinstance(row, SpacedRow):
-                example.read_anew.add("the spaces after separators")
             reasons = (reason_to_leave_out(each, row, columns.ignored) for each in (example, *example.others))
             reason = None if columns.are_prompts else next(filter(None, reasons), None)
             if columns.needs_answers and example.as_question().messages[-1:] == [_UNANSWERED]:

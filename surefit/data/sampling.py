@@ -20,18 +20,18 @@ def columns_of(opts: Options) -> Columns:
         opts.keep_column,
         opts.ignore_field,
         are_optional=bool(opts.mix) and not task.documents,
-        keeps_all=opts.keeps_old_rows,
+        rules=opts.data_rules,
         task=task if task.documents else None,
         keeps_row=bool(task.samples),
         are_prompts=bool(task.samples),
-        needs_answers=has_built_in_reward and opts.data_rules >= 4,
-        learns_history=not task.documents or opts.data_rules < 4,
+        needs_answers=has_built_in_reward and opts.data_rules.leaves_out_unanswered,
+        learns_history=not (task.documents and opts.data_rules.masks_history),
     )
 
 
 def drawn(total: int, limit: int, opts: Options) -> np.ndarray:
     """The numbers of `limit` rows among `total`, in order."""
-    if opts.keeps_old_rows:
+    if not opts.data_rules.draws_samples:
         return np.arange(min(total, limit))
     return np.sort(np.random.RandomState(opts.seed).permutation(total)[:limit])
 

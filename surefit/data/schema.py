@@ -13,7 +13,7 @@ from surefit.base.errors import UserError, bad_data
 from surefit.data import choices, limits, turns
 from surefit.data.fields import Fields, as_data, characters_in, is_blank, listed, plain
 from surefit.data.turns import Turn
-from surefit.options import Task
+from surefit.options import TODAY, DataRules, Task
 
 IGNORED = -100  # the label of a token that is not learned
 MASKS = ("assistant_masks", "completion_mask")
@@ -45,7 +45,6 @@ class Example:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     is_labelled: bool = False  # ids that say which of them to learn are an example, and not running text
     unread: dict[str, Any] = field(default_factory=dict)
-    read_anew: set[str] = field(default_factory=set)  # what cache format 2 dropped or read differently
     schema: tuple[str, ...] = ()  # the columns that it was read from
     row: dict[str, Any] | None = None  # as the file has it, for a task or with `keeps_row`
     others: list["Example"] = field(default_factory=list)  # that the task made of the same row
@@ -92,7 +91,7 @@ class Columns:
     ignored: tuple[str, ...] = ()
     are_optional: bool = False  # in a mix, each is for the sources that have it
     first_option: int | None = None  # 0 or 1, if answers number the options
-    keeps_all: bool = False  # for a run that began before rows were left out
+    rules: DataRules = TODAY
     task: Task | None = None
     keeps_row: bool = False  # whether an example holds its whole row
     are_prompts: bool = False  # whether rows are to be answered, and so may lack their answers
@@ -162,7 +161,7 @@ def to_example(
         _read_ids(example, given)
     else:
         _read_conversation(example, given, schema, columns)
-    example.read_anew, example.unread = given.anew, given.unread()
+    example.unread = given.unread()
     return example
 
 
@@ -198,7 +197,7 @@ def _in_the_row_s_names(message: str, document: dict[str, Any], row: dict[str, A
 
 
 def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...], columns: Columns) -> None:
-    for name in () if columns.keeps_all else schema:
+    for name in schema if columns.rules.keeps_tokens else ():
         if isinstance(value := given.peek(name), str) and _PYTHON_TURNS.match(value):
             given.structure(name)  # this raises the error that names pandas
     if len(schema) == 1:
@@ -226,8 +225,8 @@ def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...],
         raise bad_data(message, "add one, or remove the row")
     turns.pair_results(messages)
     offered = (given.structure(name) for name in ("tools", "functions") if turns.holds(given, name))
-    example.tools = turns.read_tools(next(filter(None, offered), None), example.where, given.anew)
-    turns.drop_padding(messages, example.tools, given.anew)
+    example.tools = turns.read_tools(next(filter(None, offered), None), example.where)
+    turns.drop_padding(messages, example.tools)
     settings = as_data(given.structure("chat_template_kwargs") or {}, example.where, "chat_template_kwargs")
     if not isinstance(settings, dict):
         raise bad_data(f"{example.where}: 'chat_template_kwargs' is not an object", "mend or remove the row")
@@ -287,7 +286,7 @@ def _from_texts(given: Fields, prompt: str, response: str, columns: Columns) -> 
         asked += f"\n\n{more}"
     if context := given.optional_text("context"):  # an instruction comes first, and a question last
         asked = f"{asked}\n\n{context}" if plain(prompt) == "instruction" else f"{context}\n\n{asked}"
-    if not columns.keeps_all:
+    if columns.rules.reads_choices:
         asked = choices.with_options(given, asked, answer, columns.first_option)
     return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
 

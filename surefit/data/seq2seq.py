@@ -14,7 +14,7 @@ from surefit.data.schema import IGNORED, Example
 from surefit.data.spans import Layout
 from surefit.data.templates import Messages, Template, Tokenized, Tokens
 from surefit.data.turns import text_with_calls
-from surefit.options import DATA_RULES
+from surefit.options import TODAY, DataRules
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -43,7 +43,7 @@ class Seq2SeqTemplate(Template):
         tokenizer: "PreTrainedTokenizerBase",
         given: dict[str, Any],
         positions: int | None = None,
-        rules: int = DATA_RULES,
+        rules: DataRules = TODAY,
     ) -> None:
         saved, turns = dict[str, Any](), tokenizer.get_chat_template() if tokenizer.chat_template else _TURNS
         if has_settings(tokenizer):
@@ -65,7 +65,7 @@ class Seq2SeqTemplate(Template):
         self.whole_sides = [
             side
             for side in self.around
-            if rules >= 4 and positions and not given.get(f"max_{side}_length")
+            if rules.keeps_sides_whole and positions and not given.get(f"max_{side}_length")
             if self.settings[f"max_{side}_length"] == positions
         ]
         self.traits = [f"whole {side}" for side in self.whole_sides]

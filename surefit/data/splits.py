@@ -81,7 +81,7 @@ def open_data(opts: Options, template: Template, most_tokens: int | None, ranks:
     if opts.evaluation_flag and not has_validation:
         fix = "add --validation_file or --validation_split_percentage"
         raise UsageError(f"--{opts.evaluation_flag} needs validation data", fix)
-    reach = math.inf if opts.keeps_old_rows else most_tokens or math.inf
+    reach = most_tokens if most_tokens and opts.data_rules.leaves_out_rows else math.inf
     caches: dict[tuple, Cache] = {}
 
     def opened(files: list[Path], opts: Options, limit: int | None) -> Rows:
@@ -104,9 +104,9 @@ def open_data(opts: Options, template: Template, most_tokens: int | None, ranks:
             validation = opened(validation_files, replace(opts, keep_column=()), opts.max_eval_samples)
         sources.append(SourceRows(name, weight, train, validation))
     _require_flags_honoured(opts, [source.train.cache for source in sources])
-    if not opts.keeps_old_rows:
+    if opts.data_rules.leaves_out_rows:
         held_out = [source.validation for source in sources if source.validation]
-        if opts.data_rules >= 4:
+        if opts.data_rules.leaves_out_sources:
             sources = _without_held_out_sources(sources, held_out)
         sources = [source._replace(train=_without(source.train, held_out)) for source in sources]
     return Data(sources, [*caches.values()])
@@ -194,7 +194,7 @@ def _names(paths: list[str]) -> list[str]:
 
 def _require_flags_honoured(opts: Options, caches: list[Cache]) -> None:
     masks_prompts = "train_on_prompt" in opts.given and not opts.train_on_prompt
-    if masks_prompts and not (opts.keeps_old_rows or any(cache.stays_whole for cache in caches)):
+    if masks_prompts and opts.data_rules.keeps_tokens and not any(cache.stays_whole for cache in caches):
         message = "only answers are to be learned, but this data is running text, which marks none"
         fix = "give rows of messages; to learn all the text, drop --assistant_only_loss or its like"
         raise bad_data(message, fix)

@@ -68,7 +68,6 @@ class Survey:
             found.append((f"{'meaningful' if meaning else 'unread'}:{name[:200]}", meaning or ""))
         found += [(f"unshown:{what}", "") for what in sorted(layout.unshown)]
         found += [(f"cut:{side}", "") for side in layout.cut]
-        found += [(f"anew:{what}", "") for what in sorted(example.read_anew)]
         if any(turn.get("weight") == 0 and "in_prompt" not in turn for turn in example.messages):
             found.append(("marked-unlearned", ""))
         if layout.mismatch:

@@ -30,10 +30,6 @@ class HiddenRow(dict):
     """A row that the spreadsheet does not show."""
 
 
-class SpacedRow(dict):
-    """A row whose separators were followed by spaces."""
-
-
 def read_csv(path: Path, file: IO[str], is_header: IsHeader, report: Report) -> Rows:
     csv.field_size_limit(limits.ROW.most + 1)
     head = file.read(1 << 16).split("\n")[:HEADER_WITHIN]
@@ -45,8 +41,7 @@ def read_csv(path: Path, file: IO[str], is_header: IsHeader, report: Report) -> 
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     is_spaced = delimiter != "\t" and _is_spaced(head, delimiter, is_header)
     rows = _split(path, file, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced)
-    kind = SpacedRow if is_spaced else dict
-    return _named(islice(rows, bool(declared), None), is_header, report, lambda _: kind)
+    return _named(islice(rows, bool(declared), None), is_header, report, lambda _: dict)
 
 
 def _is_spaced(head: list[str], delimiter: str, is_header: IsHeader) -> bool:

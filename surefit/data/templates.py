@@ -18,7 +18,7 @@ from surefit.data.dialect import Dialect
 from surefit.data.fields import characters_in
 from surefit.data.schema import IGNORED, Example
 from surefit.data.spans import Layout, Parts
-from surefit.options import DATA_RULES
+from surefit.options import TODAY, DataRules
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,7 +54,6 @@ class Template:
 
     `source` is a chat template in place of the tokenizer's, and `defaults` are for its own variables.
     Without `system_prompt`, a saved one holds. `day` is for a template that reads the clock.
-    `rules` is the version of the data rules that a run began with.
     """
 
     def __init__(
@@ -65,7 +64,7 @@ class Template:
         source: str | None = None,
         defaults: dict[str, Any] | None = None,
         day: date | None = None,
-        rules: int = DATA_RULES,
+        rules: DataRules = TODAY,
     ) -> None:
         self.tokenizer, self.defaults = tokenizer, defaults or {}
         self.name = name or ("chat" if source or tokenizer.chat_template else "alpaca")
@@ -106,7 +105,7 @@ class Template:
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
         self.dialect = Dialect(self.render, self.eos, special, [token.content for token in added])
-        self.dialect.keeps_cue = rules >= 4 and self.dialect.lacks_its_cue()
+        self.dialect.keeps_cue = rules.keeps_cue and self.dialect.lacks_its_cue()
         # What decides a row's tokens beside the source and the tokenizer. It is part of a cache's name.
         self.traits = ["keeps the cue"] if self.dialect.keeps_cue else []
         self._stops = self.dialect.stops if self.eos.strip() else []
@@ -280,11 +279,9 @@ class Template:
         def fits(prompt: str) -> bool:  # no tokenizer takes over four tokens for a character
             return 4 * len(prompt) < reach or len(self.encode([prompt])[0]) < reach
 
-        given = [self._without_stops(example.messages), settings_of(example)]
-        if (escaped := self._as_text(given)) != given:
-            example.read_anew.add("turn markers within turns, which are text now")
+        messages, settings = self._as_text([self._without_stops(example.messages), settings_of(example)])
         try:
-            layout = spans.lay_out(self.dialect, escaped[0], escaped[1], fits, example.where)
+            layout = spans.lay_out(self.dialect, messages, settings, fits, example.where)
             essential = sorted(layout.unshown & {"turns of the role user", "turns of the role assistant"})
             cause = f"it leaves out {essential[0]}" if essential else None
         except UserError as error:

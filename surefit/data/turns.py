@@ -13,7 +13,6 @@ from surefit.data import limits
 from surefit.data.fields import Fields, as_data, as_text, is_blank, parsed, truth_of, without_nulls
 
 Turn = dict[str, Any]
-NULLS = "the nulls that Arrow added to tools and calls"
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
@@ -34,8 +33,6 @@ def read_turns(row: Fields, name: str) -> list[Turn]:
         raise bad_data(f"{row.where}: {name!r} is not a list of turns", fix)
     limits.TURNS.check(len(turns), row.where)
     if any(turn.get("tool_calls", []) is None for turn in turns):  # padded by Arrow, and so are the arguments
-        calls = [turn.get("tool_calls") for turn in turns]
-        row.anew.update([NULLS] * any(without_nulls(each) != each for each in calls))
         turns = without_nulls(turns)
     return [_turn(row.inner(turn, f"{name}[{index}]")) for index, turn in enumerate(turns)]
 
@@ -90,16 +87,14 @@ def _is_learned(given: Fields) -> bool:
     names = [name for name in _LEARNED if truth_of(given.peek(name)) is not None]
     if isinstance(given.peek("label"), bool):  # a number there is a class
         names.append("label")
-    off = [name for name in names if not truth_of(given.take(name))]
-    given.anew.update(f"a turn's {name}" for name in off if name != "weight")
-    return not off
+    switches = [truth_of(given.take(name)) for name in names]
+    return all(switches)
 
 
 def read_system(row: Fields) -> str:
     """The system prompt of a column, which is a text or a list of parts."""
     for name in ("system", "system_prompt"):
         if isinstance(row.peek(name), list):
-            row.anew.add("a system prompt in parts")
             return read_content(row, name)
     return row.optional_text("system", "system_prompt")
 
@@ -144,16 +139,14 @@ def _call(call: Fields) -> dict[str, Any]:
     }
 
 
-def drop_padding(turns: list[Turn], tools: list[dict[str, Any]], anew: set[str]) -> None:
+def drop_padding(turns: list[Turn], tools: list[dict[str, Any]]) -> None:
     """A null argument is Arrow's padding, unless the tool's schema says that it may be null."""
     functions = (tool["function"] for tool in tools if isinstance(tool["function"], dict))
     nullable = {str(function.get("name")): set(_nullable(function)) for function in functions}
     for call in (call for turn in turns for call in turn.get("tool_calls", ())):
         function = call["function"]
         if call.pop("may_be_padded") and function["name"] in nullable:
-            own = without_nulls(function["arguments"], nullable[function["name"]])
-            anew.update([NULLS] * (own != function["arguments"]))
-            function["arguments"] = own
+            function["arguments"] = without_nulls(function["arguments"], nullable[function["name"]])
 
 
 def _nullable(schema: Any) -> Iterator[str]:
@@ -192,7 +185,7 @@ def holds(row: Fields, name: str, kinds: tuple[type, ...] = (dict,)) -> bool:
     )
 
 
-def read_tools(listed: Any, where: str, anew: set[str]) -> list[dict[str, Any]]:
+def read_tools(listed: Any, where: str) -> list[dict[str, Any]]:
     """In OpenAI's form, whether or not each is wrapped in its "function"."""
     tools = []
     for tool in [] if is_blank(listed) else listed if isinstance(listed, list) else [listed]:
@@ -201,7 +194,6 @@ def read_tools(listed: Any, where: str, anew: set[str]) -> list[dict[str, Any]]:
             raise bad_data(f"{where}: 'tools' is not a list of objects", "give each tool's JSON schema")
         if _is_padded(tool):
             tool = without_nulls(tool)
-            anew.add(NULLS)
         function = {key: value for key, value in tool.items() if key != "type"}
         tools.append(tool if "function" in tool else {"type": "function", "function": function})
     return tools

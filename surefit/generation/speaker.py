@@ -33,6 +33,7 @@ from surefit.data.turns import read_tools
 from surefit.generation.options import AnswerOptions
 from surefit.options import template_defaults
 from surefit.output import folder
+from surefit.record import record_of
 
 PROGRESS_SECONDS = 20
 _OF_SEQ2SEQ = ("source_prefix", "source_lang", "target_lang")
@@ -184,7 +185,7 @@ def open_speaker(
     name, trust = folder.newest_model(name), opts.trust_remote_code
     own_revision = revision if tokenizer_name in (None, name) else None
     tokenizer = adapters.load_tokenizer(tokenizer_name or name, trust, own_revision, base_model)
-    system_prompt, record = opts.system_prompt, folder.record_of(name)
+    system_prompt, record = opts.system_prompt, record_of(name)
     adapter = adapters.settings_of(name, revision)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
     config = pretrained.load_config(base, trust, base_revision)
@@ -197,7 +198,7 @@ def open_speaker(
         if "enable_thinking" in str(tokenizer.chat_template) and opts.template in (None, "chat"):
             variables = saved_thinking(tuned.template.source)
 
-    trained_to = record.get("identity", {}).get("fixed", {}).get("--block_size", 0)
+    trained_to = record.block_size if record else 0
     positions = pretrained.trained_positions(config)
     if is_seq2seq(config):
         template = _template_of_seq2seq(name, tokenizer, opts)
@@ -259,4 +260,4 @@ def _template_settings(opts: AnswerOptions) -> dict[str, Any]:
         message = f"cannot read --tools {opts.tools}: {error}"
         raise bad_data(message, "give a JSON list of tools' schemas") from None
     listed = listed.get("tools", listed) if isinstance(listed, dict) else listed
-    return settings | {"tools": read_tools(listed, opts.tools, set())}
+    return settings | {"tools": read_tools(listed, opts.tools)}

@@ -14,13 +14,13 @@ from surefit.data.requests import Request
 from surefit.data.schema import Columns
 from surefit.generation.options import AnswerOptions
 from surefit.output import trained_rows
-from surefit.output.folder import record_of
 from surefit.output.trained_rows import FIRST_PASSAGES, TrainedRows, hash_of_path
+from surefit.record import record_of
 
 
 def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:
     """Those that the flags name; or else those that a model was trained on, where the file has them."""
-    runs = [record["options"] for record in map(record_of, reversed(model_names)) if record]
+    runs = [record.options for record in map(record_of, reversed(model_names)) if record]
     of_pairs = next((run for run in runs if "chosen_column" in run), None)
     then: dict[str, Any] = next((run for run in runs if "chosen_column" not in run), of_pairs or {})
     # The rows of a run that learned from rewards may lack references, which a function does not need.

@@ -8,34 +8,33 @@ from typing import Any
 
 from surefit.architectures import pretrained
 from surefit.base import storage
-from surefit.output.folder import record_of
+from surefit.record import Record, record_of
 
 FILE = "descent.json"
 Stage = dict[str, Any]
 
 
-def stage_of(record: dict[str, Any]) -> Stage:
-    """From a run.json of any release."""
-    options = record["options"]
+def stage_of(record: Record) -> Stage:
+    options = record.options
 
     def found(name: str | None) -> str | None:
-        path = Path(record.get("directory", "."), name or "")
+        path = Path(record.directory, name or "")
         return str(path.resolve()) if name and path.exists() else name
 
     base, revision = options.get("model_name_or_path"), options.get("model_revision") or "main"
     return {
         "base": found(base),
-        "commit": record.get("commits", {}).get(f"{base}@{revision}"),
+        "commit": record.commits.get(f"{base}@{revision}"),
         "adapter": found(options.get("adapter")),
-        "script": (record.get("source") or {}).get("name") or options.get("script"),
+        "script": (record.source or {}).get("name") or options.get("script"),
         "data": options.get("mix") or [options.get("train_file") or options.get("dataset_name")],
-        "data_hash": record["identity"]["fixed"]["data"],
+        "data_hash": record.data_hash,
     }
 
 
-def of(record: dict[str, Any], seen: frozenset[str] = frozenset()) -> list[Stage]:
-    """The runs before this one. An earlier release did not record them, so they are looked up."""
-    return record.get("descent") or before(stage_of(record), seen)
+def of(record: Record, seen: frozenset[str] = frozenset()) -> list[Stage]:
+    """The runs before this one. If it has not recorded them, they are looked up."""
+    return before(stage_of(record), seen) if record.descent is None else record.descent
 
 
 def before(stage: Stage, seen: frozenset[str] = frozenset()) -> list[Stage]:

@@ -1,30 +1,24 @@
 """What makes two runs the same run."""
 
-import copy
+import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
-import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
-    PreTrainedModel,
-)
 
-from surefit.architectures import adapters
+from surefit import releases
+from surefit.architectures import adapters, hub
 from surefit.architectures.lora import ALL_LINEAR, SCALING
-from surefit.architectures.parts import is_multimodal
-from surefit.architectures.weights import empty_model
-from surefit.base import storage
+from surefit.base import libraries, storage
 from surefit.base.errors import UserError
 from surefit.base.flags import as_arguments, flags_of
 from surefit.data.batches import Split
 from surefit.job import Job
 from surefit.options import Options
+from surefit.record import Identity, Record
 
 _SETTINGS = (
     "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "adam_beta1",
@@ -33,7 +27,7 @@ _SETTINGS = (
 )  # fmt: skip
 ROWS = "set of training rows that are not held out"
 _HASHED = ("data", ROWS, "tokenizer", "template", "architecture", "teacher")
-# Each is recorded twice: by samples, as the first releases did, and by all its bytes.
+# Each is recorded twice: by samples, which all stored runs have, and by all its bytes.
 _WEIGHTS = ("model", "frozen model", "starting adapter")
 _WHOLE = "whole "
 
@@ -48,52 +42,21 @@ def teachers_of(opts: Options) -> list[str]:
     return [name]
 
 
-def _weight_files(model: str) -> list[Path]:
-    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
-    found = sorted(path for pattern in patterns for path in Path(model).glob(pattern))
-    return [path for path in found if os.access(path, os.R_OK)]  # `missing-weights` tells of the others
+def _whole_hash(weight_files: list[Path]) -> str:
+    return storage.hash_value(list(map(storage.hash_file_once, weight_files)))
 
 
-def _sampled_hash(model: str | None) -> str | None:
-    """A Hub name, or samples from all over a folder's weights."""
-    if not model or not os.path.isdir(model):
-        return model
-    samples = []
-    for path in _weight_files(model):
-        with open(path, "rb") as file:
-            size = path.stat().st_size
-            samples += [os.pread(file.fileno(), 64, size * part // 256).hex() for part in range(256)]
-    return storage.hash_value(samples)
-
-
-def _whole_hash(model: str | None) -> str | None:
+def _weights(model: str | None, hashed: Callable[[list[Path]], str] = _whole_hash) -> str | None:
     """A Hub name, or a hash of a folder's weights: a folder can be moved, or trained anew."""
     if not model or not os.path.isdir(model):
         return model
-    return storage.hash_value(list(map(storage.hash_file_once, _weight_files(model))))
-
-
-@cache
-def released_skeleton(job: Job) -> PreTrainedModel:
-    """The model as release 0.1 built it from the config alone, which is what its runs are known by."""
-    config = job.declared_config
-    is_untied = getattr(config, "tie_word_embeddings", None) != getattr(
-        job.config, "tie_word_embeddings", None
-    )
-    if hasattr(job.config, "_has_own_head"):  # which shows only once the weights are downloaded
-        return empty_model(config, job.opts.trust_remote_code)
-    if not (is_untied or is_multimodal(config)):
-        return job.skeleton
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # it had none; this one is the same before a download
-        return empty_model(config, job.opts.trust_remote_code)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), trust_remote_code=job.opts.trust_remote_code
-        )
+    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+    found = sorted(path for pattern in patterns for path in Path(model).glob(pattern))
+    return hashed([path for path in found if os.access(path, os.R_OK)])  # `missing-weights` tells of others
 
 
 def _adapter(opts: Options) -> int | str:
-    """The rank, as release 0.1 recorded it, with whatever that release would have done otherwise."""
+    """The rank, with the flags that differ from those of a plain --lora_rank."""
     targets = set(opts.lora_target_modules)
     others = {
         "lora_alpha": opts.lora_alpha != SCALING * opts.lora_rank
@@ -117,16 +80,12 @@ def tokens_hash(split: Split) -> str:
     return storage.hash_value([(hashes["ids.bin"], hashes["labels.bin"]) for hashes in files])
 
 
-def identity(job: Job) -> dict[str, dict[str, Any]]:
-    """`fixed` must hold for a checkpoint to make sense. `settings` may change, but only on request.
-
-    `reading` and `defaults` are not compared: a run that resumes takes them over.
-    """
+def identity(job: Job) -> Identity:
     opts, parts = job.opts, job.train.cache.manifest["parts"]
-    model = _sampled_hash(opts.model_name_or_path)
+    model = _weights(opts.model_name_or_path, releases.sampled_hash)
     if opts.model_revision not in (None, "main"):
         model = f"{model}@{opts.model_revision}"
-    shapes = [(name, tuple(parameter.shape)) for name, parameter in released_skeleton(job).named_parameters()]
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in job.first_skeleton.named_parameters()]
     columns = [opts.text_column, opts.prompt_column, opts.response_column]
     fixed = {
         "data": data_hash(job.train),
@@ -145,28 +104,48 @@ def identity(job: Job) -> dict[str, dict[str, Any]]:
     # Training rows that are held out too are left out, so other validation data can change them.
     numbers = (np.unique(source.cache.rows["number"][source.rows]) for source in job.train.sources)
     fixed[ROWS] = storage.hash_parts(numbers)
-    fixed["starting adapter"] = _sampled_hash(opts.adapter)
-    fixed[_WHOLE + "starting adapter"] = _whole_hash(opts.adapter)
-    fixed[_WHOLE + "frozen model"] = _whole_hash(opts.model_name_or_path) if opts.lora_rank else None
+    fixed["starting adapter"] = _weights(opts.adapter, releases.sampled_hash)
+    fixed[_WHOLE + "starting adapter"] = _weights(opts.adapter)
+    fixed[_WHOLE + "frozen model"] = _weights(opts.model_name_or_path) if opts.lora_rank else None
     fixed["--ignore_field"] = sorted(opts.ignore_field)
     fixed["--mix"] = [round(weight / sum(opts.weights.values()), 9) for weight in opts.weights.values()]
     fixed["--resize_embeddings"] = opts.resize_embeddings
     settings = {"model": model, "DeepSpeed scheduler": job.rules.scheduler}
-    settings[_WHOLE + "model"] = _whole_hash(opts.model_name_or_path)
+    settings[_WHOLE + "model"] = _weights(opts.model_name_or_path)
     if teachers := teachers_of(opts):
-        settings["teacher"] = list(map(_whole_hash, teachers))
+        settings["teacher"] = list(map(_weights, teachers))
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
     settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
-    reading = {"rules": job.reading.rules, "cuts": job.reading.cuts, "day": job.reading.day.isoformat()}
-    reading["tokens"] = tokens_hash(job.train)
-    return {"fixed": fixed, "settings": settings, "reading": reading, "defaults": job.defaults}
+    reading = job.reading._replace(tokens=tokens_hash(job.train))
+    return Identity(fixed=fixed, settings=settings, reading=reading._asdict(), defaults=job.defaults)
 
 
-def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Entries that an older release did not record are not compared."""
-    found = []
-    for key, value in now.items():
+def record_for(job: Job) -> Record:
+    """As far as the job decides it. What it takes over from an earlier run is added when it starts."""
+    opts, code = job.opts, job.code
+    # A copy of a script is known by its whole path.
+    script = os.path.abspath(opts.source.path) if opts.source and opts.is_a_copy else opts.script
+    return Record(
+        identity(job),
+        vocabulary=vocabulary_hash(job),
+        options={"script": opts.layout.script, "adapter": opts.adapter} | opts.values(),
+        command={"script": script, "flags": json.loads(json.dumps(opts.typed(), default=str))},
+        directory=str(Path.cwd()),
+        source={"name": code.name, "hash": code.hash} if code else None,
+        imported_code=job.imported_code,
+        commits=hub.commits(),
+        versions=libraries.versions(),
+        passes=max(job.passes),
+        reads_rows=bool(opts.task and opts.task.reads_rows),
+        written={},
+    )
+
+
+def differences(earlier: Record, wanted: Record, part: Literal["fixed", "settings"]) -> list[str]:
+    """In a part of their identity. An entry that the earlier one lacks is not compared."""
+    found, then = [], earlier.identity[part]
+    for key, value in wanted.identity[part].items():
         if key in then and then[key] != value:
             name = key.removeprefix(_WHOLE)
             is_hashed = name in _HASHED + _WEIGHTS

@@ -16,7 +16,8 @@ from surefit.base import console, libraries, storage
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.output.card import without_paths
-from surefit.output.folder import METRICS, PLOT, TENSORBOARD
+from surefit.output.folder import PLOT, TENSORBOARD
+from surefit.record import METRICS, Record
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -39,7 +40,7 @@ class Result(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, job: Job, start: int, record: dict[str, Any]) -> None:
+    def __init__(self, job: Job, start: int, record: Record) -> None:
         self.job = job
         self.failed: set[str] = set()
         self.seconds_per_step = 0.0
@@ -79,7 +80,7 @@ class Monitor:
         with self._optional(METRICS):
             storage.write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
 
-    def _start_wandb(self, record: dict[str, Any]) -> None:
+    def _start_wandb(self, record: Record) -> None:
         with self._optional("wandb"):
             # Nobody may be there to log in, and an upload may never end. wandb would wait for ever.
             os.environ.setdefault("WANDB_LOGIN_TIMEOUT", "30")
@@ -89,10 +90,10 @@ class Monitor:
             self.wandb = wandb.init(
                 project=wandb.setup().settings.project or "surefit",
                 name=self.job.opts.run_name,
-                id=record["wandb_id"],
+                id=record.wandb_id,
                 resume="allow",
                 dir=str(self.job.output_dir),
-                config=without_paths(self.job.opts, record["options"]),
+                config=without_paths(self.job.opts, record.options),
                 # Its metadata holds the command line, and the paths of the script and the working folder.
                 settings=wandb.Settings(console="off", x_disable_meta=True),
             )

@@ -17,9 +17,9 @@ from surefit.data.schema import IGNORED
 from surefit.job import Job
 from surefit.options import criterion_in, criterion_of
 from surefit.output import undertrained
-from surefit.output.folder import checkpoints, read_record
 from surefit.output.history import BY_LOSS, History, no_gain
 from surefit.output.monitor import read_metrics
+from surefit.record import RUN, Record, checkpoints
 
 IMPROBABLE = 0.1
 _FOR_COMPARING = (
@@ -71,7 +71,7 @@ def tell(job: Job, history: History, step: int, rounded_loss: float | None) -> N
     console.show_findings(filter(None, [no_gain(history, step, job.opts.metric)]))
     if job.task_rules.learns_by_cross_entropy and step == job.steps:
         losses = {row["step"]: row["loss"] for row in read_metrics(job.output_dir) if "loss" in row}
-        record = read_record(job.output_dir)
+        record = Record.read(job.output_dir / RUN)
         console.show_findings(undertrained.findings(losses, history, max(job.passes), record, job.output_dir))
     # A score may go on rising after the loss has turned.
     is_by_loss = history.criterion == BY_LOSS and not job.opts.metric

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from surefit import releases
 from surefit.base import console, storage
+from surefit.record import Record
 
 SAMPLES, SAMPLE_BYTES = 1024, 1 << 14
 _OF_THE_SYSTEM = re.compile(r"\.DS_Store|\.directory|\._.*|\.nfs\w+|\.fuse_hidden\w+")
-_CLOCK_SLACK = 5  # seconds
 
 
 def fingerprint(path: Path) -> str:
@@ -36,22 +37,15 @@ def fingerprints(folder: Path, names: Iterable[str] = ("",)) -> dict[str, str]:
 
 def is_unchanged(path: Path, record: Path) -> bool:
     """Whether this file, or everything in this folder, is as the run.json or state.json `record` has it."""
-    entries = storage.read_json(record)
-    if "identity" not in entries:
+    if not (entries := Record.read(record)):
         return False
-    for file in set(_files(path)) - {record}:
-        name = file.relative_to(record.parent).as_posix()
-        if "written" in entries:
-            is_ours = entries["written"].get(name) == fingerprint(file)
-        else:  # earlier releases recorded only names, and wrote the record after the files
-            is_listed = name in entries.get("files", ()) or name.split("/")[0] in entries.get("exported", ())
-            is_ours = is_listed and file.stat().st_mtime <= record.stat().st_mtime + _CLOCK_SLACK
-            is_ours &= (
-                name != "README.md" or "files" in entries or entries.get("card") == storage.hash_file(file)
-            )
-        if not is_ours:
-            return False
-    return True
+
+    def is_ours(file: Path) -> bool:
+        if entries.written is None:
+            return releases.seems_unchanged(file, record)
+        return entries.written.get(file.relative_to(record.parent).as_posix()) == fingerprint(file)
+
+    return all(map(is_ours, set(_files(path)) - {record}))
 
 
 def set_aside(path: Path, reason: str) -> None:

@@ -94,7 +94,7 @@ def check_tokenizer(job: Job) -> None:
         f"transformers would load the export's tokenizer as {type(served).__name__}, "
         "which gives other ids than this run trains on"
     )
-    if not job.opts.keeps_old_rows:
+    if job.opts.data_rules.takes_tokenizer_class:
         fix = "copy the tokenizer's files beside the model's config.json, and drop --tokenizer_name"
         raise UserError(message, fix, "round-trip")
     console.warn(f"{message}; load it with PreTrainedTokenizerFast")  # a run that has begun must resume

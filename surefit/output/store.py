@@ -1,46 +1,35 @@
 """A run's hold on its output folder: run.json, and checkpoints and an export that appear whole or never."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock
 
 from surefit import models
-from surefit.architectures import hub
 from surefit.base import console, storage
 from surefit.base.errors import UserError
-from surefit.base.libraries import versions
 from surefit.job import Job
-from surefit.options import Options
 from surefit.output import card, descent, description, folder, ownership, readiness, trained_rows
 from surefit.output.export import on_disk
-from surefit.output.identity import vocabulary_hash
+from surefit.record import MANIFEST, RUN, Record
 
 _CONFIGS = ("config.json", "adapter_config.json")
-# The entries of run.json that each checkpoint's manifest repeats.
-_IN_CHECKPOINTS = (
-    "format", "identity", "vocabulary", "wandb_id", "source", "commits", "began_in_release_0_1",
-    "imported_code",
-)  # fmt: skip
-
-
-def _command(opts: Options) -> dict[str, Any]:
-    """As it was typed, for advice on what to run next. A copy of a script is known by its whole path."""
-    script = os.path.abspath(opts.source.path) if opts.source and opts.is_a_copy else opts.script
-    return {"script": script, "flags": json.loads(json.dumps(opts.typed(), default=str))}
 
 
 class Store:
     """Every rank makes the same calls, except where a method says that it is for rank 0."""
 
+    record: Record  # on rank 0, once the folder is taken
+    _lock: BaseFileLock
+
     def __init__(self, job: Job) -> None:
         self.job, self.ranks = job, job.ranks
-        self.record: dict[str, Any] = {}  # run.json, on rank 0
         self._script = b""  # as it was when the run started
         self._trained_rows = trained_rows.TrainedRows()
-        self._lock: IO | None = None
 
     @property
     def folder(self) -> Path:
@@ -54,36 +43,19 @@ class Store:
     def _take(self, cleanup: ExitStack) -> str | None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = folder.lock(self.folder)
-            cleanup.callback(lambda: self._lock and self._lock.close())
+            self._hold(self.folder)
+            cleanup.callback(lambda: self._lock.release())
             claim = folder.Claim(self.job)
             claim.check()  # again: another run may have come and gone since the preflight
             description.files_for(self.job, self.job.export_dtype, self.job.config)  # or fail now
             models.require_unchanged_base(self.job)  # or those files may be of another model
-            is_new = claim.overwrites or not claim.saved
+            is_new = claim.overwrites or not claim.found.saved
             if is_new and "round-trip" not in self.job.opts.ignore_check:
                 readiness.check_tokenizer(self.job)
-            inherited, checkpoint = claim.prepare()
+            self.record, checkpoint = claim.prepare()
             self._trained_rows = trained_rows.of_job(self.job, checkpoint)
             self._trained_rows.write(self.folder)
-            opts, source = self.job.opts, self.job.code
-            self._update_record(
-                **inherited,
-                format=folder.FORMAT,
-                began_in_release_0_1=self.job.opts.began_in_release_0_1,
-                finished=None,
-                identity=claim.identity,
-                vocabulary=vocabulary_hash(self.job),
-                options={"script": opts.layout.script, "adapter": opts.adapter} | opts.values(),
-                command=_command(opts),
-                passes=max(self.job.passes),
-                source={"name": source.name, "hash": source.hash} if source else None,
-                imported_code=self.job.imported_code,
-                commits=hub.commits(),
-                reads_rows=bool(opts.task and opts.task.reads_rows),
-                versions=versions(),
-                directory=str(Path.cwd()),
-            )
+            opts = self.job.opts
             self._update_record(descent=descent.before(descent.stage_of(self.record)))
             self._script = Path(opts.source.path).read_bytes() if opts.source else b""
         except OSError as error:
@@ -91,23 +63,30 @@ class Store:
             raise UserError(f"cannot write to {self.folder}: {error.strerror}", fix, "output-dir") from None
         return str(checkpoint) if checkpoint else None
 
+    def _hold(self, place: Path) -> None:
+        self._lock = folder.lock(place)
+        (place / folder.LOCK).touch()  # if it cannot be locked, it still shows whether the folder is the same
+        self._lock_file = (place / folder.LOCK).stat()
+
     def keep_folder(self) -> bool:
         """On rank 0. If the folder was moved or deleted, make it again, and return True."""
-        assert self._lock
         with suppress(OSError):
-            if os.path.samestat(os.fstat(self._lock.fileno()), (self.folder / folder.LOCK).stat()):
+            if os.path.samestat(self._lock_file, (self.folder / folder.LOCK).stat()):
                 return False
         lost = self.folder
-        if folder.read_record(lost).get("wandb_id") == self.record["wandb_id"]:  # only the lock has gone
-            self._lock = folder.lock(lost)
+        self._lock.release()
+        there = Record.read(lost / RUN)
+        if there and there.wandb_id == self.record.wandb_id:  # only the lock has gone
+            self._hold(lost)
             return False
         # Another run may have taken the name since, or the whole disk may be gone.
-        name = f"{lost.resolve().name}-recovered-{self.record['wandb_id']}"
+        name = f"{lost.resolve().name}-recovered-{self.record.wandb_id}"
         for place in (lost, lost.resolve().with_name(name), Path(name)):
             with suppress(OSError, UserError):
                 place.mkdir(parents=True, exist_ok=True)
                 if not any(place.iterdir()):
-                    self._lock, self.job.output_dir = folder.lock(place), place
+                    self._hold(place)
+                    self.job.output_dir = place
                     self._update_record(exported=[], written={})
                     self._trained_rows.write(place)
                     console.warn(f"{lost} went away during the run, which goes on in {place}")
@@ -115,8 +94,8 @@ class Store:
         return False
 
     def _update_record(self, **changes: Any) -> None:
-        self.record |= changes
-        storage.write_json(self.folder / folder.RUN, self.record)
+        self.record = replace(self.record, **changes)
+        self.record.write(self.folder)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -133,9 +112,9 @@ class Store:
     def commit_checkpoint(self, partial: Path, manifest: dict[str, Any], ranking: Sequence[int]) -> None:
         """On rank 0. Older checkpoints are pruned, but for the best one of `ranking`."""
         final = self.folder / f"checkpoint-{manifest['step']}"
-        manifest = {key: self.record[key] for key in _IN_CHECKPOINTS} | manifest
-        storage.seal(partial, folder.MANIFEST, manifest | {"written": ownership.fingerprints(partial)})
-        ownership.make_room(final, final / folder.MANIFEST)
+        manifest = self.record.for_a_checkpoint() | manifest
+        storage.seal(partial, MANIFEST, manifest | {"written": ownership.fingerprints(partial)})
+        ownership.make_room(final, final / MANIFEST)
         storage.commit(partial, final)
         folder.prune(self.folder, manifest["step"], self.job.opts.save_total_limit, ranking)
 
@@ -143,9 +122,9 @@ class Store:
         """In this folder, or beside the checkpoint that the run was resumed from."""
 
         def find() -> str | None:
-            homes, start = [self.folder], self.record["resumed_from"]
+            homes, start = [self.folder], self.record.resumed_from
             # Later ones there are of the run that this one branched from.
-            if start and step <= self.record.get("resumed_at", 0):
+            if start and step <= self.record.resumed_at:
                 homes.append(Path(start).parent)
             paths = (home / f"checkpoint-{step}" for home in homes)
             return next((str(path) for path in paths if path.exists() and folder.is_whole(path)), None)
@@ -155,7 +134,7 @@ class Store:
 
     def describe_export(self, partial: Path) -> list[descent.Stage]:
         """On rank 0. Add the script and the descent, and return the runs before this one."""
-        runs = [card.public(stage) for stage in (*self.record["descent"], descent.stage_of(self.record))]
+        runs = [card.public(stage) for stage in (*descent.of(self.record), descent.stage_of(self.record))]
         storage.write_json(partial / descent.FILE, {"runs": runs})
         if self._script:
             (partial / folder.SCRIPT).write_bytes(self._script)
@@ -163,7 +142,7 @@ class Store:
 
     def commit_export(self, partial: Path) -> None:
         """On rank 0. Only when all files are in place does run.json call the run finished."""
-        record = self.folder / folder.RUN
+        record = self.folder / RUN
         for path in partial.iterdir():
             there = self.folder / path.name
             is_the_user_s = there.exists() and not ownership.is_unchanged(there, record)
@@ -173,13 +152,13 @@ class Store:
             storage.sync(path)
         names, written = sorted(path.name for path in partial.iterdir()), ownership.fingerprints(partial)
         earlier = [
-            name for name in self.record["exported"] if ownership.is_unchanged(self.folder / name, record)
+            name for name in self.record.exported if ownership.is_unchanged(self.folder / name, record)
         ]
         # The config goes first and comes last, so that parts of two exports cannot be loaded as a model.
         for name in sorted({*names, *earlier}, key=lambda name: name not in _CONFIGS):
             ownership.make_room(self.folder / Path(name).name, record)
         if _CONFIGS[1] in names:  # even unasked, as when the base was gone; a rerun may then merge it
-            self.record["options"]["merge_adapter"] = False
+            self.record.options["merge_adapter"] = False
         self._update_record(exported=names, written=written)
         for name in sorted(names, key=lambda name: name in _CONFIGS):
             storage.commit(partial / name, self.folder / name)

@@ -10,9 +10,10 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -20,19 +21,18 @@ import numpy as np
 from surefit.architectures import adapters, pretrained
 from surefit.base import storage
 from surefit.base.errors import UserError, bad_data
-from surefit.base.flags import flags_of
 from surefit.base.ranks import ALONE
 from surefit.data import seq2seq
 from surefit.data.batches import Split
-from surefit.data.continuity import reading_of
 from surefit.data.requests import in_passages, request_of
 from surefit.data.sampling import sound_examples
 from surefit.data.splits import lay_out, open_data
 from surefit.data.templates import Template
 from surefit.job import Job
 from surefit.options import Options
-from surefit.output import descent, folder
+from surefit.output import descent
 from surefit.output.identity import data_hash
+from surefit.record import MANIFEST, Record, home_of, record_of
 
 FILE = "trained_rows.npz"
 FIRST_PASSAGES = 64  # by which a text file is known again, under another name or with more text
@@ -75,12 +75,15 @@ def of_job(job: Job, checkpoint: Path | None) -> TrainedRows:
     return own
 
 
-def of_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> TrainedRows:
-    """A model that surefit did not train gives no rows, and no reason for a warning."""
-    if not (home := folder.home_of(name)):
+def of_model(
+    name: str, revision: str | None = None, trust_remote_code: bool = False, later: tuple[str, ...] = ()
+) -> TrainedRows:
+    """A model that surefit did not train gives no rows. `later` are the models that have led to this one."""
+    home, record = home_of(name), record_of(name)
+    if not (home and record):
         return _of_a_lone_model(name, revision, trust_remote_code)
     if not (home / FILE).exists():
-        return _of_an_earlier_release(name, trust_remote_code)
+        return _read_again(name, record, trust_remote_code, later)
     try:
         with np.load(home / FILE) as stored:
             return TrainedRows(stored["rows"], stored["prompts"], stored["unknown"].tolist())
@@ -114,7 +117,7 @@ def _of_a_text_file(path: Path, opts: Options) -> Iterator[int]:
 def _of_a_lone_model(name: str, revision: str | None, trust_remote_code: bool) -> TrainedRows:
     """One without its run's folder: an upload, a copy of some of its files, or another tool's work."""
     with suppress(UserError):  # a model that cannot be found is refused when it is opened
-        is_a_checkpoint = "identity" in storage.read_json(Path(name, folder.MANIFEST))
+        is_a_checkpoint = Record.read(Path(name, MANIFEST))
         if is_a_checkpoint or pretrained.local_file(name, descent.FILE, revision):
             return TrainedRows(unknown=[f"{name} has been parted from the folder of its run"])
         if settings := adapters.settings_of(name, revision):
@@ -122,7 +125,7 @@ def _of_a_lone_model(name: str, revision: str | None, trust_remote_code: bool) -
     return TrainedRows()
 
 
-# Runs of releases that stored no hashes. Their data is read again, if it is still as it was.
+# For a run that has no file of hashes, its data is read again, if that is still as it was.
 
 
 class RunData(NamedTuple):
@@ -131,38 +134,32 @@ class RunData(NamedTuple):
     validation: Split | None
 
 
-def data_of(model_name: str, trust_remote_code: bool) -> RunData:
-    """As its run had it. run.json says where the files are."""
-    model, record = Path(model_name).expanduser(), folder.record_of(model_name)
+def data_of(model_name: str, record: Record, trust_remote_code: bool) -> RunData:
+    """As its run had it."""
+    model = Path(model_name).expanduser()
     folders = (path.parent for path in sorted(model.glob("**/tokenizer_config.json"), reverse=True))
     tokenizer = adapters.load_tokenizer(str(next(folders, model)), trust_remote_code)
-    flags = {name: value for name, value in record["options"].items() if name in flags_of(Options)}
-    flags = {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
-    reading = reading_of(record, Options(**flags))
-    opts = replace(Options(**flags), data_rules=reading.rules, overwrite_cache=False)
-    with chdir(record["directory"] if os.path.isdir(record.get("directory", "")) else "."):
-        is_seq2seq = seq2seq.has_settings(tokenizer)
-        template = (
-            seq2seq.Seq2SeqTemplate(tokenizer, {})
-            if is_seq2seq
-            else Template(tokenizer, None, day=reading.day)
-        )
-        data = open_data(opts, template, reading.block_size, ALONE)
-        train, validation, _ = lay_out(data, opts, reading.block_size or 0, reading.cuts)
+    opts, reading = replace(record.opts, overwrite_cache=False), record.reading
+    if seq2seq.has_settings(tokenizer):
+        template: Template = seq2seq.Seq2SeqTemplate(tokenizer, {})
+    else:
+        template = Template(tokenizer, None, day=date.fromisoformat(reading.day), rules=opts.data_rules)
+    with chdir(record.working_folder):
+        data = open_data(opts, template, record.block_size, ALONE)
+        train, validation, _ = lay_out(data, opts, record.block_size, reading.cuts)
         for cache in data.caches:
             cache.files = [path.resolve() for path in cache.files]
-    if data_hash(train) != record["identity"]["fixed"]["data"]:
+    if data_hash(train) != record.data_hash:
         raise bad_data(f"{opts.data_names[0]} has changed since", "")
     return RunData(opts, train, validation)
 
 
-def _of_an_earlier_release(name: str, trust_remote_code: bool, later: tuple[str, ...] = ()) -> TrainedRows:
-    record = folder.record_of(name)
-    if prompts := record.get("trained_prompts"):
-        found = TrainedRows(prompts=np.frombuffer(base64.b64decode(prompts), "<u8"))
+def _read_again(name: str, record: Record, trust_remote_code: bool, later: tuple[str, ...]) -> TrainedRows:
+    if record.trained_prompts:
+        found = TrainedRows(prompts=np.frombuffer(base64.b64decode(record.trained_prompts), "<u8"))
     else:
         try:
-            data = data_of(name, trust_remote_code)
+            data = data_of(name, record, trust_remote_code)
             found = _of_split(data.train, data.opts, name)
         except UserError as error:
             found = TrainedRows(unknown=[f"the data of {name} cannot be read as it was: {error.message}"])
@@ -172,17 +169,15 @@ def _of_an_earlier_release(name: str, trust_remote_code: bool, later: tuple[str,
         return found
     if not _is_as_it_was(parent, record):
         return found | TrainedRows(unknown=[f"{name} started from {parent}, which is gone or has changed"])
-    if (home := folder.home_of(parent)) and not (home / FILE).exists():
-        return found | _of_an_earlier_release(parent, trust_remote_code, (*later, parent))
-    return found | of_model(parent, record["options"].get("model_revision"), trust_remote_code)
+    return found | of_model(parent, record.opts.model_revision, trust_remote_code, (*later, parent))
 
 
-def _is_as_it_was(parent: str, record: dict[str, Any]) -> bool:
+def _is_as_it_was(parent: str, record: Record) -> bool:
     """Whether the model that a run started from can still tell of its own training."""
-    if "descent" not in record:  # then only its place is known. A folder was recorded by a hash
-        is_of_the_hub = parent in (record["identity"]["settings"]["model"] or "")
+    if record.descent is None:  # then only its place is known. A folder was recorded by a hash
+        is_of_the_hub = parent in (record.identity["settings"]["model"] or "")
         return is_of_the_hub or os.path.isdir(parent)
-    if not record["descent"]:
+    if not record.descent:
         return True
-    now = folder.record_of(parent)
-    return bool(now) and descent.stage_of(now)["data_hash"] == record["descent"][-1]["data_hash"]
+    now = record_of(parent)
+    return now is not None and now.data_hash == record.descent[-1]["data_hash"]

@@ -18,6 +18,7 @@ from surefit.base.errors import UserError, first_line
 from surefit.options import Options
 from surefit.output import description, folder
 from surefit.output.card import shortened
+from surefit.record import RUN, Record
 
 _LOGIN = "log in with `hf auth login`, or set HF_TOKEN, with a token that may write there"
 _WEIGHTS = re.compile(
@@ -73,11 +74,11 @@ def repository(name: str, private: bool, creates: bool = False) -> str:
 
 def _files(home: Path) -> dict[str, Path | bytes]:
     """The export's, less the script and the adapter beside a merged model."""
-    record = folder.read_record(home)
-    if not record.get("finished"):
+    record = Record.read(home / RUN)
+    if not (record and record.finished):
         raise UserError(f"{home} holds no finished run", "let the run end, or name its --output_dir", "hub")
-    names = [name for name in record["exported"] if name not in ("adapter", folder.SCRIPT)]
-    names += [name for name in record.get("written", ()) if name.partition("/")[0] in names]
+    names = [name for name in record.exported if name not in ("adapter", folder.SCRIPT)]
+    names += [name for name in record.written or () if name.partition("/")[0] in names]
     files: dict[str, Path | bytes] = {name: home / name for name in names if not (home / name).is_dir()}
     if adapters.CONFIG in files:  # a local base's path may name the user
         settings = storage.read_json(home / adapters.CONFIG)

@@ -67,10 +67,8 @@ def findings(subject: Subject, chance: float) -> Iterator[Finding]:
 
 
 def _passes(rows: Rows, subject: Subject) -> float:
-    """Over the data, or 0 if that is not known. An earlier release did not record them."""
-    options = subject.options
-    epochs = options.get("num_train_epochs", 0) if options.get("max_steps", 0) < 0 else 0
-    return subject.record.get("passes") or max(_series(rows, "epoch").values(), default=epochs)
+    """Over the data, or 0 if that is not known."""
+    return subject.record.passes if subject.record else max(_series(rows, "epoch").values(), default=0)
 
 
 def _is_checkpoint(subject: Subject) -> bool:

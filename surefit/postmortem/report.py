@@ -8,7 +8,6 @@ from surefit.base import console
 from surefit.base.console import counted, say
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks import Report, skipped
-from surefit.output.folder import has_own_task
 from surefit.output.outcome import compare_command
 from surefit.postmortem import causes, curves, measuring, subject
 from surefit.postmortem.measuring import Examination, as_in_training
@@ -84,7 +83,7 @@ class Postmortem:
         console.show_findings(self.report.findings)
         self.report.show_skipped()
         # compare.py reads supervised rows and pairs. Other tasks give their own command as they end.
-        if self.found and about.base and ("chosen_column" in about.options or not has_own_task(about.record)):
+        if self.found and about.base and ("chosen_column" in about.options or not about.has_own_task):
             flags = vars(about.flags) if about.flags.names_data else about.options
             command = compare_command(about.base, about.name, flags)
             say(f"to see whether it is better than its base: {command}")

@@ -18,17 +18,16 @@ from surefit.architectures import adapters, hub, pretrained
 from surefit.architectures.weights import empty_model
 from surefit.base import storage
 from surefit.base.errors import UserError, bad_data
-from surefit.base.flags import flags_of
 from surefit.data.batches import MicroBatch
-from surefit.data.continuity import reading_of
 from surefit.data.files import find_data
 from surefit.data.sampling import Choice, sound_examples
 from surefit.data.schema import Example
 from surefit.data.splits import examples_of
-from surefit.options import DataFlags, Options
+from surefit.options import Options
 from surefit.output import descent, folder, trained_rows
 from surefit.output.monitor import read_metrics
 from surefit.postmortem.options import ModelFlags
+from surefit.record import RUN, Record, checkpoints, home_of
 
 FIRST_ROWS, ROWS, CHARACTERS = 2000, 10, 3000  # some of the first rows are measured, up to that much text
 VALIDATION_TOKENS = 20_000  # on a CPU; a GPU takes fifty times as many
@@ -40,7 +39,7 @@ class Subject:
     flags: ModelFlags
     name: str  # of an unfinished run, its newest checkpoint
     home: Path  # where its run keeps its records
-    record: dict[str, Any]  # run.json, if the run is ours
+    record: Record | None  # if the run is ours
     is_adapter: bool
     base: str | None = None
     base_revision: str | None = None
@@ -59,7 +58,12 @@ class Subject:
     @property
     def options(self) -> dict[str, Any]:
         """The flags of its run, as run.json has them."""
-        return self.record.get("options", {})
+        return self.record.options if self.record else {}
+
+    @property
+    def has_own_task(self) -> bool:
+        """Whether it learned from pairs or from its own samples."""
+        return bool(self.record and self.record.reads_rows)
 
     @property
     def has_examples(self) -> bool:
@@ -69,12 +73,12 @@ class Subject:
 def find(flags: ModelFlags) -> Subject:
     name = folder.newest_model(os.path.expanduser(flags.model_name_or_path))
     home = Path(name)
-    if home.is_dir() and not any(home.glob("*config.json")) and (saved := folder.checkpoints(home)):
+    if home.is_dir() and not any(home.glob("*config.json")) and (saved := checkpoints(home)):
         name = str(saved[max(saved)])  # as transformers' Trainer leaves a run that it has not saved
-    elif re.fullmatch(r"checkpoint-\d+|adapter", home.resolve().name) and folder.read_record(home / ".."):
-        home = home.resolve().parent
-    record = folder.read_record(home)
-    hub.pin(record.get("commits", {}))
+    elif (own := home_of(name)) and own != home:
+        home = own.resolve()
+    record = Record.read(home / RUN)
+    hub.pin(record.commits if record else {})
     adapter = adapters.settings_of(name, flags.model_revision)
     subject = Subject(flags, name, home, record, bool(adapter))
     if adapter:
@@ -95,14 +99,8 @@ def find(flags: ModelFlags) -> Subject:
     return subject
 
 
-def _run_s_directory(subject: Subject) -> str:
-    """The working directory of the run, to which the paths in its flags are relative."""
-    then = subject.record.get("directory", ".")
-    return then if os.path.isdir(then) else "."
-
-
 def _as_recorded(subject: Subject, name: str | None) -> str | None:
-    path = Path(_run_s_directory(subject), name or "")
+    path = Path(subject.record.working_folder if subject.record else ".", name or "")
     return os.path.relpath(path) if name and not os.path.isabs(name) and path.is_dir() else name
 
 
@@ -160,28 +158,22 @@ def _find_tokenizers(subject: Subject) -> None:
 
 
 def _find_rows(subject: Subject) -> None:
-    flags, options = subject.flags, subject.options
+    flags, record = subject.flags, subject.record
     if flags.names_data:
         subject.rows, subject.held_out = _read(flags.data(output_dir=str(subject.home)))
-    elif folder.has_own_task(subject.record):  # DPO and GRPO do not learn to repeat a row's answer
+    elif subject.has_own_task:  # DPO and GRPO do not learn to repeat a row's answer
         subject.no_data = "it learned from pairs or from its own samples, and not from examples"
-    elif options:
-        recorded: dict[str, Any] = {
-            name: value for name in flags_of(DataFlags) if (value := options.get(name))
-        }
-        lists: dict[str, Any] = {
-            name: tuple(value) for name, value in recorded.items() if isinstance(value, list)
-        }
+    elif record:
         try:
-            data = DataFlags(**recorded | lists).data(output_dir=str(subject.home.resolve()))
-            data = replace(data, seed=options["seed"], data_rules=reading_of(subject.record, data).rules)
-            with chdir(_run_s_directory(subject)):
-                subject.rows, subject.held_out = _read(data)
+            opts = replace(record.opts, output_dir=str(subject.home.resolve()))
+            with chdir(record.working_folder):
+                subject.rows, subject.held_out = _read(opts)
         except UserError as error:
             subject.no_data = f"its data cannot be read from here ({error.message}): add --train_file"
         if subject.rows and any(row.get("eval_loss") for row in read_metrics(subject.home)):
             with suppress(UserError):  # the data has changed, or the script had a task of its own
-                _take_the_run_s_split(subject, trained_rows.data_of(subject.name, flags.trust_remote_code))
+                data = trained_rows.data_of(subject.name, record, flags.trust_remote_code)
+                _take_the_run_s_split(subject, data)
 
 
 def _take_the_run_s_split(subject: Subject, data: trained_rows.RunData) -> None:

@@ -272,7 +272,7 @@ def before_loading(job: Job) -> Iterator[Finding]:
 def trial(probe: Probe) -> Iterator[Finding]:
     """Sample and score as step 1 will, and say whether there is anything to learn from."""
     job, opts, n = probe.job, probe.job.opts, probe.job.copies
-    if job.earlier.get("newest_step") or "rewards" in opts.ignore_check:
+    if (job.earlier and job.found.saved) or "rewards" in opts.ignore_check:
         return
     judge, count = Judge(job), max(FEWEST_TRIAL_PROMPTS, TRIAL_SAMPLES // n)
     rollout = judge.rollout(
