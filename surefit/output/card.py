@@ -1,10 +1,13 @@
 """The export's model card: what it was made from, how it did, and how to prompt it."""
 
-import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+from yaml import YAMLError
 
 from surefit import __version__
 from surefit.architectures import adapters, hub
@@ -156,15 +159,18 @@ def _command(opts: Options) -> str:
 
 
 def _metadata(job: Job, is_adapter: bool) -> str:
-    lines = [f"library_name: {'peft' if is_adapter else 'transformers'}"]
-    lines += ["pipeline_tag: text-generation"] * (not job.config.is_encoder_decoder)
     base = job.opts.model_name_or_path
-    if hub.commit_of(base, job.opts.model_revision):  # the Hub refuses a path
-        lines.append(f"base_model: {json.dumps(base)}")
-    base_card = starting_files(job).get(BASE_CARD, b"").decode(errors="replace").replace("\r", "")
-    if header := re.match(r"(?s)\W*?---\n(.*?\n)---", base_card):
-        lines += re.findall(r"(?m)^license(?:_name|_link)?: *[^\s>|].*", header[1])
-    return "\n".join(["---", *lines, "---"])
+    data = ModelCardData(
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag=None if job.config.is_encoder_decoder else "text-generation",
+        base_model=base if hub.commit_of(base, job.opts.model_revision) else None,  # the Hub refuses a path
+    )
+    with suppress(KeyError, TypeError, ValueError, YAMLError):  # the base may have no card, or a broken one
+        text = starting_files(job)[BASE_CARD].decode("utf-8-sig", "replace")
+        theirs = ModelCard(text, ignore_metadata_errors=True).data
+        for name in ("license", "license_name", "license_link"):
+            data[name] = theirs.get(name)
+    return f"---\n{data.to_yaml()}\n---"
 
 
 def _first_and_last(losses: dict[int, float], last: int) -> str:
