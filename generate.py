@@ -181,8 +181,8 @@ def read_rows(opts: GenerateOptions) -> Rows:
     names = [*filter(None, [opts.compare]), opts.model_name_or_path]
     columns = trained.columns_for(opts, names)
     if opts.prompt_file:
-        if not sum(1 for _ in read_prompts(opts.prompt_file, columns, opts.encoding, notes)):
-            raise bad_data(f"{opts.prompt_file} holds no prompts", "write one prompt per line")
+        for _ in read_prompts(opts.prompt_file, columns, opts.encoding, notes):
+            pass  # so that a broken row is found before the model loads
         show_notes(notes)
         return lambda: read_prompts(
             opts.prompt_file or "", columns, opts.encoding, [], bool(opts.reward_funcs)

@@ -3,7 +3,7 @@
     python benchmarks/tokenizing.py TOKENIZER TEXT_FILE 200 2000
 
 For each size in MB, the text's lines are repeated into 50 shards of .jsonl.zst. Each build is a process
-of its own, and the last is killed once half of its shards are done.
+of its own, and the last is killed once it has built 25 parts.
 """
 
 import json
@@ -46,8 +46,7 @@ def build(model: str, folder: Path, kill_after: int = SHARDS + 1) -> str:
     with subprocess.Popen([sys.executable, "-c", BUILD, model, folder / "data", folder / "cache"]) as run:
         while run.poll() is None:
             peak = max(peak, psutil.Process(run.pid).memory_info().rss)
-            journals = list(folder.glob("cache/*.partial/files-*.jsonl")) if kill_after <= SHARDS else []
-            if journals and journals[0].read_bytes().count(b"\n") >= kill_after:
+            if len(list(folder.glob("cache/*/manifest.json"))) >= kill_after:
                 run.kill()
             time.sleep(0.5)
     return f"{time.perf_counter() - start:.0f} s, with a peak of {peak / 2**30:.2f} GiB"

@@ -23,7 +23,7 @@ from surefit.base.ranks import ALONE, Ranks
 from surefit.base.source import Source as Code
 from surefit.data import grouping
 from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
-from surefit.data.cache import Cache
+from surefit.data.corpus import Corpus
 from surefit.data.mix import Mix
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.splits import Source, has_plain_answers, lay_out, open_data
@@ -80,7 +80,7 @@ class Job(StartingModel, Generic[OptionsT]):
         self.template = self._template()
         self.block_size = self.given_block_size or min(DEFAULT_BLOCK, self.positions or DEFAULT_BLOCK)
         self.notes: list[Finding] = []  # from reading the data
-        self.caches: list[Cache] = []
+        self.caches: list[Corpus] = []
         self.sources: list[Source] = []
         self.validation: Split | None = None
         self._train: Split | None = None

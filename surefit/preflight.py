@@ -35,7 +35,7 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
         fix = "run the same command again, or name one commit with --model_revision"
         raise UserError("the ranks of this run found different commits of a Hub model", fix)
     job.load_data()
-    if not _is_shared([cache.manifest["parts"] for cache in job.caches], ranks):
+    if not _is_shared([cache.key for cache in job.caches], ranks):
         raise bad_data(
             "the machines of this run hold different data or tokenizers", "give them the same files"
         )

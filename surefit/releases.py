@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Collection
 from datetime import date
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,9 +77,7 @@ def data_rules(number: int, encodings: dict[str, str] | None) -> DataRules:
     """`encodings` are those that the run has recorded, by the hashes of its files."""
     rules = _RULES.get(number, TODAY)
     if encodings is None:
-        return rules._replace(known_encoding=cache(_as_it_was_detected))
-    if not encodings:
-        return rules
+        return rules._replace(known_encoding=_as_it_was_detected)
     return rules._replace(known_encoding=lambda path: encodings.get(storage.hash_file_once(path)))
 
 
@@ -89,7 +86,7 @@ def _as_it_was_detected(path: Path) -> str | None:
     chunks = encoding.chunks(path)
     sample = next((chunk + next(chunks, b"") for chunk in chunks if not chunk.isascii()), b"")
     first = re.search(rb"[\x80-\xff]", sample)
-    if not first or encoding.is_utf8(sample):
+    if not first:
         return None
     libraries.require(f"resuming a run on {path}", "charset_normalizer")
     from charset_normalizer import from_bytes

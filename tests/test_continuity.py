@@ -83,7 +83,7 @@ def test_a_run_keeps_its_date(pairs, monkeypatch):
     own = basics(model_with(clock + tiny.CHATML), pairs)
     first = on(7)
     begin(identity(first))
-    shutil.rmtree(first.train.cache.folder)
+    shutil.rmtree(first.train.cache.folders[0])
     resumed = on(8, RESUME)
     assert texts(resumed) == texts(first) and texts(first)[0][0].startswith("07 Mar 2031<|im_start|>user")
     assert not told(resumed, ["output-dir"]) and texts(on(8))[0][0].startswith("08 Mar 2031")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from collections import namedtuple
 from pathlib import Path
 
@@ -13,17 +14,16 @@ from running import basics, make_job, options, run, train
 from test_reading import read, write
 
 from surefit import releases
-from surefit.base import storage
+from surefit.base import console, storage
 from surefit.base.errors import UserError
 from surefit.data import cache as caching
-from surefit.data import reading, shards, tokenizing
+from surefit.data import formats, reading, tokenizing
 from surefit.data.batches import hold_out
 from surefit.data.files import find_data
 from surefit.data.schema import Example
 from surefit.data.templates import Template
 
 TEMPLATE = Template(tiny.byte_tokenizer(), None)
-ARRAYS = ("ids", "labels", "documents", "rows", "counts")
 
 
 def opened(name="data", flags=""):
@@ -38,64 +38,89 @@ def shard(number):
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """The names of the files that are read."""
-    names, examples = [], tokenizing.Shard.examples
-    monkeypatch.setattr(
-        tokenizing.Shard, "examples", lambda self: names.append(self.path.stem) or examples(self)
-    )
+    """The names of the files that are read. Each is a part of its own."""
+    names, rows = [], formats.rows
+    monkeypatch.setattr(formats, "rows", lambda path, *others: names.append(path.stem) or rows(path, *others))
+    monkeypatch.setattr(caching, "PART", 1)
     return names
 
 
-def assert_as_if_built_at_once(cache):
-    fresh = opened(flags="--data_cache_dir other --overwrite_cache")
-    for name in ARRAYS:
-        assert (cache.folder / f"{name}.bin").read_bytes() == (fresh.folder / f"{name}.bin").read_bytes()
-    assert cache.survey == fresh.survey
+def assert_as_if_built_at_once(cache, monkeypatch):
+    monkeypatch.setattr(caching, "PART", 1 << 60)
+    fresh = opened(flags="--data_cache_dir other")
+    assert len(fresh.folders) == 1 < len(cache.folders) and cache.hashes == fresh.hashes
+    for name in ("ids", "labels", "documents", "rows", "counts"):
+        assert np.array_equal(getattr(cache, name)[:], getattr(fresh, name)[:])
+    assert np.array_equal(cache.ids[7:-7], fresh.ids[7:-7])
+    assert cache.survey.samples == fresh.survey.samples and cache.tally.entries == fresh.tally.entries
 
 
-def test_a_new_shard_is_the_only_one_tokenized(tokenized):
+def test_a_new_shard_is_the_only_one_tokenized(tokenized, monkeypatch):
     for number in (1, 3, 4):
         shard(number)
     opened()
     shard(2)
     cache = opened()
-    assert tokenized == ["1", "3", "4", "2"] and "files were added" in cache.notes[0].message
+    assert tokenized == ["1", "3", "4", "2"] and not cache.notes
     assert cache.where_is(5) == "data/2.jsonl, line 1" and cache.rows["number"].tolist() == list(range(26))
-    assert_as_if_built_at_once(cache)
+    assert_as_if_built_at_once(cache, monkeypatch)
 
 
-def test_damaged_tokens_are_never_copied(tokenized):
+def test_small_files_share_parts_and_a_new_one_changes_only_its_own(tokenized, monkeypatch):
+    for number in range(100):
+        write(f"data/{number:02}.txt", f"the lamp number {number} is lit")
+    monkeypatch.setattr(caching, "PART", 200)
+    before = opened().folders
+    write("data/50a.txt", "a new lamp")
+    cache = opened()
+    assert 5 < len(before) < 25 and len({*before} - {*cache.folders}) == 1
+    assert_as_if_built_at_once(cache, monkeypatch)
+
+
+def test_a_file_that_is_renamed_is_not_read_again_and_is_known_by_its_new_name(tokenized):
+    opened(tiny.write_rows(Path("old.jsonl"), [row | {"url": "x"} for row in tiny.pair_rows(3)]))
+    cache = opened(Path("old.jsonl").rename("new.jsonl"))
+    assert tokenized == ["old"] and next(cache.tally.flaws("unread")).where == "new.jsonl, line 1"
+
+
+def test_only_a_damaged_part_is_built_again(tokenized, monkeypatch):
     shard(1), shard(2)
-    with open(opened().folder / "ids.bin", "r+b") as file:
+    with open(opened().folders[0] / "ids.bin", "r+b") as file:
         file.write(b"\x07")
     shard(3)
     cache = opened()
     assert tokenized == ["1", "2", "1", "3"]
-    assert_as_if_built_at_once(cache)
+    assert_as_if_built_at_once(cache, monkeypatch)
+
+
+def test_files_of_two_kinds_are_refused_within_a_part_and_across_parts(monkeypatch):
+    shard(1), write("data/2.txt", "the lamp")
+    for size in (1, 1 << 60):
+        monkeypatch.setattr(caching, "PART", size)
+        with pytest.raises(UserError, match="2.txt holds text, but the files before it hold examples"):
+            opened()
 
 
 def dying_in_the_third_file():
-    add = tokenizing.Shard.add
+    hashes = tokenizing.loose_hashes
 
-    def add_or_die(self, example, result):
-        if self.path.stem == "3" and self.rows == 2:
+    def hash_or_die(example, exact):
+        if example.where == "data/3.jsonl, line 3":
             os.kill(os.getpid(), 9)
-        return add(self, example, result)
+        return hashes(example, exact)
 
-    tokenizing.Shard.add = add_or_die
+    tokenizing.loose_hashes, caching.PART = hash_or_die, 1
 
 
-def test_a_killed_build_goes_on_from_the_last_finished_file(zoo, tokenized):
+def test_a_killed_build_goes_on_from_the_last_finished_part(zoo, tokenized, monkeypatch):
     for number in range(1, 5):
         shard(number)
     arguments = basics(zoo["llama"], "data"), "--data_cache_dir cache"
     assert run("train_single.py", *arguments, prelude=dying_in_the_third_file).code == -9
     (partial,) = Path("cache").glob("*.partial")
-    for torn in (partial / "ids.bin", *partial.glob("files-*")):
-        torn.write_bytes(torn.read_bytes() + b'{"torn')
     cache = make_job(*arguments).train.cache
-    assert tokenized == ["3", "4"]
-    assert_as_if_built_at_once(cache)
+    assert tokenized == ["3", "4"] and not partial.exists()
+    assert_as_if_built_at_once(cache, monkeypatch)
 
 
 def test_the_disk_is_checked_first(monkeypatch, tokenized):
@@ -106,12 +131,13 @@ def test_the_disk_is_checked_first(monkeypatch, tokenized):
     assert not tokenized and len(opened(flags="--ignore_check disk-space").documents) == 5
 
 
-def test_a_slow_build_shows_its_progress(monkeypatch, capsys):
+def test_a_slow_build_shows_its_progress(monkeypatch, capsys, tokenized):
     shard(1), shard(2)
-    clock = iter(range(0, 10**6, 3))
-    monkeypatch.setattr(shards, "time", namedtuple("Time", "monotonic")(lambda: next(clock)))
+    rows = formats.rows
+    monkeypatch.setattr(console, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(formats, "rows", lambda *given: time.sleep(0.3) or rows(*given))
     opened()
-    assert "tokenizing file 2 of 2" in capsys.readouterr().out
+    assert "tokenizing: 1 of 2 files are done" in capsys.readouterr().err
 
 
 def forbid_writing(monkeypatch):
@@ -130,7 +156,7 @@ def test_a_whole_cache_may_be_read_only(monkeypatch):
     shard(1)
     first = opened()
     forbid_writing(monkeypatch)
-    assert opened().folder == first.folder
+    assert opened().folders[0] == first.folders[0]
     shard(2)
     with pytest.raises(UserError, match="cannot be written"):
         opened()
@@ -144,17 +170,20 @@ def test_a_cache_is_its_owner_s_alone():
         opened(flags="--data_cache_dir shared"),
         caching.open_cache([shard(1)], TEMPLATE, options(basics("m", "data")), None),
     ):
-        assert {path.stat().st_mode & 0o077 for path in (cache.folder, *cache.folder.iterdir())} == {0}
-    assert cache.folder.parent == old and old.stat().st_mode & 0o077 == 0
+        (part,) = cache.folders
+        assert {path.stat().st_mode & 0o077 for path in (part, *part.iterdir())} == {0}
+    assert part.parent == old and old.stat().st_mode & 0o077 == 0
 
 
 def test_another_user_s_cache_of_the_same_data_is_left_alone(monkeypatch):
     """Permissions do not hold for root."""
     shard(1)
     theirs = opened()
-    monkeypatch.setattr(os, "access", lambda path, _: path != theirs.folder)
+    monkeypatch.setattr(os, "access", lambda path, _: path.absolute() != theirs.folders[0])
     ours = opened()
-    assert ours.folder != theirs.folder and theirs.folder.exists() and np.array_equal(ours.ids, theirs.ids)
+    assert (
+        ours.folders[0] != theirs.folders[0] and theirs.folders[0].exists() and ours.hashes == theirs.hashes
+    )
 
 
 def counting_verifications():
@@ -170,12 +199,12 @@ def test_one_rank_of_a_machine_verifies_the_cache(zoo, pairs):
 
 
 def test_empty_shards_and_metadata_are_left_out():
-    expected = opened(shard(1)).ids.tobytes()
+    expected = opened(shard(1)).ids[:].tobytes()
     write("data/0.jsonl.zst", "")
     write("data/dataset_info.json", json.dumps({"name": "ferries", "rows": 5}, indent=1))
     write("data/LICENSE.txt", "Anyone may use it.")
     cache = opened()
-    assert cache.ids.tobytes() == expected and "2 files with no data" in cache.notes[-1].message
+    assert cache.ids[:].tobytes() == expected and "2 files with no data" in cache.notes[-1].message
     write("data/2.json", json.dumps([{"other": "a"}, {"other": "b"}]))
     with pytest.raises(UserError, match="2.json has no known set of columns"):
         opened()
@@ -198,7 +227,7 @@ def test_a_very_long_row_is_tokenized_in_pieces(monkeypatch):
     monkeypatch.setattr(reading, "LONG_ROW", 1000)
     assert len([*reading.in_pieces(Example(Path(), 1, rows[1]["text"]))]) > 3
     pieces = opened("rows.jsonl", "--data_cache_dir other")
-    assert np.array_equal(pieces.ids, whole.ids) and np.array_equal(pieces.documents, whole.documents)
+    assert pieces.hashes == whole.hashes and np.array_equal(pieces.documents, whole.documents)
 
 
 def questions(passage, *answers):
@@ -223,7 +252,7 @@ def test_a_dotted_name_reaches_into_objects_and_lists():
     within = "data.paragraphs.qas"
     pairs = read(path, prompt=f"{within}.question", response=f"{within}.answers.text")
     assert pairs == [["P\n\na?", "a"], ["P\n\nb?", "b"], ["Q\n\nc?", "c"], ["R\n\nd?", "d"]]
-    flaws = opened(path, "--text_column data.paragraphs.context").survey["flaws"]
+    flaws = opened(path, "--text_column data.paragraphs.context").tally.entries
     assert {"unread:qas", "unread:version"} <= flaws.keys()
     with pytest.raises(UserError, match="no column 'data.paragraphs.text'.*'context'"):
         read(path, text="data.paragraphs.text")

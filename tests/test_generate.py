@@ -274,7 +274,7 @@ def test_the_system_prompt_of_training_is_served_unasked(pairs):
     job = make_job(*own, ["--system_prompt", SYSTEM])
     texts = [job.template.decode(job.train.batch([row]).input_ids) for row in (0, 1)]
     assert SYSTEM not in texts[0] and texts[1].startswith(f"<|im_start|>system\n{SYSTEM}<|im_end|>")
-    assert job.train.cache.folder != make_job(*own).train.cache.folder
+    assert job.train.cache.folders[0] != make_job(*own).train.cache.folders[0]
 
     sample = train(*own, ["--system_prompt", SYSTEM], "--sample_prompt Q").stdout.split(
         "step 1  sample: Q → "

@@ -23,7 +23,7 @@ ROWS = [{"question": row["prompt"], "answer": row["completion"] + ' "}"'} for ro
 
 def tokens(zoo, data, *flags):
     cache = make_job(basics(zoo["llama"], data), *flags).train.cache
-    return cache.ids.tolist(), cache.labels.tolist()
+    return cache.ids[:].tolist(), cache.labels[:].tolist()
 
 
 def calling(name, arguments, properties):

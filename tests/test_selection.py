@@ -123,7 +123,7 @@ def test_generate_leaves_out_and_counts_the_rows_that_were_trained_on(zoo, monke
     train(*own)
     job = make_job(*own)
     trained = {f"case {line + 19}" for line in job.train.cache.documents["line"][job.train.rows]}
-    shutil.rmtree(job.train.cache.folder)
+    shutil.rmtree(job.train.cache.folders[0])
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
 

@@ -237,7 +237,7 @@ def test_a_template_file_and_its_variables_reach_the_cache_the_export_and_genera
     job = make_job(*own, ["--chat_template_kwargs", '{"enable_thinking": true}'])
     Path("c.yaml").write_text("chat_template_kwargs:\n  enable_thinking: false\n")
     assert "prompt-mismatch" not in train(*own, "--config c.yaml").text
-    assert make_job(*own, "--config c.yaml").train.cache.folder != job.train.cache.folder
+    assert make_job(*own, "--config c.yaml").train.cache.folders[0] != job.train.cache.folders[0]
     served, question = AutoTokenizer.from_pretrained("out"), [user("Q")]
     settings = {"add_generation_prompt": True, "tokenize": False}
     assert served.apply_chat_template(question, **settings).endswith("assistant\n")

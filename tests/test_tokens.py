@@ -14,7 +14,7 @@ from running import basics, make_job, options
 from surefit.base.errors import UserError
 from surefit.base.storage import hash_file
 from surefit.data import cache as caching
-from surefit.data import reading
+from surefit.data import formats
 from surefit.data.batches import Split, all_documents, hold_out
 from surefit.data.schema import Example
 from surefit.data.templates import Template
@@ -115,35 +115,35 @@ def test_a_role_that_the_template_refuses_names_the_row():
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
 def test_a_text_file_read_in_pieces_has_the_tokens_of_the_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr(reading, "PIECE", 97)
+    monkeypatch.setattr(formats, "PIECE", 97)
     generator = random.Random(0)
     text = "".join(
         sentence + generator.choice([" ", "\n", "\n\n  ", "   "]) for sentence in tiny.sentences(300)
     )
     Path("book.txt").write_text(text, "utf-8")
     own = TOKENIZERS[tokenizer]
-    assert opened("book.txt", tokenizer).ids.tolist() == [*own.encode(text), own.eos_token_id]
+    assert opened("book.txt", tokenizer).ids[:].tolist() == [*own.encode(text), own.eos_token_id]
 
 
 def test_ids_from_elsewhere_are_taken_as_they_are_without_their_padding():
     row = {"input_ids": [5, 6, 7, 0], "labels": [-100, 6, 7, 0], "attention_mask": [1, 1, 1, 0]}
     cache = opened(tiny.write_rows(Path("ids.jsonl"), [row, {"input_ids": [8, 9]}]))
-    assert (cache.ids.tolist(), cache.labels.tolist()) == ([5, 6, 7, 8, 9], [-100, 6, 7, 8, 9])
+    assert (cache.ids[:].tolist(), cache.labels[:].tolist()) == ([5, 6, 7, 8, 9], [-100, 6, 7, 8, 9])
 
 
 def test_the_cache_follows_content_and_names_what_changed():
     path = tiny.write_rows(Path("d.jsonl"), [{"prompt": "the lamp", "completion": "in winter"}])
     first, stat = opened(path), path.stat()
-    written = (first.folder / "ids.bin").stat().st_mtime_ns
-    assert not opened(path).notes and (first.folder / "ids.bin").stat().st_mtime_ns == written
+    written = (first.folders[0] / "ids.bin").stat().st_mtime_ns
+    assert not opened(path).notes and (first.folders[0] / "ids.bin").stat().st_mtime_ns == written
 
     path.write_text(path.read_text().replace("lamp", "boat"))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert path.stat().st_size == stat.st_size
-    assert "boat" in TOKENIZERS["bytes"].decode((edited := opened(path)).ids)
+    assert "boat" in TOKENIZERS["bytes"].decode((edited := opened(path)).ids[:])
     assert "the data changed" in edited.notes[0].message
     other = tiny.byte_tokenizer(shuffle=1, pad_token=tiny.EOS)
-    assert "the boat" in other.decode((changed := opened(path, other)).ids)
+    assert "the boat" in other.decode((changed := opened(path, other)).ids[:])
     assert "the tokenizer changed" in changed.notes[0].message
     assert "the template changed" in opened(path, other, "--template raw").notes[0].message
     assert "the options changed" in opened(path, other, "--template raw --train_on_prompt").notes[0].message
@@ -151,7 +151,7 @@ def test_the_cache_follows_content_and_names_what_changed():
 
 @pytest.mark.parametrize("name", ["ids.bin", "labels.bin", "documents.bin", "manifest.json"])
 def test_a_damaged_cache_is_rebuilt(pairs, name):
-    file = opened(pairs).folder / name
+    file = opened(pairs).folders[0] / name
     sound, content = hash_file(file), bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
     file.write_bytes(content)
@@ -159,11 +159,11 @@ def test_a_damaged_cache_is_rebuilt(pairs, name):
 
 
 def test_runs_that_ask_at_once_build_once(pairs, monkeypatch):
-    builds, build = [], caching._build
-    monkeypatch.setattr(caching, "_build", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], caching.Tokenizing.write
+    monkeypatch.setattr(caching.Tokenizing, "write", lambda *arguments: builds.append(1) or build(*arguments))
     with ThreadPoolExecutor(4) as pool:
         caches = list(pool.map(lambda _: opened(pairs, tiny.byte_tokenizer()), range(4)))
-    assert len(builds) == 1 and len({cache.ids.tobytes() for cache in caches}) == 1
+    assert len(builds) == 1 and len({cache.ids[:].tobytes() for cache in caches}) == 1
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -175,7 +175,7 @@ def test_every_target_is_trained_once_per_epoch_in_any_layout(seed):
         tiny.write_rows(Path("d.jsonl"), [{"text": r["completion"]} for r in rows] if is_text else rows)
     )
     # With each token renamed to its place in the corpus, a batch shows exactly which ones it holds.
-    learned = np.array(cache.labels) != -100
+    learned = cache.labels[:] != -100
     cache.ids = np.arange(len(learned))
     cache.labels = np.where(learned, cache.ids, -100)
     block = generator.randint(2, 50) if is_text else 256

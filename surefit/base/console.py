@@ -4,8 +4,9 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from rich.console import Console
@@ -29,6 +30,7 @@ out = _Console(
 
 # Control characters other than tab and line feed, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+HEARTBEAT_SECONDS = 20
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 
 
@@ -94,3 +96,19 @@ def counted(count: int, noun: str) -> str:
 
 def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 / 10 else f"{size / 2**20:,.1f} MiB"
+
+
+@contextmanager
+def heartbeat(describe: Callable[[], str]) -> Iterator[None]:
+    """A line now and then on the error stream, which suits a terminal and a log alike."""
+    ended = threading.Event()
+
+    def tell() -> None:  # from a thread, since one piece of work may take minutes
+        while not ended.wait(HEARTBEAT_SECONDS):
+            print(visible(describe()), file=sys.stderr)
+
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
+
+PRIVATE = 0o600  # for its owner alone
 
 
 class Damaged(Exception):
@@ -20,9 +23,13 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surefit").expanduser()
 
 
-def hash_file(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+def hash_file(*paths: Path) -> str:
+    """Of one file, or of several as if they were joined."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with open(path, "rb") as file:
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
+    return digest.hexdigest()
 
 
 def hash_file_once(path: Path) -> str:
@@ -61,20 +68,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """A hidden file to write, which then takes the place of `path` all at once. It has the same suffix."""
+    partial = path.with_name(f".partial.{path.name}")
+    try:
+        partial.touch(mode)
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
-
-
-def write_private(path: Path, content: bytes) -> None:
-    """For its owner alone."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.touch(0o600)
-    partial.write_bytes(content)
-    sync(partial)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -15,6 +15,7 @@ from surefit.checks.rows import flaws
 from surefit.data.batches import Split, first_of_rows
 from surefit.data.cache import cache_root
 from surefit.data.files import is_foreign_cache, passed_over, unused_splits
+from surefit.data.tokenizing import CUT_SHORT
 from surefit.job import Job
 
 _TEXT_FLAWS = {
@@ -94,7 +95,7 @@ def _shortened_rows(job: Job, split: Split, fix: str) -> Iterator[tuple[np.ndarr
 
 
 def _way_to_fit(job: Job, split: Split) -> str:
-    longest, is_known = int(split.document_lengths.max()), not split.cache.manifest["is_cut_short"]
+    longest, is_known = int(split.document_lengths.max()), not split.cache.tally.count(CUT_SHORT)
     if job.positions and max(longest, job.block_size + (not is_known)) > job.positions:
         cutting = "" if job.reading.cuts else f"; --block_size {job.positions} cuts them"
         return f"shorten the rows to the model's {job.positions} positions, or use another model{cutting}"

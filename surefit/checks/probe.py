@@ -63,7 +63,7 @@ def first_sequences(job: Job) -> tuple[MicroBatch, int]:
 def why_not_runnable(job: Job) -> str | None:
     if not job.train.targets.sum():
         return "the data has no target"
-    if any(source.cache.survey["largest"]["id"] >= job.vocabulary_size for source in job.train.sources):
+    if any(source.cache.survey.largest[0] >= job.vocabulary_size for source in job.train.sources):
         return "the data holds ids that the model has no rows for"
     return None
 
@@ -160,7 +160,7 @@ def _windows(job: Job) -> list[np.ndarray]:
     train, random = job.train, np.random.RandomState(0)
     windows: list[np.ndarray] = []
     if train.cache.kind == "examples":  # without the template, which is new to any base model
-        for ids in job.template.encode([text for *_, text in train.cache.survey["samples"]]):
+        for ids in job.template.encode([text for *_, text in train.cache.survey.samples]):
             if len(ids) > 1 and sum(map(len, windows)) < WINDOWS * WINDOW:
                 windows.append(np.array(ids[: min(WINDOW, train.lengths.max())]))
         if windows:

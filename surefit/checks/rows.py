@@ -3,15 +3,14 @@
 import re
 import shlex
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from surefit.base.errors import Finding
 from surefit.checks.findings import error, note, warning
 from surefit.data.fields import listed
-from surefit.data.omissions import FEWEST_ROWS, NEARLY_ALL
 from surefit.data.symptoms import MEANINGFUL
+from surefit.data.tally import FEWEST_ROWS, NEARLY_ALL, TOKENIZED, Flaw
 from surefit.job import Job
 
 _END_MARKER = re.compile(r"<\|(im_end|end|eot|eot_id|endoftext|end_of_text)\|>|<end_of_turn>|</s>|<eos>")
@@ -31,27 +30,10 @@ _LABEL_FLAWS = {
 }
 
 
-class Flaw(NamedTuple):
-    """Something that the survey of the data met while it was tokenized."""
-
-    name: str  # what it is of, such as a field, if its kind has several
-    count: int  # type: ignore[assignment]
-    rows: int  # in all
-    where: str  # it was first met
-    seen: str
-
-    def told(self, what: str) -> str:
-        return f"{self.count:,} of {self.rows:,} rows {what} (first: {self.where})"
-
-
 def flaws(job: Job, kind: str) -> Iterator[Flaw]:
     """Those of the training data, and then those of the validation data."""
     for cache in {id(each.cache): each.cache for split in job.splits for each in split.sources}.values():
-        for key, flaw in cache.survey["flaws"].items():
-            own_kind, _, name = key.partition(":")
-            if own_kind == kind:
-                where = cache.where(flaw["file"], flaw["line"])
-                yield Flaw(name, flaw["count"], cache.survey["rows"], where, flaw["example"])
+        yield from cache.tally.flaws(kind)
 
 
 def _first(job: Job, kind: str) -> list[Flaw]:
@@ -103,7 +85,7 @@ def never_stops(job: Job) -> Iterator[Finding]:
     cache, template = job.train.cache, job.template
     if cache.kind == "text":
         yield from _unknown_end_marker(job)
-    if cache.kind != "ids" or "learned-stop" in cache.survey["flaws"]:
+    if cache.kind != "ids" or cache.tally.count("learned-stop"):
         return
     stops = [stop for stop in template.stop_ids if stop < len(cache.counts)]
     cause = (
@@ -141,14 +123,14 @@ def prompt_mismatch(job: Job) -> Iterator[Finding]:
 def answers(job: Job) -> Iterator[Finding]:
     if job.train.cache.kind != "examples" or job.opts.writes_its_answers:
         return
-    survey, has_found = job.train.cache.survey, False
+    cache, has_found = job.train.cache, False
     for kind, (warn_from, what) in _ANSWER_FLAWS.items():
         for flaw in _first(job, kind):
             if flaw.count >= max(2, warn_from * flaw.rows):
                 has_found = True
                 yield _bad_answers(flaw.count, flaw.rows, flaw.told(what.format(flaw.seen)))
-    ((answer, count),), rows = survey["commonest_answer"], survey["rows"]
-    has_questions = len(np.unique(job.train.cache.rows["prompt"])) > 1  # or the rows are `duplicates`
+    ((answer, count),), rows = cache.survey.answers.most_common(1), cache.tally.count(TOKENIZED)
+    has_questions = len(np.unique(cache.rows["prompt"])) > 1  # or the rows are `duplicates`
     if count >= max(FEWEST_ROWS, 0.9 * rows) and has_questions and not has_found:
         yield _bad_answers(count, rows, f"{count:,} of {rows:,} rows have the same answer, {answer[:40]!r}")
 

@@ -41,10 +41,9 @@ def vocab_mismatch(job: Job) -> Iterator[Finding]:
             )
             yield warning(message, "add --resize_embeddings, which starts them well")
     for split in job.splits:
-        largest = split.cache.survey["largest"]
-        if largest["id"] >= rows:
-            where = split.cache.where(largest["file"], largest["line"])
-            message = f"{where} holds the id {largest['id']}, and the model has only {rows:,} embedding rows"
+        largest, where = split.cache.survey.largest
+        if largest >= rows:
+            message = f"{where} holds the id {largest}, and the model has only {rows:,} embedding rows"
             yield error(message, "tokenize the data again with this model's tokenizer")
 
 
@@ -70,10 +69,10 @@ def special_tokens(job: Job) -> Iterator[Finding]:
         yield warning(f"{message} (first: {flaw.where})", fix)
 
 
-def _samples(job: Job) -> list[tuple[int, int, str]]:
+def _samples(job: Job) -> list[tuple[int, str, str]]:
     if job.train.cache.kind == "ids":
         raise Skip("the data holds ids, and no text to compare them with")
-    return job.train.cache.survey["samples"]
+    return job.train.cache.survey.samples
 
 
 def _declared_forms(normalizer: Any, text: str) -> set[str]:
@@ -88,16 +87,13 @@ def round_trip(job: Job) -> Iterator[Finding]:
     normalizer = template.backend.normalizer if template.backend else None
     unknown = job.tokenizer.unk_token_id
     lost, loses_letters = [], False
-    for (file, line, text), ids in zip(samples, template.encode([text for *_, text in samples]), strict=True):
+    for (_, where, text), ids in zip(samples, template.encode([text for *_, text in samples]), strict=True):
         back = template.decode(ids)
         if unknown not in ids and back.strip(" ") not in _declared_forms(normalizer, text):
             forms = {"".join(form.split()) for form in _declared_forms(normalizer, text)}
             loses_letters |= "".join(back.split()) not in forms
             at = max(0, len(os.path.commonprefix([text, back])) - 10)
-            lost.append(
-                f"{text[at : at + 30]!r} comes back as {back[at : at + 30]!r} "
-                f"({job.train.cache.where(file, line)})"
-            )
+            lost.append(f"{text[at : at + 30]!r} comes back as {back[at : at + 30]!r} ({where})")
     if lost:
         is_harmless = job.config.is_encoder_decoder and not loses_letters  # T5 keeps no line breaks
         tell = error if len(lost) > len(samples) / 2 and not is_harmless else warning
@@ -106,7 +102,7 @@ def round_trip(job: Job) -> Iterator[Finding]:
     yield from _overridden_rules(job, samples)
 
 
-def _overridden_rules(job: Job, samples: list[tuple[int, int, str]]) -> Iterator[Finding]:
+def _overridden_rules(job: Job, samples: list[tuple[int, str, str]]) -> Iterator[Finding]:
     """Some tokenizer classes rebuild their rules. Most serving tools read tokenizer.json as it is."""
     opts = job.opts
     name = opts.tokenizer_name or opts.model_name_or_path or opts.config_name or ""
@@ -118,14 +114,14 @@ def _overridden_rules(job: Job, samples: list[tuple[int, int, str]]) -> Iterator
     theirs = (each.ids for each in as_filed.encode_batch(texts, add_special_tokens=False))
     pairs = zip(samples, job.template.encode(texts), theirs, strict=True)
     if differing := [(sample, ours, other) for sample, ours, other in pairs if ours != other]:
-        (file, line, _), ours, other = differing[0]
+        (_, where, _), ours, other = differing[0]
         at = len(os.path.commonprefix([ours, other]))
         pieces = [[job.template.decode([i]) for i in ids[at : at + 3]] for ids in (ours, other)]
         tell = warning if len(differing) >= 0.05 * len(samples) else note
         yield tell(
             f"{type(job.tokenizer).__name__} overrides its tokenizer.json, and cuts {len(differing)} of "
             f"{len(samples)} sampled texts otherwise: {pieces[0]}, not {pieces[1]} "
-            f"({job.train.cache.where(file, line)}); training follows the class, "
+            f"({where}); training follows the class, "
             "and a server may follow the file",
             "to follow the file, pass --tokenizer_name with a folder that holds only the tokenizer's files, "
             'and has "tokenizer_class": "PreTrainedTokenizerFast" in its tokenizer_config.json',
@@ -134,7 +130,7 @@ def _overridden_rules(job: Job, samples: list[tuple[int, int, str]]) -> Iterator
 
 def unknown_tokens(job: Job) -> Iterator[Finding]:
     cache, unknown = job.train.cache, job.tokenizer.unk_token_id
-    characters = list(cache.survey["characters"])
+    characters = list(cache.survey.characters)
     encoded = job.template.encode(characters)
     missing = [character for character, ids in zip(characters, encoded, strict=True) if unknown in ids]
     # Byte-level tokenizers name an unknown token that they never need, and that may serve as a marker.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefit.base import storage
-from surefit.base.errors import Finding, bad_data
-from surefit.data import limits
+from surefit.base.errors import Finding, bad_data, refuse
+from surefit.data import formats, limits
 from surefit.data.dialect import without_reasoning
-from surefit.data.encoding import open_text
 from surefit.data.fields import characters_in, is_blank, listed, plain, truth_of, with_numbers
 from surefit.data.files import SUFFIXES, find_files, suffix
-from surefit.data.reading import read_rows
+from surefit.data.formats import Expected, PlainText
 from surefit.data.requests import Answer, Request
+from surefit.data.tally import Tally
 from surefit.data.turns import is_turns
 from surefit.generation.answer_files import as_text, unguarded
 from surefit.scores import is_an_array, normal
@@ -92,13 +92,18 @@ def read_table(
     def is_header(cells: list[str]) -> bool:
         return not known.isdisjoint(map(plain, cells))
 
-    is_text = suffix(path) in (".txt", ".text", "") and not _starts_as_a_table(path, encoding, is_header)
-    rows = _lines(path, encoding, notes) if is_text else read_rows(path, is_header, encoding, notes)
+    def is_plain(head: str) -> bool:
+        return suffix(path) in (".txt", ".text", "") and not _starts_as_a_table(head, is_header)
+
+    tally, is_text = Tally(refuse), False
+    rows = formats.rows(path, Expected(is_header, is_plain, True, encoding), tally)
     most = None if data_rows is None else 20 * data_rows + 10_000
     numbered = []
     for line, row in islice(rows, most):
         limits.EXAMPLE.check(characters_in(row), f"{name}, line {line}")
-        numbered.append((line, row))
+        is_text = isinstance(row, PlainText)
+        numbered.append((line, {"prediction": row["text"].rstrip("\n")} if is_text else row))
+    notes += tally.remarks()
     if len(numbered) == most:
         message = f"{name} has over {most:,} answers for {data_rows:,} rows"
         raise bad_data(message, "give one answer for each row of the data")
@@ -127,21 +132,14 @@ def require_column(tables: Collection[Table], flag: str, name: str | None) -> No
         raise bad_data(f"{flag} {name}: no file of answers has that column, only {names}", "correct the flag")
 
 
-def _starts_as_a_table(path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]) -> bool:
+def _starts_as_a_table(head: str, is_header: Callable[[list[str]], bool]) -> bool:
     """Excel saves a table with tabs as .txt, and programs give JSON Lines that name too."""
-    with open_text(path, encoding, []) as file:
-        first = file.readline(1 << 16).strip()
+    first = head.partition("\n")[0].strip()
     with suppress(ValueError, RecursionError):
         if isinstance(row := json.loads(first), dict):  # unless this JSON is itself an answer
             names = set(map(plain, row))
             return is_header(list(row)) and not names.isdisjoint((*SURE_NAMES, *PROMPT_NAMES, "id"))
     return ("\t" in first and is_header(first.split("\t"))) or plain(first) in SURE_NAMES
-
-
-def _lines(path: Path, encoding: str | None, notes: list[Finding]) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open_text(path, encoding, notes) as file:
-        for number, line in enumerate(limits.lines(path, file), 1):
-            yield number, {"prediction": line.rstrip("\n")}
 
 
 def _within(value: Any, keys: list[str]) -> Any:

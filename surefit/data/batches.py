@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from surefit.base.errors import bad_data
-from surefit.data.cache import Cache
+from surefit.data.corpus import Corpus
 from surefit.data.schema import IGNORED
 from surefit.options import TODAY, DataRules
 
@@ -77,7 +77,9 @@ class Split:
     # For an encoder-decoder's running text: makes a document from a block's ids, the step and its number.
     noise: Callable[[np.ndarray, int, int], tuple[np.ndarray, np.ndarray]] | None = None
 
-    def __init__(self, cache: Cache, spans: Spans, block_size: int, packing: bool, cuts: bool = True) -> None:
+    def __init__(
+        self, cache: Corpus, spans: Spans, block_size: int, packing: bool, cuts: bool = True
+    ) -> None:
         """An example that is longer than `block_size` is cut if `cuts`, and otherwise left out."""
         self.cache, self.block_size = cache, block_size
         # A block size that grew for a long example does not lengthen the other sequences.
@@ -204,13 +206,13 @@ def _pack(lengths: np.ndarray, block_size: int) -> np.ndarray:
     return np.array(bounds)
 
 
-def _count_targets(cache: Cache, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _count_targets(cache: Corpus, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Targets in each piece, whose first token is never one. The labels are read a chunk at a time."""
     if cache.kind == "text":
         return lengths - 1
     counts, chunk = np.zeros(len(starts), np.int64), 1 << 21
     for at in range(0, len(cache.labels), chunk):
-        labels = np.fromfile(cache.folder / "labels.bin", "<i4", chunk, offset=4 * at)
+        labels = cache.labels[at : at + chunk]
         before = np.append(0, np.cumsum(labels != IGNORED))
         near = slice(np.searchsorted(starts + lengths, at), np.searchsorted(starts, at + chunk))
         first = np.clip(starts[near] + 1 - at, 0, len(labels))
@@ -219,7 +221,7 @@ def _count_targets(cache: Cache, starts: np.ndarray, lengths: np.ndarray) -> np.
     return counts
 
 
-def all_documents(cache: Cache) -> Spans:
+def all_documents(cache: Corpus) -> Spans:
     ends = np.array(cache.documents["end"])
     return np.arange(len(ends)), np.append(0, ends[:-1]), ends
 
@@ -228,12 +230,12 @@ def only(spans: Spans, is_kept: np.ndarray) -> Spans:
     return spans[0][is_kept], spans[1][is_kept], spans[2][is_kept]
 
 
-def first_of_rows(cache: Cache, documents: np.ndarray) -> np.ndarray:
+def first_of_rows(cache: Corpus, documents: np.ndarray) -> np.ndarray:
     """One document for each row that these come from."""
     return documents[np.diff(cache.rows["number"][documents], prepend=-1) > 0]
 
 
-def of_rows(cache: Cache, spans: Spans, rows: np.ndarray) -> np.ndarray:
+def of_rows(cache: Corpus, spans: Spans, rows: np.ndarray) -> np.ndarray:
     """Which of these spans belong to the same rows as the documents `rows`."""
     return np.isin(cache.rows["number"][spans[0]], cache.rows["number"][rows])
 
@@ -243,7 +245,7 @@ def _border_between_unequal(hashes: np.ndarray, wanted: int) -> int:
     return int(borders[np.abs(borders - wanted).argmin()]) if len(borders) else len(hashes)
 
 
-def hold_out(cache: Cache, percentage: float, rules: DataRules = TODAY) -> tuple[Spans, Spans]:
+def hold_out(cache: Corpus, percentage: float, rules: DataRules = TODAY) -> tuple[Spans, Spans]:
     """Set aside the tail of each text file, and a share of the rows.
 
     Rows are chosen by their hash: sorted files give a fair sample, and rows that differ only in case or

@@ -45,7 +45,7 @@ def with_options(row: Fields, prompt: str, answer: str, first: int | None) -> st
     answer, own = answer.strip(), [_label_of(text) for text in options]
     if isinstance(options, dict):
         lines = [f"{label}. {text}" for label, text in options.items()]
-    elif all(own) and min(map(len, options)) > 2 and (len(answer) > 1 or answer in own):
+    elif all(own) and min(map(len, options)) > 2 and (len(answer) != 1 or answer in own):
         lines = options
     else:
         labels = _labels(row.where, answer, options, first)

@@ -4,16 +4,18 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from xopen import xopen
 
-from surefit.base import libraries
+from surefit.base import libraries, storage
 from surefit.base.errors import Finding, UserError, bad_data
 from surefit.data import limits
+from surefit.data.tally import Tally
+from surefit.options import TODAY
 
 CHUNK = 1 << 16  # bytes
 UTF8 = "utf-8-sig"  # with or without a byte-order mark
@@ -27,20 +29,26 @@ def open_bytes(path: Path) -> Any:
     return xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
 
 
-def open_text(path: Path, asked: str | None, notes: list[Finding]) -> IO[str]:
-    """The file as text, with every kind of line break read as a line feed."""
+def open_text(
+    path: Path, asked: str | None, tally: Tally, known: Callable[[Path], str | None] = TODAY.known_encoding
+) -> IO[str]:
+    """The file as text, with every kind of line break read as a line feed. A run may have `known` it."""
     # Lines of plain ASCII say nothing of the encoding, and many of them would drown the others.
     lines = (line for chunk in chunks(path) for line in chunk.splitlines(keepends=True))
     sample = b"".join(islice((line for line in lines if b"\0" in line or not line.isascii()), TELLING_LINES))
     if asked and not sample.startswith(_MARKS):  # a mark comes first, so that a folder may hold both kinds
         encoding = UTF8 if codecs.lookup(asked).name == "utf-8" else asked
+    elif _is_utf8(sample):
+        encoding = UTF8
     else:
-        encoding = UTF8 if is_utf8(sample) else _detected(path, sample, notes)
+        encoding = known(path) or _detected(path, sample)
+        if not encoding.startswith("utf"):
+            _note(path, encoding, sample, tally)
     _require_decodable(path, encoding)
     return io.TextIOWrapper(open_bytes(path), encoding)
 
 
-def is_utf8(sample: bytes) -> bool:
+def _is_utf8(sample: bytes) -> bool:
     """Even if a few bytes are damaged. chardet would then choose a code page, and garble the whole file."""
     text = sample.decode(errors="surrogateescape")
     damaged = len(re.findall("[\0\udc80-\udcff]", text))
@@ -48,16 +56,18 @@ def is_utf8(sample: bytes) -> bool:
     return 4 * damaged <= sound
 
 
-def _detected(path: Path, sample: bytes, notes: list[Finding]) -> str:
+def _detected(path: Path, sample: bytes) -> str:
     libraries.require(f"{path} is not UTF-8. Unless --encoding names its encoding, it", "chardet")
     import chardet
 
-    encoding = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"] or UTF8
-    if not encoding.startswith("utf"):
-        line = re.search(r".{0,30}[^\0-\x7f].{0,50}|$", sample.decode(encoding, "replace"))
-        message = f"{path} is not Unicode, and was read as {encoding}: {line and line[0].strip()!r}"
-        notes.append(Finding("encoding", "note", message, "if that looks wrong, pass --encoding"))
-    return encoding
+    return chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"] or UTF8
+
+
+def _note(path: Path, encoding: str, sample: bytes, tally: Tally) -> None:
+    tally.add(f"encoding:{storage.hash_file_once(path)}", seen=encoding)  # which a run records
+    line = "".join(re.findall(r".{0,30}[^\0-\x7f].{0,50}", sample.decode(encoding, "replace"))[:1])
+    message = f"{path} is not Unicode, and was read as {encoding}: {line.strip()!r}"
+    tally.tell(encoding, Finding("encoding", "note", message, "if that looks wrong, pass --encoding"))
 
 
 def chunks(path: Path) -> Iterator[bytes]:

@@ -85,8 +85,8 @@ class Fields:
             if plain(key) not in ignored:
                 self._keys.setdefault(plain(key), []).append(key)
 
-    def _key(self, name: str) -> str | None:
-        keys = self._keys.get(plain(name), [])
+    def _key(self, name: str | None) -> str | None:
+        keys = self._keys.get(plain(name), []) if name else []
         if len(keys) > 1 and name not in keys:
             raise bad_data(f"{self.where}: both {keys[0]!r} and {keys[1]!r} could be {name!r}", "rename one")
         return name if name in keys else next(iter(keys), None)
@@ -94,7 +94,7 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return plain(name) in self._keys
 
-    def peek(self, name: str) -> Any:
+    def peek(self, name: str | None) -> Any:
         """Its value, unless it has been taken."""
         key = self._key(name)
         return None if key is None or key in self._taken else self._values[key]

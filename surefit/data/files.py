@@ -12,6 +12,7 @@ from surefit.base.storage import read_json
 from surefit.data import limits
 from surefit.data.archives import forget, unpacked
 from surefit.data.encoding import open_text
+from surefit.data.tally import Tally
 from surefit.options import Options
 
 ROW_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
@@ -193,7 +194,7 @@ def passed_over(name: str, cache_folder: Path | None = None) -> list[Finding]:
 def _in_list(path: Path, lists: tuple[Path, ...]) -> list[Path]:
     if path.resolve() in [outer.resolve() for outer in lists]:
         raise bad_data(f"{path} lists itself", "remove that line")
-    with open_text(path, None, []) as file:
+    with open_text(path, None, Tally()) as file:
         names = [
             line.strip() for line in limits.lines(path, file) if line.strip() and not line.startswith("#")
         ]

@@ -1,79 +1,57 @@
-"""From a file of any format to its examples, as a stream."""
+"""From files to their examples, as a stream. Training, pairs, prompts and references all use it."""
 
 import re
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from io import TextIOBase
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, cast
-from xml.etree.ElementTree import ParseError
+from typing import Any
 
-from surefit.base import console, libraries
-from surefit.base.errors import Finding, Reject, UserError, bad_data, first_line, refuse
-from surefit.data import choices, limits
-from surefit.data.encoding import open_bytes, open_text, undecodable
-from surefit.data.fields import Fields, plain, without_nulls
-from surefit.data.files import is_foreign_cache, suffix
-from surefit.data.json_rows import DECODER, looks_like_json, read_json_rows
+from surefit.base import console
+from surefit.base.errors import Finding, Reject, UserError, bad_data, refuse
+from surefit.data import choices, formats, limits
+from surefit.data.fields import Fields, plain
+from surefit.data.files import suffix
+from surefit.data.formats import Expected, PlainText
+from surefit.data.json_rows import looks_like_json
 from surefit.data.nesting import flattened
-from surefit.data.omissions import BLANK, HIDDEN, Report, reason_to_leave_out
-from surefit.data.schema import NO_ANSWER, Columns, Example, to_example
-from surefit.data.tables import HiddenRow, IsHeader, Rows, read_csv, read_xlsx
+from surefit.data.omissions import Reason, reason_to_leave_out
+from surefit.data.schema import Columns, Example, Schema, to_example
+from surefit.data.tables import HiddenRow, Rows
+from surefit.data.tally import BLANK, BROKEN, HIDDEN, LEFT_OUT, NO_DATA, READ, NoData, Tally
 
-PIECE = 1 << 14  # characters of a text file that are tokenized at once
 SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
 LONG_ROW = 1 << 18  # characters; the tokenizer needs over 100 bytes for each
-_UNANSWERED = {"role": "assistant", "content": NO_ANSWER}
-
-
-class NoData(UserError):
-    """A file is empty, or is one JSON object that describes others. Beside other files, that is no fault."""
 
 
 class _FurtherRow(dict):
     """Of those that a dotted name makes of one row of a file, any but the first."""
 
 
+def examples(
+    files: Iterable[Path], columns: Columns, encoding: str | None, tally: Tally
+) -> Iterator[Example]:
+    """The sound ones. Whatever is wrong with the others goes to `tally`."""
+    expected = _expected(columns, encoding)
+    for path in files:
+        before = tally.count(READ), tally.count(BROKEN)
+        try:
+            yield from _of_file(path, formats.rows(path, expected, tally), columns, tally)
+            if before == (tally.count(READ), tally.count(BROKEN)):
+                message = f"{path} is empty: it holds no rows and no text"
+                raise NoData(message, "fill it, or leave it out", "bad-data")
+        except NoData as error:
+            tally.tell(NO_DATA, error.finding())
+
+
 def read_examples(
     path: Path, columns: Columns, encoding: str | None, notes: list[Finding], reject: Reject = refuse
 ) -> Iterator[Example]:
-    read, report = 0, Report(path, notes, reject, not columns.rules.leaves_out_rows)
-    with _reading(path):
-        encoding = encoding or columns.rules.known_encoding(path)
-        for example in _read(path, columns, encoding, report):
-            read += 1
-            yield example
-    findings = report.findings(read)
-    if read or report.broken:
-        notes += findings
-    elif findings:
-        fix = findings[0].fix or "give rows that can be learned"
-        raise NoData("; ".join(each.message for each in findings), fix, findings[0].id)
-    else:
-        raise NoData(f"{path} is empty: it holds no rows and no text", "fill it, or leave it out", "bad-data")
-
-
-def read_rows(path: Path, is_header: IsHeader, encoding: str | None, notes: list[Finding]) -> Rows:
-    """The rows of a table or a JSON file as they are, each with its line. A broken one is an error."""
-    report = Report(path, notes, refuse, are_kept=True)
-    with _reading(path), _opened(path, is_header, encoding, report, lambda _: True) as rows:
-        yield from cast(Rows, rows)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:  # beyond the part that was checked when the file was opened
-        raise undecodable(str(path), error.encoding) from None
-    except Exception as error:
-        is_of_a_codec = re.search("zlib|isal|lzma|zstd", type(error).__module__)  # these share no base
-        if not (is_of_a_codec or isinstance(error, OSError | EOFError | zipfile.BadZipFile | ParseError)):
-            raise
-        raise _unreadable(path, error) from None
+    """Of one file, whose notes are added to `notes` at its end."""
+    tally = Tally(reject)
+    yield from examples([path], columns, encoding, tally)
+    notes += tally.notes()
 
 
 def show_notes(notes: list[Finding]) -> None:
@@ -83,72 +61,41 @@ def show_notes(notes: list[Finding]) -> None:
     console.show_findings(console.without_repeats(dict.fromkeys(notes)))
 
 
-def _unreadable(path: Path, error: Exception) -> UserError:
-    return bad_data(f"{path} cannot be read: {first_line(error)}", "copy or export the file again")
-
-
-@contextmanager
-def _opened(
-    path: Path, is_header: IsHeader, encoding: str | None, report: Report, is_table: Callable[[str], bool]
-) -> Iterator[Rows | TextIOBase]:
-    """The file's rows, or the open file if it is plain text. `is_table` judges a text by its start."""
-    if is_foreign_cache(path) or suffix(path) in (".pkl", ".pickle", ".pt", ".xls"):
-        raise bad_data(f"{path} is in a format that is never opened", "export it as JSON Lines, CSV or .xlsx")
-    if not path.stat().st_size:
-        yield iter(())
-        return
-    with open_bytes(path) as raw:
-        magic = raw.read(64)
-        raw.seek(0)
-        if magic.startswith(b"version https://git-lfs"):
-            raise bad_data(
-                f"{path} is a Git LFS pointer, not the data", "run `git lfs pull` in its repository"
-            )
-        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix(path) == ".parquet":
-            yield _arrow_rows(path, raw, magic)
-            return
-        if magic.startswith(b"PK\x03\x04"):
-            if "xl/workbook.xml" not in zipfile.ZipFile(raw).namelist():
-                raise bad_data(
-                    f"{path} is a zip archive, not a data file", "name it .zip, or export it as text"
-                )
-            yield read_xlsx(path, raw, is_header, report)
-            return
-    with open_text(path, encoding, report.notes) as file:
-        head = file.read(4096)
-        file.seek(0)
-        if suffix(path) in (".json", ".jsonl", ".ndjson") or looks_like_json(head):
-            yield read_json_rows(path, file, report.reject, is_header)
-        elif suffix(path) in (".csv", ".tsv") or is_table(head):
-            yield read_csv(path, file, is_header, report)
-        else:
-            yield cast(TextIOBase, file)
-
-
-def _read(path: Path, columns: Columns, encoding: str | None, report: Report) -> Iterator[Example]:
+def _expected(columns: Columns, encoding: str | None) -> Expected:
     def is_header(cells: list[str]) -> bool:
         return columns.match(cells) is not None
 
-    def is_table(head: str) -> bool:
-        return bool(columns.names and not columns.are_optional) or _has_tab_header(head, columns)
+    def is_plain(head: str) -> bool:
+        first = head.partition("\n")[0]
+        if columns.names and not columns.are_optional:
+            return False
+        if looks_like_json(head):  # a prompt of generate.py may itself be JSON
+            keys = re.findall(r'"([^"]*)"\s*:', first)
+            return columns.are_prompts and columns.are_scored and not is_header(keys)
+        return not ("\t" in first and is_header(first.split("\t")))  # as Excel saves "Unicode Text"
 
-    with _opened(path, is_header, encoding, report, is_table) as content:
-        if not isinstance(content, TextIOBase):
-            yield from _examples(path, content, columns, report)
-        elif columns.are_prompts:  # one in each line
-            lines = enumerate(limits.lines(path, cast(IO[str], content)), 1)
-            yield from (Example(path, n, line.rstrip("\n"), row={}) for n, line in lines if line.strip())
-        else:
-            yield from _pieces(Example(path, 1, whole_file=True), iter(lambda: content.read(PIECE), ""))
-
-
-def _has_tab_header(head: str, columns: Columns) -> bool:
-    """Excel saves "Unicode Text" as a tab-separated table named .txt."""
-    cells = head.partition("\n")[0].split("\t")
-    return len(cells) > 1 and columns.match(cells) is not None
+    return Expected(is_header, is_plain, columns.are_prompts, encoding, columns.rules.known_encoding)
 
 
-def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows:
+def _of_file(path: Path, rows: Rows, columns: Columns, tally: Tally) -> Iterator[Example]:
+    head = list(islice(rows, 1))
+    rows = chain(head, rows)
+    if not (head and isinstance(head[0][1], PlainText)):
+        yield from _of_rows(path, rows, columns, tally)
+        return
+    if columns.are_prompts:
+        lines = ((line, row["text"].rstrip("\n")) for line, row in rows)
+        texts: Iterator[Example] = (
+            Example(path, line, text).as_question() for line, text in lines if text.strip()
+        )
+    else:
+        texts = _pieces(Example(path, 1, whole_file=True), (row["text"] for _, row in rows))
+    for example in texts:
+        tally.add(READ)
+        yield example
+
+
+def _flat_rows(path: Path, rows: Rows, columns: Columns, tally: Tally) -> Rows:
     names = [*columns.names, *columns.kept]
     if columns.task and columns.prompt:
         names.append(columns.prompt)
@@ -158,7 +105,7 @@ def _flat_rows(path: Path, rows: Rows, columns: Columns, reject: Reject) -> Rows
         try:
             flat = flattened(row, names, f"{path}, line {line}") if is_dotted else [row]
         except UserError as error:
-            reject(error)
+            tally.reject(error)
         else:
             if is_dotted and columns.are_prompts and len(flat) == 1:  # a reward may read the outer columns
                 flat = [flat[0] | {name: value for name, value in row.items() if name not in flat[0]}]
@@ -181,11 +128,18 @@ def _with_numbering(rows: Rows, columns: Columns) -> tuple[Rows, Columns]:
     return chain(head, rows), columns
 
 
-def _examples(path: Path, rows: Rows, columns: Columns, report: Report) -> Iterator[Example]:
+def _of_rows(path: Path, rows: Rows, columns: Columns, tally: Tally) -> Iterator[Example]:
+    def is_left_out(line: int, reason: Reason | None) -> bool:
+        tally.add(READ)
+        if not (reason and columns.rules.leaves_out_rows):
+            return False
+        tally.add(f"{LEFT_OUT}:{reason[0]}", path, line, reason[1])
+        return True
+
     schema, unknown = None, list[tuple[int, UserError]]()
-    rows, columns = _with_numbering(_flat_rows(path, rows, columns, report.reject), columns)
+    rows, columns = _with_numbering(_flat_rows(path, rows, columns, tally), columns)
     for line, row in rows:
-        if isinstance(row, HiddenRow) and report.leave_out(line, HIDDEN):
+        if isinstance(row, HiddenRow) and is_left_out(line, (HIDDEN, "")):
             continue
         if not (schema := schema or columns.match(row)):
             unknown.append((line, columns.unknown(path, row)))
@@ -193,32 +147,33 @@ def _examples(path: Path, rows: Rows, columns: Columns, report: Report) -> Itera
                 break
             continue
         for earlier, _ in unknown:
-            message = f"{path}, line {earlier}: it lacks one of {list(schema)}"
-            report.reject(bad_data(message, "mend or remove the row"))
+            message = f"{path}, line {earlier}: it lacks one of {list(filter(None, schema))}"
+            tally.reject(bad_data(message, "mend or remove the row"))
         unknown.clear()
         try:
-            examples = [
-                to_example(path, line, own, schema, columns) for own in _by_answer(row, schema, columns)
-            ]
+            found = [to_example(path, line, own, schema, columns) for own in _by_answer(row, schema, columns)]
         except UserError as error:
-            report.reject(error)
+            tally.reject(error)
             continue
-        for at, example in enumerate(examples):
+        for at, example in enumerate(found):
             example.is_further = bool(at) or isinstance(row, _FurtherRow)
-            reasons = (reason_to_leave_out(each, row, columns.ignored) for each in (example, *example.others))
-            reason = None if columns.are_prompts else next(filter(None, reasons), None)
-            if columns.needs_answers and example.as_question().messages[-1:] == [_UNANSWERED]:
-                reason = BLANK
-            if not (reason and report.leave_out(line, reason)):
+            if not is_left_out(line, _reason(example, row, columns)):
                 yield replace(example, row=row) if columns.are_scored else example
     if unknown:
         is_one_object = suffix(path) == ".json" and len(unknown) == 1
         raise NoData(*unknown[0][1].args) if is_one_object else unknown[0][1]
 
 
-def _by_answer(row: dict[str, Any], schema: tuple[str, ...], columns: Columns) -> list[dict[str, Any]]:
+def _reason(example: Example, row: dict[str, Any], columns: Columns) -> Reason | None:
+    if columns.are_prompts:
+        return (BLANK, "") if columns.needs_answers and example.is_unanswered else None
+    reasons = (reason_to_leave_out(each, row, columns.ignored) for each in (example, *example.others))
+    return next(filter(None, reasons), None)
+
+
+def _by_answer(row: dict[str, Any], schema: Schema, columns: Columns) -> list[dict[str, Any]]:
     """The row, or a copy of it for each text in its list of accepted answers."""
-    if columns.are_scored and len(schema) == 2:
+    if columns.are_scored and len(schema) == 2 and schema[1]:
         for name, value in row.items():
             is_listed = isinstance(value, list) and all(isinstance(each, str | int) for each in value)
             if is_listed and value and plain(name) == plain(schema[1]):
@@ -226,60 +181,11 @@ def _by_answer(row: dict[str, Any], schema: tuple[str, ...], columns: Columns) -
     return [row]
 
 
-def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:
-    libraries.require(f"reading {path}", "pyarrow")
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        if magic.startswith(b"ARROW1"):
-            reader = pa.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        elif magic.startswith(b"\xff"):
-            batches = pa.ipc.open_stream(file)
-        else:
-            parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            batches = parquet.iter_batches(_rows_at_once(path, parquet.metadata))
-        yield from enumerate((row for batch in batches for row in _as_python(path, batch)), 1)
-    except (pa.ArrowException, ValueError, RecursionError) as error:
-        raise _unreadable(path, error) from None
-
-
-def _rows_at_once(path: Path, metadata: Any) -> int:
-    """Parquet states the unpacked size of each group of rows, so oversized ones need not be unpacked."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    row_size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-    limits.ROW.check(row_size, str(path))
-    limits.COLUMNS.check(metadata.num_columns, str(path))
-    return 256 if row_size < 1 << 16 else 1
-
-
-def _as_python(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
-    """A large batch is converted half by half, because Python's objects take far more memory."""
-    if len(batch) > 1 and batch.nbytes > 1 << 22:
-        yield from _as_python(path, batch[: len(batch) // 2])
-        yield from _as_python(path, batch[len(batch) // 2 :])
-    else:
-        limits.ROW.check(batch.nbytes, str(path))
-        with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
-        for row in batch.to_pylist():
-            row = {name: without_nulls(value) for name, value in row.items()}
-            yield row | {field.name: _with_json_read(row[field.name], field.type) for field in with_json}
-
-
-def _with_json_read(value: Any, kind: Any) -> Any:
-    """`datasets` stores objects that differ from row to row, such as turns and tools, as JSON text."""
-    if isinstance(value, str):
-        return DECODER.decode(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
-    if isinstance(value, dict):
-        return {name: _with_json_read(inner, kind.field(name).type) for name, inner in value.items()}
-    return [_with_json_read(each, kind.value_type) for each in value] if isinstance(value, list) else value
-
-
 def in_pieces(example: Example) -> Iterator[Example]:
     """A very long row, as a text file would come."""
     if len(text := example.text or "") > LONG_ROW:
-        return _pieces(example, (text[at : at + PIECE] for at in range(0, len(text), PIECE)))
+        size = formats.PIECE
+        return _pieces(example, (text[at : at + size] for at in range(0, len(text), size)))
     return iter([example])
 
 
@@ -287,7 +193,7 @@ def _pieces(whole: Example, chunks: Iterator[str]) -> Iterator[Example]:
     """One document in pieces, cut where a word ends, since no token spans such a place."""
     text, context, line = next(chunks, ""), "", whole.line
     for more in chunks:
-        if len(more) == PIECE:
+        if len(more) == formats.PIECE:
             cut = re.match(r"(?s).*[^\W_](?= \S)", text) or re.match(r"(?s).*[^\W_](?=\W)", text)
             piece = cut[0] if cut else text
             yield replace(whole, line=line, text=piece, context=context, last=False, unread={})

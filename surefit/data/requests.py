@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from surefit.base.errors import Finding, UserError, bad_data, refuse
-from surefit.data import limits
+from surefit.base.errors import Finding, bad_data, refuse
+from surefit.data import reading
 from surefit.data.dialect import without_reasoning
-from surefit.data.encoding import open_text
 from surefit.data.fields import is_blank, with_numbers
-from surefit.data.files import data_files, passed_over, suffix
-from surefit.data.reading import NoData, read_examples
-from surefit.data.schema import NO_ANSWER, Columns, Example
+from surefit.data.files import data_files, passed_over
+from surefit.data.schema import Columns, Example
+from surefit.data.tally import Tally
 from surefit.data.templates import Conversation, Messages, settings_of
 from surefit.data.tokenizing import loose_hashes
 from surefit.data.turns import is_turns, text_with_calls
@@ -35,6 +34,7 @@ class Request:
     sample: int = 0  # which of its prompt's samples is asked for
     alternatives: tuple["Request", ...] = ()  # the same row with each of its other accepted answers
     reference_column: str = ""
+    path: Path = Path()  # of its file
 
     @property
     def references(self) -> list[str]:
@@ -70,10 +70,10 @@ def request_of(example: Example) -> Request:
     """The last answer of a dialogue is its reference."""
     if example.ids is not None:
         raise bad_data(f"{example.where} holds token ids, and no text to answer or score", "give the text")
-    columns = with_numbers(example.row or {})
+    columns = with_numbers(example.row)
     read_from = tuple(name for name in columns if name not in example.unread and not is_blank(columns[name]))
     hashes = loose_hashes(replace(example, others=[]), 0)  # a pair is known by its chosen side
-    row = Request("", "", 0, example.where, columns, read_from, *hashes)
+    row = Request("", "", 0, example.where, columns, read_from, *hashes, path=example.path)
     if example.text is not None:
         return replace(row, reference=example.text, read_from=example.schema, is_text=True)
     turns, last, settings = example.messages, example.last_answer, settings_of(example)
@@ -81,10 +81,8 @@ def request_of(example: Example) -> Request:
     prompt = turns[0]["content"] if is_one_question else Conversation(turns[:last], settings)
     sources = columns if example.others else example.schema  # a task renames the columns that it reads
     has_turns = len(example.schema) == 1 or any(is_turns(columns.get(name) or None) for name in sources)
-    reference = without_reasoning(text_with_calls(turns[last]))
-    if reference == NO_ANSWER:
-        reference = ""
-    column = example.schema[1] if len(example.schema) == 2 else ""
+    reference = "" if example.is_unanswered else without_reasoning(text_with_calls(turns[last]))
+    column = "".join(filter(None, example.schema[1:2]))
     return replace(row, prompt=prompt, reference=reference, has_turns=has_turns, reference_column=column)
 
 
@@ -121,31 +119,14 @@ def read_references(
     output_dir: str | None = None,
 ) -> list[Request]:
     """Rows with their references. A text file gives a row for each passage."""
-    broken, empty = list[UserError](), list[UserError]()
-    reject = broken.append if skips_bad_rows else refuse
-    columns = replace(columns, keeps_row=True, are_scored=True)
-
-    def examples() -> Iterator[Example]:
-        for path in data_files(name, [output_dir]):
-            try:
-                for example in read_examples(path, columns, encoding, notes, reject):
-                    yield from in_passages(example.as_question() if columns.are_prompts else example)
-            except NoData as error:  # which is no fault beside other files
-                empty.append(error)
-
-    rows = list(requests_of(examples()))
-    notes += passed_over(name)
-    if empty and not (rows or broken):
-        raise empty[0]
+    tally, files = Tally(), data_files(name, [output_dir])
+    examples = reading.examples(files, replace(columns, are_scored=True), encoding, tally)
+    rows = list(requests_of(passage for example in examples for passage in in_passages(example)))
+    notes += passed_over(name) + tally.report(skips_bad_rows, bool(rows))
     kinds = {row.is_text: row.where for row in reversed(rows)}
     if len(kinds) > 1:
         message = f"{kinds[True]} is running text, and {kinds[False]} is a prompt with its answer"
         raise bad_data(message, "name files of one kind")
-    if broken and not rows:
-        raise broken[0]
-    if broken:
-        message = f"{len(broken):,} broken rows are left out (first: {broken[0].message})"
-        notes.append(Finding("bad-data", "warning", message))
     return rows
 
 
@@ -153,23 +134,10 @@ def read_prompts(
     name: str, columns: Columns, encoding: str | None, notes: list[Finding], keeps_references: bool = False
 ) -> Iterator[Request]:
     """A text file has one prompt per line. In any other file, a row needs no answer."""
-    notes += passed_over(name)
-    rows = (row for path in data_files(name) for row in _prompts_in(path, columns, encoding, notes))
-    for number, row in enumerate(rows):
-        yield replace(row if keeps_references else replace(row, reference="", alternatives=()), number=number)
-
-
-def _prompts_in(
-    path: Path, columns: Columns, encoding: str | None, notes: list[Finding]
-) -> Iterator[Request]:
-    if suffix(path) in (".txt", ".text", ".md", "") and (columns.are_optional or not columns.names):
-        with open_text(path, encoding, notes) as file:
-            for number, line in enumerate(limits.lines(path, file), 1):
-                yield from [Request(line.rstrip("\n"), where=f"{path}, line {number}")] * bool(line.strip())
-        return
-    columns = replace(columns, keeps_row=True, are_prompts=True, are_scored=True)
-    for row in requests_of(read_examples(path, columns, encoding, notes)):
-        yield replace(row, prompt=row.reference, reference="", is_text=False) if row.is_text else row
+    tally, columns = Tally(refuse), replace(columns, are_prompts=True, are_scored=True)
+    for row in requests_of(reading.examples(data_files(name), columns, encoding, tally)):
+        yield row if keeps_references else replace(row, reference="", alternatives=())
+    notes += passed_over(name) + tally.notes()
 
 
 def in_passages(example: Example) -> list[Example]:

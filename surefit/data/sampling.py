@@ -1,13 +1,13 @@
 """--max_train_samples and --max_eval_samples: rows from all over the data, drawn by the seed."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from surefit.data.reading import NoData, read_examples
+from surefit.data import reading
 from surefit.data.schema import Columns, Example
+from surefit.data.tally import Tally
 from surefit.options import Options, Task
 
 
@@ -22,7 +22,6 @@ def columns_of(opts: Options) -> Columns:
         are_optional=bool(opts.mix) and not task.documents,
         rules=opts.data_rules,
         task=task if task.documents else None,
-        keeps_row=bool(task.samples),
         are_prompts=bool(task.samples),
         needs_answers=has_built_in_reward and opts.data_rules.leaves_out_unanswered,
         learns_history=not (task.documents and opts.data_rules.masks_history),
@@ -45,7 +44,7 @@ class Choice:
         self._rows_read = 0
 
     def among(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """Call it for each file in turn."""
+        """Give it all the files' examples, at once or in turn."""
         for example in examples:
             if self._numbers is None or self._rows_read in self._numbers:
                 yield example
@@ -53,7 +52,5 @@ class Choice:
 
 
 def sound_examples(files: list[Path], opts: Options, columns: Columns | None = None) -> Iterator[Example]:
-    """For a look ahead. Broken rows and empty files are passed over, since the real reading reports them."""
-    for path in files:
-        with suppress(NoData):
-            yield from read_examples(path, columns or columns_of(opts), opts.encoding, [], lambda _: None)
+    """For a look ahead. What is wrong is passed over, since the real reading reports it."""
+    return reading.examples(files, columns or columns_of(opts), opts.encoding, Tally())

@@ -22,7 +22,8 @@ SCHEMAS = (
     ("question", "answer"), ("text",), ("instruction", "response"), ("prompt", "response"),
     ("question", "response"), ("query", "response"), ("context", "response"), ("input", "output"),
 )  # fmt: skip
-NO_ANSWER = "(no answer)"  # stands in for the answer of a row that is only a prompt, and for its column
+# The columns that a row is read from. Of a prompt and a response, the second is None if the flags name none.
+Schema = tuple[Any, ...]
 _LARGEST_FLOAT32 = 3.4e38
 _PYTHON_TURNS = re.compile(r"(?s)\s*\[\{(?=.*'(role|from)': ')'(role|content|from)': ")
 
@@ -45,8 +46,9 @@ class Example:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     is_labelled: bool = False  # ids that say which of them to learn are an example, and not running text
     unread: dict[str, Any] = field(default_factory=dict)
-    schema: tuple[str, ...] = ()  # the columns that it was read from
-    row: dict[str, Any] | None = None  # as the file has it, for a task or with `keeps_row`
+    schema: Schema = ()
+    row: dict[str, Any] = field(default_factory=dict)  # as the file has it
+    is_unanswered: bool = False  # whether its messages are only a prompt
     others: list["Example"] = field(default_factory=list)  # that the task made of the same row
     is_further: bool = False  # whether it is a second or later example of the same row
 
@@ -65,7 +67,9 @@ class Example:
 
     @property
     def last_answer(self) -> int:
-        """The index of the last assistant turn, or 0 if there is none."""
+        """The last assistant turn's index, or 0 if there is none. A prompt's is beyond its end."""
+        if self.is_unanswered:
+            return len(self.messages)
         return max((at for at, turn in enumerate(self.messages) if turn["role"] == "assistant"), default=0)
 
     @property
@@ -74,10 +78,8 @@ class Example:
 
     def as_question(self) -> "Example":
         """Where rows are prompts, a text is a user's turn that has no answer."""
-        if self.text is None:
-            return self
-        asked = [{"role": "user", "content": self.text}, {"role": "assistant", "content": NO_ANSWER}]
-        return replace(self, text=None, messages=asked, schema=())
+        asked = [{"role": "user", "content": self.text}]
+        return replace(self, text=None, messages=asked, schema=(), is_unanswered=True)
 
 
 @dataclass(frozen=True)
@@ -93,11 +95,8 @@ class Columns:
     first_option: int | None = None  # 0 or 1, if answers number the options
     rules: DataRules = TODAY
     task: Task | None = None
-    keeps_row: bool = False  # whether an example holds its whole row
     are_prompts: bool = False  # whether rows are to be answered, and so may lack their answers
-    needs_answers: bool = (
-        False  # whether prompts without one are left out, as a built-in reward cannot judge them
-    )
+    needs_answers: bool = False  # whether prompts without one are left out
     learns_history: bool = True  # whether the answers of a `history` column are learned too
     are_scored: bool = False  # whether answers are references, of which a row may list several
 
@@ -107,7 +106,7 @@ class Columns:
             return list(self.task.columns)
         return [name for name in (self.text, self.prompt, self.response) if name]
 
-    def match(self, names: Iterable[str]) -> tuple[str, ...] | None:
+    def match(self, names: Iterable[str]) -> Schema | None:
         """The columns that will be read, or None. Columns are chosen by name, never by position."""
         named = [tuple(filter(None, (self.prompt, self.response)))] if self.prompt else []
         named += [(self.text,)] if self.text else []
@@ -119,7 +118,7 @@ class Columns:
         if self.are_prompts:
             asking = [schema for schema in known if plain(schema[0]) in present]
             if self.prompt and asking[:1] == named[:1]:
-                return self.prompt, self.response or NO_ANSWER
+                return self.prompt, self.response
             first = (self.text, "messages", "conversations", "prompt")
             whole = sorted(whole + asking, key=lambda schema: schema[0] not in first)
         return next(iter(whole), None)
@@ -140,29 +139,25 @@ class Columns:
         return bad_data(f"{path} has {problem}; its columns are {listed(names)}", fix)
 
 
-def to_example(
-    path: Path, line: int, row: dict[str, Any], schema: tuple[str, ...], columns: Columns
-) -> Example:
+def to_example(path: Path, line: int, row: dict[str, Any], schema: Schema, columns: Columns) -> Example:
     if columns.task and schema == columns.task.columns:
         return _for_a_task(path, line, row, columns.task, columns)
-    example = Example(path, line, row=row if columns.keeps_row else None)
-    if columns.are_prompts and len(schema) == 2 and is_blank(Fields(row, example.where).peek(schema[1])):
-        row = row | {schema[1]: NO_ANSWER}
+    example = Example(path, line, schema=schema, row=row)
     given = Fields(row, example.where, set(map(plain, columns.ignored)))
     if absent := [name for name in columns.kept if name not in given]:
         message = f"{example.where} has no column {absent[0]!r}, only {listed(row)}"
         raise bad_data(message, "give every training row that column, or correct --keep_column")
     example.numbers = tuple(_number(given.take(name), example.where, name) for name in columns.kept)
-    example.schema = schema
+    first = schema[0]
     if schema in ((columns.text,), ("text",)):
-        is_null = columns.keeps_row and schema[0] in given and given.peek(schema[0]) is None
-        example.text = "" if is_null else given.text(schema[0])  # a system that gave no answer
+        is_null = columns.are_prompts and first in given and given.peek(first) is None
+        example.text = "" if is_null else given.text(first)
     elif schema == ("input_ids",):
         _read_ids(example, given)
     else:
         _read_conversation(example, given, schema, columns)
     example.unread = given.unread()
-    return example
+    return example.as_question() if columns.are_prompts and example.text is not None else example
 
 
 def _for_a_task(path: Path, line: int, row: dict[str, Any], task: Task, columns: Columns) -> Example:
@@ -196,16 +191,19 @@ def _in_the_row_s_names(message: str, document: dict[str, Any], row: dict[str, A
     return message
 
 
-def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...], columns: Columns) -> None:
+def _read_conversation(example: Example, given: Fields, schema: Schema, columns: Columns) -> None:
     for name in schema if columns.rules.keeps_tokens else ():
         if isinstance(value := given.peek(name), str) and _PYTHON_TURNS.match(value):
             given.structure(name)  # this raises the error that names pandas
+    prompt, response = schema[0], schema[-1]
+    if columns.are_prompts and is_blank(given.peek(response)):
+        response = None
     if len(schema) == 1:
-        messages = turns.read_turns(given, schema[0])
-    elif _holds_turns(given, *schema):
-        messages = _from_lists(given, *schema)
+        messages = turns.read_turns(given, prompt)
+    elif _holds_turns(given, prompt, response):
+        messages = _from_lists(given, prompt, response)
     else:
-        messages = _from_texts(given, schema[0], schema[1], columns)
+        messages = _from_texts(given, prompt, response, columns)
     history = turns.read_history(given) if len(schema) > 1 else []
     for turn in () if columns.learns_history else history:
         if turn["role"] == "assistant":
@@ -217,10 +215,10 @@ def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...],
         first = [{"role": "system", "content": system}]
     example.messages = messages = [*first, *history, *messages]
 
-    if columns.are_prompts and messages and messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": NO_ANSWER})
     roles = [message["role"] for message in messages]
-    if "assistant" not in roles[1:]:
+    if columns.are_prompts and roles and (not response or roles[-1] != "assistant"):
+        example.is_unanswered = True
+    elif "assistant" not in roles[1:]:
         message = f"{example.where}: {schema[-1]!r} has no assistant turn to learn, only {roles[:8]}"
         raise bad_data(message, "add one, or remove the row")
     turns.pair_results(messages)
@@ -235,7 +233,7 @@ def _read_conversation(example: Example, given: Fields, schema: tuple[str, ...],
     limits.EXAMPLE.check(characters_in([messages, example.tools, settings]), example.where)
 
 
-def _holds_turns(given: Fields, prompt: str, response: str) -> bool:
+def _holds_turns(given: Fields, prompt: str, response: str | None) -> bool:
     """In a table they are JSON strings. One such string alone may be a text that the model is to write."""
     values = [given.peek(prompt), given.peek(response)]
     if all(isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value) for value in values):
@@ -244,7 +242,7 @@ def _holds_turns(given: Fields, prompt: str, response: str) -> bool:
     return any(value and turns.is_turns(value) for value in values)
 
 
-def _from_lists(given: Fields, prompt: str, response: str) -> list[Turn]:
+def _from_lists(given: Fields, prompt: str, response: str | None) -> list[Turn]:
     values = {name: given.peek(name) for name in (prompt, response)}
 
     def is_list(name: str) -> bool:
@@ -255,7 +253,7 @@ def _from_lists(given: Fields, prompt: str, response: str) -> list[Turn]:
             return turns.read_turns(given, name)
         return [{"role": role, "content": given.text(name)}]
 
-    answer = read(response, "assistant")
+    answer = read(response, "assistant") if response else []
     if prompt == response:
         return answer
     asked = read(prompt, "user")
@@ -280,15 +278,16 @@ def _from_lists(given: Fields, prompt: str, response: str) -> list[Turn]:
     return asked + answer
 
 
-def _from_texts(given: Fields, prompt: str, response: str, columns: Columns) -> list[Turn]:
-    asked, answer = given.text(prompt), given.text(response)
+def _from_texts(given: Fields, prompt: str, response: str | None, columns: Columns) -> list[Turn]:
+    asked, answer = given.text(prompt), given.text(response) if response else ""
     if more := given.optional_text("input"):
         asked += f"\n\n{more}"
     if context := given.optional_text("context"):  # an instruction comes first, and a question last
         asked = f"{asked}\n\n{context}" if plain(prompt) == "instruction" else f"{context}\n\n{asked}"
     if columns.rules.reads_choices:
         asked = choices.with_options(given, asked, answer, columns.first_option)
-    return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+    question = {"role": "user", "content": asked}
+    return [question, {"role": "assistant", "content": answer}] if response else [question]
 
 
 def _number(value: Any, where: str, name: str) -> float:

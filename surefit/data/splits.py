@@ -1,13 +1,14 @@
 """From the data flags to the training split and the validation split."""
 
 import math
+import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from surefit.base import storage
 from surefit.base.errors import Finding, UsageError, bad_data
 from surefit.base.ranks import Ranks
 from surefit.data.batches import Spans, Split, all_documents, first_of_rows, hold_out, of_rows, only
-from surefit.data.cache import MANIFEST, Cache, cache_root, open_cache
+from surefit.data.cache import cache_root, open_cache
+from surefit.data.corpus import Corpus
 from surefit.data.dialect import reasoning_in
 from surefit.data.files import find_data
 from surefit.data.mix import Mix
@@ -39,7 +41,7 @@ class Source(NamedTuple):
 class Rows(NamedTuple):
     """Documents of a cache, before they are laid out in sequences."""
 
-    cache: Cache
+    cache: Corpus
     spans: Spans
 
 
@@ -52,7 +54,7 @@ class SourceRows(NamedTuple):
 
 class Data(NamedTuple):
     sources: list[SourceRows]
-    caches: list[Cache]
+    caches: list[Corpus]
 
     def example_lengths(self) -> np.ndarray:
         """Of the documents that stay whole, in training and in validation."""
@@ -82,7 +84,7 @@ def open_data(opts: Options, template: Template, most_tokens: int | None, ranks:
         fix = "add --validation_file or --validation_split_percentage"
         raise UsageError(f"--{opts.evaluation_flag} needs validation data", fix)
     reach = most_tokens if most_tokens and opts.data_rules.leaves_out_rows else math.inf
-    caches: dict[tuple, Cache] = {}
+    caches: dict[tuple, Corpus] = {}
 
     def opened(files: list[Path], opts: Options, limit: int | None) -> Rows:
         if (key := (*files, opts.keep_column, limit)) not in caches:
@@ -112,7 +114,7 @@ def open_data(opts: Options, template: Template, most_tokens: int | None, ranks:
     return Data(sources, [*caches.values()])
 
 
-def _sample(cache: Cache, spans: Spans, limit: int | None, opts: Options) -> Rows:
+def _sample(cache: Corpus, spans: Spans, limit: int | None, opts: Options) -> Rows:
     if not limit:
         return Rows(cache, spans)
     rows = first_of_rows(cache, spans[0])
@@ -174,7 +176,7 @@ def lay_out(
 
 def examples_of(split: Split, opts: Options) -> Iterator[Example]:
     """Read the rows of a split again, with all their columns. A text file has no rows, and gives none."""
-    cache, columns = split.cache, replace(columns_of(opts), keeps_row=True, kept=())
+    cache, columns = split.cache, replace(columns_of(opts), kept=())
     learned = np.setdiff1d(split.rows, split.unlearned)
     wanted = Counter(cache.rows["alike"][first_of_rows(cache, learned)].tolist())
     for example in sound_examples(cache.files, opts, columns):
@@ -192,14 +194,14 @@ def _names(paths: list[str]) -> list[str]:
     ]
 
 
-def _require_flags_honoured(opts: Options, caches: list[Cache]) -> None:
+def _require_flags_honoured(opts: Options, caches: list[Corpus]) -> None:
     masks_prompts = "train_on_prompt" in opts.given and not opts.train_on_prompt
     if masks_prompts and opts.data_rules.keeps_tokens and not any(cache.stays_whole for cache in caches):
         message = "only answers are to be learned, but this data is running text, which marks none"
         fix = "give rows of messages; to learn all the text, drop --assistant_only_loss or its like"
         raise bad_data(message, fix)
     for name in filter(None, (opts.text_column, opts.prompt_column, opts.response_column)):
-        if opts.mix and not any(name in cache.manifest["columns"] for cache in caches):
+        if opts.mix and not any(cache.tally.count(f"column:{name}") for cache in caches):
             raise bad_data(
                 f"no source of the mix is read from the column {name!r}", "correct or drop that flag"
             )
@@ -207,25 +209,25 @@ def _require_flags_honoured(opts: Options, caches: list[Cache]) -> None:
 
 def _open_once_per_machine(
     files: list[Path], template: Template, opts: Options, limit: int | None, reach: float, ranks: Ranks
-) -> Cache:
-    """One rank hashes the data and verifies or builds the cache. Those that see the same files map it."""
+) -> Corpus:
+    """One rank hashes the data and verifies or builds the cache. Those that see the same files read it."""
     if ranks.size == 1:
         return open_cache(files, template, opts, limit, reach)
     seen = [socket.gethostname(), *(path.resolve() for path in (*files, cache_root(opts)))]
     places = ranks.gather(storage.hash_value([seen, template.tokenizer_hash(), template.source]))
     leader = places.index(places[ranks.rank])
-    own: list[Cache] = []
+    own: list[Corpus] = []
 
-    def lead(opts: Options) -> str | None:
+    def lead(opts: Options) -> Any:
         if ranks.rank == leader and not own:
             own.append(open_cache(files, template, opts, limit, reach))
-        return str(own[0].folder) if own else None
+        return [list(map(str, own[0].folders)), own[0].key] if own else None
 
     if opts.overwrite_cache:  # once, since machines may share a disk
         ranks.on_first(lambda: lead(opts))
     opts = replace(opts, overwrite_cache=False)
-    folder = Path(ranks.on_each(lambda: lead(opts))[leader] or "")
-    if not own and (manifest := storage.read_json(folder / MANIFEST)):
-        return Cache(folder, files, manifest, [])
+    folders, key = ranks.on_each(lambda: lead(opts))[leader]
+    if not own and all(map(os.path.isdir, folders)):
+        return Corpus(files, list(map(Path, folders)), key, opts.keep_column)
     # Containers may share a host's name, and not its files.
     return own[0] if own else open_cache(files, template, opts, limit, reach)

@@ -12,10 +12,10 @@ from typing import IO, Any
 from xml.etree.ElementTree import iterparse
 
 from surefit.base import libraries
-from surefit.base.errors import UserError, bad_data
+from surefit.base.errors import Finding, UserError, bad_data
 from surefit.data import limits
 from surefit.data.fields import ErrorValue
-from surefit.data.omissions import Report
+from surefit.data.tally import Tally
 
 Cells = tuple[int, list[str]]  # a row's line and its cells
 Rows = Iterator[tuple[int, dict[str, Any]]]  # each with its line
@@ -30,18 +30,18 @@ class HiddenRow(dict):
     """A row that the spreadsheet does not show."""
 
 
-def read_csv(path: Path, file: IO[str], is_header: IsHeader, report: Report) -> Rows:
+def read_csv(path: Path, file: IO[str], is_header: IsHeader, tally: Tally) -> Rows:
     csv.field_size_limit(limits.ROW.most + 1)
     head = file.read(1 << 16).split("\n")[:HEADER_WITHIN]
     declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', head[0], re.IGNORECASE)
     usual = "\t" if ".tsv" in path.name.lower() else ","
     delimiter = declared[1] if declared else _delimiter(head, is_header, usual)
-    quoted = delimiter != "\t" or _is_quoted(path, file, report)
+    quoted = delimiter != "\t" or _is_quoted(path, file, tally)
     file.seek(0)
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     is_spaced = delimiter != "\t" and _is_spaced(head, delimiter, is_header)
     rows = _split(path, file, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced)
-    return _named(islice(rows, bool(declared), None), is_header, report, lambda _: dict)
+    return _named(path, islice(rows, bool(declared), None), is_header, tally)
 
 
 def _is_spaced(head: list[str], delimiter: str, is_header: IsHeader) -> bool:
@@ -63,7 +63,7 @@ def _delimiter(head: list[str], is_header: IsHeader, usual: str) -> str:
     return max((usual, ",", ";", "\t", "|"), key=merit)
 
 
-def _is_quoted(path: Path, file: IO[str], report: Report) -> bool:
+def _is_quoted(path: Path, file: IO[str], tally: Tally) -> bool:
     """Programs write TSV with no quoting at all, and there a quotation mark is just a letter."""
     file.seek(0)
     rows = _split(path, file, delimiter="\t")
@@ -77,7 +77,8 @@ def _is_quoted(path: Path, file: IO[str], report: Report) -> bool:
     # Each line is a whole row by itself, and no cell within a line is quoted.
     if len(shapes) == 1 and min(shapes)[0] and not min(shapes)[1]:
         message = f"{path}, line {joined[0]}: a quotation mark is read as a letter, and each line as a row"
-        report.note(message, "warning", "if it ends a cell of several lines, save as CSV")
+        fix = "if it ends a cell of several lines, save as CSV"
+        tally.tell("stray-quote", Finding("bad-data", "warning", message, fix))
         return False
     return True
 
@@ -87,7 +88,7 @@ def _split(path: Path, file: IO[str], **dialect: Any) -> Iterator[Cells]:
 
     def measured(text: str) -> str:
         nonlocal size, values
-        size, values = size + len(text), values + text.count(dialect["delimiter"])
+        size, values = size + len(text), values + 1 + text.count(dialect["delimiter"])
         limits.ROW.check(size - 1, f"{path}, line {line}")
         limits.VALUES.check(values, f"{path}, line {line}")
         return text
@@ -103,7 +104,7 @@ def _split(path: Path, file: IO[str], **dialect: Any) -> Iterator[Cells]:
         raise bad_data(f"{path}, line {line}: broken CSV: {error}", fix) from None
 
 
-def read_xlsx(path: Path, file: IO[bytes], is_header: IsHeader, report: Report) -> Rows:
+def read_xlsx(path: Path, file: IO[bytes], is_header: IsHeader, tally: Tally) -> Rows:
     libraries.require(f"reading {path}", "openpyxl")
     import openpyxl
 
@@ -116,9 +117,9 @@ def read_xlsx(path: Path, file: IO[bytes], is_header: IsHeader, report: Report) 
     tables = [s for s in sheets if any(is_header(cells) for _, cells in islice(rows(s), HEADER_WITHIN))]
     tables = tables or sheets[:1]
     if unread := [sheet.title for sheet in sheets if sheet not in tables and next(rows(sheet), None)]:
-        report.note(f"{path}: sheets without the columns are left out: {unread}")
+        _note(tally, "sheets", f"{path}: sheets without the columns are left out: {unread}")
     for sheet in tables:
-        yield from _named(rows(sheet), is_header, report, _visibility(sheet), blank="")
+        yield from _named(path, rows(sheet), is_header, tally, _visibility(sheet), blank="")
 
 
 def _measure_workbook(path: Path, file: IO[bytes]) -> None:
@@ -175,16 +176,21 @@ def _shown(cell: Any) -> str:
     return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
 
 
+def _note(tally: Tally, kind: str, message: str) -> None:
+    tally.tell(kind, Finding("bad-data", "note", message))
+
+
 def _named(
+    path: Path,
     rows: Iterable[Cells],
     is_header: IsHeader,
-    report: Report,
-    kind_of: Callable[[int], type],
+    tally: Tally,
+    kind_of: Callable[[int], type] = lambda _: dict,
     blank: str | None = None,
 ) -> Rows:
     """Find the header and name the cells below it. `blank` stands for the cells that a short row lacks."""
     filled = ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
-    path, head = report.path, list(islice(filled, HEADER_WITHIN))
+    head = list(islice(filled, HEADER_WITHIN))
     if not head:
         return
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head]
@@ -199,7 +205,8 @@ def _named(
     at = max(headers or range(len(head)), key=lambda index: widths[index] > 1)
     header_line, header = head[at]
     if at and headers:
-        report.note(f"{path}: the header is on line {header_line}; what stands above it is left out")
+        message = f"{path}: the header is on line {header_line}; what stands above it is left out"
+        _note(tally, "title", message)
     if twice := [name for name, count in Counter(header).items() if name.strip() and count > 1 and headers]:
         raise bad_data(f"{path}, line {header_line}: two columns are named {twice[0][:40]!r}", "rename one")
     if not headers:
@@ -212,10 +219,10 @@ def _named(
         is_wide = any(cell.strip() for cell in cells[len(header) :]) or (may_end_blank and len(cells) > usual)
         if is_wide and kind_of(line) is not HiddenRow:
             message = f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}"
-            report.reject(bad_data(message, "put quotes around cells that contain the separator"))
+            tally.reject(bad_data(message, "put quotes around cells that contain the separator"))
         elif [cell.lstrip("\ufeff") for cell in cells] == header and len(header) > 1:
             repeats += 1
         else:
             yield line, kind_of(line)(zip(header, chain(cells, [blank] * len(header)), strict=False))
     if repeats:
-        report.note(f"{path}: {repeats} repeats of the header are left out")
+        _note(tally, "repeats", f"{path}: {repeats} repeats of the header are left out")

@@ -1,11 +1,12 @@
-"""From files to their tokens, in the arrays of the cache, with what the checks need to know of each file."""
+"""From files to their tokens, in the arrays of one part of the cache."""
 
 import json
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, replace
-from itertools import chain, islice
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,110 +14,123 @@ import numpy as np
 import xxhash
 
 from surefit.base import machine
-from surefit.base.errors import Finding, UserError, bad_data
+from surefit.base.errors import UserError, bad_data
+from surefit.data import reading
 from surefit.data.fields import with_numbers
-from surefit.data.reading import NoData, in_pieces, read_examples
 from surefit.data.sampling import Choice, columns_of
 from surefit.data.schema import IGNORED, Example
 from surefit.data.spans import Layout
 from surefit.data.survey import Survey
+from surefit.data.tally import Tally
 from surefit.data.templates import Conversation, Template, Tokenized, settings_of
-from surefit.options import Options
+from surefit.options import Options, Task
 
 # `line` is 0 for a document that is a whole file.
 DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("line", "<i4")])
 # For each document too: its row's number, and hashes of that row and its prompt, less case and white space.
 # `unreached` counts the answers of that row that got no document, because no sequence could hold them.
 ROW = np.dtype([("number", "<i8"), ("alike", "<u8"), ("prompt", "<u8"), ("unreached", "<i4")])
-SHOWN_BAD_ROWS = 5
-Group = list[tuple["Shard", Example | None]]  # None ends a file
-Item = tuple["Shard", tuple[Example, Tokenized | UserError] | None]
+ARRAYS = ("ids", "labels", "documents", "rows", "columns", "fields")  # the last has a task's rows as JSON
+STAYS_WHOLE, CUT_SHORT = "stays-whole", "cut-short"  # entries of the tally
+Result = tuple[Example, Tokenized | UserError]
 
 
-class Shard:
-    """One file, as it is read. Its documents and rows are counted from its own start."""
+class Tokenizing:
+    """`limit` rows are drawn. `reach` is the most tokens that a sequence can have."""
 
-    def __init__(self, path: Path, template: Template, opts: Options) -> None:
-        self.path, self.opts, self.survey = path, opts, Survey(template)
-        self.notes: list[Finding] = []
-        self.no_data: NoData | None = None
-        self.bad_rows, self.first_bad_rows = 0, list[list[str]]()
-        self.kind: str | None = None
-        self.schema: tuple[str, ...] = ()
-        self.stays_whole, self.tokens, self.rows = False, 0, 0
-        self.is_cut_short = False  # whether a conversation's later answers were out of reach
-        self._content = xxhash.xxh3_64()
+    def __init__(self, template: Template, opts: Options, limit: int | None, reach: float) -> None:
+        self.template, self.opts, self.limit, self.reach = template, opts, limit, reach
+        self.task = opts.task or Task()
+        self.written: Counter[str] = Counter()  # the bytes of each array, in all parts so far
 
-    def examples(self) -> Iterator[Example]:
-        rows = read_examples(self.path, columns_of(self.opts), self.opts.encoding, self.notes, self.reject)
-        try:
-            if self.opts.task and self.opts.task.samples:
-                yield from map(_as_prompt, rows)
-            else:
-                yield from (piece for row in rows for piece in in_pieces(row))
-        except NoData as error:
-            self.no_data = error
+    def write(self, files: list[Path], folder: Path) -> dict[str, Any]:
+        """Fill the folder with one part, and return what belongs in its manifest."""
+        opts, tally = self.opts, Tally()
+        survey = Survey(self.template, tally)
+        counts = np.zeros(len(self.template.tokenizer), np.int64)  # uses of each token
+        examples = reading.examples(files, columns_of(opts), opts.encoding, tally)
+        examples = Choice(files, opts, self.limit).among(examples)
+        pieces = (piece for example in examples for piece in reading.in_pieces(example))
+        if self.task.samples:
+            pieces = (_as_prompt(example) for example in pieces)
+        with ExitStack() as stack:
+            out = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in ARRAYS}
+            for name, values in self._arrays(self._sound(self._results(pieces), survey), files):
+                self.written[name] += out[name].write(values)
+        with open(folder / "ids.bin", "rb") as file:
+            while (ids := np.fromfile(file, "<i4", 1 << 20)).size:
+                counts += np.bincount(ids[ids < len(counts)], minlength=len(counts))
+        counts.tofile(folder / "counts.bin")
+        return {"paths": list(map(str, files)), "tally": tally.entries, "survey": survey.summary()}
 
-    def reject(self, error: UserError) -> None:
-        self.bad_rows += 1
-        if len(self.first_bad_rows) < SHOWN_BAD_ROWS:
-            self.first_bad_rows.append(list(error.args))
+    def _results(self, examples: Iterable[Example]) -> Iterator[Result]:
+        """Groups are tokenized in the background, while the next is read."""
+        waiting: deque[Future[list[Result]]] = deque()
+        with ThreadPoolExecutor(2) as pool:
+            for group in _groups(examples):
+                waiting.append(pool.submit(self._tokenize, group))
+                if len(waiting) > 2:
+                    yield from waiting.popleft().result()
+            while waiting:
+                yield from waiting.popleft().result()
 
-    def add(self, example: Example, result: Tokenized | UserError) -> Iterator[tuple[str, np.ndarray]]:
-        """What the example adds to each array."""
-        if isinstance(result, UserError):
-            self.reject(result)
-            return
-        is_empty = not (example.is_piece or example.ids or example.messages or (example.text or "").strip())
-        if is_empty or not result.documents:
-            self.survey.note("empty-row" if is_empty else "unweighted", example.line)
-            return
-        if example.whole_file and self.opts.keep_column:
-            message = f"{self.path} is running text, and has no column {self.opts.keep_column[0]!r}"
-            raise bad_data(message, "drop --keep_column, or give rows with a text and that column")
-        self.kind, self.schema = example.kind, example.schema
-        self.stays_whole |= self.kind == "examples" or example.is_labelled or example.row is not None
-        self.is_cut_short |= bool(result.layout.unreached)
-        self.survey.read(example, result)
+    def _tokenize(self, group: list[Example]) -> list[Result]:
+        if self.task.samples:
+            return [(each, _with_room(each, self.template, self.task.sample_tokens)) for each in group]
+        examples = [each for example in group for each in (example, *example.others)]
+        results = iter(self.template.tokenize_rows(examples, self.opts.train_on_prompt, self.reach))
+        return [(each, _of_row(each, results) if self.task.documents else next(results)) for each in group]
 
-        self._content.update(result.documents[-1][0].tobytes())  # a row's documents go by its last
-        exact = self._content.intdigest()
-        loose = loose_hashes(example, exact)
-        for ids, labels in result.documents:
-            self.tokens += len(ids)
-            yield "ids", ids
-            if self.kind != "text":
-                yield "labels", labels
+    def _sound(self, results: Iterator[Result], survey: Survey) -> Iterator[tuple[Example, Tokenized]]:
+        """Those that give tokens. The tally is told of all."""
+        tally = survey.tally
+        for example, result in results:
+            if isinstance(result, UserError):
+                tally.reject(result)
+                continue
+            has_text = example.is_piece or (example.text or "").strip()
+            is_empty = not (has_text or example.ids or example.messages)
+            if is_empty or not result.documents:
+                tally.add("empty-row" if is_empty else "unweighted", example.path, example.line)
+                continue
+            if example.whole_file and self.opts.keep_column:
+                message = f"{example.path} is running text, and has no column {self.opts.keep_column[0]!r}"
+                raise bad_data(message, "drop --keep_column, or give rows with a text and that column")
+            tally.add(f"kind:{example.kind}", example.path)
+            for name in example.schema:
+                tally.add(f"column:{name}")
+            if example.kind == "examples" or example.is_labelled or self.task.reads_rows:
+                tally.add(STAYS_WHOLE)
+            if result.layout.unreached:
+                tally.add(CUT_SHORT)
+            survey.read(example, result)
+            yield example, result
+
+    def _arrays(
+        self, sound: Iterator[tuple[Example, Tokenized]], files: list[Path]
+    ) -> Iterator[tuple[str, Any]]:
+        """What each example adds to the arrays. Tokens, rows and files count from the start of the part."""
+        file_numbers = {path: number for number, path in enumerate(files)}
+        content, tokens, rows = xxhash.xxh3_64(), 0, 0
+        for example, result in sound:
+            content.update(result.documents[-1][0].tobytes())  # a row's documents go by its last
+            exact = content.intdigest()
+            loose = loose_hashes(example, exact)
+            for ids, labels in result.documents:
+                tokens += len(ids)
+                yield "ids", ids
+                if example.kind != "text":
+                    yield "labels", labels
+                if example.last:
+                    line = 0 if example.whole_file else example.line
+                    yield "documents", np.array([(tokens, exact, file_numbers[example.path], line)], DOCUMENT)
+                    yield "rows", np.array([(rows, *loose, result.layout.unreached)], ROW)
+                    yield "columns", np.array(example.numbers, "<f4")
+            if self.task.reads_rows:
+                yield "fields", json.dumps(with_numbers(example.row), default=str).encode() + b"\n"
             if example.last:
-                line = 0 if example.whole_file else example.line
-                yield "documents", np.array([(self.tokens, exact, 0, line)], DOCUMENT)
-                yield "rows", np.array([(self.rows, *loose, result.layout.unreached)], ROW)
-                yield "columns", np.array(example.numbers, "<f4")
-        if example.row is not None:
-            yield (
-                "fields",
-                np.frombuffer(json.dumps(with_numbers(example.row), default=str).encode() + b"\n", "u1"),
-            )
-        if example.last:
-            self.rows += 1
-            self._content.reset()
-
-    def summary(self) -> dict[str, Any]:
-        names = (
-            "kind",
-            "schema",
-            "stays_whole",
-            "tokens",
-            "rows",
-            "bad_rows",
-            "first_bad_rows",
-            "is_cut_short",
-        )
-        return {name: getattr(self, name) for name in names} | {
-            "survey": self.survey.summary(),
-            "notes": [asdict(note) for note in self.notes],
-            "no_data": self.no_data and self.no_data.args,
-        }
+                rows += 1
+                content.reset()
 
 
 def loose_hashes(example: Example, exact: int) -> tuple[int, int]:
@@ -132,48 +146,21 @@ def loose_hashes(example: Example, exact: int) -> tuple[int, int]:
     return row, xxhash.xxh3_64_intdigest("\0".join(prompt).encode()) if prompt else 0
 
 
-def tokenized(
-    files: list[Path], template: Template, opts: Options, limit: int | None, reach: float
-) -> Iterator[Item]:
-    """Each file's examples and then None. Groups are tokenized in the background, while the next is read."""
-    waiting: deque[Future[list[Item]]] = deque()
-    with ThreadPoolExecutor(2) as pool:
-        for group in _groups(files, template, opts, limit):
-            waiting.append(pool.submit(_tokenize, group, template, opts, reach))
-            if len(waiting) > 2:
-                yield from waiting.popleft().result()
-        while waiting:
-            yield from waiting.popleft().result()
-
-
-def _groups(files: list[Path], template: Template, opts: Options, limit: int | None) -> Iterator[Group]:
+def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
     """Each has enough characters to keep all cores busy."""
-    choice, full = Choice(files, opts, limit), machine.cores() << 17
-    group, size = Group(), 0
-    for path in files:
-        shard = Shard(path, template, opts)
-        for example in chain(choice.among(shard.examples()), [None]):
-            group.append((shard, example))
-            size += 64 + sum(map(len, example.texts)) + len(example.ids or ()) if example else 4096
-            if size >= full:
-                yield group
-                group, size = [], 0
+    full = machine.cores() << 17
+    group, size = list[Example](), 0
+    for example in examples:
+        group.append(example)
+        size += 64 + sum(map(len, example.texts)) + len(example.ids or ())
+        if size >= full:
+            yield group
+            group, size = [], 0
     yield group
-
-
-def _tokenize(group: Group, template: Template, opts: Options, reach: float) -> list[Item]:
-    if opts.task and opts.task.samples:
-        room = opts.task.sample_tokens
-        return [(shard, (each, _with_room(each, template, room)) if each else None) for shard, each in group]
-    examples = [each for _, example in group if example for each in (example, *example.others)]
-    results = iter(template.tokenize_rows(examples, opts.train_on_prompt, reach))
-    return [(shard, (example, _of_row(example, results)) if example else None) for shard, example in group]
 
 
 def _of_row(first: Example, results: Iterator[Tokenized | UserError]) -> Tokenized | UserError:
     """Take one row's results. The documents that a task made of the row become one result."""
-    if first.row is None:
-        return next(results)
     own: list[Tokenized] = []
     for result in list(islice(results, 1 + len(first.others))):
         if isinstance(result, UserError):
@@ -189,9 +176,8 @@ def _as_prompt(example: Example) -> Example:
     """For a task that samples. The stored row holds all that its scorers need."""
     if example.ids is not None:
         raise bad_data(f"{example.where} holds token ids, and no prompt to answer", "give the text")
-    example = example.as_question()
-    row = {"row": example.row, "messages": example.messages, "schema": example.schema}
-    row |= {"template_kwargs": settings_of(example)}
+    row: dict[str, Any] = {"row": example.row, "messages": example.messages, "schema": example.schema}
+    row |= {"template_kwargs": settings_of(example), "is_unanswered": example.is_unanswered}
     return replace(example, row=row, unread={})  # a scorer may read any column
 
 

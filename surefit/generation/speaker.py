@@ -4,7 +4,6 @@ import gc
 import json
 import math
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -35,7 +34,6 @@ from surefit.options import template_defaults
 from surefit.output import folder
 from surefit.record import record_of
 
-PROGRESS_SECONDS = 20
 _OF_SEQ2SEQ = ("source_prefix", "source_lang", "target_lang")
 
 
@@ -152,21 +150,16 @@ def summed_loss(model: PreTrainedModel, document: Tokens) -> float:
 
 
 def with_progress(items: Iterable[Any], total: int, name: str, unit: str = "rows") -> Iterator[Any]:
-    """A line now and then on the error stream, which suits a terminal and a log alike."""
-    start, ended, done, seconds = time.monotonic(), threading.Event(), 0, 0.0
+    start, done, seconds = time.monotonic(), 0, 0.0
 
-    def tell() -> None:  # from a thread, since a batch may take minutes and then gives its rows all at once
-        while not ended.wait(PROGRESS_SECONDS):
-            left = f", about {timedelta(seconds=round(seconds * (total / done - 1)))} left" if done else ""
-            print(console.visible(f"{name}: {done:,} of {total:,} {unit}{left}"), file=sys.stderr)
+    def describe() -> str:
+        left = f", about {timedelta(seconds=round(seconds * (total / done - 1)))} left" if done else ""
+        return f"{name}: {done:,} of {total:,} {unit}{left}"
 
-    threading.Thread(target=tell, daemon=True).start()
-    try:
+    with console.heartbeat(describe):
         for item in items:
             done, seconds = done + 1, time.monotonic() - start
             yield item
-    finally:
-        ended.set()
 
 
 def open_speaker(

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ def _were_seen(rows: list[Request], trained: TrainedRows) -> np.ndarray:
     by_file = defaultdict(list)
     for at, row in enumerate(rows):
         if row.is_text and not row.columns:
-            by_file[Path(row.where.rpartition(",")[0])].append(at)
+            by_file[row.path].append(at)
     has_known_path = among(list(map(hash_of_path, by_file)), trained.rows)
     for passages, is_known in zip(by_file.values(), has_known_path, strict=True):
         seen[passages] |= is_known or seen[passages[:FIRST_PASSAGES]].mean() >= 0.5

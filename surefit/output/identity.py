@@ -72,16 +72,15 @@ def _adapter(opts: Options) -> int | str:
 
 
 def data_hash(split: Split) -> str:
-    return "+".join(source.cache.manifest["parts"]["data"] for source in split.sources)
+    return "+".join(source.cache.key["data"] for source in split.sources)
 
 
 def tokens_hash(split: Split) -> str:
-    files = [source.cache.manifest["files"] for source in split.sources]
-    return storage.hash_value([(hashes["ids.bin"], hashes["labels.bin"]) for hashes in files])
+    return storage.hash_value([source.cache.hashes for source in split.sources])
 
 
 def identity(job: Job) -> Identity:
-    opts, parts = job.opts, job.train.cache.manifest["parts"]
+    opts, parts = job.opts, job.train.cache.key
     model = _weights(opts.model_name_or_path, releases.sampled_hash)
     if opts.model_revision not in (None, "main"):
         model = f"{model}@{opts.model_revision}"
@@ -117,7 +116,8 @@ def identity(job: Job) -> Identity:
     values = opts.values()
     own = [name for name in values if name not in flags_of(Options)]  # the script's
     settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
-    reading = job.reading._replace(tokens=tokens_hash(job.train))
+    encodings = {file.name: file.seen for cache in job.caches for file in cache.tally.flaws("encoding")}
+    reading = job.reading._replace(tokens=tokens_hash(job.train), encodings=encodings)
     return Identity(fixed=fixed, settings=settings, reading=reading._asdict(), defaults=job.defaults)
 
 

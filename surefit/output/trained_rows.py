@@ -5,7 +5,6 @@ alone, and is no part of the export.
 """
 
 import base64
-import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import chdir, suppress
@@ -55,9 +54,8 @@ class TrainedRows:
         )
 
     def write(self, home: Path) -> None:
-        content = io.BytesIO()
-        np.savez(content, rows=self.rows, prompts=self.prompts, unknown=np.array(self.unknown, str))
-        storage.write_private(home / FILE, content.getvalue())
+        with storage.replacing(home / FILE, storage.PRIVATE) as partial:
+            np.savez(partial, rows=self.rows, prompts=self.prompts, unknown=np.array(self.unknown, str))
 
 
 def hash_of_path(path: Path) -> int:

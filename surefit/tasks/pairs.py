@@ -16,8 +16,8 @@ from surefit.base.errors import Finding
 from surefit.checks.findings import error, note, warning
 from surefit.data.batches import MicroBatch, Split
 from surefit.data.fields import plain
-from surefit.data.omissions import BLANK, FEWEST_ROWS, NEARLY_ALL
 from surefit.data.schema import IGNORED
+from surefit.data.tally import BLANK, FEWEST_ROWS, NEARLY_ALL
 from surefit.generation.speaker import with_progress
 from surefit.job import Job
 from surefit.output.export import on_disk
@@ -136,13 +136,11 @@ def _faults_of(split: Split, sequence: int, orders: set[tuple[int, ...]]) -> Ite
 
 def check(job: Job) -> Iterator[Finding]:
     yield from tasks.without_dropout(job)
-    for blank in (each for each in job.notes if BLANK in each.message and each.severity == "note"):
-        count, total = (int(word.replace(",", "")) for word in blank.message.split()[:3:2])
-        if count >= FEW * total:
-            yield warning(
-                blank.message, "check --chosen_column and --rejected_column, and how the file was made"
-            )
     for split in job.train.sources:
+        for flaw in split.cache.tally.left_out():
+            if flaw.name == BLANK and FEW <= flaw.count / flaw.rows < NEARLY_ALL:
+                fix = "check --chosen_column and --rejected_column, and how the file was made"
+                yield warning(flaw.told(f"{BLANK} and are left out"), fix)
         found: dict[str, list[int]] = {}
         orders: set[tuple[int, ...]] = set()
         for sequence in range(len(split)):

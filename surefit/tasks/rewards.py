@@ -19,7 +19,7 @@ from surefit.checks.findings import error, note, warning
 from surefit.checks.probe import Probe
 from surefit.data.batches import Split
 from surefit.data.requests import Answer, Request, request_of
-from surefit.data.schema import IGNORED, NO_ANSWER, Example
+from surefit.data.schema import IGNORED, Example
 from surefit.data.templates import Tokens
 from surefit.generation.rewards import NONSENSE, Rewards, mean_of, shortened
 from surefit.generation.speaker import answer_of
@@ -103,7 +103,7 @@ def _spreads(rewards: np.ndarray) -> np.ndarray:
 
 def _example(row: dict[str, Any]) -> Example:
     """From the row as the token cache keeps it."""
-    return replace(Example(Path(), 0, **row), schema=tuple(row["schema"]))
+    return Example(Path(), 0, **row)
 
 
 class Judge:
@@ -167,7 +167,8 @@ class Record:
             with suppress(ValueError, KeyError, TypeError):
                 if json.loads(line)["step"] <= step:
                     kept.append(line + b"\n")
-        storage.write_private(self._path, b"".join(kept))
+        with storage.replacing(self._path, storage.PRIVATE) as partial:
+            partial.write_bytes(b"".join(kept))
 
     @property
     def _path(self) -> Path:
@@ -224,8 +225,10 @@ class Record:
 def _own_answer(job: Job, row: dict[str, Any], prompt: list[int]) -> list[int] | None:
     """The ids of the data's answer, as the model would write them after its prompt."""
     example = _example(row)
+    if example.is_unanswered:
+        return None
     (result,) = job.template.tokenize_rows([example], False)
-    if isinstance(result, UserError) or example.messages[example.last_answer]["content"] == NO_ANSWER:
+    if isinstance(result, UserError):
         return None
     ids, labels = result.documents[-1]
     start = len(prompt) if ids[: len(prompt)].tolist() == prompt else len(rollouts.prompt_of((ids, labels)))
