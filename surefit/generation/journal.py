@@ -84,15 +84,10 @@ class Journal:
 
     def write(self, path: Path, writer: Callable[[Path], object], flag: str) -> None:
         """Replace the file all at once, and remember it as ours."""
-        partial = path.with_name(f".partial.{path.name}")
-        try:
-            with self._writing(path):
-                writer(partial)
-                self.put(True, "file", storage.hash_file(partial))
-                self.require_ours(path, flag)
-                partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with self._writing(path), storage.replacing(path) as partial:
+            writer(partial)
+            self.put(True, "file", storage.hash_file(partial))
+            self.require_ours(path, flag)
 
 
 def _key(speaker: Speaker, row: Request) -> list[Any]:

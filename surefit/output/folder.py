@@ -23,8 +23,8 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-.*)?\.(safetensors|bin)(\.index\.json)?|adapter(_config\.json|_model\..*)?"
 )
 _LEFTOVER = re.compile(
-    r"\.(checkpoint-\d+|export|adapter|tensorboard|run\.json|(metrics|samples)\.jsonl|loss\.png|trained_rows)"
-    r"\..*(partial|removed)"
+    r"\.(checkpoint-\d+|export|adapter|tensorboard)\..*(partial|removed)"
+    r"|\.partial\.(run\.json|(metrics|samples)\.jsonl|loss\.png|trained_rows\.npz)"
 )
 
 

@@ -178,9 +178,8 @@ class Monitor:
             axes.set(xlabel="step", ylabel="loss")
             axes.locator_params("x", integer=True)
             axes.grid(alpha=0.3)
-            partial = self.path.with_name(f".{PLOT}.partial")
-            figure.savefig(partial, format="png")
-            partial.replace(self.path.with_name(PLOT))
+            with storage.replacing(self.path.with_name(PLOT)) as partial:
+                figure.savefig(partial)
             if console.IN_NOTEBOOK:
                 self._show_in_notebook()
 
