@@ -12,12 +12,14 @@ model's own best and worst samples.
 
 import sys
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from surefit import cli
 from surefit.base import console, storage
 from surefit.base.commands import how_to_run
 from surefit.base.errors import Finding, UsageError, UserError, bad_data
 from surefit.base.flags import flag
+from surefit.flag_rules import Rule, check, excludes, needs
 from surefit.generation.options import AnswerOptions, read_answer_options, require
 from surefit.options import refuse_revision_of_folder
 
@@ -26,17 +28,32 @@ SORTED_AT_ONCE = 1024  # rows; more would save little padding, and keep the firs
 
 @dataclass(frozen=True)
 class GenerateOptions(AnswerOptions):
-    model_name_or_path: str = flag(None, "Model", "a trained output folder, a checkpoint or a Hub name")
+    model_name_or_path: str = flag(
+        None, "Model", "a trained output folder, a checkpoint or a Hub name", first=True
+    )
     model_revision: str | None = flag(None, "Model", "the model's branch, tag or commit on the Hub")
     tokenizer_name: str | None = flag(None, "Model", "tokenizer, if not the model's own")
     base_model: str | None = flag(None, "Model", "the base of an adapter, if not the one that it names")
-    compare: str | None = flag(None, "Model", "a base model whose answers are shown beside the model's")
-    prompt: tuple[str, ...] = flag((), "Input", "a prompt; repeatable. With no input at all, a chat starts")
+    compare: str | None = flag(
+        None, "Model", "a base model whose answers are shown beside the model's", first=True
+    )
+    prompt: tuple[str, ...] = flag(
+        (), "Input", "a prompt; repeatable. With no input at all, a chat starts", first=True
+    )
     prompt_file: str | None = flag(
-        None, "Input", "a prompt per line, or rows as in training", alias="prompts_file", is_path=True
+        None,
+        "Input",
+        "a prompt per line, or rows as in training",
+        alias="prompts_file",
+        is_path=True,
+        first=True,
     )
     output_file: str | None = flag(
-        None, "Input", "a new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file of answers", is_path=True
+        None,
+        "Input",
+        "a new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file of answers",
+        is_path=True,
+        first=True,
     )
     num_return_sequences: int = flag(1, "Samples", "of each prompt; implies sampling", low=1, high=1024)
     reward_funcs: tuple[str, ...] = flag((), "Samples", "built-in scores, or FILE.py:FUNCTION", several=True)
@@ -48,6 +65,32 @@ class GenerateOptions(AnswerOptions):
     )
 
 
+INPUTS = ("prompt", "prompt_file", "validation_file")  # with none of them, a chat starts
+RULES = [
+    *(excludes(*pair) for pair in combinations(INPUTS, 2)),
+    *(needs(name, *INPUTS) for name in ("output_file", "reward_funcs")),
+    *(needs(name, "prompt_file", "validation_file") for name in ("prompt_column", "text_column", "encoding")),
+    *(needs(name, "validation_file") for name in ("max_eval_samples", "metric", "skip_bad_rows")),
+    *(needs(name, "reward_funcs") for name in ("reward_weights", "pairs_file")),
+    Rule(
+        lambda opts: opts.num_return_sequences > 1 and not any(getattr(opts, name) for name in INPUTS),
+        "--num_return_sequences needs prompts, and not a chat",
+        "add --prompt or --prompt_file",
+    ),
+    Rule(
+        lambda opts: opts.reward_funcs and len(opts.reward_weights) not in (0, len(opts.reward_funcs)),
+        "--reward_weights and --reward_funcs differ in length",
+        "give each one weight",
+    ),
+    # A table would not keep the text as it is: see the apostrophes of answer_files.py.
+    Rule(
+        lambda opts: opts.pairs_file and not opts.pairs_file.endswith((".jsonl", ".json")),
+        "--pairs_file {pairs_file} is no JSON file",
+        "end its name in .jsonl",
+    ),
+]
+
+
 def read_options(argv: list[str], about: str | None) -> GenerateOptions:
     opts = read_answer_options(GenerateOptions, argv, "generate.py", about)
     if not opts.model_name_or_path:
@@ -55,30 +98,10 @@ def read_options(argv: list[str], about: str | None) -> GenerateOptions:
             "a model is needed", f"{how_to_run('generate.py')} --model_name_or_path runs/first --prompt Hello"
         )
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
-    if (
-        len(inputs := [name for name in ("prompt", "prompt_file", "validation_file") if getattr(opts, name)])
-        > 1
-    ):
-        raise UsageError(f"--{inputs[0]} and --{inputs[1]} exclude each other", "drop one of them")
-    has_file = opts.prompt_file or opts.validation_file
-    require(
-        opts, ("prompt_column", "text_column", "encoding"), "--prompt_file or --validation_file", has_file
-    )
-    require(opts, ("max_eval_samples", "metric", "skip_bad_rows"), "--validation_file", opts.validation_file)
+    check(opts, RULES)
     uses_references = opts.validation_file or (opts.prompt_file and opts.reward_funcs)
     require(opts, ("response_column",), "--validation_file", uses_references)
-    require(opts, ("output_file", "reward_funcs"), "prompts, and not a chat", inputs)
-    if opts.num_return_sequences > 1 and not inputs:
-        raise UsageError(
-            "--num_return_sequences needs prompts, and not a chat", "add --prompt or --prompt_file"
-        )
-    require(opts, ("reward_weights", "pairs_file"), "--reward_funcs", opts.reward_funcs)
     require(opts, ("pairs_file",), "--num_return_sequences 2 or more", opts.num_return_sequences > 1)
-    if len(opts.reward_weights) not in (0, len(opts.reward_funcs)):
-        raise UsageError("--reward_weights and --reward_funcs differ in length", "give each one weight")
-    # A table would not keep the text as it is: see the apostrophes of answer_files.py.
-    if opts.pairs_file and not opts.pairs_file.endswith((".jsonl", ".json")):
-        raise UsageError(f"--pairs_file {opts.pairs_file} is no JSON file", "end its name in .jsonl")
     return opts
 
 

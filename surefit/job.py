@@ -28,9 +28,10 @@ from surefit.data.mix import Mix
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.splits import Source, has_plain_answers, lay_out, open_data
 from surefit.data.templates import Template
+from surefit.flag_rules import template_defaults
 from surefit.kernels import loss
 from surefit.layouts import Layout
-from surefit.options import TODAY, OptionsT, Task, template_defaults
+from surefit.options import TODAY, OptionsT, Task
 from surefit.record import Found, Reading
 from surefit.resolution import resolve
 from surefit.start import StartingModel

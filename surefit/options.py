@@ -1,18 +1,16 @@
 """The flags that every training script takes."""
 
-import codecs
 import copy
 import json
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
-from surefit import layouts
+from surefit import flag_rules, layouts
 from surefit.base import shipped
 from surefit.base.commands import how_to_run
 from surefit.base.errors import UsageError
@@ -93,10 +91,6 @@ class Task:
     seq2seq: dict[str, Any] | None = None
     noise: Callable[..., tuple[Any, Any]] | None = None
 
-    @property
-    def reads_rows(self) -> bool:
-        return bool(self.documents or self.samples)
-
 
 class Criterion(NamedTuple):
     name: str  # as it is logged, less any "eval_"
@@ -125,7 +119,9 @@ def judged_by(flags: Mapping[str, Any]) -> Criterion:
 class Options:
     TRAINS: ClassVar[bool] = True  # and so takes other trainers' flags
 
-    model_name_or_path: str | None = flag(None, "Model", "pretrained model: a Hub name or a folder")
+    model_name_or_path: str | None = flag(
+        None, "Model", "pretrained model: a Hub name or a folder", first=True
+    )
     tokenizer_name: str | None = flag(None, "Model", "tokenizer, if not the model's own")
     config_name: str | None = flag(None, "Model", "config or named shape; alone, it means random weights")
     torch_dtype: str | None = flag(
@@ -142,10 +138,14 @@ class Options:
     resize_embeddings: bool = flag(False, "Model", "add rows for the new tokens of --tokenizer_name")
 
     train_file: str | None = flag(
-        None, "Data", "a file, folder, glob, .list or `datasets` folder", is_path=True
+        None, "Data", "a file, folder, glob, .list or `datasets` folder", is_path=True, first=True
     )
-    validation_file: str | None = flag(None, "Data", "held-out data, in the same forms", is_path=True)
-    validation_split_percentage: float = flag(0, "Data", "share of the training data to hold out", high=99)
+    validation_file: str | None = flag(
+        None, "Data", "held-out data, in the same forms", is_path=True, first=True
+    )
+    validation_split_percentage: float = flag(
+        0, "Data", "share of the training data to hold out", high=99, first=True
+    )
     dataset_name: str | None = flag(None, "Data", "a Hub dataset, in place of --train_file")
     dataset_config_name: str | None = flag(None, "Data", "its configuration", alias="dataset_config")
     text_column: str | None = flag(None, "Data", "column of running text", alias="dataset_text_field")
@@ -185,9 +185,11 @@ class Options:
         (), "Data", "PATH=WEIGHT, in place of --train_file: a source and its share of the tokens; repeatable"
     )
 
-    num_train_epochs: float = flag(3.0, "Steps", "passes over the data", low=1e-9, high=10**9)
+    num_train_epochs: float = flag(3.0, "Steps", "passes over the data", low=1e-9, high=10**9, first=True)
     max_steps: int = flag(-1, "Steps", "optimizer steps; overrides the epochs when positive", low=-1)
-    per_device_train_batch_size: int = flag(8, "Steps", "sequences in a micro-batch", low=1, high=10**6)
+    per_device_train_batch_size: int = flag(
+        8, "Steps", "sequences in a micro-batch", low=1, high=10**6, first=True
+    )
     per_device_eval_batch_size: int = flag(8, "Steps", "sequences in an evaluation batch", low=1, high=10**6)
     gradient_accumulation_steps: int = flag(1, "Steps", "micro-batches in a step", low=1, high=10**6)
     seed: int = flag(42, "Steps", "decides samples, batch order, dropout and random weights", high=2**32 - 1)
@@ -201,7 +203,10 @@ class Options:
     optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=OPTIMIZERS, synonyms=_SAME_OPTIMIZERS)
     # The Job fills in the defaults of the rate and the warm-up, from the table in surefit/schedule.py.
     learning_rate: float = flag(
-        None, "Optimizer", "peak learning rate (default: by the task, the method and the model's size)"
+        None,
+        "Optimizer",
+        "peak learning rate (default: by the task, the method and the model's size)",
+        first=True,
     )
     lr_scheduler_type: str = flag("linear", "Optimizer", "schedule", choices=SCHEDULES)
     warmup_steps: int = flag(
@@ -217,9 +222,13 @@ class Options:
     max_grad_norm: float = flag(1.0, "Optimizer", "clip the gradient to this norm; 0 turns clipping off")
 
     fp16: bool = flag(False, "Memory", "float16 arithmetic with loss scaling, on float32 weights")
-    bf16: bool = flag(False, "Memory", "bfloat16 arithmetic on float32 weights")
+    bf16: bool = flag(False, "Memory", "bfloat16 arithmetic on float32 weights", first=True)
     gradient_checkpointing: bool = flag(
-        False, "Memory", "recompute activations instead of keeping them", alias="activation_checkpointing"
+        False,
+        "Memory",
+        "recompute activations instead of keeping them",
+        alias="activation_checkpointing",
+        first=True,
     )
     torch_compile: bool = flag(False, "Memory", "compile the model's blocks")
     low_memory: bool = flag(
@@ -230,7 +239,9 @@ class Options:
         False, "Memory", "for long rows: checkpoint into host memory, and run the MLPs in chunks"
     )
 
-    lora_rank: int = flag(0, "LoRA", "train a LoRA adapter of this rank on frozen weights", high=2**16)
+    lora_rank: int = flag(
+        0, "LoRA", "train a LoRA adapter of this rank on frozen weights", high=2**16, first=True
+    )
     lora_alpha: float | None = flag(
         None, "LoRA", "the adapter is scaled by alpha / rank (default: twice the rank)", low=1e-6, high=10**9
     )
@@ -255,7 +266,7 @@ class Options:
     base_model: str | None = flag(None, "LoRA", "the base of an adapter, if not the one that it names")
 
     output_dir: str = flag(
-        "trainer_output", "Output", "folder for the model, checkpoints and metrics", is_path=True
+        "trainer_output", "Output", "folder for the model, checkpoints and metrics", is_path=True, first=True
     )
     overwrite_output_dir: bool = flag(
         False, "Output", "delete what an earlier run wrote there and start anew"
@@ -290,7 +301,10 @@ class Options:
         None, "Output", "also write a checkpoint after this many minutes without one", low=1e-6
     )
     metric: tuple[str, ...] = flag(
-        (), "Output", "score held-out answers at each evaluation: a name, or FILE.py:FUNCTION; repeatable"
+        (),
+        "Output",
+        "score held-out answers at each evaluation: a name, or FILE.py:FUNCTION; repeatable",
+        first=True,
     )
     load_best_model_at_end: bool = flag(False, "Output", "export the best step that was evaluated")
     metric_for_best_model: str | None = flag(
@@ -361,6 +375,11 @@ class Options:
     def task(self) -> Task | None:
         """A script overrides this, unless it does supervised tuning."""
         return None
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether the rows are pairs or prompts, or of another task's form."""
+        return bool(self.task and (self.task.documents or self.task.samples))
 
     @property
     def writes_its_answers(self) -> bool:
@@ -482,35 +501,49 @@ def make_options(
         )
     opts = _with_criterion(opts)
     _refuse_foreign_to_layout(opts)
-    opts = _with_trl_defaults(opts) if opts.use_peft else opts
-    _refuse_contradictions(opts)
-    if opts.activation_offloading:
-        if not given.get("gradient_checkpointing", True):
-            raise UsageError("--activation_offloading needs --gradient_checkpointing", "drop one of the two")
-        opts = replace(opts, gradient_checkpointing=True)
-    if opts.eval_steps and "eval_strategy" not in given:
-        opts = replace(opts, eval_strategy="steps")
+    implied = {name: value for name, value in _implied(opts).items() if name not in given}
+    opts = replace(_with_trl_defaults(opts) if opts.use_peft else opts, **implied)
+    flag_rules.check(opts, flag_rules.OF_TRAINING)
+    refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
+    flag_rules.template_defaults(opts.chat_template_kwargs)
+    for name in opts.ignore_check:
+        if name not in CHECK_IDS:
+            raise UsageError(f"--ignore_check {name}: no such check", f"one of {', '.join(CHECK_IDS)}")
     if opts.keeps_best and opts.eval_strategy == "no":
         names = ("load_best_model_at_end", "early_stopping_patience", "metric_for_best_model")
         name = next(name for name in names if given.get(name))
-        raise UsageError(
-            f"--{name} needs evaluations to compare", "add --eval_steps N, or --eval_strategy epoch"
-        )
-    return _with_low_memory(opts) if opts.low_memory else opts
+        fix = "add --eval_steps N, or --eval_strategy epoch"
+        raise UsageError(f"--{name} needs evaluations to compare", fix)
+    return opts
+
+
+def _implied(opts: Options) -> dict[str, Any]:
+    """The defaults that some flags give to others."""
+    implied: dict[str, Any] = {}
+    if opts.activation_offloading or opts.low_memory:
+        implied["gradient_checkpointing"] = True
+    if opts.low_memory:
+        implied |= {"optim": "adafactor", "max_grad_norm": 0.0, "torch_dtype": opts.torch_dtype or "bfloat16"}
+    if opts.eval_steps:
+        implied["eval_strategy"] = "steps"
+    if opts.criterion.name != "loss":
+        implied["load_best_model_at_end"] = True
+    return implied
+
+
+def _with_trl_defaults(opts: OptionsT) -> OptionsT:
+    rank = opts.lora_rank or opts.lora_r or 16
+    dropout = 0.05 if opts.lora_dropout is None else opts.lora_dropout
+    return replace(opts, lora_rank=rank, lora_alpha=opts.lora_alpha or 32, lora_dropout=dropout)
 
 
 def _with_criterion(opts: OptionsT) -> OptionsT:
-    """--metric_for_best_model asks for the best step, and for the score that it names."""
-    name, sign = opts.criterion
-    if name == "loss":
-        if sign < 0:
-            raise UsageError("--greater_is_better would choose the highest loss", "drop it")
-        return opts
-    named = opts.metric_for_best_model or ""
+    """--metric_for_best_model asks for the score that it names."""
+    name, named = opts.criterion.name, opts.metric_for_best_model or ""
     is_absent = name not in (criterion_of(each).name for each in opts.metric)
     if is_absent and "metric" in opts.layout.honours and (name in SCORES or ".py:" in named):
-        opts = replace(opts, metric=(*opts.metric, name if name in SCORES else named))
-    return opts if "load_best_model_at_end" in opts.given else replace(opts, load_best_model_at_end=True)
+        return replace(opts, metric=(*opts.metric, name if name in SCORES else named))
+    return opts
 
 
 _FOR_A_TASK = {
@@ -539,105 +572,9 @@ def _refuse_foreign_to_layout(opts: Options) -> None:
         raise refuse_all(refused)
 
 
-def _with_trl_defaults(opts: OptionsT) -> OptionsT:
-    rank = opts.lora_rank or opts.lora_r or 16
-    dropout = 0.05 if opts.lora_dropout is None else opts.lora_dropout
-    return replace(opts, lora_rank=rank, lora_alpha=opts.lora_alpha or 32, lora_dropout=dropout)
-
-
-def _refuse_contradictions(opts: Options) -> None:
-    for first, second in (
-        ("fp16", "bf16"),
-        ("text_column", "prompt_column") if not opts.mix else ("mix", "train_file"),
-        ("mix", "dataset_name"),
-        ("validation_file", "validation_split_percentage"),
-        ("validation_file", "dataset_test_split"),
-        ("validation_split_percentage", "dataset_test_split"),
-        ("low_memory", "lora_rank"),
-        ("low_memory", "fp16"),
-        ("low_memory", "micro_batch_tokens"),
-    ):
-        if getattr(opts, first) and getattr(opts, second):
-            raise UsageError(f"--{first} and --{second} exclude each other", "drop one of them")
-    reads_rows = opts.task and opts.task.reads_rows
-    for first, second in (
-        *([] if reads_rows else [("prompt_column", "response_column")]),
-        ("response_column", "prompt_column"),
-        ("dataset_config_name", "dataset_name"),
-        ("model_revision", "model_name_or_path"),
-        ("load_in_4bit", "model_name_or_path"),
-        ("use_bnb_nested_quant", "load_in_4bit"),
-        ("micro_batch_tokens", "group_by_tokens"),
-    ):
-        if getattr(opts, first) and not getattr(opts, second):
-            raise UsageError(f"--{first} needs --{second}", f"add --{second}")
-    if opts.lora_r and opts.lora_rank and opts.lora_r != opts.lora_rank:
-        raise UsageError("--lora_r and --lora_rank disagree", "drop one of them")
-    refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
-    check_template_flags(opts)
-    if opts.writes_its_answers and opts.metric:
-        raise UsageError("--metric needs rows with answers, and this run reads only their prompts", "drop it")
-    if reads_rows and opts.packing:
-        raise UsageError("--packing: a task's rows cannot fill sequences of one length", "drop it")
-    if reads_rows and opts.layout.on_jax:
-        raise UsageError("JAX needs sequences of one length, which a task's rows are not", "use torch")
-    if not opts.do_train:
-        raise UsageError("--do_train false: this script always trains", "use diagnose.py or generate.py")
-    if opts.max_steps == 0:
-        raise UsageError(
-            "--max_steps 0 would train nothing", "use diagnose.py to look at a run without training"
-        )
-    adam_flags = sorted(name for name in opts.given if name.startswith("adam_"))
-    if adam_flags and (opts.optim == "adafactor" or opts.low_memory):
-        raise UsageError(f"Adafactor has no --{adam_flags[0]}", "drop the flag, or use --optim adamw_torch")
-    for name in opts.ignore_check:
-        if name not in CHECK_IDS:
-            raise UsageError(f"--ignore_check {name}: no such check", f"one of {', '.join(CHECK_IDS)}")
-    try:
-        codecs.lookup(opts.encoding or "utf-8")
-    except LookupError:
-        raise UsageError(f"--encoding {opts.encoding} is unknown", "try utf-8, cp949 or cp1251") from None
-
-
-def check_template_flags(opts: Any) -> None:
-    """Of training, or of generate.py."""
-    if opts.template not in (None, "chat") and (opts.chat_template_path or opts.chat_template_kwargs):
-        name = "chat_template_path" if opts.chat_template_path else "chat_template_kwargs"
-        raise UsageError(f"--template {opts.template} and --{name} exclude each other", "drop one of them")
-    template_defaults(opts.chat_template_kwargs)
-
-
-def template_defaults(text: str | None) -> dict[str, Any]:
-    with suppress(ValueError):
-        settings = json.loads(text or "{}")
-        if isinstance(settings, dict) and all(name.isidentifier() for name in settings):
-            return settings
-    fix = """write it as '{"enable_thinking": false}', in single quotes"""
-    raise UsageError(f"--chat_template_kwargs {text} is not a JSON object of names", fix)
-
-
 def refuse_revision_of_folder(name: str | None, revision: str | None) -> None:
     if name and os.path.isdir(name) and revision not in (None, "main"):
         raise UsageError(f"{name} is a folder, and has no revision {revision}", "drop --model_revision")
-
-
-def _with_low_memory(opts: OptionsT) -> OptionsT:
-    reason = "--low_memory applies each gradient and frees it during the backward pass"
-    if "max_grad_norm" in opts.given and opts.max_grad_norm:
-        raise UsageError(
-            f"{reason}, before the global norm that --max_grad_norm needs is known",
-            "drop --max_grad_norm: Adafactor clips each update by itself",
-        )
-    if opts.gradient_accumulation_steps > 1:
-        raise UsageError(
-            f"{reason}, so there is nothing for --gradient_accumulation_steps to add to",
-            "raise --per_device_train_batch_size instead",
-        )
-    needed: dict[str, Any] = {"optim": "adafactor", "gradient_checkpointing": True}
-    for name, value in needed.items():
-        if name in opts.given and getattr(opts, name) != value:
-            raise UsageError(f"--low_memory needs --{name} {value}", f"drop --{name}")
-    return replace(opts, max_grad_norm=0.0, torch_dtype=opts.torch_dtype or "bfloat16", **needed)
 
 
 def _as_in_training(name: str) -> Any:

@@ -43,7 +43,7 @@ def test_a_trl_command_runs_as_it_is(zoo):
 
 
 def test_every_training_argument_of_transformers_has_an_answer():
-    ours = {name for own, about in flags_of(Options).items() for name in (own, *about["alias"].split())}
+    ours = {name for own, about in flags_of(Options).items() for name in (own, *about.alias.split())}
     theirs = {name for name, field in TrainingArguments.__dataclass_fields__.items() if field.init}
     assert not theirs - ours - set(foreign.names_for(ours))
     assert not ours & set(foreign.names_for(ours))
@@ -151,3 +151,22 @@ def test_splits_by_name(zoo):
     assert (len(job.train), len(job.validation)) == (6, 3)
     with pytest.raises(UserError, match="only train_sft, test_sft\n.*--dataset_train_split"):
         make_job(basics(zoo["gpt2"], "set"))
+
+
+def test_a_value_may_start_with_a_dash_and_a_name_may_be_spelled_with_dashes():
+    given, _ = read(["--max-steps", "-1", "--sample_prompt", "- a list", "--run_name", "-hello", "--no-bf16"])
+    assert given == {"max_steps": -1, "sample_prompt": ("- a list",), "run_name": "-hello", "bf16": False}
+    with pytest.raises(UsageError, match="must be 0 or more, not -1e-3"):
+        read("--learning_rate -1e-3")
+
+
+def test_every_broken_rule_is_told_at_once():
+    with pytest.raises(UsageError, match="(?s)3 flags.*--encoding cp9 .*--fp16 and --bf16.*--max_steps 0"):
+        options(NEEDED, "--fp16 --bf16 --max_steps 0 --encoding cp9")
+
+
+def test_help_starts_with_a_dozen_flags(capsys):
+    with pytest.raises(SystemExit):
+        read("--seed x -h")
+    first = capsys.readouterr().out.partition("Most used:")[2].partition("\n\n")[0]
+    assert first.count("\n  --") == 12 and "--learning_rate N" in first

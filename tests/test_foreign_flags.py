@@ -87,9 +87,7 @@ def refusal(task, *flags):
 @pytest.mark.parametrize("task", THEIRS)
 def test_their_defaults_are_taken_and_any_other_value_gets_an_answer(task):
     ours = {
-        name
-        for own, about in flags_of(options_class(task)).items()
-        for name in (own, *about["alias"].split())
+        name for own, about in flags_of(options_class(task)).items() for name in (own, *about.alias.split())
     }
     for name, _, default in (word.partition("=") for word in THEIRS[task].split()):
         # The one default of theirs that we cannot follow: dropout would change the model that sampled.

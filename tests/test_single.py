@@ -104,18 +104,18 @@ REFUSED_AT_ITS_LIMIT = {
 
 @pytest.mark.parametrize("field", number_flags(Options), ids=lambda field: field.name)
 def test_a_number_at_its_limit_runs_or_is_refused_by_the_right_check(zoo, pairs, field):
-    script = "train_tp.py" if field.metadata["group"] == "Layout" else "train_single.py"
+    script = "train_tp.py" if field.metadata["flag"].group == "Layout" else "train_single.py"
     script = "train_fsdp.py" if field.name == "dp_shard_size" else script
     flags = (
         basics(zoo["gpt2"], pairs),
         "--validation_file",
         pairs,
-        f"--eval_steps 9 --{field.name} {field.metadata['high']}",
+        f"--eval_steps 9 --{field.name} {field.metadata['flag'].high}",
     )
     documents = 19
     if field.name == "validation_split_percentage":
         flags, documents = (flags[0], flags[-1]), 1
-    flags += ("--use_peft",) * (field.metadata["group"] == "LoRA")
+    flags += ("--use_peft",) * (field.metadata["flag"].group == "LoRA")
     result = diagnose.diagnose(options(*flags, script=script), None).as_json()
     errors = [finding for finding in result["findings"] if finding["severity"] == "error"]
     assert {error["id"] for error in errors} == set(REFUSED_AT_ITS_LIMIT.get(field.name, "").split())

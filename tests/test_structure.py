@@ -14,6 +14,7 @@ from surefit.architectures.families import FAMILIES
 LAYERS = """
 __init__ __version__
 base layouts
+flag_rules
 options
 architectures data schedule cli mathematics
 from_python kernels pasted scores releases

@@ -2,12 +2,11 @@
 
 import argparse
 import dataclasses
-import math
 import re
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefit import __version__
 from surefit.base import config_file, foreign
@@ -16,45 +15,41 @@ from surefit.base.config_file import Typed
 from surefit.base.errors import UsageError
 
 LARGEST = 10**18  # of any number: it fits 64 bits, and leaves room for "never" in --save_steps
+_SEE_HELP = "--help lists the flags and their values"
 
 
-def flag(
-    default: Any,
-    group: str,
-    help: str,
-    *,
-    choices: Sequence[str] | None = None,
-    low: float = 0,
-    high: float = LARGEST,
-    alias: str = "",
-    is_path: bool = False,
-    several: bool = False,
-    share: bool = False,
-    synonyms: Mapping[str, str] | None = None,
-) -> Any:
-    """A dataclass field that is also a flag.
+class Flag(NamedTuple):
+    group: str
+    help: str
+    choices: Sequence[Any] = ()
+    synonyms: Mapping[str, str] = {}  # of its choices
+    low: float = 0
+    high: float = LARGEST
+    share: bool = False  # whether a number between 0 and 1 is a share of the run
+    alias: str = ""  # its other names
+    is_path: bool = False
+    several: bool = False  # whether it takes a list
+    first: bool = False  # whether it is among the few that --help starts with
 
-    Numbers must lie between `low` and `high`; with `share`, one between 0 and 1 is a share of the run.
-    `alias` holds its other names, and `synonyms` those of its choices. With `several`, it takes a list.
-    """
-    metadata = {"group": group, "help": help, "choices": choices, "low": low, "high": high, "alias": alias}
-    reading = {"is_path": is_path, "several": several, "share": share, "synonyms": synonyms or {}}
-    return dataclasses.field(default=default, metadata=metadata | reading)
+
+def flag(default: Any, group: str, help: str, **details: Any) -> Any:
+    """A dataclass field that is also a flag. `details` are the other fields of `Flag`."""
+    return dataclasses.field(default=default, metadata={"flag": Flag(group, help, **details)})
 
 
 def internal(default: Any) -> Any:
     """A dataclass field that is no flag."""
-    return dataclasses.field(default=default, metadata={"internal": True})
+    return dataclasses.field(default=default, metadata={"flag": None})
 
 
-def flags_of(options: type) -> dict[str, Mapping[str, Any]]:
-    """Each flag's arguments to `flag`. A plain field is a flag too, or a new default for an inherited one."""
-    own = flag(None, "This script", "", low=-LARGEST).metadata
-    described: dict[str, Mapping[str, Any]] = {}
+def flags_of(options: type) -> dict[str, Flag]:
+    """A plain field is a flag too, or a new default for an inherited one."""
+    plain = Flag("This script", "", low=-LARGEST)
+    described: dict[str, Flag] = {}
     for kind in filter(dataclasses.is_dataclass, reversed(options.__mro__)):
         for field in dataclasses.fields(kind):
-            described[field.name] = field.metadata or described.get(field.name, own)
-    return {name: about for name, about in described.items() if not about.get("internal")}
+            described[field.name] = field.metadata.get("flag", described.get(field.name, plain))
+    return {name: about for name, about in described.items() if about}
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
@@ -72,15 +67,21 @@ def read_flags(
 
     All that is wrong is refused at once. What the user should know besides is added to `notes`.
     """
-    if asked := [word for word in argv if word in ("-h", "--help", "--version")]:
-        _help(options, program, about).parse_args(asked)
-    return read_typed(options, _sources(argv, _names(options)), [] if notes is None else notes)
+    words = ["--help" if word == "-h" else word for word in argv]
+    parsed = argparse.Namespace(typed=[], files=[])
+    _, unknown = _parser(options, program, about).parse_known_args(words, parsed)
+    if unknown and not unknown[0].startswith("--"):
+        raise UsageError(f"unknown argument {unknown[0]}", _SEE_HELP)
+    parsed.typed += [_typed(word.partition("=")[0], []) for word in unknown if word.startswith("--")]
+    in_files = [config_file.read(_one(*each)) for each in parsed.files]
+    # The command line is last, so that it wins.
+    return read_typed(options, [*in_files, parsed.typed], [] if notes is None else notes)
 
 
 def _names(options: type) -> dict[str, str]:
     """From each name of a flag to its field."""
     described = flags_of(options)
-    names = {alias: name for name, about in described.items() for alias in about["alias"].split()}
+    names = {alias: name for name, about in described.items() for alias in about.alias.split()}
     return names | {name: name for name in described}
 
 
@@ -122,23 +123,6 @@ def refuse_all(errors: Sequence[UsageError]) -> UsageError:
     return UsageError(f"{len(errors)} flags cannot be taken{listed}")
 
 
-def _sources(argv: Sequence[str], names: Collection[str]) -> list[list[Typed]]:
-    """The flags of each --config, and last, so that they win, those of the command line."""
-    typed: list[Typed] = []
-    for word in argv:
-        found = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
-        name = found[1].replace("-", "_") if found else ""
-        if found and (" " not in word or name in (*names, "config", *foreign.names_for(names))):
-            typed.append(Typed(name, [] if found[2] is None else [found[2]]))
-        elif typed:
-            typed[-1].texts.append(word)
-        else:
-            raise UsageError(f"unknown argument {word}", "--help lists the flags")
-    files = [each for each in typed if each.name == "config" and "config" not in names]
-    in_files = [config_file.read(_one("config", each.texts)) for each in files]
-    return [*in_files, [each for each in typed if each not in files]]
-
-
 def _as_ours(
     typed: Typed, names: dict[str, str], every: dict[str, list[str]], trains: bool, notes: list[str]
 ) -> Typed | None:
@@ -154,9 +138,7 @@ def _as_ours(
     if name in known:
         return foreign.translate(typed, names, every, notes)
     near = next((each for each in known if _is_typo(name, each) and each not in foreign.REFUSED), None)
-    raise UsageError(
-        f"unknown flag --{name}", f"did you mean --{near}?" if near else "--help lists the flags"
-    )
+    raise UsageError(f"unknown flag --{name}", f"did you mean --{near}?" if near else _SEE_HELP)
 
 
 def _is_typo(typed: str, name: str) -> bool:
@@ -171,7 +153,7 @@ def _is_typo(typed: str, name: str) -> bool:
 
 def _one(name: str, texts: list[str]) -> str:
     if not texts:
-        raise UsageError(f"--{name} needs a value", "--help lists the flags and their values")
+        raise UsageError(f"--{name} needs a value", _SEE_HELP)
     if len(texts) > 1:
         raise UsageError(f"unknown argument {texts[1]} after --{name}", "put a value with spaces in quotes")
     return texts[0]
@@ -182,23 +164,23 @@ def _kind(hint: Any) -> Any:
     return type(first) if typing.get_origin(hint) is typing.Literal else first
 
 
-def _choices(about: Mapping[str, Any], hint: Any) -> Sequence[Any]:
-    return typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else about["choices"] or ()
+def _choices(about: Flag, hint: Any) -> Sequence[Any]:
+    return typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else about.choices
 
 
-def _value(name: str, texts: list[str], about: Mapping[str, Any], hint: Any) -> Any:
+def _value(name: str, texts: list[str], about: Flag, hint: Any) -> Any:
     is_list = typing.get_origin(hint) in (tuple, list)
     if name == "learning_rate":
         _require_one_rate(texts)
-    if about["several"] and texts:
+    if about.several and texts:
         # Only choices may be parted by spaces: a label or a column's name may have one.
-        if about["choices"]:
+        if about.choices:
             texts = " ".join(texts).replace(",", " ").split() or texts
         texts = [part for text in texts for part in _listed(text)]
     elif not (is_list and isinstance(texts, config_file.Listed)):
         texts = [_one(name, texts or (["true"] if _kind(hint) is bool else []))]
     values = tuple(_converted(name, text, about, hint) for text in texts)
-    return values if is_list else ",".join(values) if about["several"] else values[0]
+    return values if is_list else ",".join(values) if about.several else values[0]
 
 
 def _require_one_rate(texts: list[str]) -> None:
@@ -213,8 +195,8 @@ def _listed(text: str) -> list[str]:
     return re.findall(r"[\w.-]+", text) if re.fullmatch(r"[\w.-]+(, ?[\w.-]+)+", text) else [text]
 
 
-def _converted(name: str, text: str, about: Mapping[str, Any], hint: Any) -> Any:
-    kind, choices, text = _kind(hint), _choices(about, hint), about["synonyms"].get(text.lower(), text)
+def _converted(name: str, text: str, about: Flag, hint: Any) -> Any:
+    kind, choices, text = _kind(hint), _choices(about, hint), about.synonyms.get(text.lower(), text)
     if choices:
         if text not in map(str, choices):
             raise UsageError(f"--{name}: invalid choice {text!r}", f"one of {', '.join(map(str, choices))}")
@@ -225,7 +207,7 @@ def _converted(name: str, text: str, about: Mapping[str, Any], hint: Any) -> Any
         return text.lower() in foreign.TRUE
     if kind in (int, float):
         return _number(name, text, about, kind)
-    if about["is_path"] and re.match(r"\w[\w+.-]*://", text):
+    if about.is_path and re.match(r"\w[\w+.-]*://", text):
         raise UsageError(
             f"{text} is a URL, and surefit reads and writes only files and folders",
             "use a local or mounted path (gcsfuse, mountpoint-s3, NFS), and copy to and from the bucket "
@@ -234,53 +216,82 @@ def _converted(name: str, text: str, about: Mapping[str, Any], hint: Any) -> Any
     return Path(text) if kind is Path else text
 
 
-def _number(name: str, text: str, about: Mapping[str, Any], kind: type) -> float:
-    fix = "--help lists the flags and their values"
+def _number(name: str, text: str, about: Flag, kind: type) -> float:
     try:
-        value = (float if about["share"] and not text.isdigit() else kind)(text)
+        value = (float if about.share and not text.isdigit() else kind)(text)
     except ValueError:
-        raise UsageError(f"--{name}: invalid {kind.__name__} value: {text!r}", fix) from None
-    if about["share"] and 0 < value < 1:
+        raise UsageError(f"--{name}: invalid {kind.__name__} value: {text!r}", _SEE_HELP) from None
+    if about.share and 0 < value < 1:
         return value
-    if not about["low"] <= value:
-        raise UsageError(f"--{name}: must be {about['low']} or more, not {text}", fix)
-    if value > about["high"] or value == math.inf:
-        raise UsageError(f"--{name}: must be at most {about['high']:,}, not {text}", fix)
-    if about["share"] and value % 1:
-        raise UsageError(f"--{name}: {text} is neither a whole number of steps nor a share below 1", fix)
-    return int(value) if about["share"] else value
+    if not about.low <= value:
+        raise UsageError(f"--{name}: must be {about.low} or more, not {text}", _SEE_HELP)
+    if value > about.high:
+        raise UsageError(f"--{name}: must be at most {about.high:,}, not {text}", _SEE_HELP)
+    if about.share and value % 1:
+        raise UsageError(
+            f"--{name}: {text} is neither a whole number of steps nor a share below 1", _SEE_HELP
+        )
+    return int(value) if about.share else value
 
 
-def _help(options: type, program: str, about: str) -> argparse.ArgumentParser:
+def _typed(spelling: str, texts: list[str]) -> Typed:
+    return Typed(spelling[2:].replace("-", "_"), texts)
+
+
+class _Collect(argparse.Action):
+    """Flags are only collected here. They are checked with those of --config, and all faults told at once."""
+
+    def __call__(self, _parser: Any, parsed: argparse.Namespace, texts: Any, spelling: Any = None) -> None:
+        getattr(parsed, self.dest).append(_typed(spelling, texts))
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _format_args(self, action: argparse.Action, _default: str) -> str:
+        return str(action.metavar)  # without the dots that would say that every flag takes several values
+
+
+def _parser(options: type, program: str, about: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        program, "%(prog)s FLAGS", about, formatter_class=argparse.RawDescriptionHelpFormatter
+        program, "%(prog)s FLAGS", about, formatter_class=_Help, add_help=False, allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"surefit {__version__}")
+    # What does not look like a flag is a value, even if it starts with a dash, as -1e-3 does.
+    parser._negative_number_matcher = re.compile(r"(?!--[\w.-]+(=|$))")
     described, hints = flags_of(options), typing.get_type_hints(options)
+    titles = ["Most used", *(each.group for each in described.values()), "Other"]
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles)}
+    shown: set[str] = set()
+
+    def add(title: str, spellings: Collection[str], dest: str = "typed", **details: Any) -> None:
+        groups[title].add_argument(*spellings, action=_Collect, nargs="*", dest=dest, **details)
+        shown.update(spellings)
+
+    for name, each in described.items():
+        default = getattr(options, name, None)
+        is_unset = default is False or default in (None, (), "")
+        text = each.help if is_unset else f"{each.help} (default: {default})"
+        spellings = [f"--{own}" for own in (name, *each.alias.split()) if own == name or own not in described]
+        title = "Most used" if each.first else each.group
+        add(title, spellings, help=text.replace("%", "%%"), metavar=_placeholder(name, each, hints[name]))
     if "config" not in described:
-        parser.add_argument(
-            "--config", metavar="FILE", help="these flags in YAML or JSON; the command line wins"
+        add(
+            "Other", ["--config"], "files", metavar="FILE", help="these flags in YAML or JSON; typed ones win"
         )
-    titles = dict.fromkeys(details["group"] for details in described.values())
-    groups = {title: parser.add_argument_group(title) for title in titles}
-    for field in (field for field in dataclasses.fields(options) if field.name in described):
-        details, hint = described[field.name], hints[field.name]
-        aliases = [alias for alias in details["alias"].split() if alias not in described]
-        is_unset = field.default in (None, (), dataclasses.MISSING) or field.default is False
-        text = details["help"] + ("" if is_unset else f" (default: {field.default})")
-        groups[details["group"]].add_argument(
-            *(f"--{name}" for name in (field.name, *aliases)),
-            help=text.replace("%", "%%"),
-            metavar=_placeholder(field.name, details, hint),
-            nargs="?" if _kind(hint) is bool else "+" if details["several"] else None,
-        )
+    if "version" not in described:
+        groups["Other"].add_argument("--version", action="version", version=f"surefit {__version__}")
+    groups["Other"].add_argument("--help", action="help", help="show this text")
+
+    # Each name also has a form with dashes, and one that starts with no_. So have other trainers' names.
+    names = _names(options)
+    known = [f"--{start}{name}" for name in (*names, *foreign.names_for(names)) for start in ("", "no_")]
+    add("Other", {*known, *(each.replace("_", "-") for each in known)} - shown, help=argparse.SUPPRESS)
     return parser
 
 
-def _placeholder(name: str, about: Mapping[str, Any], hint: Any) -> str:
+def _placeholder(name: str, about: Flag, hint: Any) -> str:
     if choices := _choices(about, hint):
         return f"{{{','.join(map(str, choices))}}}"
-    if about["is_path"]:
+    if about.is_path:
         return "PATH"
     text = "TEXT" if name.endswith(("prompt", "column", "run_name")) else "NAME"
-    return {bool: "BOOL", int: "N", float: "N", Path: "PATH"}.get(_kind(hint), text)
+    text = {bool: "[BOOL]", int: "N", float: "N", Path: "PATH"}.get(_kind(hint), text)
+    return f"{text} ..." if about.several else text

@@ -99,7 +99,7 @@ class Tokenizing:
             tally.add(f"kind:{example.kind}", example.path)
             for name in example.schema:
                 tally.add(f"column:{name}")
-            if example.kind == "examples" or example.is_labelled or self.task.reads_rows:
+            if example.kind == "examples" or example.is_labelled or self.opts.reads_rows:
                 tally.add(STAYS_WHOLE)
             if result.layout.unreached:
                 tally.add(CUT_SHORT)
@@ -126,7 +126,7 @@ class Tokenizing:
                     yield "documents", np.array([(tokens, exact, file_numbers[example.path], line)], DOCUMENT)
                     yield "rows", np.array([(rows, *loose, result.layout.unreached)], ROW)
                     yield "columns", np.array(example.numbers, "<f4")
-            if self.task.reads_rows:
+            if self.opts.reads_rows:
                 yield "fields", json.dumps(with_numbers(example.row), default=str).encode() + b"\n"
             if example.last:
                 rows += 1

@@ -6,9 +6,14 @@ from typing import Any, TypeVar
 from surefit.base import console
 from surefit.base.errors import Finding, UsageError
 from surefit.base.flags import flag, read_flags
-from surefit.options import DTYPES, TEMPLATES, check_template_flags
+from surefit.flag_rules import OF_TEXT, Rule, check, template_defaults
+from surefit.options import DTYPES, TEMPLATES
 
 _SAMPLING = ("temperature", "top_p", "top_k")
+_RULES = [
+    *OF_TEXT,
+    Rule(lambda opts: len({*opts.labels}) == 1, "--labels needs two labels or more", "write --labels yes no"),
+]
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,13 @@ class AnswerOptions:
     chat_template_kwargs: str | None = flag(None, "Model", "the template's own variables, as a JSON object")
 
     validation_file: str | None = flag(
-        None, "Input", "rows with references, to generate for and score", is_path=True
+        None, "Input", "rows with references, to generate for and score", is_path=True, first=True
     )
     metric: tuple[str, ...] = flag(
-        (), "Input", "a score's name, or FILE.py:FUNCTION; repeatable (default: chosen from the references)"
+        (),
+        "Input",
+        "a score's name, or FILE.py:FUNCTION; repeatable (default: chosen from the references)",
+        first=True,
     )
     prompt_column: str | None = flag(None, "Input", "column of prompts (default: as in training)")
     response_column: str | None = flag(None, "Input", "column of references (default: as in training)")
@@ -57,7 +65,7 @@ class AnswerOptions:
     )
     seed: int = flag(42, "Input", "for sampling, and for the choice of rows")
 
-    max_new_tokens: int = flag(256, "Decoding", "longest answer", low=1, high=10**9)
+    max_new_tokens: int = flag(256, "Decoding", "longest answer", low=1, high=10**9, first=True)
     min_new_tokens: int | None = flag(None, "Decoding", "shortest answer", high=10**9)
     do_sample: bool | None = flag(None, "Decoding", "sample; the next three flags imply it")
     temperature: float | None = flag(None, "Decoding", "below 1 is more cautious", low=1e-6)
@@ -73,7 +81,9 @@ class AnswerOptions:
 
     def decoding(self) -> dict[str, Any]:
         """Under transformers' names."""
-        asked = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata["group"] == "Decoding"}
+        asked = {
+            f.name: getattr(self, f.name) for f in fields(self) if f.metadata["flag"].group == "Decoding"
+        }
         return {name: value for name, value in asked.items() if value is not None}
 
 
@@ -92,15 +102,14 @@ def make_answer_options(
 ) -> AnswerOptionsT:
     """From the flags that were given, on a command line or by a program."""
     opts = kind(**given)
-    check_template_flags(opts)
+    template_defaults(opts.chat_template_kwargs)
+    check(opts, _RULES)
     require(opts, _SAMPLING, "sampling", given.get("do_sample", True))
     several = given.get("num_return_sequences", 1) > 1  # generate.py's own flag
     if several and (opts.labels or opts.num_beams > 1 or given.get("do_sample") is False):
         fix = "drop --labels, --num_beams and --do_sample false"
         raise UsageError("--num_return_sequences draws random samples of each prompt", fix)
     require(opts, ("early_stopping", "length_penalty"), "--num_beams 2 or more", opts.num_beams > 1)
-    if opts.labels and len(set(opts.labels)) < 2:
-        raise UsageError("--labels needs two labels or more", "write --labels yes no")
     idle = [name for name, value in given.items() if name in opts.decoding() and value is not False]
     if opts.labels and idle:
         raise UsageError(f"--labels picks the likeliest label, so --{idle[0]} has no effect", "drop it")

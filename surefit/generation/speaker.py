@@ -29,8 +29,8 @@ from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.template_sources import saved_thinking
 from surefit.data.templates import Template, Tokens
 from surefit.data.turns import read_tools
+from surefit.flag_rules import template_defaults
 from surefit.generation.options import AnswerOptions
-from surefit.options import template_defaults
 from surefit.output import folder
 from surefit.record import record_of
 

@@ -147,7 +147,7 @@ def without_paths(opts: Options, values: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, str | Path):
             return value
         is_of_the_script = name not in flags_of(Options) and len(Path(value).parts) > 1
-        is_path = name in _MAY_BE_PATHS or described[name]["is_path"] or is_of_the_script
+        is_path = name in _MAY_BE_PATHS or described[name].is_path or is_of_the_script
         return shortened(str(value)) if is_path else value
 
     return {name: public(name, value) if name in described else value for name, value in values.items()}

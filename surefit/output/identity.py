@@ -137,7 +137,7 @@ def record_for(job: Job) -> Record:
         commits=hub.commits(),
         versions=libraries.versions(),
         passes=max(job.passes),
-        reads_rows=bool(opts.task and opts.task.reads_rows),
+        reads_rows=opts.reads_rows,
         written={},
     )
 

@@ -95,7 +95,7 @@ def _of_split(split: Split, opts: Options, run: str) -> TrainedRows:
         cache = source.cache
         if cache.kind == "ids":
             found |= TrainedRows(unknown=[f"{run} was trained on token ids"])
-        elif opts.task and opts.task.reads_rows:
+        elif opts.reads_rows:
             found |= TrainedRows(prompts=cache.rows["prompt"][source.rows])
         else:
             documents = cache.documents[source.rows]
