@@ -50,9 +50,9 @@ def open_text(
 
 def _is_utf8(sample: bytes) -> bool:
     """Even if a few bytes are damaged. chardet would then choose a code page, and garble the whole file."""
-    text = sample.decode(errors="surrogateescape")
-    damaged = len(re.findall("[\0\udc80-\udcff]", text))
-    sound = len(re.findall("[^\0-\x7f\udc80-\udcff]", text))
+    text = sample.decode(errors="ignore")
+    damaged = len(sample) - len(text.encode()) + text.count("\0")
+    sound = len(text) - len(text.encode("ascii", "ignore"))  # letters beyond ASCII
     return 4 * damaged <= sound
 
 
@@ -65,8 +65,8 @@ def _detected(path: Path, sample: bytes) -> str:
 
 def _note(path: Path, encoding: str, sample: bytes, tally: Tally) -> None:
     tally.add(f"encoding:{storage.hash_file_once(path)}", seen=encoding)  # which a run records
-    line = "".join(re.findall(r".{0,30}[^\0-\x7f].{0,50}", sample.decode(encoding, "replace"))[:1])
-    message = f"{path} is not Unicode, and was read as {encoding}: {line.strip()!r}"
+    line = re.search(r".{0,30}[^\0-\x7f].{0,50}", sample.decode(encoding, "replace"))
+    message = f"{path} is not Unicode, and was read as {encoding}: {line[0].strip() if line else ''!r}"
     tally.tell(encoding, Finding("encoding", "note", message, "if that looks wrong, pass --encoding"))
 
 
