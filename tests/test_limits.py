@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -110,3 +111,21 @@ def test_an_error_about_many_columns_is_short():
     with pytest.raises(UserError, match="'c0', 'c1', .*'c19' and 4,980 more") as refusal:
         read(path)
     assert len(refusal.value.message) < 300
+
+
+@pytest.mark.parametrize(("name", "filling"), [("ROW", "note:row 1 "), ("VALUES", "x\n")])
+def test_a_workbook_s_cell_is_measured_before_it_is_parsed(limit, monkeypatch, name, filling):
+    limit(name, 100_000)
+    small = saved({"question": "q", "answer": "HERE"}, "xlsx")
+    with zipfile.ZipFile(small) as old, zipfile.ZipFile("large.xlsx", "w") as new:
+        for part in old.namelist():
+            new.writestr(part, old.read(part).replace(b"HERE", filling.encode() * 200_000))
+    monkeypatch.setattr(openpyxl, "load_workbook", None)
+    with pytest.raises(UserError, match="than the limit of 100,000"):
+        read("large.xlsx")
+
+
+def test_the_lines_of_an_unclosed_quote_are_counted(limit):
+    limit("VALUES", 99)
+    with pytest.raises(UserError, match="(?s)line 2: .* 99 values or lines.*close its quotes"):
+        read(write("a.csv", 'text\n"' + "x\n" * 200))

@@ -100,7 +100,7 @@ def read_table(
     most = None if data_rows is None else 20 * data_rows + 10_000
     numbered = []
     for line, row in islice(rows, most):
-        limits.EXAMPLE.check(characters_in(row), f"{name}, line {line}")
+        limits.EXAMPLE.check(characters_in(row), name, line)
         is_text = isinstance(row, PlainText)
         numbered.append((line, {"prediction": row["text"].rstrip("\n")} if is_text else row))
     notes += tally.remarks()

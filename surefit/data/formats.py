@@ -108,8 +108,8 @@ def _rows_at_once(path: Path, metadata: Any) -> int:
     """Parquet states the unpacked size of each group of rows, so oversized ones need not be unpacked."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     row_size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-    limits.ROW.check(row_size, str(path))
-    limits.COLUMNS.check(metadata.num_columns, str(path))
+    limits.ROW.check(row_size, path)
+    limits.COLUMNS.check(metadata.num_columns, path)
     return 256 if row_size < 1 << 16 else 1
 
 
@@ -119,7 +119,7 @@ def _as_python(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
         yield from _as_python(path, batch[: len(batch) // 2])
         yield from _as_python(path, batch[len(batch) // 2 :])
     else:
-        limits.ROW.check(batch.nbytes, str(path))
+        limits.ROW.check(batch.nbytes, path)
         with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
         for row in batch.to_pylist():
             row = {name: without_nulls(value) for name, value in row.items()}

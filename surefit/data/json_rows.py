@@ -83,7 +83,7 @@ def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
             first, held, size = number, [], 0
         held.append(line)
         size, ending = size + len(line), line.rstrip()[-1:] or ending
-        limits.ROW.check(size - 1, f"{path}, line {first}")
+        limits.ROW.check(size - 1, path, first)
     yield first, "".join(held)
 
 
@@ -108,7 +108,7 @@ def _items(path: Path, file: IO[str], opening: re.Pattern = _BEFORE_AN_ITEM) -> 
             for piece in pieces:
                 held.append(piece + "}")
                 size, values = size + len(held[-1]), values + _values_in(piece)
-                limits.VALUES.check(values, f"{path}, line {line}")
+                limits.VALUES.check(values, path, line)
                 parser.send(_BEYOND_IJSON.sub("0", held[-1]).encode())
                 depth += sum(event.startswith("start") - event.startswith("end") for event, _ in events)
                 has_ended = ("end_map", None) in events[-1:]  # a brace may also stand within a string
@@ -117,9 +117,9 @@ def _items(path: Path, file: IO[str], opening: re.Pattern = _BEFORE_AN_ITEM) -> 
                     yield row()
                     line += sum(each.count("\n") for each in held)
                     held, size, values = [], 0, 0
-            limits.ROW.check(size + len(rest), f"{path}, line {line}")
+            limits.ROW.check(size + len(rest), path, line)
         held.append(rest)
-        limits.VALUES.check(values + _values_in(rest), f"{path}, line {line}")
+        limits.VALUES.check(values + _values_in(rest), path, line)
         # A comma may follow the last row. A space is added, because empty input would close ijson's parser.
         parser.send(re.sub(r"^\s*,(?=\s*\])", "", rest).encode() + b" ")
         parser.close()
@@ -151,7 +151,7 @@ def read_json_rows(
     file.seek(0)
     opening = _BEFORE_A_VALUE if is_keyed else _BEFORE_AN_ITEM
     for line, text in _items(path, file, opening) if is_whole else _lines(path, file):
-        limits.VALUES.check(_values_in(text), f"{path}, line {line}")
+        limits.VALUES.check(_values_in(text), path, line)
         at = counted = 0
         while start := _NOT_SPACE.search(text, at):
             line, counted = line + text.count("\n", counted, start.start()), start.start()

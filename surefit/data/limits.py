@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from surefit.base.errors import bad_data
+from surefit.data.tally import place
 
 
 class Limit(NamedTuple):
@@ -12,14 +13,15 @@ class Limit(NamedTuple):
     message: str
     fix: str
 
-    def check(self, size: int, where: str) -> None:
+    def check(self, size: int, where: Path | str, line: int = 0) -> None:
         if size > self.most:
-            raise bad_data(f"{where}: {self.message.format(f'the limit of {self.most:,}')}", self.fix)
+            message = self.message.format(f"the limit of {self.most:,}")
+            raise bad_data(f"{place(where, line)}: {message}", self.fix)
 
 
 # A whole dataset, such as SQuAD, may be one JSON object, so a stored row may be far larger than an example.
 ROW = Limit(64 << 20, "a row is longer than {} characters", "split it, or close its quotes")
-VALUES = Limit(2 << 20, "a row has more than {} values", "split it into rows")
+VALUES = Limit(2 << 20, "a row has more than {} values or lines", "split it into rows, or close its quotes")
 COLUMNS = Limit(16_384, "a row has more than {} columns", "keep only the columns that are needed")
 TURNS = Limit(20_000, "a conversation has more than {} turns", "split it")
 # The tokenizer takes an example at once, and needs over 100 bytes for each of its characters.
@@ -34,5 +36,5 @@ DOCUMENTS = Limit(
 def lines(path: Path, file: IO[str]) -> Iterator[str]:
     """The file's lines. One that is too long is refused before the rest of it is read."""
     for number, line in enumerate(iter(lambda: file.readline(ROW.most + 2), ""), 1):
-        ROW.check(len(line) - line.endswith("\n"), f"{path}, line {number}")
+        ROW.check(len(line) - line.endswith("\n"), path, number)
         yield line

@@ -101,7 +101,7 @@ def _flat_rows(path: Path, rows: Rows, columns: Columns, tally: Tally) -> Rows:
         names.append(columns.prompt)
     is_dotted = any("." in name for name in names)
     for line, row in rows:
-        limits.COLUMNS.check(len(row), f"{path}, line {line}")
+        limits.COLUMNS.check(len(row), path, line)
         try:
             flat = flattened(row, names, f"{path}, line {line}") if is_dotted else [row]
         except UserError as error:

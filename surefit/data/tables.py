@@ -89,14 +89,14 @@ def _split(path: Path, file: IO[str], **dialect: Any) -> Iterator[Cells]:
     def measured(text: str) -> str:
         nonlocal size, values
         size, values = size + len(text), values + 1 + text.count(dialect["delimiter"])
-        limits.ROW.check(size - 1, f"{path}, line {line}")
-        limits.VALUES.check(values, f"{path}, line {line}")
+        limits.ROW.check(size - 1, path, line)
+        limits.VALUES.check(values, path, line)
         return text
 
     reader = csv.reader(map(measured, limits.lines(path, file)), strict=True, **dialect)
     try:
         for cells in reader:
-            limits.COLUMNS.check(len(cells), f"{path}, line {line}")
+            limits.COLUMNS.check(len(cells), path, line)
             yield line, [ErrorValue(cell) if _ERROR_VALUE.fullmatch(cell) else cell for cell in cells]
             line, size, values = reader.line_num + 1, 0, 0
     except csv.Error as error:
@@ -125,14 +125,14 @@ def read_xlsx(path: Path, file: IO[bytes], is_header: IsHeader, tally: Tally) ->
 def _measure_workbook(path: Path, file: IO[bytes]) -> None:
     """An XML parser holds a whole row or shared string, so their sizes are checked in the raw bytes."""
     archive = zipfile.ZipFile(file)
-    for name in (name for name in archive.namelist() if re.search("sheets/|Strings", name)):
+    for name in (name for name in archive.namelist() if re.search("(?i)(sheet|strings).*xml$", name)):
         with archive.open(name) as part:
             size = tags = 0
             while chunk := part.read(1 << 16):
-                size, tags = size + len(chunk), tags + chunk.count(b"<")
+                size, tags = size + len(chunk), tags + chunk.count(b"<") + chunk.count(b"\n")
                 limits.ROW.check(size, f"{path}, in {name}")
                 limits.VALUES.check(tags, f"{path}, in {name}")
-                if re.search(rb"[<:](row|si)[ >]", chunk):
+                if re.search(rb"<(\w+:)?(row|si)[ >]", chunk):
                     size = tags = 0
 
 
