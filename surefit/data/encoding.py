@@ -33,9 +33,8 @@ def open_text(
     path: Path, asked: str | None, tally: Tally, known: Callable[[Path], str | None] = TODAY.known_encoding
 ) -> IO[str]:
     """The file as text, with every kind of line break read as a line feed. A run may have `known` it."""
-    # Lines of plain ASCII say nothing of the encoding, and many of them would drown the others.
-    lines = (line for chunk in chunks(path) for line in chunk.splitlines(keepends=True))
-    sample = b"".join(islice((line for line in lines if b"\0" in line or not line.isascii()), TELLING_LINES))
+    lines = (line for chunk in filter(_is_telling, chunks(path)) for line in chunk.splitlines(keepends=True))
+    sample = b"".join(islice(filter(_is_telling, lines), TELLING_LINES))
     if asked and not sample.startswith(_MARKS):  # a mark comes first, so that a folder may hold both kinds
         encoding = UTF8 if codecs.lookup(asked).name == "utf-8" else asked
     elif _is_utf8(sample):
@@ -46,6 +45,11 @@ def open_text(
             _note(path, encoding, sample, tally)
     _require_decodable(path, encoding)
     return io.TextIOWrapper(open_bytes(path), encoding)
+
+
+def _is_telling(content: bytes) -> bool:
+    """Plain ASCII says nothing of the encoding, and much of it would drown the rest. UTF-16 has zeros."""
+    return b"\0" in content or not content.isascii()
 
 
 def _is_utf8(sample: bytes) -> bool:
