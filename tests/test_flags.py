@@ -156,6 +156,8 @@ def test_splits_by_name(zoo):
 def test_a_value_may_start_with_a_dash_and_a_name_may_be_spelled_with_dashes():
     given, _ = read(["--max-steps", "-1", "--sample_prompt", "- a list", "--run_name", "-hello", "--no-bf16"])
     assert given == {"max_steps": -1, "sample_prompt": ("- a list",), "run_name": "-hello", "bf16": False}
+    given, _ = read("--overwrite-output_dir no --lora_target_modules=q v --eos_token -- --run_name=--x")
+    assert list(given.values()) == [False, ("q", "v"), "--", "--x"]
     with pytest.raises(UsageError, match="must be 0 or more, not -1e-3"):
         read("--learning_rate -1e-3")
 

@@ -324,3 +324,14 @@ def test_reading_does_not_hold_the_file(name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert characters >= 20_000_000 > 4 * peak
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+@pytest.mark.parametrize("line", ["hello world\n", "上不下 你好世界\n上山\n", RUSSIAN], ids=range(3))
+def test_a_long_file_of_wide_characters(line, encoding):
+    assert "".join(piece for (piece,) in read(write("a.txt", (line * 4000).encode(encoding)))) == line * 4000
+
+
+def test_a_stray_zero_byte_does_not_hide_later_utf8():
+    text = "a\0b\n" + "plain words\n" * 20_000 + "café"
+    assert "".join(piece for (piece,) in read(write("a.txt", text))) == text

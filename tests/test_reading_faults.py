@@ -16,6 +16,8 @@ from surefit.base import storage
 from surefit.base.errors import UserError
 from surefit.data import archives
 from surefit.data.files import find_files
+from surefit.data.requests import read_prompts
+from surefit.data.schema import Columns
 from surefit.tasks import rewards
 
 
@@ -135,3 +137,27 @@ def test_another_task_s_cache_is_not_called_stale(zoo, pairs):
     assert not told(
         task_job(train_grpo, basics(zoo["gpt2"], pairs), "--reward_funcs chrf", SHORT), ["stale-cache"]
     )
+
+
+def test_a_file_of_nearly_all_empty_answers_stops_the_run_beside_sound_files(zoo):
+    Path("set").mkdir()
+    tiny.write_rows(Path("set/a.jsonl"), rows := tiny.pair_rows(20))
+    tiny.write_rows(Path("set/b.jsonl"), [rows[0], *(row | {"completion": ""} for row in rows)])
+    found = told(make_job(basics(zoo["gpt2"], "set")), ["answers"])
+    assert "error answers: 20 of 21 rows have an empty answer in set/b.jsonl" in found
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ('[\n {\n  "prompt": "a",\n  "completion": "b"\n }\n]', ["a"]),
+        ('{"prompt": "a"}\n{"prompt": "b"}', ["a", "b"]),
+        ("question\tanswer\na\tb", ["a"]),
+        ('{"city": "Busan"}\n\nand you?', ['{"city": "Busan"}', "and you?"]),
+        ("Question\t2 + 2\nQuestion\t3 + 3", ["Question\t2 + 2", "Question\t3 + 3"]),
+    ],
+    ids=range(5),
+)
+def test_a_text_file_of_prompts_has_one_in_each_line_unless_it_holds_known_columns(content, prompts):
+    Path("p.txt").write_text(content)
+    assert [row.prompt for row in read_prompts("p.txt", Columns(), None, [])] == prompts

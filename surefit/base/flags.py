@@ -67,12 +67,15 @@ def read_flags(
 
     All that is wrong is refused at once. What the user should know besides is added to `notes`.
     """
-    words = ["--help" if word == "-h" else word for word in argv]
+    names = _names(options)
+    # Each name also has a form that starts with no_, and so have other trainers' names.
+    known = {f"--{start}{name}" for name in (*names, *foreign.names_for(names)) for start in ("", "no_")}
+    words = [part for word in argv for part in _plain_words(word, known | {"--config"})]
     parsed = argparse.Namespace(typed=[], files=[])
-    _, unknown = _parser(options, program, about).parse_known_args(words, parsed)
-    if unknown and not unknown[0].startswith("--"):
-        raise UsageError(f"unknown argument {unknown[0]}", _SEE_HELP)
-    parsed.typed += [_typed(word.partition("=")[0], []) for word in unknown if word.startswith("--")]
+    _, unknown = _parser(options, program, about, known).parse_known_args(words, parsed)
+    if unknown and unknown[0].startswith(" "):
+        raise UsageError(f"unknown argument{unknown[0]}", _SEE_HELP)
+    parsed.typed += [Typed(word[2:], []) for word in unknown if word.startswith("--")]
     in_files = [config_file.read(_one(*each)) for each in parsed.files]
     # The command line is last, so that it wins.
     return read_typed(options, [*in_files, parsed.typed], [] if notes is None else notes)
@@ -234,15 +237,20 @@ def _number(name: str, text: str, about: Flag, kind: type) -> float:
     return int(value) if about.share else value
 
 
-def _typed(spelling: str, texts: list[str]) -> Typed:
-    return Typed(spelling[2:].replace("-", "_"), texts)
+def _plain_words(word: str, known: Collection[str]) -> list[str]:
+    """A flag is spelled with underscores. A value gets a space before it, or -1e-3 would seem a flag."""
+    name, equals, value = word.partition("=")
+    spelling = "--" + name[2:].replace("-", "_")
+    if re.fullmatch(r"--[\w.-]+", name) and (spelling in known or " " not in word):
+        return [spelling, f" {value}"] if equals else [spelling]
+    return ["--help" if word == "-h" else f" {word}"]
 
 
 class _Collect(argparse.Action):
     """Flags are only collected here. They are checked with those of --config, and all faults told at once."""
 
     def __call__(self, _parser: Any, parsed: argparse.Namespace, texts: Any, spelling: Any = None) -> None:
-        getattr(parsed, self.dest).append(_typed(spelling, texts))
+        getattr(parsed, self.dest).append(Typed(spelling[2:], [text[1:] for text in texts]))
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -250,12 +258,10 @@ class _Help(argparse.RawDescriptionHelpFormatter):
         return str(action.metavar)  # without the dots that would say that every flag takes several values
 
 
-def _parser(options: type, program: str, about: str) -> argparse.ArgumentParser:
+def _parser(options: type, program: str, about: str, known: set[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         program, "%(prog)s FLAGS", about, formatter_class=_Help, add_help=False, allow_abbrev=False
     )
-    # What does not look like a flag is a value, even if it starts with a dash, as -1e-3 does.
-    parser._negative_number_matcher = re.compile(r"(?!--[\w.-]+(=|$))")
     described, hints = flags_of(options), typing.get_type_hints(options)
     titles = ["Most used", *(each.group for each in described.values()), "Other"]
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles)}
@@ -279,11 +285,7 @@ def _parser(options: type, program: str, about: str) -> argparse.ArgumentParser:
     if "version" not in described:
         groups["Other"].add_argument("--version", action="version", version=f"surefit {__version__}")
     groups["Other"].add_argument("--help", action="help", help="show this text")
-
-    # Each name also has a form with dashes, and one that starts with no_. So have other trainers' names.
-    names = _names(options)
-    known = [f"--{start}{name}" for name in (*names, *foreign.names_for(names)) for start in ("", "no_")]
-    add("Other", {*known, *(each.replace("_", "-") for each in known)} - shown, help=argparse.SUPPRESS)
+    add("Other", known - shown, help=argparse.SUPPRESS)
     return parser
 
 

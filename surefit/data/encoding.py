@@ -20,7 +20,7 @@ from surefit.options import TODAY
 CHUNK = 1 << 16  # bytes
 UTF8 = "utf-8-sig"  # with or without a byte-order mark
 TELLING_LINES = 200
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def open_bytes(path: Path) -> Any:
@@ -33,8 +33,7 @@ def open_text(
     path: Path, asked: str | None, tally: Tally, known: Callable[[Path], str | None] = TODAY.known_encoding
 ) -> IO[str]:
     """The file as text, with every kind of line break read as a line feed. A run may have `known` it."""
-    lines = (line for chunk in filter(_is_telling, chunks(path)) for line in chunk.splitlines(keepends=True))
-    sample = b"".join(islice(filter(_is_telling, lines), TELLING_LINES))
+    sample = _sample(path)
     if asked and not sample.startswith(_MARKS):  # a mark comes first, so that a folder may hold both kinds
         encoding = UTF8 if codecs.lookup(asked).name == "utf-8" else asked
     elif _is_utf8(sample):
@@ -47,9 +46,13 @@ def open_text(
     return io.TextIOWrapper(open_bytes(path), encoding)
 
 
-def _is_telling(content: bytes) -> bool:
-    """Plain ASCII says nothing of the encoding, and much of it would drown the rest. UTF-16 has zeros."""
-    return b"\0" in content or not content.isascii()
+def _sample(path: Path) -> bytes:
+    head = next(chunks(path), b"")
+    if head.startswith(_MARKS) or 100 * head.count(0) > len(head):  # UTF-16 and UTF-32 have no lines of bytes
+        return head
+    # Plain ASCII says nothing of the encoding, and much of it would drown the rest.
+    lines = (line for chunk in chunks(path) if not chunk.isascii() for line in chunk.splitlines(True))
+    return b"".join(islice((line for line in lines if not line.isascii()), TELLING_LINES))
 
 
 def _is_utf8(sample: bytes) -> bool:

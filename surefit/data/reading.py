@@ -19,10 +19,23 @@ from surefit.data.nesting import flattened
 from surefit.data.omissions import Reason, reason_to_leave_out
 from surefit.data.schema import Columns, Example, Schema, to_example
 from surefit.data.tables import HiddenRow, Rows
-from surefit.data.tally import BLANK, BROKEN, HIDDEN, LEFT_OUT, NO_DATA, READ, NoData, Tally
+from surefit.data.tally import (
+    BLANK,
+    BROKEN,
+    CHECK_THE_ANSWERS,
+    FEWEST_ROWS,
+    HIDDEN,
+    LEFT_OUT,
+    NEARLY_ALL,
+    NO_DATA,
+    READ,
+    NoData,
+    Tally,
+)
 
 SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
 LONG_ROW = 1 << 18  # characters; the tokenizer needs over 100 bytes for each
+_COUNTED = (READ, BROKEN, f"{LEFT_OUT}:{BLANK}")
 
 
 class _FurtherRow(dict):
@@ -35,14 +48,19 @@ def examples(
     """The sound ones. Whatever is wrong with the others goes to `tally`."""
     expected = _expected(columns, encoding)
     for path in files:
-        before = tally.count(READ), tally.count(BROKEN)
+        before = [tally.count(kind) for kind in _COUNTED]
         try:
             yield from _of_file(path, formats.rows(path, expected, tally), columns, tally)
-            if before == (tally.count(READ), tally.count(BROKEN)):
-                message = f"{path} is empty: it holds no rows and no text"
-                raise NoData(message, "fill it, or leave it out", "bad-data")
         except NoData as error:
             tally.tell(NO_DATA, error.finding())
+            continue
+        read, broken, blank = (tally.count(kind) - then for kind, then in zip(_COUNTED, before, strict=True))
+        if not (read or broken):
+            message = f"{path} is empty: it holds no rows and no text"
+            tally.tell(NO_DATA, Finding("bad-data", "error", message, "fill it, or leave it out"))
+        elif read > blank >= max(FEWEST_ROWS, NEARLY_ALL * (read + broken)):
+            message = f"{blank:,} of {read + broken:,} rows {BLANK} in {path}"
+            tally.tell("blank", Finding("answers", "error", message, CHECK_THE_ANSWERS))
 
 
 def read_examples(
@@ -67,12 +85,15 @@ def _expected(columns: Columns, encoding: str | None) -> Expected:
 
     def is_plain(head: str) -> bool:
         first = head.partition("\n")[0]
+        cells = first.split("\t")  # Excel saves "Unicode Text" as a table that is named .txt
         if columns.names and not columns.are_optional:
             return False
-        if looks_like_json(head):  # a prompt of generate.py may itself be JSON
-            keys = re.findall(r'"([^"]*)"\s*:', first)
-            return columns.are_prompts and columns.are_scored and not is_header(keys)
-        return not ("\t" in first and is_header(first.split("\t")))  # as Excel saves "Unicode Text"
+        if not (columns.are_prompts and columns.are_scored):
+            return not (looks_like_json(head) or (len(cells) > 1 and is_header(cells)))
+        # A prompt of generate.py may itself be a JSON object, or start with a column's name and a tab.
+        if looks_like_json(head):
+            return first.rstrip().endswith("}") and not is_header(re.findall(r'"([^"]*)"\s*:', first))
+        return len(Columns().match(cells) or ()) < 2
 
     return Expected(is_header, is_plain, columns.are_prompts, encoding, columns.rules.known_encoding)
 

@@ -150,8 +150,8 @@ def to_example(path: Path, line: int, row: dict[str, Any], schema: Schema, colum
     example.numbers = tuple(_number(given.take(name), example.where, name) for name in columns.kept)
     first = schema[0]
     if schema in ((columns.text,), ("text",)):
-        is_null = columns.are_prompts and first in given and given.peek(first) is None
-        example.text = "" if is_null else given.text(first)
+        is_null = first in given and given.peek(first) is None
+        example.text = "" if is_null and (columns.are_prompts or columns.are_scored) else given.text(first)
     elif schema == ("input_ids",):
         _read_ids(example, given)
     else:

@@ -12,6 +12,7 @@ from surefit.base.errors import Finding, Reject, UserError
 READ, TOKENIZED, BROKEN, LEFT_OUT, NO_DATA = "read", "tokenized", "broken", "left-out", "no-data"
 HIDDEN, BLANK = "are hidden in the workbook", "have an empty answer"
 NEARLY_ALL, FEWEST_ROWS = 0.95, 5  # in fewer rows than this, all may be alike by chance
+CHECK_THE_ANSWERS = "check --response_column, and how the file was made"
 SHOWN = 5  # findings of one kind
 
 
@@ -127,7 +128,7 @@ class Tally:
 
 def _of_left_out(flaw: Flaw) -> Finding:
     message = flaw.told(f"{flaw.name} and are left out")
-    if flaw.name == BLANK and flaw.count >= max(FEWEST_ROWS, NEARLY_ALL * flaw.rows):
-        return Finding("answers", "error", message, "check --response_column, and how the file was made")
+    if flaw.name == BLANK and flaw.count == flaw.rows:
+        return Finding("answers", "error", message, CHECK_THE_ANSWERS)
     fix = f"to learn them as they are, add --ignore_field {flaw.seen}" if flaw.seen else ""
     return Finding("bad-data", "note", message, fix)
