@@ -13,8 +13,8 @@ from running import assert_same_weights, basics, batch, load, make_job, metrics,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefit.base.errors import UsageError
-from surefit.output import folder
 from surefit.output.history import History
+from surefit.record import checkpoints
 from surefit.run import Run
 from surefit.selftest import reference
 
@@ -52,7 +52,7 @@ def test_a_run_stops_early_and_exports_its_best_step(overfitting, script):
     best, last = lowest(), max(metrics())
     assert last == best + 6 < 16 and f"stopping early after step {last}" in shown
     assert f"exporting step {best}, the best" in shown and "warning: held-out" not in shown
-    assert list(folder.checkpoints(Path("out"))) == [best, last]
+    assert list(checkpoints(Path("out"))) == [best, last]
     assert_best_is_exported(overfitting)
 
 
@@ -71,7 +71,7 @@ def test_the_best_step_the_patience_and_the_mean_loss_outlast_a_stop(overfitting
     own = *overfitting, BEST, "--early_stopping_patience 3 --save_strategy no --logging_steps 3"
     train(*own, "--output_dir whole")
     best = lowest("whole")
-    assert list(folder.checkpoints(Path("whole"))) == [best], "earlier bests are gone"
+    assert list(checkpoints(Path("whole"))) == [best], "earlier bests are gone"
     for step in (best, best + 3):  # before the best step's evaluation, and half way through the patience
         run("train_single.py", *own, prelude=partial(signal_after, step)).expect(143)
     shutil.copytree("out", "first")

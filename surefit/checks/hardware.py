@@ -13,9 +13,9 @@ from surefit.base.console import gib
 from surefit.base.errors import Finding, Skip
 from surefit.checks.findings import error, warning
 from surefit.job import Job
-from surefit.output import folder
 from surefit.planning import planner, remedies
 from surefit.planning.devices import capacity, local_ranks, own_gpus
+from surefit.record import checkpoints
 
 
 def precision_unsupported(job: Job) -> Iterator[Finding]:
@@ -161,9 +161,7 @@ def disk_space(job: Job) -> Iterator[Finding]:
     except OSError as cause:
         raise Skip(f"the disk cannot be measured: {cause.strerror}") from None
     free += sum(
-        file.stat().st_size
-        for path in folder.checkpoints(job.output_dir).values()
-        for file in path.rglob("*")
+        file.stat().st_size for path in checkpoints(job.output_dir).values() for file in path.rglob("*")
     )
     if needed > free:
         tell = warning if job.gpu_memory else error

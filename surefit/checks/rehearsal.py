@@ -11,13 +11,13 @@ from transformers.utils.logging import disable_progress_bar
 
 from surefit.architectures.parts import auto_class
 from surefit.architectures.twins import make_twin
-from surefit.base import machine, processes, shipped, storage
+from surefit.base import machine, processes, shipped
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
 from surefit.base.flags import as_arguments
 from surefit.checks.findings import error, note, warning
 from surefit.job import REHEARSING, Job
 from surefit.options import CHECK_IDS
-from surefit.output import folder
+from surefit.record import RUN, Record, checkpoints
 
 _DROPPED = (
     "config_name", "model_revision", "resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache",
@@ -80,9 +80,10 @@ def _flags(job: Job, flags: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
 
 def _check_output(output: Path, steps: int, job: Job) -> None:
-    if steps not in folder.checkpoints(output):
+    if steps not in checkpoints(output):
         raise Failed("it ends without a checkpoint; fix: keep `if run.should_save: run.save()` in the loop")
-    if storage.read_json(output / folder.RUN).get("finished") != steps:
+    record = Record.read(output / RUN)
+    if not record or record.finished != steps:
         raise Failed("it ends without exporting the model; fix: call run.finish() after the loop")
     try:
         _, report = auto_class(job.config).from_pretrained(

@@ -21,7 +21,7 @@ from surefit.base.errors import UserError, first_line
 from surefit.base.ranks import Ranks
 from surefit.job import Job
 from surefit.output import description
-from surefit.output.folder import MANIFEST
+from surefit.record import MANIFEST
 
 _SET_BY_LOADING = ("dtype", "architectures", "transformers_version", "quantization_config")
 ROUNDED_AT_ONCE = 1 << 22

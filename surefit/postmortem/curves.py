@@ -10,22 +10,24 @@ import numpy as np
 from surefit.base import storage
 from surefit.base.errors import Finding, Skip
 from surefit.options import criterion_in
-from surefit.output import folder, undertrained
+from surefit.output import undertrained
 from surefit.output.history import History, no_gain
 from surefit.output.monitor import read_metrics
 from surefit.postmortem.subject import Subject
+from surefit.record import MANIFEST, Record, checkpoints
 
 Rows = list[dict[str, Any]]
 
 
 def read(subject: Subject) -> Rows:
     rows = read_metrics(subject.home)
-    newest = [*folder.checkpoints(subject.home).values()][-1:]
+    newest = [*checkpoints(subject.home).values()][-1:]
     for place in (Path(subject.name), *newest):
         theirs = storage.read_json(place / "trainer_state.json").get("log_history", [])
         # There, null is what was not measured.
         rows = rows or [{key: value for key, value in row.items() if value is not None} for row in theirs]
-    last = storage.read_json(Path(subject.name, folder.MANIFEST)).get("step", math.inf)  # of a checkpoint
+    checkpoint = Record.read(Path(subject.name, MANIFEST))
+    last = checkpoint.step if checkpoint else math.inf
     return [
         row for row in rows if isinstance(row, dict) and type(row.get("step")) is int and row["step"] <= last
     ]
@@ -147,6 +149,6 @@ def _turn(held_out: dict[int, float], subject: Subject) -> Iterator[Finding]:
     if _is_best_step(subject):
         yield Finding("overfitted", "note", f"{message}; the run kept its best step")
     else:
-        kept = folder.checkpoints(subject.home).get(best)
+        kept = checkpoints(subject.home).get(best)
         fix = f"use {kept}" if kept else "train again with --load_best_model_at_end"
         yield Finding("overfitted", "warning", message, fix)
