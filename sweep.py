@@ -93,6 +93,7 @@ from rich.table import Table
 from surefit import scores
 from surefit.comparison import intervals
 from surefit.output import ownership
+from surefit.record import RUN, Record
 
 Report = dict[str, Any]  # of a run that has trained a part of the way: see surefit/output/sweeping.py
 
@@ -152,12 +153,12 @@ class Sweep:
 
     def open(self) -> None:
         """Take up the sweep that is in the folder. One that is overwritten stays until this one has run."""
-        kept, run = storage.read_json(self.path), storage.read_json(self.output / "run.json")
+        kept, run = storage.read_json(self.path), Record.read(self.output / RUN)
         if not kept and any(not path.name.startswith(".") for path in self.folder.iterdir()):
             raise UserError(f"{self.folder} holds files that no sweep wrote", "move them away", "output-dir")
         if not self.opts.overwrite_output_dir:
-            is_the_first = kept and not kept["early"] and not run.get("exported")
-            if run and not is_the_first and run.get("wandb_id") != kept.get("winner", ""):
+            is_the_first = run and kept and not kept["early"] and not run.exported
+            if run and not is_the_first and run.wandb_id != kept.get("winner"):
                 raise UserError(f"{self.output} holds a run that is of no sweep", ELSEWHERE, "output-dir")
             if kept.get("early") and kept["command"] != self.command:
                 raise UserError(f"{self.output} holds the sweep of another command", ELSEWHERE, "output-dir")
@@ -329,7 +330,8 @@ def export(sweep: Sweep, winner: float) -> None:
     """The trainer finds the winner's last checkpoint in --output_dir, and finishes that run."""
     console.say(f"\nsweep: exporting {winner:g}", "bold")
     source, tried = sweep.folder_of(winner), [*sweep.early, *sweep.final]
-    sweep.winner = sweep.winner or storage.read_json(source / "run.json")["wandb_id"]
+    if not sweep.winner and (record := Record.read(source / RUN)):
+        sweep.winner = record.wandb_id
     sweep.save(is_the_best_rate=min(tried) < winner < max(tried))  # for the advice of `undertrained`
     sweep.move_run(source, sweep.output)
     if not any(source.glob("wandb")):  # whose files may still have to be sent

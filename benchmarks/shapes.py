@@ -82,6 +82,7 @@ def save_task_rows(path: Path, count: int, length: int) -> None:
     """Half of `length` is the prompt, and half an answer, which the model may have to write itself."""
     words = ("1 " * (length // 2 - 1) + word for word in "234")
     row = dict(zip(("prompt", "chosen", "rejected"), words, strict=True))
+    row["completion"] = row["chosen"]  # a built-in reward needs a reference
     path.write_text(f"{json.dumps(row)}\n" * count)
 
 

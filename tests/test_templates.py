@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 from running import basics, make_job, run, train
@@ -341,7 +340,7 @@ def test_a_conversation_stops_where_its_documents_no_longer_fit(monkeypatch):
     short = job_of(20, "--block_size 200").train.cache
     job = job_of(2000, "--block_size 200")
     assert sum(rendered) < 3 * 2000, "only one look at the whole conversation"
-    assert 3 < len(job.train.rows) < 10 and np.array_equal(job.train.cache.ids, short.ids)
+    assert 3 < len(job.train.rows) < 10 and job.train.cache.hashes == short.hashes
     assert (
         "1 of 1 training rows have a prompt that fills"
         in checks.before_loading(job, ["truncation"]).findings[0].message

@@ -10,6 +10,7 @@ from typing import Any
 
 from surefit.base import shipped
 from surefit.base.errors import Finding, Severity, UserError, first_line
+from surefit.base.flags import flags_of
 from surefit.options import Options
 from surefit.schedule import warmup_steps
 
@@ -248,8 +249,8 @@ def _take_flags(config: ZeroConfig) -> Iterator[str]:
         if value is None or value == "auto":
             continue
         fits = type(value) is type(current) or (type(value), type(current)) == (int, float)
-        limits = Options.__dataclass_fields__[name].metadata
-        if not fits or not limits["low"] <= value <= limits["high"]:
+        limits = flags_of(Options)[name]
+        if not fits or not limits.low <= value <= limits.high:
             yield f"{path} cannot be {value!r}"
         elif name == "warmup_steps" and "warmup_ratio" in config.opts.given:
             yield f"{path} is {value} but --warmup_ratio is {config.opts.warmup_ratio}"
