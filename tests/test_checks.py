@@ -308,8 +308,8 @@ def test_a_folder_s_test_split_and_unread_files_are_reported(zoo):
     texts("a", name="repo/train.jsonl")
     assert not examine(zoo["gpt2"], "repo").findings
     texts("b", name="repo/test.jsonl")
-    Path("repo/more.jsonl.zst").touch()
     assert "are not used: test" in found("bad-data", zoo["gpt2"], "repo")
+    Path("repo/more.jsonl.zst").touch()
     assert "warning: repo/test.jsonl" in found("eval-leakage", zoo["gpt2"], "repo/*.jsonl")
     assert "more.jsonl.zst" in found("bad-data", zoo["gpt2"], "repo")
 
