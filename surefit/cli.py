@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, get_type_hints
 
+from surefit import remedies
 from surefit.base import libraries
 from surefit.base.errors import Finished, UsageError, UserError, first_line
 from surefit.base.flags import read_flags
@@ -110,7 +111,7 @@ def require_features(opts: Options) -> None:
 
 
 def run(train: Callable[[OptionsT], object], opts: OptionsT) -> None:
-    with messages(_memory_advice(opts)):
+    with messages(remedies.advice(opts)):
         train(opts)
 
 
@@ -147,24 +148,3 @@ def _out_of_memory(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
-
-
-def _memory_advice(opts: Options) -> str:
-    batch, layout = opts.per_device_train_batch_size, opts.layout
-    remedies = {
-        "--gradient_checkpointing": not opts.gradient_checkpointing,
-        "a smaller --micro_batch_tokens": "micro_batch_tokens" in layout.honours
-        and (opts.gradient_accumulation_steps > 1 or bool(opts.micro_batch_tokens)),
-        f"--per_device_train_batch_size 1 --gradient_accumulation_steps "
-        f"{batch * opts.gradient_accumulation_steps}": batch > 1 and not opts.low_memory,
-        "--per_device_eval_batch_size 1": opts.per_device_eval_batch_size > batch,
-        "--optim adafactor": opts.optim != "adafactor" and "deepspeed" not in layout.honours,
-        "--deepspeed ds_configs/zero3_offload.json": "deepspeed" in layout.honours,
-        '--fsdp "full_shard offload"': "fsdp" in layout.honours and "offload" not in opts.fsdp,
-        "--lora_rank 16": "lora_rank" in layout.honours and not (opts.lora_rank or opts.low_memory),
-        "--load_in_4bit": bool(opts.lora_rank) and not opts.load_in_4bit,
-        "--low_memory": "low_memory" in layout.honours and not (opts.lora_rank or opts.low_memory),
-        "a smaller --block_size": True,
-    }
-    helpful = "; ".join(remedy for remedy, applies in remedies.items() if applies)
-    return f"try {helpful}. diagnose.py with the same flags estimates what fits"

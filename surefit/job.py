@@ -60,6 +60,7 @@ class Job(StartingModel, Generic[OptionsT]):
         self.ranks, self.output_dir = ranks, Path(opts.output_dir).expanduser()
         self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
         self.card: Any = None  # one of planning.cards, if it knows which they are
+        self.gpus: int | None = None  # and how many there are
         self.has_speedups = True  # whether the planner may count on those that our scripts call
         self.first_look: Any = None  # at the model before it trains, for the last lines of the run
         self.held_out_part = slice(2 if REHEARSING in os.environ else None)  # the rows that are evaluated

@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 from types import SimpleNamespace
 
 os.environ |= {"WANDB_MODE": "offline", "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
@@ -90,6 +91,7 @@ def card(monkeypatch):
 @pytest.fixture
 def usable(monkeypatch):
     """What a GPU build of torch would say of its cards."""
+    import_module("bitsandbytes")  # which would look for the pretended driver, and stay half imported
 
     def install(*uuids, name="Test Card", capability=(8, 6), gib=24, built="sm_75 sm_80 sm_90", amd=None):
         major, minor = capability

@@ -343,7 +343,7 @@ def test_parallel_layout(zoo, pairs, card):
 def test_memory_prints_a_command_that_fits(zoo, pairs):
     assert not found("memory", zoo["gpt2"], pairs, gpu_memory=1)
     verdict = found("memory", zoo["gpt2"], pairs, gpu_memory=0.004)
-    assert verdict.startswith("error") and "--gradient_accumulation_steps=" in verdict
+    assert verdict.startswith("error") and "full tuning, which gives up nothing" in verdict
     suggested = options(words(verdict.split("python train_single.py")[1]))
     assert suggested.per_device_train_batch_size * suggested.gradient_accumulation_steps == 8
     assert not diagnose.diagnose(suggested, 0.004).report.findings

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from running import ROOT, basics, batch, make_job, task_job, train
+from running import ROOT, basics, batch, command, make_job, task_job, train
 
 from benchmarks import live_tensors
 from surefit.kernels import long_rows
@@ -127,3 +127,10 @@ def test_a_task_is_within_a_tenth_too(task):
     estimate = planner.estimate(job, accelerator=False)
     print(f"estimated / measured: {estimate.peak / measured:.3f} {measured} {estimate}")
     assert estimate.peak == pytest.approx(measured, rel=0.1)
+
+
+def test_other_architectures_are_within_a_tenth():
+    kinds = "t5 bart deepseek_v3 gpt_oss phi opt bloom mamba2 gpt_neo"
+    command("python", ROOT / "benchmarks/estimates.py", kinds, "--jobs 1").expect(
+        0, "9 of 9 types are within"
+    )

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import architectures
 import pytest
 import tiny
 from running import basics, load, make_job, metrics, run, train
@@ -26,7 +27,7 @@ def shape(**sizes):
 
 
 def planned(arguments, card, gpus=1):
-    return plans.plans(make_job(arguments), cards.named(card), gpus)
+    return plans.plans(make_job(arguments), plans.machine_with(cards.named(card), gpus))
 
 
 def diagnosed(*arguments, code=0):
@@ -113,7 +114,7 @@ def test_tensor_parallelism_over_slow_links_is_the_last_resort(monkeypatch):
     job, card = make_job(*arguments), cards.named("rtx3090")
 
     def scripts(card):
-        return {plan.job.opts.script for plan in plans.plans(job, card, 2)}
+        return {plan.job.opts.script for plan in plans.plans(job, plans.machine_with(card, 2))}
 
     monkeypatch.setattr(plans.layouts, "ALL", [plans.layouts.ONE_DEVICE, plans.layouts.TENSOR_PARALLEL])
     assert "train_tp.py" in scripts(card._replace(link=4500)) - scripts(card)
@@ -146,7 +147,9 @@ def test_the_hours_are_the_flops_of_the_real_tokens():
 def test_the_plans_of_a_tiny_model_run(pairs):
     tiny.save(Path("model"), tiny.make_model("llama", hidden_size=64))
     arguments = basics("model", pairs), "--max_steps 2 --overwrite_output_dir"
-    on_two = plans.plans(make_job(*arguments), cards.named("h100")._replace(teraflops=1e-6), 2)
+    on_two = plans.plans(
+        make_job(*arguments), plans.machine_with(cards.named("h100")._replace(teraflops=1e-6), 2)
+    )
     commands = [plan["command"] for plan in diagnosed(*arguments, "--gpu rtx4090")["plans"]]
     assert len(commands) == len(on_two) == 3 and all(plan.job.devices == 2 for plan in on_two)
     for command in commands + [plan.job.opts.command() for plan in on_two]:
@@ -220,3 +223,51 @@ def test_sixteen_bits_that_cost_a_model_its_loss_are_a_warning(zoo, pairs):
             "--low_memory --max_steps 1 --ignore_check tokenizer-mismatch",
         )
         result.expect(0, "warning [precision-loss]", "in float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["train_single.py", "train_fsdp.py"])
+def test_the_fix_is_the_best_plan(script):
+    report = diagnosed(script, shape(), "--gpu rtx4090 --gpus 2", code=1)
+    (finding,) = (each for each in report["findings"] if each["id"] == "memory")
+    assert finding["fix"].endswith(report["plans"][0]["command"]) and "LoRA" in finding["fix"]
+    assert "the largest part is the " in finding["message"]
+
+
+@pytest.mark.slow
+def test_a_plan_that_offloads_names_its_host_memory():
+    arguments = shape(**ONE_BILLION), "--optim adamw_torch --fp16 --gpu t4"
+    offloading = diagnosed(*arguments)["plans"][-1]
+    assert "offload" in offloading["command"] and "GiB on the host" in offloading["tradeoff"]
+
+
+@pytest.mark.slow
+def test_generating_is_named_when_it_takes_the_memory():
+    flags = (
+        "--lora_rank 16 --fp16 --gradient_checkpointing --per_device_train_batch_size 1 --sample_prompt the"
+    )
+    report = diagnosed("train_fsdp.py", shape(), flags, "--gpu t4 --gpus 2", code=1)
+    (finding,) = (each for each in report["findings"] if each["id"] == "memory")
+    assert "--sample_prompt adds" in finding["message"] and "LoRA" in report["plans"][0]["tradeoff"]
+
+
+def test_a_model_that_cannot_be_traced_has_no_estimate_and_is_not_refused(pairs):
+    model = architectures.make_model(architectures.default_config("jetmoe"))  # it reads its router's counts
+    tiny.save(Path("model"), model)
+    arguments = basics("model", pairs), "--max_steps 1 --block_size 128 --ignore_check tokenizer-mismatch"
+    arguments += ("--ignore_check context-length",)
+    report = diagnosed(*arguments, "--gpu_memory 0.001")
+    assert report["memory"]["peak_gib"] is None
+    assert any(skip["id"] == "memory" and "cannot be traced" in skip["reason"] for skip in report["skipped"])
+    assert "Traceback" not in train(*arguments).expect(0, "there is no estimate").text
+
+
+def test_the_flops_count_the_heads_own_size_and_the_window():
+    def attention(**sizes):
+        arguments = shape(num_hidden_layers=2), "--block_size 1024"
+        AutoConfig.for_model("mistral", num_hidden_layers=2, eos_token_id=0, **sizes).save_pretrained("shape")
+        return speed.step(make_job(*arguments), cards.named("h100")).attention
+
+    whole = attention(sliding_window=None)
+    assert attention(sliding_window=None, head_dim=256) == pytest.approx(2 * whole)
+    assert attention(sliding_window=64) == pytest.approx(whole / 8, rel=0.05)

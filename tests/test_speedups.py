@@ -1,11 +1,11 @@
 """What the fast path does more cheaply than a model's own modules, and what it then keeps or sends."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
 import editing
 import pytest
-import roofline
 import tiny
 import torch
 from running import (
@@ -29,6 +29,7 @@ from transformers.models.llama import modeling_llama
 from surefit import forward, models, speedups
 from surefit.kernels import long_rows, matmul
 from surefit.planning import cards, planner, speed
+from surefit.tensor_parallel import split_layers
 
 CPU = torch.device("cpu")
 
@@ -78,14 +79,6 @@ def test_qlora_of_8b_takes_a_row_of_64k_tokens_on_24_gb(tmp_path):
     assert job.rules.host_bytes(job, True) == 33 * 2**16 * 4096 * 2
 
 
-def traced(folder, script, layers, devices=1):
-    flags = [script, "--bf16", "--gradient_accumulation_steps=4"]
-    job = job_of(
-        flags, SHAPES["llama-8b"] | {"num_hidden_layers": layers}, folder, devices, whole_blocks=True
-    )
-    return job, roofline.trace(job, cards.named("h200"))
-
-
 @pytest.mark.parametrize("flags", ["", "--lora_rank 1"])
 def test_the_hours_rest_on_the_products_that_torch_counts(monkeypatch, pairs, flags):
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: False)
@@ -100,10 +93,26 @@ def test_the_hours_rest_on_the_products_that_torch_counts(monkeypatch, pairs, fl
     assert speed.hours(job, card) * 3600 == pytest.approx(products / 1e9 / cards.PRODUCT_SHARE, rel=0.15)
 
 
+def count_all_reduces():
+    summed = split_layers._summed
+
+    def counting(tensor, group):
+        if group.rank() == 0:
+            print(f"sent {tensor.shape[-1] * tensor.element_size()} bytes a token", flush=True)
+        return summed(tensor, group)
+
+    split_layers._summed = counting
+
+
 @pytest.mark.slow
-def test_a_tensor_parallel_layer_sends_eight_bytes_per_token_and_unit(tmp_path):
-    one, two = (traced(tmp_path, "train_tp.py", layers, 2)[1]["sent"] for layers in (1, 2))
-    assert two - one == 8 * (4 * 8 * 1024) * 4096
+def test_a_tensor_parallel_layer_sends_eight_bytes_per_token_and_unit(zoo, pairs):
+    def sent(steps):
+        flags = basics(zoo["llama"], pairs, f"out{steps}"), f"--bf16 --max_steps {steps}", batch(4)
+        shown = train(*flags, script="train_tp.py", ranks=2, prelude=count_all_reduces).stdout
+        return sum(map(int, re.findall(r"sent (\d+) bytes", shown)))
+
+    config = make_job(basics(zoo["llama"], pairs)).config
+    assert sent(2) - sent(1) == 8 * config.hidden_size * config.num_hidden_layers
 
 
 PATCHES = """from transformers.models.llama import modeling_llama as llama

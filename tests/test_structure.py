@@ -16,6 +16,8 @@ __init__ __version__
 base layouts
 flag_rules
 options
+remedies
+remedies
 architectures data schedule cli mathematics
 from_python kernels pasted scores releases
 record
@@ -25,7 +27,8 @@ fast_path
 start
 resolution
 job
-models planning
+models
+planning
 output
 generation
 state run pipeline comparison

@@ -45,19 +45,19 @@ def make_twin(
 
 def miniature(model: PreTrainedModel, heads: int = 4, all_layers: bool = False) -> PreTrainedModel:
     """A twin for comparisons, with no dropout, and no deeper than it takes to have every kind of layer."""
-    config, kinds = for_training(model.config, 0.0), _kinds_of_layers(model)
+    config, kinds = for_training(model.config, 0.0), kinds_of_layers(model)
     is_trusted = has_own_code(model)
     prefix = max([FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
     # Some kinds are counted from the end, and so appear in a shorter model as well.
     for layers in (count for count in sorted({prefix, 12, 24}) if count < len(kinds) and not all_layers):
         with suppress(Skip):
             shallow = make_twin(config, is_trusted, heads, layers)
-            if all(map(_kinds_of_layers(shallow).__contains__, kinds)):
+            if all(map(kinds_of_layers(shallow).__contains__, kinds)):
                 return shallow
     return make_twin(config, is_trusted, heads)
 
 
-def _kinds_of_layers(model: PreTrainedModel) -> list[Any]:
+def kinds_of_layers(model: PreTrainedModel) -> list[Any]:
     """For each block, its parts and their switches, and what the config lists for it. No sizes."""
     blocks = blocks_of(model)
     settings = vars(model.config.get_text_config()).values()

@@ -59,7 +59,8 @@ class Diagnosis:
         count, self.is_batch_typed = count or 1, bool(plans.OF_THE_BATCH & job.opts.given or job.opts.task)
         try:
             job.verdict  # noqa: B018 (once, for all the plans)
-            self.plans, self.planned_for = plans.plans(job, card, count), (card, count)
+            job.gpus = count
+            self.plans, self.planned_for = plans.plans(job, plans.machine_of(job)), (card, count)
         except Skip as reason:
             self.report.add(checks.skipped(["plans"], str(reason)))
             return
@@ -177,6 +178,8 @@ class Diagnosis:
             say(f"estimated peak for {job.parameters / 1e6:,.1f}M parameters: {peak} of the {room}")
             parts = ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items())
             say(f"  at that moment: {parts}")
+            if planner.generating_flags(job):
+                say(f"  {planner.largest_part(job, self.capacity.accelerator)}")
             if job.sizing.tokens:
                 say(f"  with {sizing.describe(job)}")
         if self.hours:

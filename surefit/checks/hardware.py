@@ -13,7 +13,7 @@ from surefit.base.console import gib
 from surefit.base.errors import Finding, Skip
 from surefit.checks.findings import error, warning
 from surefit.job import Job
-from surefit.planning import planner, remedies
+from surefit.planning import planner, plans
 from surefit.planning.devices import capacity, local_ranks, own_gpus
 from surefit.record import checkpoints
 
@@ -123,8 +123,7 @@ def memory(job: Job) -> Iterator[Finding]:
         tell = error if peak > room.size else warning
         verdict = "does not fit" if peak > room.size else f"leaves less than {gib(room.reserve)} of"
         message = f"an estimated peak of {gib(peak)} {verdict} the {gib(room.size)} of {room.name}"
-        has_bf16 = job.card.bf16 if job.card else all(gpu.bf16 for gpu in own_gpus(job))
-        yield tell(message, remedies.cheapest(job, room, has_bf16))
+        yield tell(f"{message}; {planner.largest_part(job, room.accelerator)}", plans.fix(job))
 
 
 def host_memory(job: Job) -> Iterator[Finding]:
@@ -134,10 +133,7 @@ def host_memory(job: Job) -> Iterator[Finding]:
         # With --gpu_memory the plan is for another machine, whose host memory is not known.
         tell = error if needed > available and not job.gpu_memory else warning
         message = f"this run keeps an estimated {gib(needed)} on the host, which has {gib(available)}"
-        fix = (
-            "use a config without offload, more machines, or --lora_rank 16; in a container, raise its limit"
-        )
-        yield tell(message, fix)
+        yield tell(message, f"in a container, raise its limit; or {plans.fix(job)}")
 
 
 def disk_space(job: Job) -> Iterator[Finding]:

@@ -132,6 +132,22 @@ class Split:
         """The most tokens that `size` sequences can hold."""
         return int(self._sorted_lengths[-size:].sum())
 
+    def most_targets(self, size: int) -> int:
+        """That `size` sequences can hold."""
+        return int(self._sorted_targets[-size:].sum())
+
+    @cached_property
+    def longest_document(self) -> int:
+        return int(self.lengths.max())
+
+    @cached_property
+    def share_of_targets(self) -> float:
+        return self.targets.sum() / max(1, self.lengths.sum())
+
+    @cached_property
+    def _sorted_targets(self) -> np.ndarray:
+        return np.sort(self.sequence_targets)
+
     @cached_property
     def _sorted_lengths(self) -> np.ndarray:
         return np.sort(self.sequence_lengths)

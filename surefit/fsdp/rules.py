@@ -12,7 +12,7 @@ from surefit.options import SHARDINGS, Options
 from surefit.planning import activations, planner, rules, speed
 from surefit.planning.cards import Card
 from surefit.planning.planner import Estimate, Share
-from surefit.planning.rules import Flags
+from surefit.remedies import OFFLOADING, Flags
 
 
 class Rules(rules.Rules):
@@ -84,13 +84,13 @@ class Rules(rules.Rules):
         if not self.partitions_weights:
             return list(moments)
         size, adapts = activations.sizes_of(job), bool(job.opts.lora_rank)
-        outer = share.held - share.layers * share.block  # the root's, which stay gathered
+        outer = share.held - len(share.layers) * share.block  # the root's, which stay gathered
         root, block = outer * size.weight, share.block * size.arithmetic
         of_root, head = (0, 0) if adapts else (4 * outer, 4 * share.head)
-        trained = share.trained / share.layers if adapts else share.block
+        trained = share.trained / len(share.layers) if adapts else share.block
         # One block's gradients wait in float32 for their reduction, while the next block's form.
         reducing = trained * (size.arithmetic + 4)
-        kept = block * (2 if self.reshards else share.layers)
+        kept = block * (2 if self.reshards else len(share.layers))
         others = moments.at_the_update.gradients - of_root / self.shards * (not planner.accumulates(job))
 
         def plus(moment: Estimate, weights: float, **parts: float) -> Estimate:
@@ -112,7 +112,7 @@ class Rules(rules.Rules):
         ]
 
     def gathered_to_generate(self, job: Job, share: Share) -> float:
-        size, in_blocks = activations.sizes_of(job), share.layers * share.block
+        size, in_blocks = activations.sizes_of(job), len(share.layers) * share.block
         return (
             in_blocks * size.arithmetic + (share.held - in_blocks) * size.weight
         ) * self.partitions_weights
@@ -122,18 +122,12 @@ class Rules(rules.Rules):
             return 0
         return super().state(job, self.shares(job)[0], accelerator)[0].peak / self.shards
 
-    def remedies(self, job: Job) -> list[tuple[float, Flags]]:
-        sharded: Flags = {"fsdp": "full_shard", "dp_shard_size": None}
-        quiet: Flags = dict.fromkeys(("sample_prompt", "metric"))  # generating gathers the whole model
-        own = [(1.5, sharded), (5, sharded | quiet), (12, sharded | {"fsdp": "full_shard,offload"})]
-        return super().remedies(job) + own
-
     # Plans
 
     @staticmethod
     def spreads(job: Job, gpus: int, method: Flags, offloads: bool) -> Iterator[tuple[int, int, Flags]]:
         if offloads:
-            yield gpus, gpus, {"fsdp": "full_shard,offload"}
+            yield gpus, gpus, {"fsdp": OFFLOADING["fsdp"]}
         elif gpus > 1:
             yield from ((gpus, gpus, {"fsdp": name}) for name in ("no_shard", "shard_grad_op", "full_shard"))
         elif job.opts.task:  # supervised tuning has train_single.py for that

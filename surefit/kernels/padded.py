@@ -18,10 +18,14 @@ from surefit.kernels.token_loss import is_plain
 _ENDS_WITH_ITS_HEAD = ("t5", "mt5", "bart", "mbart", "marian")  # others may scale or cap their logits
 
 
+def has_chunked_loss(model: Any) -> bool:
+    return model.config.model_type in _ENDS_WITH_ITS_HEAD and is_plain(model.get_output_embeddings())
+
+
 def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Tensor:
     head = model.get_output_embeddings()
     expected = torch.from_numpy(micro.labels[micro.labels != IGNORED]).to(device)
-    if model.config.model_type not in _ENDS_WITH_ITS_HEAD or not is_plain(head):
+    if not has_chunked_loss(model):
         return F.cross_entropy(logits(model, micro, device), expected, reduction="sum")
     hidden, _ = _run(model, micro, device, applies_head=False)
     bias = getattr(model, "final_logits_bias", [None])[0]  # BART's

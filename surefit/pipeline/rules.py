@@ -19,8 +19,9 @@ from surefit.kernels import attention
 from surefit.options import Options
 from surefit.pipeline import keep_only
 from surefit.planning import planner, rules
-from surefit.planning.rules import Flags
+from surefit.planning.activations import Activations
 from surefit.planning.stages import stage_layers
+from surefit.remedies import Flags
 
 
 class Rules(rules.Rules):
@@ -50,6 +51,11 @@ class Rules(rules.Rules):
         if not blocks_of(job.skeleton) or job.devices > job.sizes.num_hidden_layers:
             raise Skip("the layout is not possible")
         return [planner.share_of(job, layers, 1) for layers in stage_layers(job, job.devices)]
+
+    def activations(self, job: Job, share: planner.Share, tokens: int, accelerator: bool) -> Activations:
+        whole = super().activations(job, share, tokens, accelerator)
+        of_stage = whole._replace(kept=whole.kept[share.layers], peak=whole.peak[share.layers])
+        return of_stage if share.head else of_stage._replace(kept_outside=0)
 
     @staticmethod
     def spreads(job: Job, gpus: int, method: Flags, offloads: bool) -> Iterator[tuple[int, int, Flags]]:

@@ -1,30 +1,29 @@
 """Whole commands for some cards: the best way to train that fits, and two others."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
-from itertools import islice, product
+from itertools import islice
 from typing import Any, NamedTuple
 
-from surefit import layouts
-from surefit.base import libraries, machine
+from surefit import layouts, remedies
+from surefit.base import machine
 from surefit.base.console import counted, gib
 from surefit.job import Job
 from surefit.layouts import Layout
-from surefit.planning import cards, planner, sizing, speed
+from surefit.planning import cards, devices, planner, sizing, speed
 from surefit.planning.cards import Card
 from surefit.planning.devices import Capacity
-from surefit.planning.rules import NO_ADAM, Flags
+from surefit.remedies import Flags, Method
 
 MOST_PLANS = 3
 HOST_PER_CARD = 64 * 2**30  # what another machine is assumed to have
-_OF_A_LAYOUT = dict.fromkeys(
-    ("nproc_per_node", "tensor_parallel_size", "deepspeed", "fsdp", "dp_shard_size")
-    + ("gradient_checkpointing", "micro_batch_tokens")
-)
+_OF_A_LAYOUT = ("tensor_parallel_size", "deepspeed", "fsdp", "dp_shard_size")
+_CHOSEN_ANEW = dict.fromkeys((*_OF_A_LAYOUT, "gradient_checkpointing", "micro_batch_tokens"))
 OF_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 BUSY_TOKENS = 8192  # of a card in a step; with fewer, the update and the links take much of the time
 FEWEST_STEPS, SMALLEST_BATCH = 100, 8
-AS_FAST = 1.05  # the estimates cannot tell times apart that are this close
+AS_FAST = 1.1  # the estimates cannot tell times apart that are this close
 
 
 class Plan(NamedTuple):
@@ -48,60 +47,66 @@ class Plan(NamedTuple):
         }
 
 
-class Method(NamedTuple):
-    flags: Flags
-    tradeoff: str
-    is_makeshift: bool = False  # worth naming only if plain full tuning does not fit
-    offloads: bool = False
+class Machine(NamedTuple):
+    """What a plan is for."""
+
+    card: Card
+    gpus: int
+    host_bytes: float
+    has_gpus: bool = True  # if not, the card stands for a rank's part of the host
+
+    @property
+    def room(self) -> Capacity:
+        return Capacity(self.card.gib * 2**30, self.card.name, self.has_gpus)
 
 
-def _methods(job: Job, card: Card) -> Iterator[Method]:
-    """The best result first. What the user has chosen stays."""
-    opts = job.opts
-    half = "float16" if opts.fp16 or not card.bf16 else "bfloat16"
-    adapter: Flags = {} if opts.lora_rank else {"lora_rank": 16}
-    adapter |= {"torch_dtype": half} if job.stored_dtype == "float32" and not opts.torch_dtype else {}
-    is_free = not (opts.lora_rank or opts.low_memory)
-    takes_adapter = opts.lora_rank or (is_free and opts.model_name_or_path and not libraries.lacking("peft"))
-    if is_free:
-        yield Method({}, "full tuning, which gives up nothing")
-    if is_free and "optim" not in opts.given:
-        tradeoff = "full tuning with Adafactor, which keeps no momentum, and may need more steps than AdamW"
-        yield Method({"optim": "adafactor"} | NO_ADAM, tradeoff, True)
-    if takes_adapter and not opts.load_in_4bit:
-        yield Method(
-            adapter, "LoRA, which learns a style or a task well, and a new language or new facts less well"
-        )
-    if card.bf16 and not opts.lora_rank:
-        dropped = NO_ADAM | dict.fromkeys(("optim", "fp16", "bf16", "max_grad_norm"))
-        tradeoff = "full tuning in bfloat16 with Adafactor, and with no momentum, clipping or accumulation"
-        yield Method({"low_memory": True} | dropped, tradeoff, True)
-    if takes_adapter and not libraries.lacking("bitsandbytes"):
-        yield Method(
-            adapter | {"load_in_4bit": True},
-            "QLoRA: LoRA on a 4-bit base, which is slower and a little less exact",
-        )
-    if is_free:
-        yield Method(
-            {},
-            "full tuning with the optimizer on the host, which is slow, and needs {host} there",
-            True,
-            True,
-        )
+def machine_with(card: Card, gpus: int) -> Machine:
+    """One that need not be this one."""
+    return Machine(card, gpus, max(machine.host_memory(), gpus * HOST_PER_CARD))
 
 
-def _spreads(job: Job, method: Method, gpus: int) -> Iterator[tuple[Layout, int, int, Flags]]:
+def machine_of(job: Job) -> Machine:
+    """The one that the job is to run on. A card that is not known counts as one of the same generation."""
+    room, here = devices.capacity(job), devices.own_gpus(job)
+    card = job.card or (here and cards.recognise(here[0].name))
+    card = card or cards.named("a100" if devices.has_bf16(job) else "t4")
+    card = card._replace(gib=room.size / 2**30)
+    gpus = job.gpus or max(job.devices, len(machine.gpus()) if here else 0)
+    if job.gpu_memory:
+        return machine_with(card, gpus)
+    return Machine(card, gpus, machine.host_memory() * job.opts.machines, room.accelerator)
+
+
+def _spreads(job: Job, method: Method, target: Machine) -> Iterator[tuple[Layout, int, int, Flags]]:
     """A layout, its ranks, how many of them share the batch, and its own flags."""
-    for layout in [job.opts.layout] if job.opts.task else layouts.ALL:  # no other script has its task
-        spreads = import_module(layout.module).Rules.spreads(job, gpus, method.flags, method.offloads)
+    opts = job.opts
+    if method.offloads and not target.has_gpus:
+        return
+    # No other script has its task, its edits or its launcher.
+    stays = opts.task or opts.is_a_copy or opts.machines > 1 or opts.layout.on_jax or not target.has_gpus
+    if stays and job.devices == target.gpus and not method.offloads:
+        yield (
+            opts.layout,
+            job.devices,
+            job.data_parallel,
+            {name: opts.typed().get(name) for name in _OF_A_LAYOUT},
+        )
+    for layout in [opts.layout] if stays else layouts.ALL:
+        spreads = import_module(layout.module).Rules.spreads(job, target.gpus, method.flags, method.offloads)
         yield from ((layout, ranks, sharing, flags) for ranks, sharing, flags in spreads)
 
 
-def _variant(job: Job, card: Card, layout: Layout, ranks: int, flags: Flags) -> Job | None:
-    own: Flags = _OF_A_LAYOUT | {"nproc_per_node": ranks if layout.starts_ranks else None}
-    if not (job.opts.fp16 or (card.bf16 and {"bf16", "tf32"} & job.opts.given)):  # no precision was chosen
+def _variant(job: Job, target: Machine, layout: Layout, ranks: int, flags: Flags) -> Job | None:
+    opts, card = job.opts, target.card
+    own: Flags = _CHOSEN_ANEW | {"nproc_per_node": ranks // opts.machines if layout.starts_ranks else None}
+    has_chosen_precision = opts.fp16 or (card.bf16 and {"bf16", "tf32"} & opts.given)
+    if target.has_gpus and not has_chosen_precision:
         own |= {"bf16": card.bf16 or None, "fp16": not card.bf16 or None, "tf32": None}
-    if changed := job.with_flags(own | flags, layout, ranks):
+    size = flags["per_device_train_batch_size"]
+    if job.validation is not None and size < opts.per_device_eval_batch_size:
+        own["per_device_eval_batch_size"] = size
+    changed = job.with_flags(own | flags, layout, ranks)
+    if changed and target.has_gpus:
         changed.card, changed.gpu_memory = card, card.gib
     return changed
 
@@ -123,64 +128,79 @@ def _batch_of_a_card(job: Job, gpus: int) -> int:
     return size
 
 
-def _split(job: Job, share: int, size: int, recomputes: bool) -> Flags:
-    flags: Flags = {"per_device_train_batch_size": size, "gradient_checkpointing": recomputes or None}
-    flags["gradient_accumulation_steps"] = share // size if size < share else None
-    if job.validation is not None and size < job.opts.per_device_eval_batch_size:
-        flags["per_device_eval_batch_size"] = size
-    return flags
-
-
-def _fitting(job: Job, card: Card, gpus: int, method: Method) -> Iterator[Plan]:
+def _fitting(job: Job, target: Machine, method: Method) -> Iterator[Plan]:
     """For each way to spread the method, the fastest split of the batch that fits."""
-    room = Capacity(card.gib * 2**30, card.name, accelerator=True)
+    room = target.room
 
     def peak(each: Job) -> float:
-        return planner.estimate(each, accelerator=True).peak
+        return planner.estimate(each, room.accelerator).peak
 
-    for layout, ranks, sharing, own in _spreads(job, method, gpus):
-        share = _batch_of_a_card(job, ranks) * ranks // sharing
+    def on_host(each: Job) -> float:
+        return each.devices * each.rules.host_bytes(each, room.accelerator)
+
+    def fits(each: Job) -> bool:
+        return peak(each) <= room.size - room.reserve
+
+    for layout, ranks, sharing, own in _spreads(job, method, target):
+        batch = _batch_of_a_card(job, ranks) * ranks // sharing
         is_typed = "per_device_train_batch_size" in job.opts.given
-        largest = job.opts.per_device_train_batch_size if is_typed else share
-        sizes = [size for size in range(largest, 0, -1) if share % size == 0]
+        largest = job.opts.per_device_train_batch_size if is_typed else batch
         if "low_memory" in method.flags:  # it takes the batch whole, and always recomputes
-            splits = [_split(job, share, share, False)]
+            splits = [remedies.split(batch, batch)]
         else:
-            splits = [
-                _split(job, share, size, recomputes) for recomputes, size in product((False, True), sizes)
-            ]
-        leanest = _variant(job, card, layout, ranks, method.flags | own | splits[-1])
-        if not leanest or not is_possible(leanest) or peak(leanest) > room.size - room.reserve:
+            can_offload = room.accelerator and "activation_offloading" in layout.honours
+            splits = remedies.splits(batch, largest, can_offload)
+        variant = partial(_variant, job, target, layout, ranks)
+        leanest = variant(method.flags | own | splits[-1])
+        if not (leanest and is_possible(leanest) and fits(leanest)):
             continue
-        if ranks * leanest.rules.host_bytes(leanest, True) > max(machine.host_memory(), gpus * HOST_PER_CARD):
+        variants = filter(None, (variant(method.flags | own | split) for split in splits))
+        fastest_first = sorted(variants, key=lambda each: speed.hours(each, target.card))
+        best = next(filter(fits, fastest_first))
+        if on_host(best) > target.host_bytes:
             continue
-        variants = filter(
-            None, (_variant(job, card, layout, ranks, method.flags | own | split) for split in splits)
-        )
-        timed = sorted(((speed.hours(each, card), each) for each in variants), key=lambda pair: pair[0])
-        best = next(each for _, each in timed if peak(each) <= room.size - room.reserve)
         best.sizing = sizing.choose(best, room)
-        hours = speed.hours(best, card)
-        tradeoff = method.tradeoff.format(host=gib(ranks * best.rules.host_bytes(best, True)))
-        tradeoff += "; it recomputes activations" * best.opts.gradient_checkpointing
-        yield Plan(
-            best, peak(best), hours, tradeoff + f"; it uses {ranks} of the {gpus} cards" * (ranks < gpus)
-        )
+        remarks = [method.tradeoff]
+        if best.opts.gradient_checkpointing:
+            remarks.append("it recomputes activations")
+        if on_host(best):
+            remarks.append(f"it needs {gib(on_host(best))} on the host")
+        if ranks < target.gpus:
+            remarks.append(f"it uses {ranks} of the {target.gpus} cards")
+        yield Plan(best, peak(best), speed.hours(best, target.card), "; ".join(remarks))
 
 
-def plans(job: Job, card: Card, gpus: int, most: int = MOST_PLANS) -> list[Plan]:
+def _without_generating(job: Job, method: Method) -> Method:
+    remark = f"it drops {planner.generating_flags(job)}, for which each card would gather the whole model"
+    flags = method.flags | remedies.NO_GENERATION
+    return method._replace(flags=flags, tradeoff=f"{method.tradeoff}; {remark}")
+
+
+def plans(job: Job, target: Machine, most: int = MOST_PLANS) -> list[Plan]:
     found: list[Plan] = []
     over_slow_links: list[Plan] = []
     fits_plainly = False
-    for method in _methods(job, card):
+    for method in remedies.methods(job.opts, target.card.bf16, job.stored_dtype == "float32"):
         if len(found) == most or (method.is_makeshift and fits_plainly):
             continue
-        fitting = sorted(_fitting(job, card, gpus, method), key=lambda plan: plan.cost)
-        slow = [plan for plan in fitting if plan.job.opts.tensor_parallel_size and not card.has_fast_links]
+        fitting = list(_fitting(job, target, method))
+        if not fitting and planner.generating_flags(job):
+            fitting = list(_fitting(job, target, _without_generating(job, method)))
+        fitting.sort(key=lambda plan: plan.cost)
+        slow = [
+            plan for plan in fitting if plan.job.opts.tensor_parallel_size and not target.card.has_fast_links
+        ]
         best = [plan for plan in fitting if plan not in slow][:1]
         found, over_slow_links = found + best, over_slow_links + slow[:1]
         fits_plainly |= bool(best) and not method.flags
     return found or over_slow_links[:most]
+
+
+def fix(job: Job) -> str:
+    """For a job that does not fit: the best plan for its machine."""
+    for plan in plans(job, machine_of(job), most=1):
+        return f"this needs an estimated {gib(plan.peak)} ({plan.tradeoff}): {plan.job.opts.command()}"
+    return "no flags make it fit: lower --block_size, or use more devices or a smaller model"
 
 
 def what_would_fit(job: Job, card: Card, gpus: int) -> str:
@@ -190,7 +210,11 @@ def what_would_fit(job: Job, card: Card, gpus: int) -> str:
     larger = ((each, count) for count in sorted({gpus, max(gpus, 8)}) for each in better)
     ways: list[str] = []
     for tried in (more, larger):
-        fitting = (f"--gpu {each.name} --gpus {count}" for each, count in tried if plans(job, each, count, 1))
+        fitting = (
+            f"--gpu {each.name} --gpus {count}"
+            for each, count in tried
+            if plans(job, machine_with(each, count), 1)
+        )
         ways += islice(fitting, 1)
     ways += [f"perhaps a --block_size below {job.block_size}"] * (job.train.longest_batch(1) > 512)
     return f"this would: {'; or '.join(ways)}" if ways else "use a smaller model, or several machines"

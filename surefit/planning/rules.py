@@ -11,11 +11,10 @@ from surefit.job import Job
 from surefit.kernels import adafactor
 from surefit.options import Options
 from surefit.planning import activations, planner
+from surefit.planning.activations import Activations
 from surefit.planning.cards import Card
 from surefit.planning.planner import Estimate, Share
-
-Flags = dict[str, Any]  # None removes a flag
-NO_ADAM: Flags = dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"))
+from surefit.remedies import Flags
 
 
 class Rules:
@@ -61,7 +60,7 @@ class Rules:
 
     def shares(self, job: Job) -> list[Share]:
         """The part of the model that a device holds: one for each stage."""
-        return [planner.share_of(job, range(job.sizes.num_hidden_layers), self.model_parallel)]
+        return [planner.share_of(job, range(planner.depth_of(job)), self.model_parallel)]
 
     def state(self, job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
         """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
@@ -84,13 +83,8 @@ class Rules:
     def gathered_to_generate(self, job: Job, share: Share) -> float:
         return 0
 
-    def at_loss(self, job: Job, share: Share, tokens: int) -> float:
-        return planner.chunked_loss_bytes(job, share, tokens)
-
-    def attention_scores(self, job: Job, dropout: bool, accelerator: bool) -> tuple[float, float]:
-        """For a token and a head: what a layer keeps of them, and what its backward pass adds."""
-        # The CPU's fused attention has no dropout, so the scores, their mask and their product are kept.
-        return 3 * 4 * int(job.train.lengths.max()) if dropout and not accelerator else 0, 0
+    def activations(self, job: Job, share: Share, tokens: int, accelerator: bool) -> Activations:
+        return activations.of_micro_batch(job, tokens, share.split, accelerator)
 
     def host_bytes(self, job: Job, accelerator: bool) -> float:
         """What one rank offloads to host memory."""
@@ -98,10 +92,6 @@ class Rules:
             return 0
         inputs = job.micro_batch_tokens * job.sizes.hidden_size * activations.sizes_of(job).weight
         return (job.sizes.num_hidden_layers + 1) * when_pinned(inputs)
-
-    def remedies(self, job: Job) -> list[tuple[float, Flags]]:
-        """Its own ways to need less memory, each with its cost on the scale of `planning.remedies`."""
-        return [(8, {"optim": "adafactor"} | NO_ADAM)]
 
     # Plans
 

@@ -1,29 +1,28 @@
-"""The arithmetic of a run, and from it an estimate of its time."""
+"""The FLOPs, bytes and launches of a run, from its trace, and from them an estimate of its time."""
 
 import math
 import timeit
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from transformers import PreTrainedModel
 
-from surefit.architectures import routers
-from surefit.architectures.families import layer_configs, mlp_size
-from surefit.architectures.parts import blocks_of, decoder_of, fused_experts
+from surefit.architectures.parts import is_seq2seq
+from surefit.base.errors import Skip
+from surefit.data.batches import Split
 from surefit.job import Job
 from surefit.kernels import matmul
-from surefit.kernels.mlp import is_gated_mlp
-from surefit.planning import activations, cards, devices, planner
+from surefit.planning import activations, cards, devices, planner, tracing
 from surefit.planning.cards import Card
+from surefit.planning.recorder import Operation
+from surefit.planning.tracing import Grows, Trace
 
-# Bytes that a step moves beside its products, and its launches: fitted to benchmarks/roofline.py's traces.
-PER_WIDTH, PER_GATED_UNIT, PER_UNIT, PER_ADAPTED_UNIT = 260, 32, 12, 50  # for a token in a layer
-PER_RMS_WIDTH = 240  # more, where the norms are RMS norms: transformers computes those in seven passes
-PER_LOGIT = 12
-PER_UPDATED = {"adamw_torch": 42, "adamw_8bit": 28, "adafactor": 90}
-LAUNCHES, ADAPTER_LAUNCHES = 70, 140  # for a layer and a micro-batch
+# Bytes that the update reads and writes for each weight. Clipping takes 12 of them.
+PER_UPDATED = {"adamw_torch": 40, "adamw_8bit": 28, "adafactor": 92}
 FOUR_BIT_COST = 1.3  # assumed, for dequantizing each weight at each use
 
 
@@ -34,36 +33,101 @@ class Work(NamedTuple):
     backward: float
 
 
-@lru_cache(maxsize=4)
-def _multiplied(model: PreTrainedModel) -> float:
-    """The weights that a token is multiplied with, before the head."""
-    decoder, config = decoder_of(model), model.config.get_text_config()
-    tables = {layer.weight for layer in decoder.modules() if hasattr(layer, "num_embeddings")}
-    experts = {weight for module in fused_experts(decoder) for weight in module.parameters()}
+class _Pass(NamedTuple):
+    """What the whole model does for the traced document. Each array has a number for each of `Grows`."""
+
+    flops: np.ndarray  # of the matrix multiplications
+    split_bytes: np.ndarray  # that the other operations move, where tensor parallelism divides them
+    whole_bytes: np.ndarray
+    cast_bytes: float  # for the blocks' 16-bit weights and their gradients
+    attention: dict[int, float]  # FLOPs, by the traced block
+    launches: float
+
+
+class _Passes(NamedTuple):
+    forward: _Pass
+    backward: _Pass
+    recomputed: _Pass  # by gradient checkpointing
+
+
+@lru_cache(maxsize=32)
+def _passes(trace: Trace) -> _Passes:
+    forward = [each for each in trace.operations if not each.is_backward]
+    recomputed = []
+    for block in set(trace.blocks):
+        own = [each for each in forward if each.place.block == block]
+        # No gradient needs the result of a block's last multiplication, so recomputing stops before it.
+        recomputed += own[: max((at for at, each in enumerate(own) if each.kind == "matmul"), default=0)]
+    backward = [each for each in trace.operations if each.is_backward]
+    return _Passes(*(_add_up(trace, operations) for operations in (forward, backward, recomputed)))
+
+
+def _add_up(trace: Trace, operations: list[Operation]) -> _Pass:
+    flops, split_bytes, whole_bytes = np.zeros((3, len(Grows)))
+    attention: Counter[int] = Counter()
+    cast_bytes = launches = 0.0
+    for place, _, kind, own_flops, moved in operations:
+        times = trace.repeats(place.block)
+        launches += times
+        if kind == "matmul":
+            flops[max(trace.grows(shape, place) for shape, _ in moved)] += times * own_flops
+        elif kind == "attention":
+            attention[place.block or 0] += own_flops
+        for shape, size in moved if kind == "other" else ():
+            grows = trace.grows(shape, place)
+            if grows == Grows.NOTHING and place.block is not None:
+                cast_bytes += times * size
+            elif place.in_sublayer or grows in (Grows.NOTHING, Grows.LOGITS):
+                split_bytes[grows] += times * size
+            else:
+                whole_bytes[grows] += times * size
+    return _Pass(flops, split_bytes, whole_bytes, cast_bytes, dict(attention), launches)
+
+
+def _trace(job: Job) -> Trace:
+    return tracing.trace(job, on_gpu=bool(job.gpu_memory or devices.own_gpus(job)))
+
+
+@lru_cache(maxsize=16)
+def _keys_seen(train: Split, window: int | None) -> float:
+    """By a token of the data, on average."""
+    lengths = train.lengths.astype(float)
+    within = np.minimum(lengths, window or np.inf)
+    return (within * (lengths - within / 2)).sum() / lengths.sum()
+
+
+def _per_token(job: Job, trace: Trace) -> np.ndarray:
+    """For each of `Grows`: the share of the traced work that one token of the data takes."""
+    targets = job.train.share_of_targets / trace.targets
+    if is_seq2seq(job.config):  # noise makes its targets only as it is read
+        targets = 1 / trace.tokens
+    return np.array([0, 1 / trace.tokens, _share_of_scores(job, trace, None), targets, targets])
+
+
+def _share_of_scores(job: Job, trace: Trace, window: int | None) -> float:
+    seen_in_trace = sum(trace.lengths) / 2
+    return _keys_seen(job.train, window) / seen_in_trace / trace.tokens
+
+
+def _attention_flops(job: Job, trace: Trace, of_pass: _Pass) -> float:
+    """For one token of the data."""
+    windows = tracing.windows(job.skeleton)
     return sum(
-        weight.numel() * (routers.experts_per_token(config) / len(weight) if weight in experts else 1)
-        for weight in decoder.parameters()
-        if weight not in tables and weight.ndim > 1
+        flops * trace.repeats(block) * _share_of_scores(job, trace, windows.get(block))
+        for block, flops in of_pass.attention.items()
     )
 
 
-def _share_of_targets(job: Job) -> float:
-    return job.train.targets.sum() / job.train.lengths.sum()
-
-
-def _attention(job: Job) -> float:
-    """FLOPs for one token, forward."""
-    sizes, lengths = job.sizes, job.train.lengths.astype(float)
-    seen = (lengths @ lengths) / lengths.sum() / 2  # earlier tokens, on average
-    return 4 * seen * getattr(sizes, "hidden_size", 0) * getattr(sizes, "num_hidden_layers", 0)
-
-
 def work(job: Job) -> Work:
-    head = job.skeleton.get_output_embeddings().weight.numel() * _share_of_targets(job)
-    products = 2 * (_multiplied(job.skeleton) + head)  # the head sees only the targets
-    attention = _attention(job)
-    # A frozen weight needs no gradient of its own.
-    return Work(products + attention, products * (1 if job.opts.lora_rank else 2) + 2 * attention)
+    trace = _trace(job)
+    passes = _passes(trace)[:2]
+    return Work(
+        *(each.flops @ _per_token(job, trace) + _attention_flops(job, trace, each) for each in passes)
+    )
+
+
+def forward_launches(job: Job) -> float:
+    return _passes(_trace(job)).forward.launches
 
 
 def tokens(job: Job) -> float:
@@ -85,42 +149,60 @@ def tokens_of_a_step(job: Job) -> float:
     return tokens(job) / job.steps / job.data_parallel
 
 
-def _bytes_of_a_step(job: Job) -> float:
-    """What one rank reads and writes between its products."""
-    opts, sizes, split, size = job.opts, job.sizes, job.model_parallel, activations.sizes_of(job)
-    is_gated = any(map(is_gated_mlp, blocks_of(job.skeleton)[-1:].modules()))
-    per_unit = (PER_GATED_UNIT if is_gated else PER_UNIT) + PER_ADAPTED_UNIT * bool(opts.lora_rank)
-    # Under tensor parallelism, every rank has the whole residual stream, which is most of this.
-    shared = 1 / split if job.rules.splits_layers else 0.7 + 0.3 / split
-    per_width = PER_WIDTH + PER_RMS_WIDTH * is_gated  # the two go together
-    of_layer = per_width * sizes.hidden_size * shared + per_unit * mlp_size(layer_configs(sizes)[-1]) / split
-    of_token = (
-        of_layer * sizes.num_hidden_layers + PER_LOGIT * sizes.vocab_size * _share_of_targets(job) / split
+class Step(NamedTuple):
+    """Seconds of one rank."""
+
+    matmuls: float
+    attention: float
+    elementwise: float
+    weights: float  # casting them, adding their gradients up, and updating them
+    host: float  # launching all that, while the device works
+
+
+def step(job: Job, card: Card) -> Step:
+    opts, trace, size = job.opts, _trace(job), activations.sizes_of(job)
+    passes = _passes(trace)[: 3 if opts.gradient_checkpointing else 2]
+    stages = job.devices if job.rules.splits_layers else 1
+    batches, own_tokens = micro_batches(job), tokens_of_a_step(job)
+    scale = _per_token(job, trace) * own_tokens
+    scale[Grows.NOTHING] = batches
+
+    flops = sum(each.flops @ scale for each in passes) / job.model_parallel
+    # The backward pass of fused attention computes the scores again: five multiplications for four.
+    attention = sum(_attention_flops(job, trace, each) for each in passes)
+    attention += _attention_flops(job, trace, passes[1]) / 4
+    moved = sum(
+        (each.split_bytes / job.model_parallel + each.whole_bytes / stages) @ scale for each in passes
     )
-    # A gradient is added for each micro-batch. Without kept copies, it and its weight are cast too.
-    trained = planner.trainable_parameters(job) / split
-    adding = 10 if job.sizing.keeps_rounded or not size.weight_copy else 24
-    updating = PER_UPDATED[opts.optim] * job.rules.updated_share(job)
-    of_weight = adding * (micro_batches(job) - 1) + 6 * size.weight_copy + updating
-    return of_token * tokens_of_a_step(job) + of_weight * trained
+
+    casts = sum(each.cast_bytes for each in passes) * bool(size.weight_copy)
+    of_weights = casts if job.sizing.keeps_rounded else casts * batches
+    updating = 12 * (batches - 1) + PER_UPDATED[opts.optim] * job.rules.updated_share(job)
+    of_weights += updating * planner.trainable_parameters(job)
+
+    runs = batches  # of the model
+    if job.verdict.reason and not is_seq2seq(job.config):  # the plain path takes one document at a time
+        runs = math.ceil(own_tokens / job.train.lengths.mean())
+    peak, bandwidth = card.peak(opts.arithmetic, opts.tf32), card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE
+    return Step(
+        matmuls=flops / (peak * cards.PRODUCT_SHARE),
+        attention=attention * own_tokens / job.model_parallel / (peak * cards.ATTENTION_SHARE),
+        elementwise=moved / bandwidth,
+        weights=of_weights / job.model_parallel / bandwidth,
+        host=runs * sum(each.launches for each in passes) / stages * cards.LAUNCH_SECONDS,
+    )
 
 
 def hours(job: Job, card: Card) -> float:
     """Of uncompiled steps: each takes the longer of the device's time and the host's."""
-    opts, each, attention = job.opts, work(job), _attention(job)
-    again, peak = opts.gradient_checkpointing, card.peak(opts.arithmetic, opts.tf32)
-    products = sum(each) - 3 * attention + (each.forward - attention) * again * 0.7  # not the last ones
-    flops = products / cards.PRODUCT_SHARE + attention * (3.5 + again) / cards.ATTENTION_SHARE
-    on_device = tokens_of_a_step(job) * flops / (job.model_parallel * peak)
-    on_device += _bytes_of_a_step(job) / (card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE)
-    stages = job.devices if job.rules.splits_layers else 1
-    layers = job.sizes.num_hidden_layers / stages
-    launches = micro_batches(job) * layers * (LAUNCHES + ADAPTER_LAUNCHES * bool(opts.lora_rank))
-    seconds = job.steps * max(on_device, launches * cards.LAUNCH_SECONDS)
-    seconds *= FOUR_BIT_COST if opts.load_in_4bit else 1
-    seconds *= 1 + (stages - 1) / opts.gradient_accumulation_steps  # a pipeline's bubble
+    *on_device, on_host = step(job, card)
+    seconds = job.steps * max(sum(on_device), on_host)
+    if job.opts.load_in_4bit:
+        seconds *= FOUR_BIT_COST
+    if job.rules.splits_layers:  # a pipeline's bubble
+        seconds *= 1 + (job.devices - 1) / job.opts.gradient_accumulation_steps
     seconds += job.task_rules.seconds_beside_training(job, card)
-    return (seconds + job.rules.seconds_on_links(job, card)) / 3600
+    return float(seconds + job.rules.seconds_on_links(job, card)) / 3600
 
 
 def mfu(job: Job, card: Card, hours: float) -> float:
@@ -171,6 +253,7 @@ def _measured(dtype: torch.dtype, ranks: int) -> Card:
 def peak_tokens_per_second(job: Job) -> float | None:
     """At an MFU of 1, if the cards that are here are known. Recomputation is no useful work."""
     gpus = devices.own_gpus(job) if torch.cuda.is_available() else []
-    if not (gpus and (card := cards.recognise(gpus[0].name))):
-        return None
-    return job.devices * card.peak(job.opts.arithmetic, job.opts.tf32) / sum(work(job))
+    if gpus and (card := cards.recognise(gpus[0].name)):
+        with suppress(Skip):
+            return job.devices * card.peak(job.opts.arithmetic, job.opts.tf32) / sum(work(job))
+    return None

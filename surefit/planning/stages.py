@@ -14,7 +14,7 @@ def stage_layers(job: Job, stages: int) -> list[range]:
     block = sum(parameter.numel() for parameter in blocks_of(model).parameters()) / layers
     head = model.get_output_embeddings().weight.numel() / block
     embedding = sum(parameter.numel() for parameter in model.base_model.parameters()) / block - layers
-    head_work = head * job.train.targets.sum() / max(1, job.train.lengths.sum())  # it sees targets only
+    head_work = head * job.train.share_of_targets  # it sees targets only
 
     def cost(counts: list[int]) -> tuple[float, int]:
         work = max(*counts, counts[-1] + head_work) / (layers + head_work)

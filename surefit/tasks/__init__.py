@@ -16,7 +16,7 @@ class Rules:
     after_loading: Checks = {}  # each takes a Probe of the loaded model
     learns_by_cross_entropy = True  # and so has a perplexity, and a loss on its first rows that should fall
     rates = "supervised"  # its row in the table of default learning rates, in surefit/schedule.py
-    logit_copies = 0  # of a float32 chunk, at the peak of a loss that goes through `forward.token_losses`
+    more_logits = 0  # float32 chunks that its loss holds at its peak, beyond those of a cross-entropy
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
         """What the rehearsal and the self-test must add to the flags, or change in them."""

@@ -189,7 +189,6 @@ class Rules(tasks.Rules):
     before_loading = {"pairs": check}
     learns_by_cross_entropy = False
     rates = "dpo"
-    logit_copies = 3
 
     def flags_for_comparing(self, job: Job) -> dict[str, Any]:
         return job.opts.values()

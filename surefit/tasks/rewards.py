@@ -322,7 +322,7 @@ class Rules(tasks.Rules):
     after_loading = {"rewards": trial}
     learns_by_cross_entropy = False
     rates = "grpo"
-    logit_copies = 4
+    more_logits = 1
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
         usual: dict[str, Any] = (

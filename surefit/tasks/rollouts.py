@@ -107,6 +107,6 @@ def sampling_seconds(job: Job, card: Card, tokens: int) -> float:
     reading = (
         job.parameters * activations.sizes_of(job).weight / (card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE)
     )
-    launches = job.sizes.num_hidden_layers * speed.LAUNCHES * cards.LAUNCH_SECONDS
+    launches = speed.forward_launches(job) * cards.LAUNCH_SECONDS
     products = speed.seconds_of_products(job, card, speed.tokens(job) * speed.work(job).forward)
     return job.steps * tokens * max(reading, launches) + products

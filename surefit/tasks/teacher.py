@@ -116,7 +116,7 @@ class Rules(tasks.Rules):
     before_loading = {"teacher": same_tokens}
     after_loading = {"teacher": knows_more}
     learns_by_cross_entropy = False
-    logit_copies = 9
+    more_logits = 6
 
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
         flags = {"teacher_model_name_or_path": model, "max_completion_length": 8}

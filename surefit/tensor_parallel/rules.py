@@ -9,7 +9,7 @@ from surefit.job import Job
 from surefit.options import Options
 from surefit.planning import activations, planner, rules, speed
 from surefit.planning.cards import Card
-from surefit.planning.rules import Flags
+from surefit.remedies import Flags
 from surefit.tensor_parallel import plans
 
 

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from surefit.architectures.families import is_native
+from surefit.architectures.families import attention_dropout, is_native
 from surefit.base import machine
 from surefit.base.errors import Finding
 from surefit.job import Job
 from surefit.options import Options
 from surefit.planning import activations, planner, rules
+from surefit.planning.activations import Activations
 from surefit.planning.planner import Estimate, Share
-from surefit.planning.rules import Flags
+from surefit.remedies import Flags
 from surefit.tensor_parallel.rules import check_size
 
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish")
@@ -89,15 +90,23 @@ class Rules(rules.Rules):
         )
         return Estimate(4 * own + gathered, 8 * own, planner.moment_bytes(job) * own), 0
 
-    def at_loss(self, job: Job, share: Share, tokens: int) -> float:
-        """A chunk of each row: its logits, its probabilities and their gradient."""
+    def activations(self, job: Job, share: Share, tokens: int, accelerator: bool) -> Activations:
+        """Those of the same model in torch, with JAX's attention and loss."""
+        traced = super().activations(job, share, tokens, accelerator=True)
+        # XLA attention, the costlier kernel, keeps its scores in float32, its weights and their mask.
+        scores = tokens * job.block_size * job.sizes.num_attention_heads / share.split
+        number, has_dropout = (
+            activations.sizes_of(job).arithmetic,
+            bool(attention_dropout(job.training_config())),
+        )
+        kept = scores * (4 + number + (1 + number) * has_dropout)
+        # The loss holds a chunk of each row: its logits, its probabilities and their gradient.
         chunk = job.opts.per_device_train_batch_size * min(128, job.block_size)
-        return 3 * 4 * chunk * job.sizes.vocab_size / share.split
-
-    def attention_scores(self, job: Job, dropout: bool, accelerator: bool) -> tuple[float, float]:
-        """XLA attention, the costlier kernel, keeps its scores in float32, its weights and their mask."""
-        number = activations.sizes_of(job).arithmetic
-        return (4 + number + (1 + number) * dropout) * job.block_size, 2 * 4 * job.block_size
+        return traced._replace(
+            kept=traced.kept + kept,
+            peak=traced.peak + kept + 2 * 4 * scores,
+            peak_outside=traced.kept_outside + 3 * 4 * chunk * job.sizes.vocab_size / share.split,
+        )
 
     @staticmethod
     def spreads(job: Job, gpus: int, method: Flags, offloads: bool) -> Iterator[tuple[int, int, Flags]]:

@@ -11,7 +11,7 @@ from surefit.options import Options
 from surefit.planning import activations, planner, rules, speed
 from surefit.planning.cards import Card
 from surefit.planning.planner import Estimate, Share
-from surefit.planning.rules import Flags
+from surefit.remedies import Flags
 from surefit.zero import config
 
 
@@ -108,12 +108,6 @@ class Rules(rules.Rules):
         if zero.offloads("param"):
             total += buffer(job.parameters / job.devices, size, pinned=True)
         return total
-
-    def remedies(self, job: Job) -> list[tuple[float, Flags]]:
-        return [
-            (3, {"deepspeed": "ds_configs/zero3.json"}),
-            (8, {"deepspeed": "ds_configs/zero3_offload.json"}),
-        ]
 
     @staticmethod
     def spreads(job: Job, gpus: int, method: Flags, offloads: bool) -> Iterator[tuple[int, int, Flags]]:
