@@ -1,4 +1,4 @@
-"""Join the other ranks of a torch run: NCCL between GPUs, gloo between CPUs."""
+"""Join the other ranks of a torch run, and add up their gradients: NCCL between GPUs, gloo between CPUs."""
 
 import atexit
 import ipaddress
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
+from itertools import accumulate, groupby
 from typing import Any
 
 import psutil
@@ -21,6 +22,9 @@ from surefit.base.launch import MEETING
 from surefit.base.ranks import Ranks
 from surefit.data.batches import MicroBatch
 from surefit.kernels import cuda
+from surefit.kernels.shards import shard_of
+
+BUCKET = 1 << 24  # numbers in one all-reduce, since each call has a fixed cost
 
 
 @cache  # a program may train more than once
@@ -130,6 +134,49 @@ def _no_network(message: str) -> UserError:
 def total(value: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     dist.all_reduce(value, group=group)
     return value
+
+
+def _device() -> torch.device:
+    """Where a tensor must be to be sent."""
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+@torch.no_grad()
+def sum_gradients(parameters: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None) -> None:
+    """Over ranks that hold copies of these weights, or of the same shards. The default is all ranks.
+
+    A sum, not a mean: each loss was divided by the whole step's targets.
+    """
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not trained or dist.get_world_size(group) == 1:
+        return
+    # An expert that no token of this rank has reached has no gradient here.
+    has_gradient = torch.tensor([int(parameter.grad is not None) for parameter in trained], device=_device())
+    gradients = []
+    for parameter, holders in zip(trained, total(has_gradient, group).tolist(), strict=True):
+        if holders:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(shard_of(parameter.grad).local)
+    ends = accumulate(gradient.numel() for gradient in gradients)
+    for _, numbered in groupby(zip(ends, gradients, strict=True), lambda pair: pair[0] // BUCKET):
+        bucket = [gradient for _, gradient in numbered]
+        flat = torch.cat([each.flatten() for each in bucket]) if len(bucket) > 1 else bucket[0].flatten()
+        sums = total(flat.to(_device()), group).split([gradient.numel() for gradient in bucket])
+        for gradient, summed in zip(bucket, sums, strict=True):
+            gradient.copy_(summed.view(gradient.shape))
+
+
+def gradient_norm(counted: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None) -> float:
+    """Of the whole model, if the group's ranks between them name each weight or shard once."""
+    gradients = [shard_of(parameter.grad).local for parameter in counted if parameter.grad is not None]
+    squared = torch.nn.utils.get_total_norm(gradients) ** 2
+    if dist.is_initialized():
+        squared = total(squared.to(_device(), torch.float64), group)
+    return float(squared) ** 0.5
 
 
 def with_equal_documents(ranks: Ranks, micro_batches: Iterable[MicroBatch]) -> list[MicroBatch]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from huggingface_hub.utils import enable_progress_bars
 from safetensors import SafetensorError
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
@@ -31,7 +32,7 @@ from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
-from surefit.kernels import attention, cuda, long_rows, rounding
+from surefit.kernels import attention, cuda, long_rows, rounding, shards
 
 if console.IN_NOTEBOOK:  # a saved notebook would keep each redrawing of the bar for loading weights
     disable_progress_bar()
@@ -281,18 +282,25 @@ def missing_weights(name: str, missing: list[str]) -> UserError:
     )
 
 
-def copy_whole(parameter: torch.Tensor, whole: torch.Tensor) -> None:
-    parameter.copy_(whole)
-
-
 @torch.no_grad()
 def materialize(
-    model: PreTrainedModel, device: torch.device, source: Source, fill: Callable = copy_whole
+    model: PreTrainedModel,
+    device: torch.device,
+    source: Source,
+    fill: Callable = shards.fill,
+    offloads: bool = False,
 ) -> None:
-    """Give storage and values to the parameters that an empty model still has. Tied ones stay tied."""
+    """Give storage and values to the parameters that an empty model still has, whole or sharded.
+
+    Tied ones stay tied. With `offloads`, the shards stay on the host.
+    """
     for name, parameter in list(model.named_parameters()):
-        give_storage(parameter, device)
-        fill(parameter, source(name))
+        is_sharded = isinstance(parameter, DTensor)
+        if parameter.is_meta:
+            give_storage(parameter, torch.device("cpu") if is_sharded and offloads else device)
+            fill(parameter, source(name))
+        elif not is_sharded:  # it came with the adapter that the run starts from
+            parameter.data = parameter.data.to(device)
     fill_buffers(model, device, source, only_empty=True)  # the script may have added its own
 
 

@@ -1,6 +1,5 @@
 """The optimizers, and clipping and loss scaling for a model that is spread over ranks."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,14 +40,6 @@ def adamw_8bit(groups: list[dict[str, Any]], model: Any, opts: Options) -> Any:
     exact |= {p for name, p in model.named_parameters() if name in model.all_tied_weights_keys}
     settings = {"betas": (opts.adam_beta1, opts.adam_beta2), "eps": opts.adam_epsilon}
     return AdamW8bit(groups, exact, lr=opts.learning_rate, **settings)
-
-
-def squared_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Of the gradients of these parameters, as far as this rank holds them."""
-    parameters = list(parameters)
-    gradients = [shard_of(p.grad).local for p in parameters if p.grad is not None]
-    device = parameters[0].device if parameters else None  # frozen ones leave no gradient to tell it
-    return torch.nn.utils.get_total_norm(gradients).to(device) ** 2
 
 
 def unscale_and_clip(model: torch.nn.Module, norm: float, max_norm: float, loss_scale: float) -> None:

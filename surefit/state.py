@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
@@ -20,6 +21,7 @@ from surefit.architectures.wrappers import unwrapped
 from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.job import Job
+from surefit.kernels import shards
 from surefit.output import adapter, description, export, readiness, trial
 
 WEIGHT = "weight"
@@ -310,3 +312,42 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
         for name, value in group.items()
         if name not in ("params", "lr", "base_lr") and trial.is_plain_value(value)
     }
+
+
+class ShardedState(State):
+    """For FSDP2, tensor parallelism and replicas. All ranks make one tensor whole, and rank 0 writes it."""
+
+    def __init__(self, job: Job, model: PreTrainedModel, optimizer: Any, scaler: Any) -> None:
+        super().__init__(job, model, optimizer, scaler)
+        self.writes = job.ranks.first
+
+    @staticmethod
+    def _in_memory(parameter: torch.Tensor, kind: str) -> str:
+        """The rows of a transposed weight are the file's columns, and Adafactor's factors swap with them."""
+        swapped = {"exp_avg_sq_row": "exp_avg_sq_col", "exp_avg_sq_col": "exp_avg_sq_row"}
+        return swapped.get(kind, kind) if getattr(parameter, "transposed", False) else kind
+
+    def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
+        shape = super().shape(parameter)
+        return shape[::-1] if getattr(parameter, "transposed", False) else shape
+
+    def get(self, parameter: torch.Tensor, kind: str) -> Any:
+        kind = self._in_memory(parameter, kind)
+        value = super().get(parameter, kind)
+        if not isinstance(value, torch.Tensor):
+            return value
+        return shards.gather(parameter, value, by_output=kind != "exp_avg_sq_col")
+
+    def set(self, parameter: torch.Tensor, kind: str, whole: Any) -> None:
+        kind = self._in_memory(parameter, kind)
+        if not (isinstance(parameter, DTensor) and isinstance(whole, torch.Tensor)):
+            super().set(parameter, kind, whole)
+        elif kind == WEIGHT:
+            shards.fill(parameter, whole)
+        elif whole.shape == self.shape(parameter) and not isinstance(self.owner(parameter), optim.Adafactor):
+            moment = self.owner(parameter).state[parameter][kind] = torch.empty_like(parameter)
+            vars(moment).update(vars(parameter))
+            shards.fill(moment, whole)
+        else:  # a step count, or Adafactor's factors, which are whole on every rank
+            by_output = kind != "exp_avg_sq_col"
+            super().set(parameter, kind, shards.reorder(parameter, whole, to_disk=False, by_output=by_output))

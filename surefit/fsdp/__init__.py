@@ -9,8 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
-from itertools import groupby
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,16 +30,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from surefit import distributed, forward, models, optim
 from surefit.architectures import compat, lora, merging, token_rows
 from surefit.architectures.parts import blocks_of, build
-from surefit.architectures.weights import give_storage
 from surefit.base.ranks import ALONE, Ranks
 from surefit.data.batches import MicroBatch
-from surefit.fsdp.state import ShardedState as ShardedState
-from surefit.fsdp.state import copy_own_part
 from surefit.job import Job
 from surefit.kernels.shards import shard_of
 from surefit.options import Options
+from surefit.state import ShardedState as ShardedState
 
-BUCKET = 1 << 24  # numbers in one all-reduce, since each call has a fixed cost
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -152,14 +148,7 @@ def fill(model: PreTrainedModel, job: Job, device: torch.device) -> None:
                 return stored(table)[ids]
         return lora.initial_value(name, model.get_parameter(name).shape, job.opts.seed)
 
-    for name, parameter in list(model.named_parameters()):
-        is_sharded = isinstance(parameter, DTensor)
-        if parameter.is_meta:
-            give_storage(parameter, torch.device("cpu") if is_sharded and job.rules.offloads else device)
-            copy_own_part(parameter, source(name))
-        elif not is_sharded:  # it came with the adapter that the run starts from
-            parameter.data = parameter.data.to(device)
-    models.fill_buffers(model, device, source, only_empty=True)
+    models.materialize(model, device, source, offloads=job.rules.offloads)
 
 
 def units(model: PreTrainedModel) -> list[FSDPModule]:
@@ -244,39 +233,21 @@ def update(
     return grad_norm
 
 
-@torch.no_grad()
 def sum_gradients(model: PreTrainedModel, job: Job, device: torch.device) -> None:
     """Add up what FSDP has not: whole weights' gradients over all ranks, and shards' over the replicas."""
     if job.ranks.size == 1:
         return
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # An expert that no token of this rank has reached has no gradient here.
-    by_rank = job.ranks.gather([parameter.grad is not None for parameter in trained])
-    reached = [parameter for parameter, *has in zip(trained, *by_rank, strict=True) if any(has)]
-    for parameter in reached:
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    gradients: list[Any] = [parameter.grad for parameter in reached]
-    _all_reduce([each for each in gradients if not isinstance(each, DTensor)], None, device)
+    distributed.sum_gradients(p for p in model.parameters() if not isinstance(p, DTensor))
     # With offloading, even a replica of one device holds its matrices as shards.
-    shards = [each.to_local() for each in gradients if isinstance(each, DTensor)]
-    if shards and job.rules.shards < job.devices:
-        _all_reduce(shards, model.fsdp_root.mesh.get_group("replicate"), device)
-
-
-def _all_reduce(tensors: list[Tensor], group: dist.ProcessGroup | None, device: torch.device) -> None:
-    ends = torch.tensor([tensor.numel() for tensor in tensors]).cumsum(0).tolist()
-    for _, numbered in groupby(zip(ends, tensors, strict=True), lambda pair: pair[0] // BUCKET):
-        bucket = [tensor for _, tensor in numbered]
-        flat = distributed.total(torch.cat([tensor.flatten() for tensor in bucket]).to(device), group)
-        for tensor, total in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-            tensor.copy_(total.view(tensor.shape))
+    if shards := [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]:
+        distributed.sum_gradients(shards, model.fsdp_root.mesh.get_group("replicate"))
 
 
 def gradient_norm(model: PreTrainedModel, job: Job) -> float:
     """Of the whole model. The first replica's shards add up, and a whole weight counts once."""
     holders = {True: job.rules.shards, False: 1}
     counted = [p for p in model.parameters() if job.ranks.rank < holders[shard_of(p).dim is not None]]
-    return sum(job.ranks.gather(float(optim.squared_norm(counted)))) ** 0.5
+    return distributed.gradient_norm(counted)
 
 
 def cross_entropy(job: Job, model: PreTrainedModel, device: torch.device) -> Callable[[MicroBatch], float]:

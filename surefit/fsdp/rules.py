@@ -6,7 +6,6 @@ from pathlib import Path
 
 from surefit.base import cluster
 from surefit.base.errors import Finding, UsageError
-from surefit.fsdp import BUCKET
 from surefit.job import Job
 from surefit.options import SHARDINGS, Options
 from surefit.planning import activations, planner, rules, speed
@@ -72,8 +71,7 @@ class Rules(rules.Rules):
     def state(self, job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
         whole, in_update = super().state(job, share, accelerator)
         if not self.partitions_weights:
-            flat_copy = 4 * min(share.trained, max(BUCKET, share.largest)) * (self.replicas > 1)
-            return whole, max(in_update, flat_copy)
+            return whole, in_update
         part = 0 if self.offloads and accelerator else 1 / self.shards
         return Estimate(
             whole.weights * part, whole.gradients * part, whole.optimizer * part

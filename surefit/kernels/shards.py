@@ -1,6 +1,6 @@
 """One view of a tensor, whether it is whole or a DTensor's shard."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -26,3 +26,37 @@ def shard_of(tensor: torch.Tensor) -> Local:
     length = tensor.shape[placement.dim]
     start = min(length, -(-length // mesh.size()) * mesh.get_local_rank())
     return Local(tensor.to_local(), placement.dim, start, mesh.get_group())
+
+
+def reorder(
+    parameter: torch.Tensor, tensor: torch.Tensor, to_disk: bool, by_output: bool = True
+) -> torch.Tensor:
+    """Under tensor parallelism, GPT-2 stores [in, out] with outputs q | k | v.
+
+    Each rank needs [out, in], and its own q, k and v. Likewise, each needs its own share of both halves
+    of a packed MLP. Any other tensor is returned as it is.
+    """
+    transposed = tensor.ndim == 2 and getattr(parameter, "transposed", False)
+    if transposed and not to_disk:
+        tensor = tensor.T
+    if by_output and tensor.ndim and (parts := getattr(parameter, "fused", 0)):
+        ranks = cast(DTensor, parameter).device_mesh.size()
+        tensor = (
+            tensor.unflatten(0, (ranks, parts, -1) if to_disk else (parts, ranks, -1))
+            .transpose(0, 1)
+            .flatten(0, 2)
+        )
+    return tensor.T if transposed and to_disk else tensor
+
+
+def gather(parameter: torch.Tensor, value: torch.Tensor, by_output: bool = True) -> torch.Tensor:
+    """A weight, its gradient or its optimizer's state: whole, and in Hugging Face's layout."""
+    if isinstance(value, DTensor):  # an offloaded shard must go back to the device that communicates
+        value = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
+    return reorder(parameter, value, to_disk=True, by_output=by_output)
+
+
+def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
+    """Copy this rank's part of a weight that is in Hugging Face's layout."""
+    own = shard_of(parameter)
+    own.local.copy_(own.part_of(reorder(parameter, whole, to_disk=False)))

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from torch.distributed.pipelining import PipelineStage
 from transformers import PreTrainedModel
 
-from surefit import models, optim
+from surefit import distributed, models
 from surefit.architectures.families import family_of
 from surefit.architectures.parts import beside_language, blocks_of, decoder_of
 from surefit.base.errors import UserError
 from surefit.data.batches import MicroBatch
-from surefit.distributed import total
 from surefit.forward import Batch, finish_of, hidden_states, loss_of_hidden, to_device
 from surefit.job import Job
 from surefit.kernels.token_loss import Formula, cross_entropy, head_losses
@@ -165,11 +164,9 @@ class Stage(torch.nn.Module):
         return hidden, batch
 
     def sum_tied_gradient(self) -> None:
-        for weight in self.tied:
-            if weight.requires_grad:
-                dist.all_reduce(weight.grad, group=self.ends)
+        distributed.sum_gradients(self.tied, self.ends)
 
     def gradient_norm(self) -> float:
         """Of the whole model, with the tied embedding counted once."""
         repeated = self.tied[0] if self.tied and self.is_last else None
-        return total(optim.squared_norm(p for p in self.parameters() if p is not repeated)).sqrt().item()
+        return distributed.gradient_norm(p for p in self.parameters() if p is not repeated)

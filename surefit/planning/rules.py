@@ -7,6 +7,7 @@ from typing import Any
 
 from surefit import schedule
 from surefit.base.errors import Finding
+from surefit.distributed import BUCKET
 from surefit.job import Job
 from surefit.kernels import adafactor
 from surefit.options import Options
@@ -74,6 +75,8 @@ class Rules:
             gradients = 0 if share.tied else 2 * share.largest
             temporaries += 4 * min(share.largest, adafactor.ROUNDED_AT_ONCE)
             temporaries += 2 * share.largest if share.tied else 0
+        if job.data_parallel > 1 and not self.partitions_weights:  # replicas add up a flat copy
+            temporaries = max(temporaries, 4 * min(share.trained, max(BUCKET, share.largest)))
         return Estimate(weights, gradients, planner.moment_bytes(job) * share.trained), temporaries
 
     def moments(self, job: Job, share: Share, moments: planner.Moments) -> list[Estimate]:

@@ -1,10 +1,9 @@
 """Split a model's matrices among the ranks of a mesh, as DTensors."""
 
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -17,18 +16,17 @@ from torch.distributed.tensor.parallel import (
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from surefit import fast_path, models, optim
+from surefit import distributed, fast_path, models
 from surefit.architectures import twins
 from surefit.architectures.families import family_of
 from surefit.architectures.parts import blocks_of, has_own_code, sublayers
 from surefit.architectures.weights import empty_model
 from surefit.base.errors import UserError, first_line
-from surefit.distributed import total
-from surefit.job import Job
 from surefit.kernels import attention
-from surefit.kernels.shards import shard_of
+from surefit.kernels.shards import fill as fill
+from surefit.kernels.shards import gather, shard_of
 from surefit.optim import unmixed as unmixed
-from surefit.state import WEIGHT, State
+from surefit.state import ShardedState as ShardedState
 from surefit.tensor_parallel import plans, split_layers
 
 
@@ -102,7 +100,7 @@ def _shard(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelSty
 
 
 def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
-    # GPT-2's layers are no Linear. `_reorder` maps between their layout on disk and this one.
+    # GPT-2's layers are no Linear. `shards.reorder` maps between their layout on disk and this one.
     converted = [name for name in plan if isinstance(block.get_submodule(name), Conv1D)]
     for name in converted:
         inputs, outputs = block.get_submodule(name).weight.shape
@@ -139,12 +137,12 @@ def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, Paral
     torch.set_float32_matmul_precision("highest")  # until `configure` reads --tf32
     try:
         _shard(split, mesh, plan)
-        models.materialize(split, device, weights.__getitem__, fill)
+        models.materialize(split, device, weights.__getitem__)
         fast_path.prepare(split.eval(), fast_path.Verdict(None, None, *whole.logit_finish), attention.LOOP)
         loss, _ = fast_path.packed(split, device)
         _sum_partial_gradients(split)
         gradients = {
-            name: _whole(p, p.grad).cpu() for name, p in split.named_parameters() if p.grad is not None
+            name: gather(p, p.grad).cpu() for name, p in split.named_parameters() if p.grad is not None
         }
         difference = fast_path.first_difference((loss, gradients), expected)
         problem = difference and f"changes {difference}"
@@ -155,91 +153,18 @@ def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, Paral
         raise UserError(message, "use train_fsdp.py or train_single.py", "parallel-layout")
 
 
-def _reorder(
-    parameter: torch.Tensor, tensor: torch.Tensor, to_disk: bool, by_output: bool = True
-) -> torch.Tensor:
-    """GPT-2 stores [in, out] with outputs q | k | v. Each rank needs [out, in], and its own q, k and v.
-
-    Likewise, each needs its own share of both halves of a packed MLP.
-    """
-    transposed = tensor.ndim == 2 and getattr(parameter, "transposed", False)
-    if transposed and not to_disk:
-        tensor = tensor.T
-    if by_output and tensor.ndim and (parts := getattr(parameter, "fused", 0)):
-        ranks = cast(DTensor, parameter).device_mesh.size()
-        tensor = (
-            tensor.unflatten(0, (ranks, parts, -1) if to_disk else (parts, ranks, -1))
-            .transpose(0, 1)
-            .flatten(0, 2)
-        )
-    return tensor.T if transposed and to_disk else tensor
-
-
-def _whole(parameter: torch.Tensor, value: torch.Tensor, by_output: bool = True) -> torch.Tensor:
-    gathered = value.full_tensor() if isinstance(value, DTensor) else value
-    return _reorder(parameter, gathered, to_disk=True, by_output=by_output)
-
-
-def fill(parameter: torch.Tensor, whole: torch.Tensor) -> None:
-    """Copy this rank's slice of a weight that is in Hugging Face's layout."""
-    own = shard_of(parameter)
-    own.local.copy_(own.part_of(_reorder(parameter, whole, to_disk=False)))
-
-
 def _sum_partial_gradients(model: PreTrainedModel) -> None:
-    for parameter in model.parameters():
-        if hasattr(parameter, "partial_over") and parameter.grad is not None:
-            dist.all_reduce(parameter.grad, group=parameter.partial_over.get_group())
+    if parameters := [parameter for parameter in model.parameters() if hasattr(parameter, "partial_over")]:
+        distributed.sum_gradients(parameters, parameters[0].partial_over.get_group())
 
 
 def sum_gradients(model: PreTrainedModel, mesh: DeviceMesh) -> None:
-    """Over data-parallel replicas. A sum, not a mean: each loss was divided by the whole step's targets."""
+    """Over the data-parallel replicas, which are those of `mesh`."""
     _sum_partial_gradients(model)
-    if mesh.size() > 1:
-        gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
-        pending = [dist.all_reduce(gradient, group=mesh.get_group(), async_op=True) for gradient in gradients]
-        for work in pending:
-            work.wait()
+    distributed.sum_gradients(model.parameters(), mesh.get_group())
 
 
 def gradient_norm(model: PreTrainedModel, mesh: DeviceMesh) -> float:
     """Shards add up over the ranks; what every rank holds whole counts once."""
     counted = [p for p in model.parameters() if shard_of(p).dim is not None or mesh.get_local_rank() == 0]
-    return total(optim.squared_norm(counted), mesh.get_group()).sqrt().item()
-
-
-class ShardedState(State):
-    """Every rank helps to make one tensor whole at a time, and rank 0 writes it."""
-
-    def __init__(self, job: Job, model: PreTrainedModel, optimizer: Any, scaler: Any) -> None:
-        super().__init__(job, model, optimizer, scaler)
-        self.writes = job.ranks.first
-
-    @staticmethod
-    def _in_memory(parameter: torch.Tensor, kind: str) -> str:
-        """The rows of a transposed weight are the file's columns, and Adafactor's factors swap with them."""
-        swapped = {"exp_avg_sq_row": "exp_avg_sq_col", "exp_avg_sq_col": "exp_avg_sq_row"}
-        return swapped.get(kind, kind) if getattr(parameter, "transposed", False) else kind
-
-    def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
-        return tuple(parameter.shape)[:: -1 if getattr(parameter, "transposed", False) else 1]
-
-    def get(self, parameter: torch.Tensor, kind: str) -> Any:
-        kind = self._in_memory(parameter, kind)
-        value = super().get(parameter, kind)
-        if not isinstance(value, torch.Tensor):
-            return value
-        return _whole(parameter, value, by_output=kind != "exp_avg_sq_col")
-
-    def set(self, parameter: torch.Tensor, kind: str, whole: Any) -> None:
-        kind = self._in_memory(parameter, kind)
-        if kind == WEIGHT:
-            fill(parameter, whole)
-        elif not isinstance(whole, torch.Tensor) or not whole.ndim:
-            super().set(parameter, kind, whole)
-        elif isinstance(self.owner(parameter), optim.Adafactor):  # its state is whole on every rank
-            super().set(parameter, kind, _reorder(parameter, whole, False, kind != "exp_avg_sq_col"))
-        else:
-            moment = self.owner(parameter).state[parameter][kind] = torch.empty_like(parameter)
-            vars(moment).update(vars(parameter))
-            fill(moment, whole)
+    return distributed.gradient_norm(counted, mesh.get_group())
