@@ -127,8 +127,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from surefit import checks, forward, from_python, models
 from surefit.architectures import lora
-from surefit.checks import block_size, diagnosis, probe
+from surefit.checks import block_size, diagnosis, probe, rehearsal
 from surefit.checks.diagnosis import Diagnosis
+from surefit.checks.findings import Report, skipped
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
@@ -158,12 +159,12 @@ def diagnose(
         cli.require_features(opts)
         job = Job(opts, devices=count_devices(opts, planning=gpu_memory is not None))
     except UserError as error:
-        result.report.add(checks.Report([error.finding()]))
-        unrun = {*checks.BEFORE_LOADING, *checks.AFTER_LOADING, "deepspeed-config", "rehearsal"} - {
-            error.check
-        }
-        result.report.add(checks.skipped(unrun, "the run could not be set up"))
+        result.report.add(Report([error.finding()]))
+        unrun = {check.id for check in checks.GENERAL} | {"deepspeed-config", "rehearsal"}
+        unrun -= {error.check}
+        result.report.add(skipped(unrun, "the run could not be set up"))
         return result
+    checks.require_known_ids(job)
     job.card, job.gpu_memory = card, card.gib if card else gpu_memory
     try:
         job.load_data()
@@ -172,7 +173,7 @@ def diagnose(
     except UsageError:
         raise
     except UserError as error:
-        result.report.add(checks.Report([error.finding()]))
+        result.report.add(Report([error.finding()]))
 
     if result.job and cards and not gpu_memory:
         result.plan(card, count)
@@ -186,9 +187,9 @@ def diagnose(
     try:
         run_model(job, result)
     except Skip as reason:
-        result.report.add(checks.skipped(checks.probes_for(job), str(reason)))
+        result.report.add(skipped(checks.probes_for(job), str(reason)))
     except UserError as error:
-        result.report.add(checks.Report([error.finding()]))
+        result.report.add(Report([error.finding()]))
     if rehearse:
         # A twin needs neither the real weights nor the room for them.
         spared = {
@@ -202,9 +203,9 @@ def diagnose(
         errors = [each.id for each in result.report.findings if each.severity == "error"]
         blocking = [name for name in errors if name not in spared]
         result.report.add(
-            checks.skipped(["rehearsal"], f"{blocking[0]} must be mended first")
+            skipped(["rehearsal"], f"{blocking[0]} must be mended first")
             if blocking
-            else checks.rehearse(job)
+            else checks.run([rehearsal.rehearse], job, job)
         )
     return result
 
@@ -285,7 +286,7 @@ def main(request: Request) -> int:
         elif request.self_test:
             result = self_test(request.self_test)
         elif request.broken:
-            result = Diagnosis(checks.Report([request.broken]))
+            result = Diagnosis(Report([request.broken]))
         else:
             result = diagnosis.of_machine()
     if request.as_json:

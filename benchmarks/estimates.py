@@ -23,11 +23,11 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
-from surefit import pasted
+from surefit import checks, pasted
 from surefit.base.errors import Skip, first_line
 from surefit.base.flags import read_flags
 from surefit.job import Job
-from surefit.options import CHECK_IDS, make_options
+from surefit.options import make_options
 from surefit.planning import planner, sizing
 from surefit.selftest import tiny
 
@@ -58,7 +58,7 @@ def ratio_of(kind: str, more_flags: list[str]) -> float | str:
     text = " ".join(tiny.sentences(40))
     rows = [{"prompt": text[start:][:150], "completion": text[start:][150:300]} for start in range(12)]
     tiny.write_rows(Path("rows.jsonl"), rows)
-    flags = [*FLAGS.split(), *more_flags, *(f"--ignore_check={name}" for name in CHECK_IDS)]
+    flags = [*FLAGS.split(), *more_flags, *(f"--ignore_check={name}" for name in checks.IDS)]
     sys.argv, shown = [str(ROOT / script), *flags], io.StringIO()
     failing = contextlib.suppress(Exception, SystemExit)  # then it prints no peak
     with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(shown), failing:

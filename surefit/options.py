@@ -36,15 +36,6 @@ SCORES = (
     "exact_match", "last_number", "math", "json", "json_fields", "token_f1", "chrf", "bleu", "rouge_l",
     "bits_per_byte",
 )  # fmt: skip
-CHECK_IDS = (
-    "vocab-mismatch", "tokenizer-mismatch", "stale-cache", "round-trip", "unknown-tokens", "special-tokens",
-    "untrained-tokens", "missing-weights", "fp16-grad-scaler", "fp16-overflow", "precision-unsupported",
-    "bad-data", "encoding", "truncation", "context-length", "duplicates", "eval-leakage", "schedule",
-    "parallel-layout", "deepspeed-config", "memory", "host-memory", "disk-space", "output-dir", "device",
-    "rehearsal", "architecture", "quantized-model", "flags", "unread-fields", "labels", "never-stops",
-    "prompt-mismatch", "answers", "markup", "tokenizer-fit", "precision-loss", "pairs", "rewards", "teacher",
-    "new-tokens", "hub",
-)  # fmt: skip
 
 
 class DataRules(NamedTuple):
@@ -506,9 +497,6 @@ def make_options(
     flag_rules.check(opts, flag_rules.OF_TRAINING)
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
     flag_rules.template_defaults(opts.chat_template_kwargs)
-    for name in opts.ignore_check:
-        if name not in CHECK_IDS:
-            raise UsageError(f"--ignore_check {name}: no such check", f"one of {', '.join(CHECK_IDS)}")
     if opts.keeps_best and opts.eval_strategy == "no":
         names = ("load_best_model_at_end", "early_stopping_patience", "metric_for_best_model")
         name = next(name for name in names if given.get(name))

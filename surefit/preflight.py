@@ -13,6 +13,7 @@ from surefit.base import console, storage
 from surefit.base.errors import Finding, Finished, UserError, bad_data
 from surefit.base.ranks import ALONE, Ranks
 from surefit.checks import block_size, display
+from surefit.checks.findings import Report
 from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe, require_forward
 from surefit.data.batches import MicroBatch
@@ -31,6 +32,7 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
         opts = from_python.as_flags(opts, sys._getframe(1).f_globals.get("__file__", ""))
         gc.collect()  # an earlier call's model, which may fill the GPU
     job = Job(opts, ranks, devices)
+    checks.require_known_ids(job)
     if not _is_shared(hub.commits(), ranks):
         fix = "run the same command again, or name one commit with --model_revision"
         raise UserError("the ranks of this run found different commits of a Hub model", fix)
@@ -105,12 +107,12 @@ def check_loaded_model(
     if len(job.tokenizer) != job.tokenized_with:
         message = "the script added tokens after the data was tokenized, so the data holds none of them"
         fix = "save that tokenizer, and pass it as --tokenizer_name, with --ignore_check vocab-mismatch"
-        report.add(checks.Report([Finding("stale-cache", "warning", message, fix)]))
+        report.add(Report([Finding("stale-cache", "warning", message, fix)]))
     job.ranks.on_first(lambda: _judge(job, report))
     job.first_look = FirstLook.take(job, summed_loss)
 
 
-def _judge(job: Job, report: checks.Report) -> None:
+def _judge(job: Job, report: Report) -> None:
     errors = report.errors
     console.show_findings(console.without_repeats(each for each in report.findings if each not in errors))
     report.show_skipped()

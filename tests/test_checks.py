@@ -21,7 +21,7 @@ import diagnose
 from surefit import checks, pasted
 from surefit.base import machine
 from surefit.checks import hardware
-from surefit.options import CHECK_IDS
+from surefit.checks.findings import checks_in
 
 
 def examine(model, data, *flags, script="train_single.py", gpu_memory=None):
@@ -57,11 +57,13 @@ def edit_weights(folder, edit):
 
 def test_every_id_has_a_check_and_a_section_in_the_manual():
     modules = (import_module(command.declared_options().task.module) for command in pasted.task_scripts())
-    of_tasks = {name for each in modules for name in each.Rules.before_loading | each.Rules.after_loading}
-    of_all = {*checks.BEFORE_LOADING, *checks.AFTER_LOADING, "rehearsal", "deepspeed-config"}
-    assert set(CHECK_IDS) == of_all | of_tasks
+    of_tasks = {check.id for check in checks_in(*modules)}
+    assert set(checks.IDS) == {check.id for check in checks.GENERAL} | of_tasks | {
+        "rehearsal",
+        "deepspeed-config",
+    }
     manual = (ROOT / "docs/checks.md").read_text("utf-8")
-    assert all(f"### {name}\n" in manual for name in CHECK_IDS)
+    assert all(f"### {name}\n" in manual for name in checks.IDS)
     assert "Attempting to unscale FP16 gradients" in manual
 
 
@@ -405,3 +407,11 @@ def test_device_for_tpus(zoo, pairs, tmp_path, monkeypatch):
     verdict = found("device", zoo["gpt2"], pairs, script="train_tpu.py")
     holder.communicate(b"\n")
     assert verdict.startswith(f"error: process {holder.pid}") and "accel0" in verdict
+
+
+@pytest.mark.parametrize("script", ["train_single.py", "diagnose.py"])
+def test_an_unknown_id_is_refused_before_the_data_is_read(zoo, pairs, script):
+    run(script, basics(zoo["gpt2"], pairs), "--ignore_check tokeniser").expect(
+        2, "no such check", "round-trip"
+    )
+    assert not Path("cache").exists()

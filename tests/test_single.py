@@ -63,7 +63,6 @@ def test_flag_spellings():
         ("--learning_rate nan", "must be 0 or more"),
         ("--deepspeed x.json", "cannot honour --deepspeed"),
         ("--prompt_column Q", "needs --response_column"),
-        ("--ignore_check tokeniser", "no such check"),
         ("--low_memory --max_grad_norm 1", "before the global norm"),
         ("--low_memory --gradient_accumulation_steps 2", "nothing for --gradient_accumulation_steps"),
     ],

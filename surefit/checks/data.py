@@ -10,7 +10,7 @@ import numpy as np
 
 from surefit.base import shipped
 from surefit.base.errors import Finding
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.checks.rows import flaws
 from surefit.data.batches import Split, first_of_rows
 from surefit.data.cache import cache_root
@@ -29,6 +29,7 @@ _TEXT_FLAWS = {
 }
 
 
+@check("stale-cache", each_source=True)
 def stale_cache(job: Job) -> Iterator[Finding]:
     folders = {path.parent for split in job.splits for path in split.cache.files}
     if foreign := sorted(
@@ -41,6 +42,7 @@ def stale_cache(job: Job) -> Iterator[Finding]:
         )
 
 
+@check("bad-data", each_source=True)
 def bad_data(job: Job) -> Iterator[Finding]:
     for name in filter(None, job.opts.data_names):
         yield from passed_over(name, cache_root(job.opts).resolve())
@@ -57,12 +59,14 @@ def bad_data(job: Job) -> Iterator[Finding]:
             yield note(f"{flaw.count:,} {what} are left out (first: {flaw.where})")
 
 
+@check("encoding", each_source=True)
 def encoding(job: Job) -> Iterator[Finding]:
     for kind, (what, fix) in _TEXT_FLAWS.items():
         for flaw in flaws(job, kind):
             yield warning(f"{flaw.count:,} {what}, such as {flaw.seen!r} ({flaw.where})", fix)
 
 
+@check("truncation", each_source=True)
 def truncation(job: Job) -> Iterator[Finding]:
     for split, name in zip(job.splits, ("training", "validation"), strict=False):
         fix, rows = _way_to_fit(job, split), len(first_of_rows(split.cache, split.rows))
@@ -108,6 +112,7 @@ def _way_to_fit(job: Job, split: Split) -> str:
     return f"--block_size {longest} fits every row" if is_known else "raise --block_size"
 
 
+@check("duplicates", each_source=True)
 def duplicates(job: Job) -> Iterator[Finding]:
     train = job.train
     rows = first_of_rows(train.cache, train.rows)
@@ -124,6 +129,7 @@ def duplicates(job: Job) -> Iterator[Finding]:
         )
 
 
+@check("eval-leakage", each_source=True)
 def eval_leakage(job: Job) -> Iterator[Finding]:
     train, held = job.train, job.validation
     named = [

@@ -9,14 +9,14 @@ from typing import Any, cast
 import psutil
 import torch
 
-from surefit import checks, layouts
+from surefit import layouts
 from surefit.architectures import lora
 from surefit.base import console, libraries, machine
 from surefit.base.commands import how_to_run
 from surefit.base.console import counted, gib, say
 from surefit.base.errors import Finding, Skip
 from surefit.checks import display, hardware, settings
-from surefit.checks.findings import with_id
+from surefit.checks.findings import Report, run, skipped
 from surefit.job import Job
 from surefit.planning import cards, planner, plans, sizing, speed
 from surefit.planning.cards import Card
@@ -27,7 +27,7 @@ from surefit.planning.plans import Plan
 
 @dataclass
 class Diagnosis:
-    report: checks.Report = field(default_factory=checks.Report)
+    report: Report = field(default_factory=Report)
     job: Job | None = None  # if its data could be read
     capacity: Capacity | None = None
     estimate: Estimate | None = None
@@ -52,9 +52,7 @@ class Diagnosis:
             card, count = known and known._replace(gib=smallest.total / 2**30), count or len(here)
         if not card:
             if count and not job.opts.nproc_per_node:
-                self.report.add(
-                    checks.skipped(["plans"], "no card that is known is here: name one with --gpu")
-                )
+                self.report.add(skipped(["plans"], "no card that is known is here: name one with --gpu"))
             return
         count, self.is_batch_typed = count or 1, bool(plans.OF_THE_BATCH & job.opts.given or job.opts.task)
         try:
@@ -62,12 +60,12 @@ class Diagnosis:
             job.gpus = count
             self.plans, self.planned_for = plans.plans(job, plans.machine_of(job)), (card, count)
         except Skip as reason:
-            self.report.add(checks.skipped(["plans"], str(reason)))
+            self.report.add(skipped(["plans"], str(reason)))
             return
         if not self.plans and (is_free or planner.estimate(job, True).peak > card.gib * 2**30):
             fix = plans.what_would_fit(job, card, count)
             message = f"no way to train this model fits {count} × {card.name}"
-            self.report.add(checks.Report([Finding("memory", "error", message, fix)]))
+            self.report.add(Report([Finding("memory", "error", message, fix)]))
             self.answered.add("memory")
         elif self.plans and is_free:
             self.job = self.plans[0].job
@@ -88,8 +86,7 @@ class Diagnosis:
             memory |= {f"{part}_gib": size / 2**30 for part, size in asdict(self.estimate).items()}
         no_data = dict.fromkeys(("documents", "sequences", "tokens", "target_tokens", "steps"), 0)
         return {
-            "findings": [asdict(finding) for finding in self.report.findings],
-            "skipped": self.report.skipped,
+            **self.report.as_json(),
             "data": display.counts(job) if job else no_data,
             "first_batch": display.first_batch(job) if job else [],
             "first_loss": self.first_loss[0]
@@ -111,11 +108,10 @@ class Diagnosis:
         console.show_findings(console.without_repeats(self.report.findings)[::-1])
         self.report.show_skipped()
         self._show_plans()
-        warnings = sum(finding.severity == "warning" for finding in self.report.findings)
         verdict = "" if self.machine else f": {self._verdict()}"
-        say(f"{counted(len(self.report.errors), 'error')}, {counted(warnings, 'warning')}{verdict}", "bold")
+        say(self.report.counts() + verdict, "bold")
         if not self.machine:
-            say(f"next: {self._next_step(bool(warnings))}")
+            say(f"next: {self._next_step(bool(self.report.count('warning')))}")
 
     @property
     def _follows_plan(self) -> bool:
@@ -227,7 +223,8 @@ def of_machine() -> Diagnosis:
     lines["try next"] = (
         f"{how_to_run('diagnose.py')} --model_name_or_path EleutherAI/pythia-70m --train_file DATA"
     )
-    findings = with_id("device", [*hardware.gpu_findings(gpus), *hardware.tpu_findings()])
     result = Diagnosis(machine=lines)
-    result.report.add(checks.Report(findings + with_id("fp16-grad-scaler", settings.edited_scaler())))
+    result.report.add(run("device", hardware.gpu_findings, gpus))
+    result.report.add(run("device", lambda _: hardware.tpu_findings(), None))
+    result.report.add(run("fp16-grad-scaler", lambda _: settings.edited_scaler(), None))
     return result

@@ -11,13 +11,14 @@ import torch
 from surefit.base import cluster, machine
 from surefit.base.console import gib
 from surefit.base.errors import Finding, Skip
-from surefit.checks.findings import error, warning
+from surefit.checks.findings import check, error, warning
 from surefit.job import Job
 from surefit.planning import planner, plans
 from surefit.planning.devices import capacity, local_ranks, own_gpus
 from surefit.record import checkpoints
 
 
+@check("precision-unsupported")
 def precision_unsupported(job: Job) -> Iterator[Finding]:
     opts, gpus = job.opts, own_gpus(job)
     if opts.arithmetic == "bfloat16" and (old := [gpu for gpu in gpus if not gpu.bf16]):
@@ -102,11 +103,13 @@ def tpu_findings() -> list[Finding]:
     return [warning(held, machine.ONE_PROCESS_PER_TPU) for held in machine.tpu_holders()]
 
 
+@check("device")
 def device(job: Job) -> Iterator[Finding]:
     yield from gpu_findings(own_gpus(job))
     yield from _slow_float32(job)
 
 
+@check("parallel-layout")
 def layout(job: Job) -> Iterator[Finding]:
     """Each layout has its own checks, whose findings have their own ids."""
     yield from job.rules.check(job)
@@ -116,6 +119,7 @@ def layout(job: Job) -> Iterator[Finding]:
         cluster.check_ranks(job.devices // job.opts.machines)
 
 
+@check("memory")
 def memory(job: Job) -> Iterator[Finding]:
     room = capacity(job)
     peak = planner.estimate(job, room.accelerator).peak
@@ -126,6 +130,7 @@ def memory(job: Job) -> Iterator[Finding]:
         yield tell(f"{message}; {planner.largest_part(job, room.accelerator)}", plans.fix(job))
 
 
+@check("host-memory")
 def host_memory(job: Job) -> Iterator[Finding]:
     on_gpus = bool(job.gpu_memory or own_gpus(job))
     needed, available = job.rules.host_bytes(job, on_gpus) * local_ranks(job), machine.host_memory()
@@ -136,6 +141,7 @@ def host_memory(job: Job) -> Iterator[Finding]:
         yield tell(message, f"in a container, raise its limit; or {plans.fix(job)}")
 
 
+@check("disk-space")
 def disk_space(job: Job) -> Iterator[Finding]:
     opts = job.opts
     trained = planner.trainable_parameters(job)

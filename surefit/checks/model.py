@@ -14,7 +14,7 @@ from surefit.architectures.parts import path_of
 from surefit.architectures.weights import TensorFiles
 from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.job import Job
 
 NOT_DOWNLOADED = (
@@ -46,6 +46,7 @@ def _files(job: Job) -> TensorFiles:
     raise Skip(NOT_DOWNLOADED)
 
 
+@check("architecture")
 def architecture(job: Job) -> Iterator[Finding]:
     if flaw := job.verdict.flaw:
         message = f"this {job.config.model_type} cannot learn to predict the next token: {flaw}"
@@ -58,6 +59,7 @@ def architecture(job: Job) -> Iterator[Finding]:
         yield warning(message, fix)
 
 
+@check("quantized-model")
 def quantized_model(job: Job) -> Iterator[Finding]:
     name = job.opts.model_name_or_path
     bits = quantized.bits_of(job.quantization)
@@ -79,6 +81,7 @@ def quantized_model(job: Job) -> Iterator[Finding]:
                 yield quantized.refusal(name, cause).finding()
 
 
+@check("missing-weights")
 def missing_weights(job: Job) -> Iterator[Finding]:
     files = _files(job)
     if not models.is_read_by_tensor(job):  # transformers reports gaps when it loads
@@ -116,12 +119,14 @@ def vocabulary_conflict(job: Job) -> Finding | None:
     )
 
 
+@check("tokenizer-mismatch")
 def other_vocabulary(job: Job) -> Iterator[Finding]:
     """For a large model, refuse before the long load. A small one is judged once it runs."""
     if not can_probe(job) and not is_fresh(job) and (conflict := vocabulary_conflict(job)):
         yield conflict
 
 
+@check("untrained-tokens")
 def untrained_tokens(job: Job) -> Iterator[Finding]:
     files, model = _files(job), job.stored_skeleton
     counts = np.sum([source.cache.counts for source in job.train.sources], 0)

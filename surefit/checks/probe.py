@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from surefit import forward, models
 from surefit.base.errors import Finding, Skip, UserError, first_line
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.checks.model import UNTRAINED, is_fresh, vocabulary_conflict
 from surefit.data.batches import MicroBatch, first_tokens
 from surefit.data.schema import IGNORED
@@ -86,6 +86,7 @@ def require_forward(probe: Probe) -> None:
         raise UserError(message, "use a decoder such as Llama, Qwen or Gemma", "architecture") from None
 
 
+@check("architecture", after_loading=True)
 def leak_between_documents(probe: Probe) -> Iterator[Finding]:
     """The twin has proved the model's own layers, but the script may have patched them since."""
     job = probe.job
@@ -103,6 +104,7 @@ def leak_between_documents(probe: Probe) -> Iterator[Finding]:
         yield error(message, "have any patch of attention pass its mask and keyword arguments on")
 
 
+@check("fp16-overflow", after_loading=True)
 def fp16_overflow(probe: Probe) -> Iterator[Finding]:
     job = probe.job
     if not job.opts.fp16:
@@ -129,6 +131,7 @@ def fp16_overflow(probe: Probe) -> Iterator[Finding]:
         yield error(message, "use --bf16 in place of --fp16, or neither")
 
 
+@check("precision-loss", after_loading=True)
 def precision_loss(probe: Probe) -> Iterator[Finding]:
     """Compare the first loss with that of transformers' own forward pass, in float32 on the CPU."""
     job, opts = probe.job, probe.job.opts
@@ -187,6 +190,7 @@ def _trained_here_with_this_tokenizer(job: Job) -> bool:
     return vocabulary_hash(job) in recorded
 
 
+@check("tokenizer-mismatch", after_loading=True)
 def tokenizer_mismatch(probe: Probe) -> Iterator[Finding]:
     for job in probe.job.by_source():
         yield from _mismatch_in_source(probe, job)

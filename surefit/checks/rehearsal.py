@@ -9,14 +9,14 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
+from surefit import checks
 from surefit.architectures.parts import auto_class
 from surefit.architectures.twins import make_twin
 from surefit.base import machine, processes, shipped
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
 from surefit.base.flags import as_arguments
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.job import REHEARSING, Job
-from surefit.options import CHECK_IDS
 from surefit.record import RUN, Record, checkpoints
 
 _DROPPED = (
@@ -28,6 +28,7 @@ _STAGES = {1: "in its first step, its save or its export", 3: "when it resumes"}
 _PROGRESS = {1: "a step, a save and the export (1 of 2)", 3: "resuming (2 of 2)"}
 
 
+@check("rehearsal")
 def rehearse(job: Job) -> Iterator[Finding]:
     opts = job.opts
     script = opts.source.path if opts.source else str(shipped.script(opts.script))
@@ -75,7 +76,7 @@ def _flags(job: Job, flags: dict[str, Any], scratch: Path) -> dict[str, Any]:
     flags |= {"per_device_train_batch_size": job.copies, "per_device_eval_batch_size": 1, "save_steps": 1}
     flags |= {"gradient_accumulation_steps": min(2, opts.gradient_accumulation_steps)}
     flags |= {"logging_strategy": "steps", "logging_steps": 1}
-    flags |= {"ignore_check": CHECK_IDS}  # diagnose.py has run them on the real model
+    flags |= {"ignore_check": checks.IDS}  # diagnose.py has run them on the real model
     return flags | job.task_rules.flags_for_a_tiny_model(scratch / "twin", flags)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from surefit.base.errors import Finding
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.data.fields import listed
 from surefit.data.symptoms import MEANINGFUL
 from surefit.data.tally import FEWEST_ROWS, NEARLY_ALL, TOKENIZED, Flaw
@@ -44,6 +44,7 @@ def _first(job: Job, kind: str) -> list[Flaw]:
     return list(first.values())
 
 
+@check("unread-fields", each_source=True)
 def unread_fields(job: Job) -> Iterator[Finding]:
     kept = set(job.opts.keep_column)
     meaningful = [flaw for flaw in _first(job, "meaningful") if flaw.name not in kept]
@@ -74,6 +75,7 @@ def unread_fields(job: Job) -> Iterator[Finding]:
             yield tell(told, fix)
 
 
+@check("labels", each_source=True)
 def labels(job: Job) -> Iterator[Finding]:
     for kind, (what, fix) in _LABEL_FLAWS.items():
         for flaw in _first(job, kind):
@@ -81,6 +83,7 @@ def labels(job: Job) -> Iterator[Finding]:
             yield error(f"{flaw.told(f'have {what}')}: {seen}", fix)
 
 
+@check("never-stops", each_source=True)
 def never_stops(job: Job) -> Iterator[Finding]:
     cache, template = job.train.cache, job.template
     if cache.kind == "text":
@@ -111,6 +114,7 @@ def _unknown_end_marker(job: Job) -> Iterator[Finding]:
             yield warning(message, f"--eos_token {shlex.quote(token.content)}")
 
 
+@check("prompt-mismatch", each_source=True)
 def prompt_mismatch(job: Job) -> Iterator[Finding]:
     for flaw in _first(job, "prompt-mismatch"):
         fix = "name another template with --chat_template_path"
@@ -120,6 +124,7 @@ def prompt_mismatch(job: Job) -> Iterator[Finding]:
         yield error(f"{told}: the prompt {flaw.seen}", fix)
 
 
+@check("answers", each_source=True)
 def answers(job: Job) -> Iterator[Finding]:
     if job.train.cache.kind != "examples" or job.opts.writes_its_answers:
         return
@@ -140,6 +145,7 @@ def _bad_answers(count: int, rows: int, message: str) -> Finding:
     return tell(message, "check --prompt_column and --response_column, and how the file was made")
 
 
+@check("markup", each_source=True)
 def markup(job: Job) -> Iterator[Finding]:
     for flaw in _first(job, "wrapped"):
         told = flaw.told(f"hold {flaw.seen!r} already, and the {job.template.name} template wraps them again")

@@ -9,7 +9,7 @@ from surefit import releases
 from surefit.architectures import pretrained
 from surefit.base import console
 from surefit.base.errors import Finding
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.checks.model import is_fresh
 from surefit.generation import in_training
 from surefit.job import Job
@@ -20,6 +20,7 @@ from surefit.schedule import warmup_steps
 SIGHTINGS = 300  # of the median new token, for an extension to win; an estimate from docs/figures.md
 
 
+@check("flags")
 def flags(job: Job) -> Iterator[Finding]:
     yield from map(note, job.opts.notes)
     yield from _idle_flags(job)
@@ -39,6 +40,7 @@ def _idle_flags(job: Job) -> Iterator[Finding]:
         yield note("--per_device_eval_batch_size has no effect: held-out rows are batched as a step's are")
 
 
+@check("new-tokens")
 def new_tokens(job: Job) -> Iterator[Finding]:
     if not (job.new_tokens and job.opts.model_name_or_path and job.own_tokenizer is not job.tokenizer):
         return
@@ -61,6 +63,7 @@ def new_tokens(job: Job) -> Iterator[Finding]:
         )
 
 
+@check("context-length")
 def context_length(job: Job) -> Iterator[Finding]:
     if not job.positions or job.block_size <= job.positions:
         return
@@ -73,6 +76,7 @@ def context_length(job: Job) -> Iterator[Finding]:
     )
 
 
+@check("schedule")
 def schedule(job: Job) -> Iterator[Finding]:
     opts, rate = job.opts, job.opts.learning_rate
     if rate >= 1 or rate == 0:
@@ -127,6 +131,7 @@ def edited_scaler() -> Iterator[Finding]:
     yield warning(message, fix)
 
 
+@check("fp16-grad-scaler")
 def fp16_grad_scaler(job: Job) -> Iterator[Finding]:
     opts = job.opts
     if not opts.fp16:
@@ -142,6 +147,7 @@ def fp16_grad_scaler(job: Job) -> Iterator[Finding]:
     yield from edited_scaler()
 
 
+@check("output-dir")
 def output_dir(job: Job) -> Iterator[Finding]:
     if (job.output_dir / folder.LOCK).exists():
         folder.lock(job.output_dir).release()
@@ -155,6 +161,7 @@ def output_dir(job: Job) -> Iterator[Finding]:
         yield note(f"{job.output_dir} holds this run, with checkpoints to step {max(claim.found.saved)}")
 
 
+@check("hub")
 def hub(job: Job) -> Iterator[Finding]:
     if job.opts.push_to_hub:
         name, private = upload.wanted(job.opts)

@@ -11,11 +11,12 @@ from tokenizers import Tokenizer
 
 from surefit.architectures import pretrained
 from surefit.base.errors import Finding, Skip
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.checks.rows import flaws
 from surefit.job import Job
 
 
+@check("vocab-mismatch", each_source=True)
 def vocab_mismatch(job: Job) -> Iterator[Finding]:
     rows = job.vocabulary_size
     tokenizer = job.tokenizer
@@ -47,6 +48,7 @@ def vocab_mismatch(job: Job) -> Iterator[Finding]:
             yield error(message, "tokenize the data again with this model's tokenizer")
 
 
+@check("special-tokens", each_source=True)
 def special_tokens(job: Job) -> Iterator[Finding]:
     name, template = job.opts.model_name_or_path, job.template
     generation_config = pretrained.load_generation_config(name, job.opts.model_revision)
@@ -82,6 +84,7 @@ def _declared_forms(normalizer: Any, text: str) -> set[str]:
     return {form.strip(" ") for form in forms}
 
 
+@check("round-trip", each_source=True)
 def round_trip(job: Job) -> Iterator[Finding]:
     samples, template = _samples(job), job.template
     normalizer = template.backend.normalizer if template.backend else None
@@ -128,6 +131,7 @@ def _overridden_rules(job: Job, samples: list[tuple[int, str, str]]) -> Iterator
         )
 
 
+@check("unknown-tokens", each_source=True)
 def unknown_tokens(job: Job) -> Iterator[Finding]:
     cache, unknown = job.train.cache, job.tokenizer.unk_token_id
     characters = list(cache.survey.characters)
@@ -149,6 +153,7 @@ def unknown_tokens(job: Job) -> Iterator[Finding]:
         )
 
 
+@check("tokenizer-fit", each_source=True)
 def tokenizer_fit(job: Job) -> Iterator[Finding]:
     if job.train.cache.kind == "ids":
         return

@@ -18,13 +18,14 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from surefit import fast_path, forward, models, speedups
+from surefit import fast_path, models, speedups
 from surefit.architectures import twins
 from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers, sublayers
 from surefit.base.errors import Skip, first_line
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.data.seq2seq import sides
+from surefit.forward import summed_loss, to_device, token_losses
 from surefit.job import Job
 from surefit.kernels import attention, long_rows, loss, padded
 from surefit.planning import devices
@@ -160,14 +161,12 @@ def _trace(real: PreTrainedModel, setting: Setting) -> Trace:
     else:
         targets = _unlike(min(lengths[0] - 2, loss.CHUNK), weight_shapes)
         documents = [_document(lengths[0] - targets, targets)]
-    batch = forward.to_device(MicroBatch.of(documents), torch.device("cpu"))
+    batch = to_device(MicroBatch.of(documents), torch.device("cpu"))
 
     is_plain, dtype = bool(setting.verdict.reason), setting.autocast_dtype
     with kernels_of_a_gpu() if setting.on_gpu else nullcontext(), recorder:
         with torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=is_plain):
-            summed = (forward.token_losses if setting.has_own_loss else forward.summed_loss)(
-                model, batch
-            ).sum()
+            summed = (token_losses if setting.has_own_loss else summed_loss)(model, batch).sum()
         backward_starts = len(recorder.operations)
         summed.backward()
     allocations = [copy.copy(each) for each in recorder.allocations]  # while the gradients are still there

@@ -1,14 +1,18 @@
-"""From the measurements to what is wrong. The thresholds were set with benchmarks/postmortem.py."""
+"""From the measurements to what is wrong. The thresholds were set with benchmarks/postmortem.py.
+
+Root causes come first, since after an error, what follows would only be its effects.
+"""
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from surefit.architectures import vocabulary
 from surefit.base.errors import Finding, Skip
+from surefit.checks.findings import check, error, note, warning
 from surefit.postmortem.measuring import BASE, PLAIN, SAVED, Examination, Measures, Score, per_token, total
 
 NEAR_CHANCE = 0.65  # of the loss of guessing
@@ -46,12 +50,13 @@ def _on_ordinary(found: Examination) -> str:
     return f"its loss on ordinary {name} is {loss:.1f} ({base}guessing gives {chance:.1f})"
 
 
+@check("tokenizer-mismatch")
 def tokenizer_mismatch(found: Examination) -> Iterator[Finding]:
     subject, own = found.subject, found.own
     copy = f"copy the {TOKENIZER_FILES} of {subject.base} into {subject.name}"
     if not subject.has_tokenizer:
         message = f"{subject.name} has no tokenizer, so the base's was used here"
-        yield Finding("tokenizer-mismatch", "warning", message, copy)
+        yield warning(message, copy)
     base, name = _base(found), found.language
     if not (moved := vocabulary.moved_ids(subject.base_tokenizer, subject.tokenizer)):
         return
@@ -62,7 +67,7 @@ def tokenizer_mismatch(found: Examination) -> Iterator[Finding]:
     )
     with_own, with_base = total(own.ordinary[name]), total(own.with_base_tokenizer[name])
     if with_own < min(with_base, FORGOTTEN * total(base.ordinary[name])):
-        yield Finding("tokenizer-mismatch", "note", f"{told}, and the model has learned them well")
+        yield note(f"{told}, and the model has learned them well")
         return
     told += (
         f"; {_on_ordinary(found)}, and {per_token(own.with_base_tokenizer[name]):.1f} with the base's "
@@ -72,28 +77,7 @@ def tokenizer_mismatch(found: Examination) -> Iterator[Finding]:
     was_trained_so = own.data and per_token(own.data) < 0.8 * own.chance
     is_intact = with_base < FORGOTTEN * total(base.ordinary[name]) and not was_trained_so
     again = f"it was trained on those ids: train again with the tokenizer of {subject.base}, and a new cache"
-    yield Finding("tokenizer-mismatch", "error", told, copy if is_intact else again)
-
-
-def labels(found: Examination) -> Iterator[Finding]:
-    own, name = found.own, found.language
-    # Early in such a run, the model predicts the next token and the one after it about equally well. So does
-    # a model that a high learning rate has ruined, but that one is near chance on ordinary text too.
-    margin = 0.3 if _is_near_chance(own.ordinary[name], own) else -0.3
-    for where, scores in (("its data", own.data), ("ordinary text", own.ordinary[name])):
-        pairs = np.concatenate([np.zeros((2, 0)), *(np.stack(score[:2])[:, :-1] for score in scores)], 1)
-        # Capped, since a small model gives one impossible byte a loss of hundreds.
-        of_next, of_after = np.minimum(pairs, 2 * own.chance).mean(1) if pairs.size else (0, math.inf)
-        if of_after < min(of_next - margin, NEAR_CHANCE * own.chance) and pairs.shape[1] >= 20:
-            how = "better than" if of_after < of_next else "nearly as well as"
-            yield Finding(
-                "labels",
-                "error",
-                f"it skips words: on {where} it predicts the token after next (loss {of_after:.1f}) {how} "
-                f"the next ({of_next:.1f}), so the labels were shifted twice",
-                "train again with labels equal to input_ids: the model's loss shifts them itself",
-            )
-            return
+    yield error(told, copy if is_intact else again)
 
 
 def _changed_share(found: Examination) -> float | None:
@@ -103,6 +87,7 @@ def _changed_share(found: Examination) -> float | None:
     return max(float((own[name] != base[name]).float().mean()) for name in same) if same else None
 
 
+@check("unchanged")
 def unchanged(found: Examination) -> Iterator[Finding]:
     own, base = found.own, _base(found)
     share, ratio = _changed_share(found), _data_ratio(found)
@@ -132,15 +117,36 @@ def unchanged(found: Examination) -> Iterator[Finding]:
         fix = "raise the learning rate, or train for longer"
     else:
         return
-    yield Finding("unchanged", "error", message, fix)
+    yield error(message, fix)
 
 
+@check("labels")
+def labels(found: Examination) -> Iterator[Finding]:
+    own, name = found.own, found.language
+    # Early in such a run, the model predicts the next token and the one after it about equally well. So does
+    # a model that a high learning rate has ruined, but that one is near chance on ordinary text too.
+    margin = 0.3 if _is_near_chance(own.ordinary[name], own) else -0.3
+    for where, scores in (("its data", own.data), ("ordinary text", own.ordinary[name])):
+        pairs = np.concatenate([np.zeros((2, 0)), *(np.stack(score[:2])[:, :-1] for score in scores)], 1)
+        # Capped, since a small model gives one impossible byte a loss of hundreds.
+        of_next, of_after = np.minimum(pairs, 2 * own.chance).mean(1) if pairs.size else (0, math.inf)
+        if of_after < min(of_next - margin, NEAR_CHANCE * own.chance) and pairs.shape[1] >= 20:
+            how = "better than" if of_after < of_next else "nearly as well as"
+            yield error(
+                f"it skips words: on {where} it predicts the token after next (loss {of_after:.1f}) {how} "
+                f"the next ({of_next:.1f}), so the labels were shifted twice",
+                "train again with labels equal to input_ids: the model's loss shifts them itself",
+            )
+            return
+
+
+@check("damaged-weights")
 def damaged_weights(found: Examination) -> Iterator[Finding]:
     own, name, ratio = found.own, found.language, _data_ratio(found)
     if own.broken:
         message = f"{len(own.broken):,} of its tensors are not finite, such as {own.broken[0]}"
         fix = "go back to a checkpoint before the loss turned NaN; then use bfloat16, or a lower rate"
-        yield Finding("damaged-weights", "error", message, fix)
+        yield error(message, fix)
         return
     if found.subject.record and not found.subject.options.get("model_name_or_path"):
         raise Skip(found.subject.no_base)
@@ -159,36 +165,10 @@ def damaged_weights(found: Examination) -> Iterator[Finding]:
             "token cache, and train again with the base's own tokenizer, at the default learning rate"
         )
         fix += "; --base_model shows if only the saved tokenizer is wrong" * (not found.base)
-        yield Finding("damaged-weights", "error" if found.base else "warning", message, fix)
+        yield (error if found.base else warning)(message, fix)
 
 
-def _rise(found: Examination) -> float:
-    """The model's loss on ordinary text, divided by the base's."""
-    return total(found.own.ordinary[found.language]) / total(_base(found).ordinary[found.language])
-
-
-def _recited(scores: list[Score]) -> int:
-    """The number of rows that greedy decoding would repeat. Short or common answers prove nothing."""
-    long = {score.targets.tobytes(): score for score in scores if len(score.targets) > 8}
-    return sum((score.guesses == score.targets)[1:-1].mean() >= 0.97 for score in long.values())
-
-
-def overfitted(found: Examination) -> Iterator[Finding]:
-    data, base = _data(found), found.base
-    fix = "train for fewer epochs or on more rows, and keep the step with the lowest held-out loss"
-    recited = _recited(data) - (_recited(base.data) if base else 0)
-    if recited >= max(2, 0.5 * len(data)) and _recited(found.own.held_out) < recited / 2:
-        message = f"it recites: {recited} of {len(data)} training rows come back word for word"
-        yield Finding("overfitted", "warning", message, fix)
-    elif base and base.held_out and total(found.own.held_out) > 1.05 * total(base.held_out):
-        now, then = per_token(found.own.held_out), per_token(base.held_out)
-        message = (
-            f"its held-out loss is {now:.2f}, above the base's {then:.2f}; on its own rows it has "
-            f"{per_token(data):.2f}"
-        )
-        yield Finding("overfitted", "warning", message, fix)
-
-
+@check("template-lost")
 def template_lost(found: Examination) -> Iterator[Finding]:
     subject, openings, served = found.subject, found.own.openings, found.served
     file = f"{subject.name}/chat_template.jinja"
@@ -204,17 +184,45 @@ def template_lost(found: Examination) -> Iterator[Finding]:
         )
         source = found.templates[found.fitting].source
         fix = copy if found.fitting == BASE else f"put this in {file}: {source}"
-        yield Finding("template-lost", "warning", message, fix)
+        yield warning(message, fix)
     elif served != SAVED and subject.base_tokenizer.chat_template and not is_running_text:
-        yield Finding("template-lost", "warning", "it has no chat template, and its base has one", copy)
+        yield warning("it has no chat template, and its base has one", copy)
     elif served != SAVED and subject.has_examples:
         gap = "nothing" if found.fitting == served else found.fitting
         message = (
             f"it has no chat template; of the known layouts, it fits {gap} between prompt and answer best"
         )
         fix = "serve it with exactly the layout that it was trained with"
-        yield Finding("template-lost", "note", message, fix)
+        yield note(message, fix)
     _data(found)  # without data, the check is also listed as skipped
+
+
+def _rise(found: Examination) -> float:
+    """The model's loss on ordinary text, divided by the base's."""
+    return total(found.own.ordinary[found.language]) / total(_base(found).ordinary[found.language])
+
+
+def _recited(scores: list[Score]) -> int:
+    """The number of rows that greedy decoding would repeat. Short or common answers prove nothing."""
+    long = {score.targets.tobytes(): score for score in scores if len(score.targets) > 8}
+    return sum((score.guesses == score.targets)[1:-1].mean() >= 0.97 for score in long.values())
+
+
+@check("overfitted")
+def overfitted(found: Examination) -> Iterator[Finding]:
+    data, base = _data(found), found.base
+    fix = "train for fewer epochs or on more rows, and keep the step with the lowest held-out loss"
+    recited = _recited(data) - (_recited(base.data) if base else 0)
+    if recited >= max(2, 0.5 * len(data)) and _recited(found.own.held_out) < recited / 2:
+        message = f"it recites: {recited} of {len(data)} training rows come back word for word"
+        yield warning(message, fix)
+    elif base and base.held_out and total(found.own.held_out) > 1.05 * total(base.held_out):
+        now, then = per_token(found.own.held_out), per_token(base.held_out)
+        message = (
+            f"its held-out loss is {now:.2f}, above the base's {then:.2f}; on its own rows it has "
+            f"{per_token(data):.2f}"
+        )
+        yield warning(message, fix)
 
 
 def _written_stop(found: Examination) -> int | None:
@@ -230,6 +238,7 @@ def _written_stop(found: Examination) -> int | None:
     return max(ends, key=ends.count) if ends else None
 
 
+@check("never-stops")
 def never_stops(found: Examination) -> Iterator[Finding]:
     subject, chances, served = found.subject, found.own.stop_chances, found.templates[found.served]
     written, expected = _written_stop(found), found.templates[found.fitting].stop_ids
@@ -241,7 +250,7 @@ def never_stops(found: Examination) -> Iterator[Finding]:
         message = f"it ends with {served.decode([written])!r} (id {written}), "
         message += f"but generation stops only at {subject.stops or 'nothing'}"
         fix = f'put "eos_token_id": {stops} in {subject.name}/generation_config.json'
-        yield Finding("never-stops", "error", message, fix)
+        yield error(message, fix)
         return
     _data(found)  # without data, the rest is skipped
     if subject.has_examples and chances and (chance := float(np.median(chances))) < IMPROBABLE:
@@ -250,9 +259,10 @@ def never_stops(found: Examination) -> Iterator[Finding]:
             f"train again with {served.eos!r} as the last target of each row; if it is the pad token too, "
             "mask padding by position, and not by its id"
         )
-        yield Finding("never-stops", "warning", message, fix)
+        yield warning(message, fix)
 
 
+@check("forgetting")
 def forgetting(found: Examination) -> Iterator[Finding]:
     fix, name = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix", found.language
     if (
@@ -262,19 +272,6 @@ def forgetting(found: Examination) -> Iterator[Finding]:
     ):
         first = f"its first base, {found.subject.origin[0]}, has {per_token(found.origin[name]):.1f}"
         message = f"over its runs it got worse at other text: {_on_ordinary(found)}; {first}"
-        yield Finding("forgetting", "warning", message, fix)
+        yield warning(message, fix)
     elif _rise(found) > FORGOTTEN:
-        yield Finding("forgetting", "warning", f"it got worse at other text: {_on_ordinary(found)}", fix)
-
-
-# Root causes first: after an error, what follows would only be its effects.
-CAUSES: dict[str, Callable[[Examination], Iterator[Finding]]] = {
-    "tokenizer-mismatch": tokenizer_mismatch,
-    "unchanged": unchanged,
-    "labels": labels,
-    "damaged-weights": damaged_weights,
-    "template-lost": template_lost,
-    "overfitted": overfitted,
-    "never-stops": never_stops,
-    "forgetting": forgetting,
-}
+        yield warning(f"it got worse at other text: {_on_ordinary(found)}", fix)

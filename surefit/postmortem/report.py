@@ -1,19 +1,19 @@
 """Examine a trained model, and show the result."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from surefit.base import console
-from surefit.base.console import counted, say
-from surefit.base.errors import Finding, Skip, UserError
-from surefit.checks import Report, skipped
+from surefit.base.console import say
+from surefit.base.errors import UserError
+from surefit.checks.findings import Report, checks_in, run, skipped
 from surefit.output.outcome import compare_command
 from surefit.postmortem import causes, curves, measuring, subject
 from surefit.postmortem.measuring import Examination, as_in_training
 from surefit.postmortem.options import ModelFlags
 
-CHECKS = causes.CAUSES | {"loss-curve": lambda found: curves.findings(found.subject, found.own.chance)}
+CAUSES = checks_in(causes)
 SHOWN = 150  # characters of a prompt or an answer
 
 
@@ -24,7 +24,7 @@ class Postmortem:
 
     @property
     def has_failed(self) -> bool:
-        return any(finding.severity == "error" for finding in self.report.findings)
+        return bool(self.report.errors)
 
     def samples(self) -> list[dict[str, Any]]:
         if not (found := self.found):
@@ -60,13 +60,7 @@ class Postmortem:
 
     def as_json(self) -> dict[str, Any]:
         losses = {name: [x if math.isfinite(x) else None for x in own] for name, own in self.losses().items()}
-        findings = [asdict(finding) for finding in self.report.findings]
-        return {
-            "findings": findings,
-            "skipped": self.report.skipped,
-            "samples": self.samples(),
-            "losses": losses,
-        }
+        return self.report.as_json() | {"samples": self.samples(), "losses": losses}
 
     def show(self) -> None:
         if self.found:
@@ -87,8 +81,7 @@ class Postmortem:
             flags = vars(about.flags) if about.flags.names_data else about.options
             command = compare_command(about.base, about.name, flags)
             say(f"to see whether it is better than its base: {command}")
-        severities = [finding.severity for finding in self.report.findings]
-        counts = ", ".join(counted(severities.count(name), name) for name in ("error", "warning"))
+        counts = self.report.counts()
         if faults := [finding for finding in self.report.findings if finding.severity != "note"]:
             say(f"{counts}: start with the fix for {faults[0].id}", "bold")
         else:
@@ -104,19 +97,19 @@ def examine(flags: ModelFlags) -> Postmortem:
     try:
         found = measuring.examine(subject.find(flags))
     except UserError as error:
-        return Postmortem(
-            Report([error.finding()], skipped(causes.CAUSES, "the model could not be run").skipped)
-        )
-    findings: list[Finding] = []
-    report = Report()
-    for name, check in CHECKS.items():
-        roots = [each.id for each in findings if each.severity == "error" and each.id != "never-stops"]
-        try:
-            if roots and name in causes.CAUSES:  # the log can be read whatever is wrong with the model
-                raise Skip(f"{roots[0]} must be mended first")
-            findings.extend(check(found))
-        except Skip as reason:
-            report.add(skipped([name], str(reason)))
-    # In the order of cause and effect, and not of severity.
-    report.findings = sorted(findings, key=lambda finding: finding.severity == "note")
-    return Postmortem(report, found)
+        unrun = skipped((cause.id for cause in CAUSES), "the model could not be run")
+        return Postmortem(Report([error.finding()], unrun.skipped))
+    parts: list[Report] = []
+    for cause in CAUSES:
+        roots = [each.id for part in parts for each in part.errors if each.id != "never-stops"]
+        if roots:
+            parts.append(skipped([cause.id], f"{roots[0]} must be mended first"))
+        else:
+            parts.append(run(cause.id, cause, found))
+    # The log can be read whatever is wrong with the model.
+    parts.append(run("loss-curve", lambda about: curves.findings(about, found.own.chance), found.subject))
+    findings = [finding for part in parts for finding in part.findings]
+    findings.sort(
+        key=lambda finding: finding.severity == "note"
+    )  # otherwise, causes stay before their effects
+    return Postmortem(Report(findings, [skip for part in parts for skip in part.skipped]), found)

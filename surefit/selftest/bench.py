@@ -12,8 +12,9 @@ import torch
 
 from surefit.base import libraries, machine, processes, shipped
 from surefit.base.console import counted
-from surefit.base.errors import Failed, Skip, first_line
+from surefit.base.errors import Skip, first_line
 from surefit.base.flags import read_flags
+from surefit.checks.findings import Report, error, note, run
 from surefit.job import Job
 from surefit.layouts import FSDP, ONE_DEVICE, PIPELINE_PARALLEL, ZERO, Layout
 from surefit.options import Options, make_options
@@ -37,14 +38,13 @@ class Bench:
     def attempt(self, name: str, case: Callable[["Bench"], str]) -> dict[str, str]:
         """A line of the self-test."""
         try:
-            status, detail = "passed", case(self)
-        except Skip as reason:
-            status, detail = "skipped", str(reason)
-        except Failed as failure:
-            status, detail = "failed", first_line(failure)
-        except Exception as error:  # such as a script that exits with 0 and leaves no model
-            status, detail = "failed", f"{type(error).__name__}: {first_line(error)}"
-        return {"name": name, "status": status, "detail": detail}
+            report = run(name, lambda bench: [note(case(bench))], self)
+        except Exception as crash:  # such as a script that exits with 0 and leaves no model
+            report = Report([error(f"{type(crash).__name__}: {first_line(crash)}", "")])
+        if report.skipped:
+            return {"name": name, "status": "skipped", "detail": report.skipped[0]["reason"]}
+        status = "failed" if report.errors else "passed"
+        return {"name": name, "status": status, "detail": report.findings[0].message}
 
     def path(self, layout: Layout) -> str:
         return str((self.paths.get(layout) or shipped.script(layout.script)).absolute())

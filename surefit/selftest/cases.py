@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, LlamaConfig
 
-from surefit import layouts
+from surefit import checks, layouts
 from surefit.base import machine, processes, shipped
 from surefit.base.console import gib
 from surefit.base.errors import Failed, Skip
 from surefit.base.flags import as_arguments
 from surefit.kernels.attention import VARLEN_TOLERANCE
 from surefit.layouts import ONE_DEVICE, Layout
-from surefit.options import CHECK_IDS
 from surefit.pasted import Command
 from surefit.planning import planner, sizing
 from surefit.selftest import compare, reference, tiny
@@ -91,7 +90,7 @@ def trains_its_task(bench: Bench, command: Command) -> str:
         "model_name_or_path": bench.model,
         "data_cache_dir": bench.folder / "cache",
     }
-    flags |= {"train_file": data, "validation_file": data, "max_eval_samples": 3, "ignore_check": CHECK_IDS}
+    flags |= {"train_file": data, "validation_file": data, "max_eval_samples": 3, "ignore_check": checks.IDS}
     flags |= {"adam_epsilon": 1e-6} | rules.flags_for_a_tiny_model(bench.other_model, {})
     if "config_name" in flags:  # the task needs another kind of model, and starts it from random weights
         del flags["model_name_or_path"]

@@ -1,6 +1,9 @@
-"""What a task decides for itself. These are the rules of supervised tuning, which other tasks override."""
+"""What a task decides for itself. These are the rules of supervised tuning, which other tasks override.
 
-from collections.abc import Callable, Iterable, Mapping
+The checks in the module of a task's `Rules` run too, each in place of any general one with the same id.
+"""
+
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +11,8 @@ from surefit.base.errors import Finding
 from surefit.job import Job
 from surefit.planning.cards import Card
 
-Checks = Mapping[str, Callable[[Any], Iterable[Finding]]]  # by their ids
-
 
 class Rules:
-    before_loading: Checks = {}  # each takes the Job
-    after_loading: Checks = {}  # each takes a Probe of the loaded model
     learns_by_cross_entropy = True  # and so has a perplexity, and a loss on its first rows that should fall
     rates = "supervised"  # its row in the table of default learning rates, in surefit/schedule.py
     more_logits = 0  # float32 chunks that its loss holds at its peak, beyond those of a cross-entropy

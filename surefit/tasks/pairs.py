@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from surefit import forward, fsdp, tasks
 from surefit.base import console, storage
 from surefit.base.errors import Finding
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.data.batches import MicroBatch, Split
 from surefit.data.fields import plain
 from surefit.data.schema import IGNORED
@@ -134,7 +134,8 @@ def _faults_of(split: Split, sequence: int, orders: set[tuple[int, ...]]) -> Ite
                 return
 
 
-def check(job: Job) -> Iterator[Finding]:
+@check("pairs")
+def sound_pairs(job: Job) -> Iterator[Finding]:
     yield from tasks.without_dropout(job)
     for split in job.train.sources:
         for flaw in split.cache.tally.left_out():
@@ -186,7 +187,6 @@ def watch(job: Job) -> Watch:
 
 
 class Rules(tasks.Rules):
-    before_loading = {"pairs": check}
     learns_by_cross_entropy = False
     rates = "dpo"
 

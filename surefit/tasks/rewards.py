@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from surefit import tasks
 from surefit.base import console, storage
 from surefit.base.errors import Finding, Skip, UserError
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.checks.probe import Probe
 from surefit.data.batches import Split
 from surefit.data.requests import Answer, Request, request_of
@@ -258,6 +258,7 @@ def _on_the_data(judge: Judge) -> dict[str, tuple[bool, str]]:
     }
 
 
+@check("rewards")
 def before_loading(job: Job) -> Iterator[Finding]:
     yield from tasks.without_dropout(job)
     if not job.opts.reward_funcs:
@@ -272,6 +273,7 @@ def before_loading(job: Job) -> Iterator[Finding]:
         yield error(f"{names[0]} needs an answer in each row", fix)
 
 
+@check("rewards", after_loading=True)
 def trial(probe: Probe) -> Iterator[Finding]:
     """Sample and score as step 1 will, and say whether there is anything to learn from."""
     job, opts, n = probe.job, probe.job.opts, probe.job.copies
@@ -318,8 +320,6 @@ def trial(probe: Probe) -> Iterator[Finding]:
 
 
 class Rules(tasks.Rules):
-    before_loading = {"rewards": before_loading}
-    after_loading = {"rewards": trial}
     learns_by_cross_entropy = False
     rates = "grpo"
     more_logits = 1

@@ -11,7 +11,7 @@ from surefit.architectures import pretrained
 from surefit.architectures.parts import decoder_start
 from surefit.base.errors import Finding
 from surefit.checks import data, model, settings, tokenizer
-from surefit.checks.findings import error, note, warning
+from surefit.checks.findings import check, error, note, warning
 from surefit.checks.probe import Probe
 from surefit.checks.rows import flaws
 from surefit.data.batches import FEW
@@ -24,6 +24,7 @@ _OF_DECODERS = (
 )  # fmt: skip
 
 
+@check("flags")
 def flags(job: Any) -> Iterator[Finding]:
     yield from settings.flags(job)
     for name in (name for name in _OF_DECODERS if getattr(job.opts, name)):
@@ -47,6 +48,7 @@ def flags(job: Any) -> Iterator[Finding]:
             yield note(message, "if your task is one of them, add it as --source_prefix")
 
 
+@check("special-tokens", each_source=True)
 def special_tokens(job: Job) -> Iterator[Finding]:
     yield from tokenizer.special_tokens(job)
     if decoder_start(job.config, [0]) is None:
@@ -59,6 +61,7 @@ def special_tokens(job: Job) -> Iterator[Finding]:
             yield error(message, f"add its language token, as in --source_prefix '{codes[0]} '")
 
 
+@check("truncation", each_source=True)
 def truncation(job: Any) -> Iterator[Finding]:
     leaves_rows_out = False
     for flaw in flaws(job, "cut"):
@@ -78,6 +81,7 @@ def truncation(job: Any) -> Iterator[Finding]:
             yield finding
 
 
+@check("context-length")
 def context_length(job: Any) -> Iterator[Finding]:
     limit = pretrained.position_limit(job.config)
     asked = {name: value for name, value in job.template.settings.items() if name.endswith("length")}
@@ -87,12 +91,14 @@ def context_length(job: Any) -> Iterator[Finding]:
         yield error(f"--{name} asks for {asked[name]:,} positions, and the model has {limit:,}", "lower it")
 
 
+@check("fp16-overflow")
 def float16(job: Job) -> Iterator[Finding]:
     if job.opts.fp16 and "t5" in job.config.model_type:
         message = "T5's activations pass 65,504, the largest float16, and its loss then stops being a number"
         yield error(message, "use --bf16 in place of --fp16, or neither")
 
 
+@check("tokenizer-mismatch", after_loading=True)
 def other_vocabulary(probe: Probe) -> Iterator[Finding]:
     """A decoder's loss on bare text says nothing here, so only the two vocabularies are compared."""
     if not model.is_fresh(probe.job) and (conflict := model.vocabulary_conflict(probe.job)):
@@ -100,15 +106,6 @@ def other_vocabulary(probe: Probe) -> Iterator[Finding]:
 
 
 class Rules(tasks.Rules):
-    before_loading = {
-        "flags": flags,
-        "special-tokens": special_tokens,
-        "truncation": truncation,
-        "context-length": context_length,
-        "fp16-overflow": float16,
-    }
-    after_loading = {"tokenizer-mismatch": other_vocabulary}
-
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
         if (config := AutoConfig.from_pretrained(model)).is_encoder_decoder:
             return {}

@@ -15,7 +15,7 @@ from surefit.architectures import adapters, pretrained, quantized, weights
 from surefit.architectures.wrappers import unwrapped
 from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
-from surefit.checks.findings import error, warning
+from surefit.checks.findings import check, error, warning
 from surefit.checks.probe import Probe, first_sequences
 from surefit.job import Job
 from surefit.kernels import attention
@@ -58,6 +58,7 @@ def load(job: Job, device: torch.device) -> PreTrainedModel:
     return model.requires_grad_(False).eval()
 
 
+@check("teacher")
 def same_tokens(job: Job) -> Iterator[Finding]:
     opts, skeleton = job.opts, skeleton_of(job)
     name = opts.teacher_model_name_or_path
@@ -90,6 +91,7 @@ def same_tokens(job: Job) -> Iterator[Finding]:
 
 
 @torch.no_grad()
+@check("teacher", after_loading=True)
 def knows_more(probe: Probe) -> Iterator[Finding]:
     job = probe.job
     if job.opts.writes_its_answers:
@@ -113,8 +115,6 @@ def knows_more(probe: Probe) -> Iterator[Finding]:
 
 
 class Rules(tasks.Rules):
-    before_loading = {"teacher": same_tokens}
-    after_loading = {"teacher": knows_more}
     learns_by_cross_entropy = False
     more_logits = 6
 
