@@ -20,9 +20,9 @@ from surefit import cli, pasted
 from surefit.base import cluster, console
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.flags import flag, read_flags
+from surefit.diagnosis.options import ModelFlags
 from surefit.options import Options, refuse_revision_of_folder
 from surefit.planning.cards import Card, named
-from surefit.postmortem.options import ModelFlags
 
 
 @dataclass(frozen=True)
@@ -127,16 +127,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from surefit import checks, forward, from_python, models
 from surefit.architectures import lora
-from surefit.checks import block_size, diagnosis, probe, rehearsal
-from surefit.checks.diagnosis import Diagnosis
+from surefit.checks import block_size, probe
 from surefit.checks.findings import Report, skipped
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
+from surefit.diagnosis import postmortem, rehearsal, report, self_test
+from surefit.diagnosis.report import Diagnosis
+from surefit.diagnosis.self_test import Bench
 from surefit.job import Job
 from surefit.planning import devices, planner, sizing, speed
-from surefit.postmortem import report as postmortem
-from surefit.selftest import cases
-from surefit.selftest.bench import Bench
 
 
 def count_devices(opts: Options, planning: bool) -> int:
@@ -248,10 +247,10 @@ def run_model(job: Job, result: Diagnosis) -> None:
     result.report.add(checks.after_loading(loaded))
 
 
-def self_test(command: pasted.Command) -> Diagnosis:
+def run_self_test(command: pasted.Command) -> Diagnosis:
     """Run every case, whatever becomes of the others, and show a line for each as it ends."""
     cluster.check_ranks(command.ranks or 1)
-    started, result = time.monotonic(), diagnosis.of_machine()
+    started, result = time.monotonic(), report.of_machine()
     for name, text in result.machine.items():
         if not name.startswith(("train_", "try")):  # the cases show for themselves which scripts run
             console.say(f"{name:<20}{text}")
@@ -263,7 +262,7 @@ def self_test(command: pasted.Command) -> Diagnosis:
     tasks = [command] * bool(command.declared_options().task) if command.source else pasted.task_scripts()
     with tempfile.TemporaryDirectory(prefix="surefit-self-test-") as folder:
         bench = Bench(Path(folder), paths, command.ranks, tasks)
-        listed = list(cases.cases(bench))
+        listed = list(self_test.cases(bench))
         width = max(len(name) for name, _ in listed) + 2
         for case in listed:
             result.tests.append(test := bench.attempt(*case))
@@ -284,11 +283,11 @@ def main(request: Request) -> int:
         elif request.trained:
             result = postmortem.examine(request.trained)
         elif request.self_test:
-            result = self_test(request.self_test)
+            result = run_self_test(request.self_test)
         elif request.broken:
             result = Diagnosis(Report([request.broken]))
         else:
-            result = diagnosis.of_machine()
+            result = report.of_machine()
     if request.as_json:
         print(json.dumps(result.as_json(), default=float))
     elif not is_live:

@@ -38,9 +38,9 @@ from surefit.architectures import adapters, twins
 from surefit.architectures.weights import empty_model
 from surefit.base.errors import first_line
 from surefit.base.flags import read_flags
+from surefit.diagnosis import reference, tiny
 from surefit.job import Job
 from surefit.options import Options, make_options
-from surefit.selftest import compare, reference, tiny
 
 SCRIPT = str(Path(__file__).parent.parent / "train_single.py")
 TYPES = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3", "qwen3_vl"]  # the last two have no causal class
@@ -79,7 +79,7 @@ def try_type(kind: str, with_lora: bool = False) -> tuple[str, str]:
         PreTrainedTokenizerFast(tokenizer_object=tiny.byte_pairs(), eos_token=tiny.EOS).save_pretrained(
             "model"
         )
-        compare.load("model")
+        reference.load("model")
     except Exception as error:  # transformers cannot build, run, save or load it
         return "has no twin", first_line(error)
     tiny.write_rows(Path("pairs.jsonl"), tiny.pair_rows(6))
@@ -102,13 +102,13 @@ def try_type(kind: str, with_lora: bool = False) -> tuple[str, str]:
 
     job = Job(make_options(Options, read_flags(Options, flags, SCRIPT, "")))
     job.load_data()
-    actual, batch = compare.outcome_of("out"), job.train.batch(job.sequences(1))
+    actual, batch = reference.outcome_of("out"), job.train.batch(job.sequences(1))
     written, adapter_config = [actual.model], None
     if with_lora:
         if job.adapted.lost_by_peft:  # which the run has warned of
-            written.append(adapters.attach(compare.load("model"), "out/adapter", None))
+            written.append(adapters.attach(reference.load("model"), "out/adapter", None))
         else:
-            written.append(peft.PeftModel.from_pretrained(compare.load("model"), "out/adapter"))
+            written.append(peft.PeftModel.from_pretrained(reference.load("model"), "out/adapter"))
         adapter_config = peft.LoraConfig.from_pretrained("out/adapter")
         adapter_config.inference_mode = False
     expected = reference.train(job, adapter_config)

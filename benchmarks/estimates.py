@@ -26,10 +26,10 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerF
 from surefit import checks, pasted
 from surefit.base.errors import Skip, first_line
 from surefit.base.flags import read_flags
+from surefit.diagnosis import tiny
 from surefit.job import Job
 from surefit.options import make_options
 from surefit.planning import planner, sizing
-from surefit.selftest import tiny
 
 ROOT = Path(__file__).parent.parent
 FLAGS = "--model_name_or_path model --train_file rows.jsonl --output_dir out --data_cache_dir cache "

@@ -19,8 +19,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from surefit.postmortem import report
-from surefit.postmortem.options import ModelFlags
+from surefit.diagnosis import postmortem
+from surefit.diagnosis.options import ModelFlags
 
 PROMPT = "### Instruction:\n{}\n\n### Response:\n"
 TEMPLATE = (
@@ -105,7 +105,7 @@ def main(asked: argparse.Namespace, home: Path) -> None:
         rows = every[: how.get("rows", asked.steps * BATCH)]
         (data := home / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         folder, start = make(case, asked, rows, home), time.perf_counter()
-        result = report.examine(
+        result = postmortem.examine(
             ModelFlags(model_name_or_path=str(folder), base_model=asked.model, train_file=str(data))
         )
         faults = [finding.id for finding in result.report.findings if finding.severity != "note"]

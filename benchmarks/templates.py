@@ -26,7 +26,7 @@ from transformers import PreTrainedTokenizerFast
 from surefit.base.errors import UserError
 from surefit.data.schema import IGNORED, Columns, Example, to_example
 from surefit.data.templates import Template
-from surefit.selftest import tiny
+from surefit.diagnosis import tiny
 
 MARKER = re.compile(r"<[|｜][^<>\s'\"]+>|</?\w+_of_\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?think>|</assistant>")
 TOOL: dict[str, Any] = {

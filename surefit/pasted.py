@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from surefit import cli, layouts
-from surefit.base import cluster, processes, shipped
-from surefit.base.errors import UsageError, UserError
+from surefit.base import cluster, shipped
+from surefit.base.errors import UsageError, UserError, cause_of_exit
 from surefit.base.flags import flags_of
 from surefit.base.source import Source
 from surefit.layouts import Layout
@@ -67,7 +67,7 @@ def _declaration(path: Path) -> cli.Declaration:
     except cli.Declaration as declaration:
         return declaration
     except Exception as error:
-        cause = processes.cause(traceback.format_exc(), 1, str(path))
+        cause = cause_of_exit(traceback.format_exc(), 1, str(path))
         raise UserError(f"{path} fails as it starts: {cause}", "mend that line", "rehearsal") from error
     finally:
         sys.path.pop()

@@ -7,7 +7,7 @@ import torch
 import transformers
 from running import FIVE_STEPS, ROOT, basics, batch, make_job
 
-from surefit.selftest.compare import Outcome, load
+from surefit.diagnosis.reference import Outcome, load
 
 RELEASED = ROOT / "tests/released/scripts"
 RANKS = {

@@ -16,7 +16,7 @@ MODULES = [
     *("jax", "flax.nnx", "optax", "orbax.checkpoint"),
     *(f"surefit.{name}" for name in ("cli", "preflight", "run", "pipeline.rules", "zero.rules", "tpu.rules")),
     *("surefit.tpu.attention", "surefit.tpu.decoder", "surefit.tpu.state", "deepspeed"),
-    *(f"surefit.{name}" for name in ("checks.diagnosis", "postmortem.report", "selftest.cases")),
+    *(f"surefit.{name}" for name in ("diagnosis.report", "diagnosis.postmortem", "diagnosis.self_test")),
     *("surefit.comparison.page", "sacrebleu"),
     *(
         f"transformers.models.{name}.modeling_{name}"

@@ -21,10 +21,7 @@ import torch
 
 from surefit import layouts
 from surefit.base.flags import read_flags
-from surefit.job import Job
-from surefit.options import Options, make_options
-from surefit.output.monitor import Monitor
-from surefit.selftest.compare import (  # noqa: F401
+from surefit.diagnosis.reference import (  # noqa: F401
     FIVE_STEPS,
     FLOAT32,
     SIXTEEN_BIT,
@@ -34,6 +31,9 @@ from surefit.selftest.compare import (  # noqa: F401
     metrics,
     outcome_of,
 )
+from surefit.job import Job
+from surefit.options import Options, make_options
+from surefit.output.monitor import Monitor
 
 ROOT = Path(__file__).parent.parent
 LAYOUTS = {layout.script: layout for layout in layouts.ALL}

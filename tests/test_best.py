@@ -13,10 +13,10 @@ from running import assert_same_weights, basics, batch, load, make_job, metrics,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefit.base.errors import UsageError
+from surefit.diagnosis import reference
 from surefit.output.history import History
 from surefit.record import checkpoints
 from surefit.run import Run
-from surefit.selftest import reference
 
 BEST = "--load_best_model_at_end"
 

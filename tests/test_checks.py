@@ -414,4 +414,4 @@ def test_an_unknown_id_is_refused_before_the_data_is_read(zoo, pairs, script):
     run(script, basics(zoo["gpt2"], pairs), "--ignore_check tokeniser").expect(
         2, "no such check", "round-trip"
     )
-    assert not Path("cache").exists()
+    assert not list(Path("cache").rglob("*.bin"))

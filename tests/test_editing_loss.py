@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from editing import ADAMW, RANKS, cross_entropy, documented, edited, flags, plain
 from running import FLOAT32, ROOT, assert_same_outcome, load, metrics, outcome_of, run, train
 
-from surefit.selftest.compare import JAX
+from surefit.diagnosis.reference import JAX
 
 SINGLE = ROOT / "train_single.py"
 WEIGHTS = [row % 4 / 2 for row in range(19)]

@@ -15,9 +15,9 @@ from tokenizers import pre_tokenizers
 
 from surefit import checks
 from surefit.architectures.parts import auto_class
+from surefit.diagnosis import reference
 from surefit.output import export
 from surefit.output.identity import identity
-from surefit.selftest import compare, reference
 
 slow = pytest.mark.slow
 
@@ -122,7 +122,7 @@ def test_any_architecture_goes_out_in_shards_that_all_may_read_under_the_names_i
     assert {Path("out", name).stat().st_mode for name in places.values()} == {
         Path("out/config.json").stat().st_mode
     }
-    compare.assert_same_weights(load("out"), load("out/checkpoint-1"), 0)
+    reference.assert_same_weights(load("out"), load("out/checkpoint-1"), 0)
 
 
 def test_a_low_memory_checkpoint_says_that_it_is_bfloat16(zoo, pairs):
@@ -148,7 +148,7 @@ def test_a_head_of_its_own_is_kept_though_the_config_says_tied(zoo, pairs, scrip
     with_tensors(folder, {"lm_head.weight": 0.1 * torch.randn(tiny.VOCABULARY, 32)})
     train(basics(folder, pairs), FIVE_STEPS, script=script, ranks=ranks)
     expected = reference.train(make_job(basics(folder, pairs), FIVE_STEPS))
-    compare.assert_same_outcome(compare.outcome_of("out"), expected, compare.FLOAT32)
+    reference.assert_same_outcome(reference.outcome_of("out"), expected, reference.FLOAT32)
     assert read("out/config.json")["tie_word_embeddings"] is False
 
 

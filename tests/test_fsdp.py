@@ -27,8 +27,8 @@ from test_resume import signal_in_step
 
 from surefit import fsdp
 from surefit.base.errors import UsageError
+from surefit.diagnosis import reference
 from surefit.output import export
-from surefit.selftest import reference
 
 pytestmark = pytest.mark.slow
 sharded = partial(train, script="train_fsdp.py")

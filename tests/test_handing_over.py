@@ -12,8 +12,8 @@ import tiny
 from running import ROOT, assert_same_weights, basics, command, load, run, train
 from transformers import pipeline
 
-from surefit.postmortem import causes, measuring, ordinary, subject
-from surefit.postmortem.options import ModelFlags
+from surefit.diagnosis import causes, measuring, subject
+from surefit.diagnosis.options import ModelFlags
 
 ONE_STEP = "--max_steps 1"
 
@@ -58,7 +58,9 @@ def test_an_edited_script_is_saved_as_it_was_at_the_start(zoo, pairs):
 
 
 def test_the_whole_descent_is_told_and_forgetting_counts_from_the_first_base(zoo, pairs, monkeypatch):
-    monkeypatch.setattr(ordinary, "TEXTS", {"English": tiny.sentences(6, 3)})  # all that the tiny model knows
+    monkeypatch.setattr(
+        measuring, "TEXTS", {"English": tiny.sentences(6, 3)}
+    )  # all that the tiny model knows
     first = tiny.write_rows(Path("first.jsonl"), [{"text": f"zq{n} xj " * 20} for n in range(16)])
     train(
         basics(zoo["trained"], first, "one"),

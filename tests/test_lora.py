@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from surefit import models
 from surefit.architectures import adapters
 from surefit.base.errors import UserError
-from surefit.selftest import compare, reference
+from surefit.diagnosis import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on ties and GPT-2's layout
 IDS = torch.arange(2, 40)[None]
@@ -99,7 +99,7 @@ def test_under_zero(zoo, pairs, kind, stage, flags):
     own = FIVE_STEPS, "--lora_rank 2", flags
     train(basics(zoo[kind], pairs, "one"), *own, batch(4))
     train(basics(zoo[kind], pairs), *own, batch(2), f"--deepspeed {ROOT}/ds_configs/zero{stage}.json", **ZERO)
-    compare.assert_same_outcome(compare.outcome_of("out"), compare.outcome_of("one"), compare.FLOAT32)
+    reference.assert_same_outcome(reference.outcome_of("out"), reference.outcome_of("one"), reference.FLOAT32)
     assert_all_agree(zoo[kind])
     train(basics("out/adapter", pairs, "on"), "--max_steps 1", batch(2), **ZERO)
     train(basics("out", pairs, "merged"), "--max_steps 1", batch(4))

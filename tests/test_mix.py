@@ -11,7 +11,7 @@ from running import batch, load, make_job, metrics, run, train
 
 from surefit import checks
 from surefit.base.errors import UserError
-from surefit.selftest import reference
+from surefit.diagnosis import reference
 
 HELD = "--validation_split_percentage 20 --block_size 128"
 

@@ -13,8 +13,8 @@ import tiny
 import torch
 from running import basics, load, run, train
 
-from surefit.postmortem import curves, ordinary, report, subject
-from surefit.postmortem.options import ModelFlags
+from surefit.diagnosis import curves, measuring, postmortem, subject
+from surefit.diagnosis.options import ModelFlags
 
 ROWS = [
     {"prompt": text, "completion": answer}
@@ -31,7 +31,7 @@ TEMPLATE += "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
 def its_own_language(monkeypatch):
     """The tiny model knows no other text."""
     monkeypatch.setattr(
-        ordinary, "TEXTS", {"English": [". ".join(tiny.sentences(1, seed)) for seed in range(3, 9)]}
+        measuring, "TEXTS", {"English": [". ".join(tiny.sentences(1, seed)) for seed in range(3, 9)]}
     )
 
 
@@ -59,7 +59,7 @@ def tuned(zoo, rows=ROWS, rate=2e-3, steps=40, spoil=lambda ids, labels: (ids, l
 
 def faults(zoo, name="model", **flags):
     given = {"base_model": str(zoo["trained"]), "train_file": "rows.jsonl"} | flags
-    found = report.examine(ModelFlags(model_name_or_path=name, **given)).report
+    found = postmortem.examine(ModelFlags(model_name_or_path=name, **given)).report
     return [finding for finding in found.findings if finding.severity != "note"]
 
 
@@ -113,7 +113,7 @@ def test_weights_that_are_not_finite(zoo):
     model = tuned(zoo, steps=1)
     model.gpt_neox.final_layer_norm.weight.data[0] = torch.nan
     model.save_pretrained("model")
-    result = report.examine(ModelFlags(model_name_or_path="model"))
+    result = postmortem.examine(ModelFlags(model_name_or_path="model"))
     assert "final_layer_norm" in result.report.findings[0].message
     assert json.dumps(result.as_json(), allow_nan=False)
 
@@ -156,7 +156,7 @@ def test_our_own_run_brings_its_base_and_its_data_and_ends_with_a_first_look(zoo
     )
     Path("elsewhere").mkdir()
     with contextlib.chdir("elsewhere"):
-        assert not report.examine(ModelFlags(model_name_or_path="../out")).report.skipped
+        assert not postmortem.examine(ModelFlags(model_name_or_path="../out")).report.skipped
     idle = "--max_steps 1 --learning_rate 0 --ignore_check schedule"
     train(basics(zoo["trained"], data, "idle"), idle).expect(0, "the model has not changed")
     run("diagnose.py", "idle").expect(1, "start with the fix for unchanged")
@@ -166,7 +166,7 @@ def test_what_is_missing_is_skipped_with_its_flag(zoo):
     tuned(zoo, steps=1)
     reasons = {
         skip["id"]: skip["reason"]
-        for skip in report.examine(ModelFlags(model_name_or_path="model")).report.skipped
+        for skip in postmortem.examine(ModelFlags(model_name_or_path="model")).report.skipped
     }
     assert "--base_model" in reasons["forgetting"] and "--train_file" in reasons["overfitted"]
     run("diagnose.py", "./absent").expect(1, "does not exist")

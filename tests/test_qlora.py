@@ -13,7 +13,7 @@ from test_lora import ZERO, assert_all_agree, assert_equals_peft, logits
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from surefit import models
-from surefit.selftest import compare
+from surefit.diagnosis import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QLORA = "--lora_rank 4 --load_in_4bit"
@@ -96,13 +96,13 @@ def test_mamba_generates_in_four_bits():
 @slow
 @pytest.mark.parametrize(
     ("flags", "stage", "tolerance"),
-    [("--lora_rank 32 --optim adamw_8bit", 0, compare.FLOAT32), ("--bf16", 2, compare.SIXTEEN_BIT)],
+    [("--lora_rank 32 --optim adamw_8bit", 0, reference.FLOAT32), ("--bf16", 2, reference.SIXTEEN_BIT)],
 )
 def test_on_data_parallel_ranks(pairs, flags, stage, tolerance):
     own = FIVE_STEPS, QLORA, flags
     train(basics(wide("llama"), pairs, "one"), *own, batch(4))
     train(basics("model", pairs), *own, batch(2), **ZERO).expect(0, f"ZeRO-{stage}")
-    compare.assert_same_outcome(compare.outcome_of("out"), compare.outcome_of("one"), tolerance)
+    reference.assert_same_outcome(reference.outcome_of("out"), reference.outcome_of("one"), tolerance)
     assert_all_agree("model")
     refused = run(
         "diagnose.py",

@@ -5,7 +5,7 @@ import tiny
 from running import FIVE_STEPS, assert_same_training, basics, batch, make_job, train
 
 from surefit import fast_path
-from surefit.selftest import compare, reference
+from surefit.diagnosis import reference
 
 
 def check(folder, data, *flags, adafactor=False, prelude=None):
@@ -14,7 +14,7 @@ def check(folder, data, *flags, adafactor=False, prelude=None):
     job = make_job(*arguments)
     expected = reference.train(job)
     assert max(expected.grad_norms.values()) > job.opts.max_grad_norm, "the clipping must bite"
-    assert_same_training(compare.outcome_of("out"), expected, adafactor=adafactor)
+    assert_same_training(reference.outcome_of("out"), expected, adafactor=adafactor)
     return result
 
 
@@ -34,7 +34,7 @@ def test_packed_documents_do_not_see_each_other_in_training_or_evaluation(zoo, p
     flags = (batch(2), "--packing --block_size 200 --gradient_checkpointing --validation_file", pairs)
     check(zoo[family], pairs, *flags)
     assert len(make_job(basics(zoo[family], pairs), *flags).validation) < 19
-    assert list(compare.metrics(key="eval_loss")) == [0, 5]
+    assert list(reference.metrics(key="eval_loss")) == [0, 5]
 
 
 def test_lora_equals_peft(zoo, pairs):
@@ -78,7 +78,7 @@ def test_the_router_loss_trains_and_is_logged_apart(pairs, tmp_path, prelude):
         0, "router loss is on"
     )
     job = make_job(basics(folder, pairs), batch(2, 2))
-    _, expected = reference.mean_losses(compare.load(folder), job.train.batch(job.sequences(1)))
+    _, expected = reference.mean_losses(reference.load(folder), job.train.batch(job.sequences(1)))
     assert (
-        compare.metrics(key="router_loss")[1] == pytest.approx(expected.item(), abs=1e-6) and expected > 0.1
+        reference.metrics(key="router_loss")[1] == pytest.approx(expected.item(), abs=1e-6) and expected > 0.1
     )

@@ -10,11 +10,10 @@ import pytest
 import torch
 from running import ROOT, SCRIPTS, command, run
 
-from surefit.base import processes
+from surefit.diagnosis import processes, reference, self_test
+from surefit.diagnosis.self_test import Bench
 from surefit.kernels import attention
 from surefit.layouts import ONE_DEVICE, TENSOR_PARALLEL
-from surefit.selftest import cases, compare
-from surefit.selftest.bench import Bench
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +47,7 @@ def edited(source, old, new, copy="mine.py"):
 
 
 def attempt(bench, *names):
-    return [bench.attempt(*case) for case in cases.cases(bench) if case[0] in names]
+    return [bench.attempt(*case) for case in self_test.cases(bench) if case[0] in names]
 
 
 def test_a_doubled_loss_fails_its_script_s_lines():
@@ -68,8 +67,8 @@ def leak_between_documents():
     attention._loop = lambda q, k, v, lengths, settings: loop(
         q, k, v, lengths if q.shape[2] < 30 else [q.shape[2]], settings
     )
-    every = cases.cases
-    cases.cases = lambda bench: (
+    every = self_test.cases
+    self_test.cases = lambda bench: (
         case for case in every(bench) if case[0] in ("train_single.py", "attention per document")
     )
 
@@ -103,12 +102,12 @@ def test_each_part_of_an_outcome_is_compared(part, error):
     def outcome(shift):
         layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.constant_(layer.weight, 1 + shift)
-        return compare.Outcome({1: 1 + shift}, {1: 1 + shift}, {0: 1 + shift}, layer)
+        return reference.Outcome({1: 1 + shift}, {1: 1 + shift}, {0: 1 + shift}, layer)
 
-    compare.assert_same_outcome(outcome(1e-6), outcome(0), compare.FLOAT32)
-    with pytest.raises(compare.Failed):
+    reference.assert_same_outcome(outcome(1e-6), outcome(0), reference.FLOAT32)
+    with pytest.raises(reference.Failed):
         wrong = replace(outcome(0), **{part: getattr(outcome(error), part)})
-        compare.assert_same_outcome(wrong, outcome(0), compare.FLOAT32)
+        reference.assert_same_outcome(wrong, outcome(0), reference.FLOAT32)
 
 
 def test_training_flags_are_refused():

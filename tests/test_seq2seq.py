@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 import train_seq2seq
 from surefit import checks, forward
 from surefit.base.errors import UserError
-from surefit.selftest.tiny import roughened
+from surefit.diagnosis.tiny import roughened
 
 tune = partial(train, script="train_seq2seq.py")
 load = partial(AutoModelForSeq2SeqLM.from_pretrained, attn_implementation="eager")

@@ -27,8 +27,8 @@ from test_seq2seq import seq2seq_zoo  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefit import fsdp, models
+from surefit.diagnosis import self_test
 from surefit.run import Run
-from surefit.selftest import cases
 
 UNAVAILABLE = simulated_cuda.why_unavailable()
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(UNAVAILABLE), reason=str(UNAVAILABLE))]
@@ -53,7 +53,7 @@ def warnings_in(result):
 
 def only_what_differs_on_a_t4():
     """The other layouts' float16 runs are in test_crossings.py."""
-    every = cases.cases
+    every = self_test.cases
     others = (
         "train_fsdp",
         "train_tp",
@@ -69,7 +69,7 @@ def only_what_differs_on_a_t4():
         "export",
         "--activation",
     )
-    cases.cases = lambda bench: (case for case in every(bench) if not case[0].startswith(others))
+    self_test.cases = lambda bench: (case for case in every(bench) if not case[0].startswith(others))
 
 
 @pytest.mark.parametrize(
@@ -163,8 +163,8 @@ def test_a_teacher_in_four_bits_and_an_encoder_decoder_s_scores(zoo, seq2seq_zoo
 
 
 def only_the_bandwidth():
-    every = cases.cases
-    cases.cases = lambda bench: (case for case in every(bench) if case[0] == "bandwidth")
+    every = self_test.cases
+    self_test.cases = lambda bench: (case for case in every(bench) if case[0] == "bandwidth")
 
 
 def test_the_self_test_measures_the_links_between_two_cards():

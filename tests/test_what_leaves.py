@@ -13,8 +13,8 @@ from markdown_it import MarkdownIt
 from running import ROOT, assert_same_weights, basics, batch, load, make_job, metrics, run, train
 from transformers import AutoTokenizer
 
+from surefit.diagnosis import reference
 from surefit.output import export, upload
-from surefit.selftest import reference
 
 PRIVATE = [
     "hf_token.txt",

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from surefit.architectures.parts import auto_class
-from surefit.selftest.tiny import (  # noqa: F401
+from surefit.diagnosis.tiny import (  # noqa: F401
     EOS,
     SPECIAL,
     VOCABULARY,

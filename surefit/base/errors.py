@@ -1,7 +1,11 @@
 """How a problem is told: what is wrong, and what to do about it."""
 
+import os
+import re
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
@@ -90,3 +94,23 @@ Reject = Callable[[UserError], None]  # is told of a broken row, and reading goe
 
 def refuse(error: UserError) -> None:
     raise error
+
+
+def last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2] or "nothing"
+
+
+def cause_of_exit(output: str, code: int, script: str) -> str:
+    """In one line, from all that the script's process has printed."""
+    if crashes := re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", output, re.MULTILINE):
+        frames, error = crashes[-1]
+        places = re.findall(r'File "(.+)", line (\d+)', frames)
+        in_script = [place for place in places if os.path.abspath(place[0]) == os.path.abspath(script)]
+        where = dict.fromkeys(
+            f"{Path(file).name}, line {line}" for file, line in in_script[-1:] + places[-1:]
+        )
+        return f"{error} ({'; '.join(where)})"
+    if errors := re.findall(r"^error\b:? (.*)(?:\n  (fix: .*))?", output, re.MULTILINE):
+        return "; ".join(filter(None, errors[-1]))
+    ending = f"ended by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+    return f"{ending}; the last output was: {last_line(output)}"

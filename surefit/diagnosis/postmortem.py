@@ -8,10 +8,10 @@ from surefit.base import console
 from surefit.base.console import say
 from surefit.base.errors import UserError
 from surefit.checks.findings import Report, checks_in, run, skipped
+from surefit.diagnosis import causes, curves, measuring, subject
+from surefit.diagnosis.measuring import Examination, as_in_training
+from surefit.diagnosis.options import ModelFlags
 from surefit.output.outcome import compare_command
-from surefit.postmortem import causes, curves, measuring, subject
-from surefit.postmortem.measuring import Examination, as_in_training
-from surefit.postmortem.options import ModelFlags
 
 CAUSES = checks_in(causes)
 SHOWN = 150  # characters of a prompt or an answer

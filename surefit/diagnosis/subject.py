@@ -23,10 +23,10 @@ from surefit.data.files import find_data
 from surefit.data.sampling import Choice, sound_examples
 from surefit.data.schema import Example
 from surefit.data.splits import examples_of
+from surefit.diagnosis.options import ModelFlags
 from surefit.options import Options
 from surefit.output import descent, folder, trained_rows
 from surefit.output.monitor import read_metrics
-from surefit.postmortem.options import ModelFlags
 from surefit.record import RUN, Record, checkpoints, home_of
 
 FIRST_ROWS, ROWS, CHARACTERS = 2000, 10, 3000  # some of the first rows are measured, up to that much text

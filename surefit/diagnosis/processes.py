@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import surefit
-from surefit.base.errors import Failed, TimedOut
+from surefit.base.errors import Failed, TimedOut, cause_of_exit, last_line
 
 TIME_LIMIT = 120  # seconds for each process
 # Each machine tests itself, whatever launcher is around it, and float32 must be float32.
@@ -51,7 +51,7 @@ def run(
         while process.poll() is None:
             since = min(log.stat().st_mtime, started + 9 * TIME_LIMIT) if patient else started
             if time.time() > since + TIME_LIMIT:
-                raise TimedOut(f"no end within {TIME_LIMIT} s; the last output was: {_last_line(output())}")
+                raise TimedOut(f"no end within {TIME_LIMIT} s; the last output was: {last_line(output())}")
             if stop_at and stop_at in output():
                 stop_at = ""
                 process.terminate()
@@ -59,7 +59,7 @@ def run(
     finally:
         _end(process)
     if process.returncode != expected:
-        raise Failed(cause(output(), process.returncode, arguments[0]))
+        raise Failed(cause_of_exit(output(), process.returncode, arguments[0]))
     return output()
 
 
@@ -70,22 +70,3 @@ def _end(process: psutil.Popen) -> None:
                 member.kill()
         with suppress(psutil.TimeoutExpired):  # a process that is stuck in a driver does not die
             process.wait(10)
-
-
-def _last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2] or "nothing"
-
-
-def cause(output: str, code: int, script: str) -> str:
-    if crashes := re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", output, re.MULTILINE):
-        frames, error = crashes[-1]
-        places = re.findall(r'File "(.+)", line (\d+)', frames)
-        in_script = [place for place in places if os.path.abspath(place[0]) == os.path.abspath(script)]
-        where = dict.fromkeys(
-            f"{Path(file).name}, line {line}" for file, line in in_script[-1:] + places[-1:]
-        )
-        return f"{error} ({'; '.join(where)})"
-    if errors := re.findall(r"^error\b:? (.*)(?:\n  (fix: .*))?", output, re.MULTILINE):
-        return "; ".join(filter(None, errors[-1]))
-    ending = f"ended by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-    return f"{ending}; the last output was: {_last_line(output)}"

@@ -12,10 +12,11 @@ from transformers.utils.logging import disable_progress_bar
 from surefit import checks
 from surefit.architectures.parts import auto_class
 from surefit.architectures.twins import make_twin
-from surefit.base import machine, processes, shipped
+from surefit.base import machine, shipped
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
 from surefit.base.flags import as_arguments
 from surefit.checks.findings import check, error, note, warning
+from surefit.diagnosis import processes
 from surefit.job import REHEARSING, Job
 from surefit.record import RUN, Record, checkpoints
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from surefit.base import storage
 from surefit.base.errors import Finding, Skip
+from surefit.diagnosis.subject import Subject
 from surefit.options import criterion_in
 from surefit.output import undertrained
 from surefit.output.history import History, no_gain
 from surefit.output.monitor import read_metrics
-from surefit.postmortem.subject import Subject
 from surefit.record import MANIFEST, Record, checkpoints
 
 Rows = list[dict[str, Any]]

@@ -13,7 +13,7 @@ import torch
 from surefit.architectures import vocabulary
 from surefit.base.errors import Finding, Skip
 from surefit.checks.findings import check, error, note, warning
-from surefit.postmortem.measuring import BASE, PLAIN, SAVED, Examination, Measures, Score, per_token, total
+from surefit.diagnosis.measuring import BASE, PLAIN, SAVED, Examination, Measures, Score, per_token, total
 
 NEAR_CHANCE = 0.65  # of the loss of guessing
 FORGOTTEN = 1.4  # times the base's loss on ordinary text

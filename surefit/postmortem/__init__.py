@@ -1,1 +1,0 @@
-"""What is wrong with a trained model, whichever tool made it."""
