@@ -127,7 +127,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from surefit import checks, forward, from_python, models
 from surefit.architectures import lora
-from surefit.checks import block_size, probe
+from surefit.checks import probe
 from surefit.checks.findings import Report, skipped
 from surefit.checks.model import can_probe
 from surefit.data.batches import MicroBatch
@@ -167,7 +167,7 @@ def diagnose(
     job.card, job.gpu_memory = card, card.gib if card else gpu_memory
     try:
         job.load_data()
-        block_size.fit_to_memory(job)
+        sizing.fit_block_size(job)
         result.job = job
     except UsageError:
         raise

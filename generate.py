@@ -129,9 +129,9 @@ from surefit.data.reading import show_notes
 from surefit.data.requests import Answer, Request, read_prompts, read_references
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.data.templates import Messages
-from surefit.generation import answer_files, preferences, trained
+from surefit.generation import answer_files, trained
 from surefit.generation.journal import Journal
-from surefit.generation.rewards import Rewards, mean_of
+from surefit.generation.rewards import Rewards, Sample, as_row, best_and_worst, mean_of
 from surefit.generation.speaker import Speaker, open_speaker, use_one_precision, with_progress
 
 Rows = Callable[[], Iterable[Request]]  # a file of prompts is read again when needed, and never held whole
@@ -313,7 +313,7 @@ def score_samples(
 
 
 def write_pairs(
-    samples: Iterable[preferences.Sample],
+    samples: Iterable[Sample],
     path: Path,
     speaker: Speaker,
     journal: Journal,
@@ -321,8 +321,8 @@ def write_pairs(
 ) -> None:
     pairs, ties, cut_off = [], 0, 0
     for _, group in groupby(samples, lambda sample: sample.row.number):
-        if pair := preferences.best_and_worst(list(group)):
-            pairs.append(preferences.as_row(*pair, speaker.template))
+        if pair := best_and_worst(list(group)):
+            pairs.append(as_row(*pair, speaker.template))
             cut_off += not pair[0].answer.stopped
         else:
             ties += 1
@@ -406,7 +406,7 @@ def main(opts: GenerateOptions) -> None:
         console.say(f"means of {console.counted(total, 'sample')}: {means}")
     if opts.pairs_file:
         with_rewards = zip(rows(), scored["reward"].tolist(), strict=True)
-        samples = (preferences.Sample(row, answer_to(row), reward) for row, reward in with_rewards)
+        samples = (Sample(row, answer_to(row), reward) for row, reward in with_rewards)
         write_pairs(samples, files["--pairs_file"], speakers[-1], journal, opts)
     if journal.path:
         journal.path.unlink()

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefit import cli, pasted
-from surefit.base import cluster, console, launch, shipped, signals, storage
+from surefit.base import cluster, commands, console, launch, signals, storage
 from surefit.base.errors import UsageError, UserError
 from surefit.base.flags import as_arguments, flag, read_flags
 from surefit.data.files import find_data
@@ -100,7 +100,7 @@ Report = dict[str, Any]  # of a run that has trained a part of the way: see sure
 
 def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None = None) -> None:
     """Run the trainer in a process of its own, and exit if it fails or is stopped."""
-    script = opts.source.path if opts.source else shipped.script(opts.script)
+    script = opts.source.path if opts.source else commands.shipped_script(opts.script)
     process = subprocess.Popen(
         [sys.executable, str(script), *as_arguments(flags)],
         env=os.environ | {launch.SWEEP: json.dumps(leg) if leg else ""},

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from surefit import forward, speedups
 from surefit.architectures import compat, pretrained, routers, twins
 from surefit.architectures.parts import decoder_of, fused_experts, is_seq2seq
-from surefit.architectures.shrinking import TRAINED_LENGTH, VOCABULARY
+from surefit.architectures.twins import TRAINED_LENGTH, VOCABULARY
 from surefit.base.errors import Skip, first_line
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED

@@ -12,15 +12,13 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from surefit.architectures import routers
-from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers
-from surefit.architectures.wrappers import unwrapped
+from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers, unwrapped
 from surefit.base.errors import UserError
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import padded
 from surefit.kernels.attention import Documents, as_mask, offsets_of
-from surefit.kernels.loss import BARE, Finish, head_loss
-from surefit.kernels.token_loss import Formula, cross_entropy, head_losses, is_plain
+from surefit.kernels.loss import BARE, Finish, Formula, cross_entropy, head_loss, head_losses, is_plain
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from transformers import PreTrainedModel
 
 from surefit import releases, schedule
 from surefit.architectures import adapters, hub, lora, pretrained, weights
-from surefit.base import shipped, storage, user_code
+from surefit.base import commands, storage, user_code
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
-from surefit.base.source import Source as Code
-from surefit.data import grouping
+from surefit.base.user_code import Source as Code
+from surefit.data import batches
 from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
 from surefit.data.corpus import Corpus
 from surefit.data.mix import Mix
@@ -33,8 +33,7 @@ from surefit.kernels import loss
 from surefit.layouts import Layout
 from surefit.options import TODAY, OptionsT, Task
 from surefit.record import Found, Reading
-from surefit.resolution import resolve
-from surefit.start import StartingModel
+from surefit.start import StartingModel, resolve
 
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-out rows
@@ -42,7 +41,7 @@ HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-o
 
 def _files_of(functions: Iterable[str]) -> list[Path]:
     """Those of the names that have the form FILE.py:FUNCTION."""
-    return sorted({shipped.resolve(name.rpartition(":")[0]) for name in functions if ".py:" in name})
+    return sorted({commands.shipped_path(name.rpartition(":")[0]) for name in functions if ".py:" in name})
 
 
 class Sizing(NamedTuple):
@@ -320,10 +319,10 @@ class Job(StartingModel, Generic[OptionsT]):
         sequences = self.sequences(step)
         lengths = self.train.sequence_lengths[sequences]
         if self.fills_micro_batches:
-            groups = grouping.fewest(lengths, self.micro_batch_tokens, self.data_parallel)
+            groups = batches.fewest_groups(lengths, self.micro_batch_tokens, self.data_parallel)
         else:  # as many as the literal split has: nothing says that fuller ones would fit
             rounds = -(-len(sequences) // (self.opts.per_device_train_batch_size * self.data_parallel))
-            groups = grouping.balanced(lengths, rounds * self.data_parallel)
+            groups = batches.balanced_groups(lengths, rounds * self.data_parallel)
         targets = self.train.step_targets(sequences)
         return (self.train.batch(sequences[own], targets) for own in groups[data_rank :: self.data_parallel])
 

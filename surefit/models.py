@@ -26,13 +26,13 @@ from surefit.architectures.parts import (
     decoder_of,
     has_own_code,
     is_seq2seq,
+    unwrapped,
 )
 from surefit.architectures.weights import Source, empty_model, give_storage, orbax_weights, starting_weights
-from surefit.architectures.wrappers import unwrapped
 from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
-from surefit.kernels import attention, cuda, long_rows, rounding, shards
+from surefit.kernels import attention, cuda, recomputing, rounding, shards
 
 if console.IN_NOTEBOOK:  # a saved notebook would keep each redrawing of the bar for loading weights
     disable_progress_bar()
@@ -360,7 +360,7 @@ def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     fast_path.prepare(model, verdict, kernel)
     if opts.activation_offloading and not opts.torch_compile:
         speedups.recompute_gates(model)  # first, since the chunks go around it
-        long_rows.chunk_mlps(decoder_of(model))
+        recomputing.chunk_mlps(decoder_of(model))
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"
 
 
@@ -386,7 +386,7 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     if opts.gradient_checkpointing:
         compat.enable_checkpointing(model)
     if opts.activation_offloading:
-        long_rows.offload_inputs(decoder_of(model), device)
+        recomputing.offload_inputs(decoder_of(model), device)
     if opts.torch_compile:
         shape_config.use_duck_shape = False  # or a length that happens to equal a width would be tied to it
         # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.

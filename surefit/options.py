@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 from surefit import flag_rules, layouts
-from surefit.base import shipped
+from surefit.base import commands
 from surefit.base.commands import how_to_run
 from surefit.base.errors import UsageError
 from surefit.base.flags import as_arguments, flag, flags_of, internal, refuse_all
-from surefit.base.source import Source
+from surefit.base.user_code import Source
 from surefit.layouts import Layout
 
 TEMPLATES = ("chat", "alpaca", "koalpaca", "raw")
@@ -433,7 +433,9 @@ class Options:
     @property
     def is_a_copy(self) -> bool:
         """Whether the script is a user's file, and none of ours."""
-        return bool(self.source and Path(self.source.path).resolve() != shipped.script(self.script).resolve())
+        return bool(
+            self.source and Path(self.source.path).resolve() != commands.shipped_script(self.script).resolve()
+        )
 
     def command(self) -> str:
         program = how_to_run(self.script).split()

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from surefit import cli, layouts
-from surefit.base import cluster, shipped
+from surefit.base import cluster, commands
 from surefit.base.errors import UsageError, UserError, cause_of_exit
 from surefit.base.flags import flags_of
-from surefit.base.source import Source
+from surefit.base.user_code import Source
 from surefit.layouts import Layout
 from surefit.options import Options, make_options
 
@@ -53,7 +53,7 @@ def _trainer_file(word: str) -> Path | None:
     path = Path(word)
     ours = re.fullmatch(r"(train_\w+)\.py|(?:.*/)?surefit-(train-[\w-]+)", word)
     if ours and not (path.suffix and os.path.isfile(path)):
-        path = shipped.script(f"{ours[1] or ours[2]}.py".replace("-", "_"))
+        path = commands.shipped_script(f"{ours[1] or ours[2]}.py".replace("-", "_"))
     is_trainer = path.suffix == ".py" and os.path.isfile(path) and b"cli.start(" in path.read_bytes()
     return path if is_trainer else None
 
@@ -76,9 +76,9 @@ def _declaration(path: Path) -> cli.Declaration:
 
 def task_scripts() -> list[Command]:
     """Those of our trainers that have a task of their own."""
-    paths = sorted(shipped.script("train_single.py").parent.glob("train_*.py"))
-    commands = [_with_script(path, [], [], {}) for path in paths if _trainer_file(str(path))]
-    return [command for command in commands if command.declared_options().task]
+    paths = sorted(commands.shipped_script("train_single.py").parent.glob("train_*.py"))
+    trainers = [_with_script(path, [], [], {}) for path in paths if _trainer_file(str(path))]
+    return [command for command in trainers if command.declared_options().task]
 
 
 def read(argv: list[str], own: dict[str, int]) -> Command:

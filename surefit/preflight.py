@@ -12,7 +12,7 @@ from surefit.architectures import hub, lora
 from surefit.base import console, storage
 from surefit.base.errors import Finding, Finished, UserError, bad_data
 from surefit.base.ranks import ALONE, Ranks
-from surefit.checks import block_size, display
+from surefit.checks import display
 from surefit.checks.findings import Report
 from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe, require_forward
@@ -24,6 +24,7 @@ from surefit.options import OptionsT
 from surefit.output import folder, upload
 from surefit.output.monitor import Result
 from surefit.output.outcome import FirstLook
+from surefit.planning import sizing
 
 
 def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) -> Job[OptionsT]:
@@ -41,7 +42,7 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
         raise bad_data(
             "the machines of this run hold different data or tokenizers", "give them the same files"
         )
-    block_size.fit_to_memory(job)
+    sizing.fit_block_size(job)
     # The rank that found a cache out of date is the one that knows what changed.
     notes = ranks.gather([list(vars(note).values()) for note in job.notes])
     job.notes = list(dict.fromkeys(Finding(*note) for own in notes for note in own))

@@ -29,10 +29,10 @@ from transformers import (
 )
 
 from surefit.architectures import families, pretrained
-from surefit.architectures.wrappers import unwrapped
+from surefit.architectures.parts import unwrapped
 from surefit.base import machine
 from surefit.base.errors import UserError
-from surefit.kernels import token_loss
+from surefit.kernels import loss
 
 Ids = Sequence[int]
 MOST_ON_A_GPU, MOST_ON_A_CPU = 1024, 128  # sequences in a batch; more would be no faster
@@ -209,12 +209,10 @@ def _complete(
 def _head_of_training(model: PreTrainedModel) -> AbstractContextManager:
     """In 16 bits, the fast path's losses centre the head. A plain one would sample from another model."""
     head, device = model.get_output_embeddings(), model.device.type
-    if not (
-        torch.is_autocast_enabled(device) and hasattr(model, "logit_finish") and token_loss.is_plain(head)
-    ):
+    if not (torch.is_autocast_enabled(device) and hasattr(model, "logit_finish") and loss.is_plain(head)):
         return nullcontext()
     with torch.no_grad():
-        return patch.object(head, "forward", token_loss.projection(head, torch.get_autocast_dtype(device)))
+        return patch.object(head, "forward", loss.projection(head, torch.get_autocast_dtype(device)))
 
 
 def _decode(

@@ -22,7 +22,7 @@ import numpy as np
 import regex
 
 from surefit import mathematics
-from surefit.base import console, libraries, shipped, signals, user_code
+from surefit.base import commands, console, libraries, signals, user_code
 from surefit.base.errors import UsageError, UserError
 from surefit.data.requests import Answer, Request
 from surefit.options import SCORES, criterion_of
@@ -212,7 +212,7 @@ def _from_sacrebleu(name: str) -> Scorer:
 def _from_file(name: str, flag: str, state: TrainerState) -> Scorer:
     """FILE.py:FUNCTION, called as TRL calls a reward function."""
     path, _, function_name = name.rpartition(":")
-    if not shipped.resolve(path).is_file():
+    if not commands.shipped_path(path).is_file():
         raise UserError(f"{flag} {name}: there is no file {path}", f"write {flag} FILE.py:FUNCTION")
 
     def called(function: Callable, *arguments: Any, **named: Any) -> Any:
@@ -231,7 +231,7 @@ def _from_file(name: str, flag: str, state: TrainerState) -> Scorer:
             given = f"; it is given {', '.join(named)}" * bool(named)
             raise UserError(f"the scorer {name} raised {error!r}{line}", f"mend {path}{given}") from None
 
-    file = str(shipped.resolve(path).resolve())
+    file = str(commands.shipped_path(path).resolve())
     if not callable(function := getattr(called(user_code.import_file, Path(file)), function_name, None)):
         raise UserError(f"{path} has no function {function_name!r}", f"write {flag} FILE.py:FUNCTION")
 

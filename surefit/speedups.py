@@ -18,9 +18,8 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from surefit import forward
-from surefit.architectures.parts import decoder_of, is_seq2seq, sublayers
-from surefit.architectures.wrappers import unwrapped
-from surefit.kernels import matmul, mlp, rounding
+from surefit.architectures.parts import decoder_of, is_seq2seq, sublayers, unwrapped
+from surefit.kernels import matmul, recomputing, rounding
 
 _SLOW_GELUS = (NewGELUActivation, FastGELUActivation)
 
@@ -41,8 +40,8 @@ def share_inputs(model: PreTrainedModel) -> None:
 
 def recompute_gates(model: PreTrainedModel) -> None:
     """A gated MLP computes its activation again in the backward pass, in place of keeping it."""
-    for layer in filter(mlp.is_gated_mlp, _layers(model)):
-        _replace_forward(layer, mlp.with_recomputed_gate)
+    for layer in filter(recomputing.is_gated_mlp, _layers(model)):
+        _replace_forward(layer, recomputing.with_recomputed_gate)
 
 
 def reorder_adapters(model: PreTrainedModel) -> None:
@@ -71,7 +70,9 @@ def keep_freed_memory(device: torch.device) -> None:
 def save_memory_in(model: PreTrainedModel) -> bool:
     """Whether the four that save activations have changed every layer that they are for."""
     for layer in _layers(model):
-        is_costly = isinstance(layer, _SLOW_GELUS) or mlp.is_gated_mlp(layer) or _is_linear_adapter(layer)
+        is_costly = (
+            isinstance(layer, _SLOW_GELUS) or recomputing.is_gated_mlp(layer) or _is_linear_adapter(layer)
+        )
         if is_costly and getattr(layer, "replaced_forward", None) is not type(layer).forward:
             return False
     return all(hasattr(layer, "shares_input") for layer in filter(_projects_twice, sublayers(model)))

@@ -16,13 +16,13 @@ from transformers import PreTrainedModel
 from surefit import models, optim, releases
 from surefit.architectures import lora, merging, quantized, token_rows
 from surefit.architectures.families import name_on_disk
+from surefit.architectures.parts import unwrapped
 from surefit.architectures.weights import Source, TensorFiles
-from surefit.architectures.wrappers import unwrapped
 from surefit.base import console
 from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.kernels import shards
-from surefit.output import adapter, description, export, readiness, trial
+from surefit.output import description, export, readiness
 
 WEIGHT = "weight"
 OUTSIDE = "outside_the_model"  # the name of a parameter that only the optimizer knows
@@ -115,7 +115,7 @@ class State:
 
     def try_optimizers(self) -> list[str] | None:
         """The names of the optimizers' state, such as exp_avg, or None if a trial step does not show them."""
-        found = [trial.kinds_of_state(optimizer) for optimizer in self.optimizers]
+        found = [readiness.kinds_of_optimizer_state(optimizer) for optimizer in self.optimizers]
         return None if None in found else [kind for kinds in found for kind in kinds or ()]
 
     # What `Run` calls
@@ -186,7 +186,7 @@ class State:
         )
         hashes |= export.write_shards(folder, "optimizer", optimizer_tensors(), ranks, self.writes)
         if self._has_adapter:  # so that peft and generate.py can open the checkpoint
-            adapter.write(folder, self.job, self.model, self._whole, self.config)
+            export.write_adapter(folder, self.job, self.model, self._whole, self.config)
         else:
             dtype = "bfloat16" if self.job.opts.low_memory else "float32"
             export.on_disk(ranks, lambda: description.write(folder, self.job, dtype, self.config))
@@ -254,7 +254,7 @@ class State:
         is_rounded = any(tensor.dtype != torch.float32 for tensor in self.tensors.values())
         original = self._original_weights() if is_rounded and job.opts.merge_adapter else None
         if not job.opts.merge_adapter or (job.opts.load_in_4bit and not original):
-            adapter.write(folder, job, self.model, self._whole, self.config)
+            export.write_adapter(folder, job, self.model, self._whole, self.config)
             return
 
         def exact(name: str) -> torch.Tensor:
@@ -272,7 +272,7 @@ class State:
         export.write_model(folder, job, merging.merged(self.model, names, exact), self.writes, self.config)
         if original:
             job.ranks.on_each(job.require_weight_files().require_intact)  # they were read during the merge
-        adapter.write(folder / "adapter", job, self.model, self._whole, self.config)
+        export.write_adapter(folder / "adapter", job, self.model, self._whole, self.config)
 
     @torch.no_grad()
     def load_export(self, folder: Path) -> None:
@@ -310,7 +310,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in group.items()
-        if name not in ("params", "lr", "base_lr") and trial.is_plain_value(value)
+        if name not in ("params", "lr", "base_lr") and readiness.is_plain_value(value)
     }
 
 

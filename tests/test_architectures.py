@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from benchmarks import architectures
 from surefit import checks, fast_path, forward, models
-from surefit.architectures import families, shrinking
+from surefit.architectures import families, twins
 from surefit.architectures.weights import empty_model
 from surefit.kernels import attention, recurrent
 from surefit.planning import planner
@@ -232,7 +232,7 @@ def test_a_config_that_gives_no_model_gets_a_message(zoo, pairs):
 
 
 def test_a_rehearsal_s_twin_keeps_the_counts_that_edits_name():
-    twin = shrinking.twin_config(AutoConfig.for_model("gemma4")).text_config
+    twin = twins.twin_config(AutoConfig.for_model("gemma4")).text_config
     assert (twin.num_hidden_layers, twin.num_attention_heads, twin.vocab_size) == (30, 8, 262144)
     assert {families.head_size(layer) for layer in families.layer_configs(twin)} == {8, 16}
 

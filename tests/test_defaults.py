@@ -14,7 +14,7 @@ from test_resume import signal_in_step
 
 import train_dpo
 from surefit import schedule
-from surefit.output import undertrained
+from surefit.output import outcome
 from surefit.output.history import History
 from surefit.record import Record
 
@@ -95,7 +95,7 @@ def judged(levels, held_out=None, passes=3, noise=0.02, score=None):
     if held_out:
         history.note_evaluation(72, held_out, {"eval_json": score})
     record = Record({}, options={"metric": ["json"] if score else []})
-    found = undertrained.findings(dict(enumerate(curve, 1)), history, passes, record, Path("out"))
+    found = outcome.undertraining(dict(enumerate(curve, 1)), history, passes, record, Path("out"))
     return "".join(finding.message for finding in found)
 
 

@@ -11,7 +11,7 @@ from shapes import SHAPES, command_of, job_of
 
 from surefit import fast_path, forward, models, speedups
 from surefit.base.errors import UsageError
-from surefit.data import grouping
+from surefit.data import batches
 from surefit.job import Sizing
 from surefit.kernels import attention
 from surefit.planning import planner, sizing
@@ -25,9 +25,9 @@ def test_groups_hold_each_sequence_once_and_never_outgrow_the_literal_split():
     for count, size, ranks, longest in random.randint([1, 1, 1, 2], [60, 7, 5, 500], (500, 4)):
         lengths = random.randint(1, longest, count)
         limit, literal = np.sort(lengths)[-size:].sum(), ranks * -(-count // (size * ranks))
-        fewest = grouping.fewest(lengths, limit, ranks)
+        fewest = batches.fewest_groups(lengths, limit, ranks)
         assert len(fewest) % ranks == 0 and len(fewest) <= literal
-        for groups in (fewest, grouping.balanced(lengths, literal)):
+        for groups in (fewest, batches.balanced_groups(lengths, literal)):
             assert sorted(np.concatenate(groups)) == list(range(count))
             assert max(lengths[group].sum() for group in groups) <= limit
 

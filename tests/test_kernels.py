@@ -24,7 +24,7 @@ import train_single
 from surefit import fast_path, forward, models
 from surefit.architectures import compat
 from surefit.data.batches import MicroBatch
-from surefit.kernels import attention, loss, matmul, token_loss
+from surefit.kernels import attention, loss, matmul
 from surefit.options import Options
 from surefit.run import Run
 
@@ -48,7 +48,7 @@ def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn, finish)
         for each in (
             F.cross_entropy(finish(head(hidden)), targets, reduction="sum"),
             loss.head_loss(hidden, head, targets, finish),
-            token_loss.head_losses([hidden], [head], targets, token_loss.cross_entropy, [finish]).sum(),
+            loss.head_losses([hidden], [head], targets, loss.cross_entropy, [finish]).sum(),
         )
     )
     torch.testing.assert_close([summed, by_token], [expected, expected])
@@ -75,7 +75,7 @@ def test_token_losses_keep_no_logits(monkeypatch):
         made.append(weakref.ref(logits.untyped_storage()))
         return logits.logsumexp(-1)
 
-    token_loss.head_losses([hidden], [head], torch.zeros(40), formula).sum().backward()
+    loss.head_losses([hidden], [head], torch.zeros(40), formula).sum().backward()
     assert len(made) == 10, "five chunks, and each again for its gradient"
 
 

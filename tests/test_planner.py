@@ -10,7 +10,7 @@ import torch
 from running import ROOT, basics, batch, command, make_job, task_job, train
 
 from benchmarks import live_tensors
-from surefit.kernels import long_rows
+from surefit.kernels import recomputing
 from surefit.planning import planner, sizing
 
 pytestmark = pytest.mark.slow
@@ -67,15 +67,15 @@ CASES = {  # each differs from all the others in what its name says
 
 def watch_with_a_host():
     """Host memory is apart from a device's. Here, NumPy's stands for it."""
-    long_rows.to_host = lambda tensor: (tensor.detach().float().numpy().copy(), tensor.dtype)
-    long_rows.from_host = lambda stored, _: torch.tensor(stored[0], dtype=stored[1])
-    long_rows.MLP_CHUNK = 256
+    recomputing.to_host = lambda tensor: (tensor.detach().float().numpy().copy(), tensor.dtype)
+    recomputing.from_host = lambda stored, _: torch.tensor(stored[0], dtype=stored[1])
+    recomputing.MLP_CHUNK = 256
     live_tensors.watch()
 
 
 @pytest.mark.parametrize(("family", "script", "flags"), CASES.values(), ids=CASES)
 def test_within_a_tenth_of_the_measured_peak(family, script, flags, monkeypatch):
-    monkeypatch.setattr(long_rows, "MLP_CHUNK", 256)
+    monkeypatch.setattr(recomputing, "MLP_CHUNK", 256)
     sizes = {"hidden_size": 128, "num_hidden_layers": 6, "vocab_size": 3001}
     modern = {"intermediate_size": 384, "head_dim": 32}
     sizes |= {

@@ -14,7 +14,7 @@ import train_dpo
 import train_grpo
 from surefit.base import storage
 from surefit.base.errors import UserError
-from surefit.data import archives
+from surefit.data import files
 from surefit.data.files import find_files
 from surefit.data.requests import read_prompts
 from surefit.data.schema import Columns
@@ -72,8 +72,8 @@ def test_an_archive_must_fit_as_a_whole_and_a_refused_one_leaves_nothing(monkeyp
     Path("large.tar").write_bytes(tar_of(400, 400))
     with zipfile.ZipFile("pictures.zip", "w") as archive:
         archive.writestr("a.png", "no text")
-    usage = archives.shutil.disk_usage(".")._replace(free=1000)
-    monkeypatch.setattr(archives.shutil, "disk_usage", lambda _: usage)
+    usage = files.shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(files.shutil, "disk_usage", lambda _: usage)
     for name, words in ("large.tar", "over half of the free space"), ("pictures.zip", "no data files"):
         with pytest.raises(UserError, match=words):
             find_files(name)

@@ -14,7 +14,7 @@ from surefit.base.errors import UsageError
 from surefit.data.requests import Answer, Request, request_of
 from surefit.data.splits import examples_of
 from surefit.data.templates import Conversation, Template
-from surefit.generation.preferences import Sample, as_row, best_and_worst
+from surefit.generation.rewards import Sample, as_row, best_and_worst
 
 REWARDS = """
 def length(completions, **_):

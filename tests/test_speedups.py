@@ -26,17 +26,16 @@ from shapes import SHAPES, job_of
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
-from surefit import forward, models, speedups
-from surefit.kernels import long_rows, matmul
+from surefit import forward, models, speedups, tensor_parallel
+from surefit.kernels import matmul, recomputing
 from surefit.planning import cards, planner, speed
-from surefit.tensor_parallel import split_layers
 
 CPU = torch.device("cpu")
 
 
 def test_a_wrong_copy_to_the_host_falls_back(monkeypatch, capsys):
-    monkeypatch.setattr(long_rows, "to_host", torch.zeros_like)
-    long_rows.offload_inputs(model := tiny.make_model("llama"), CPU)
+    monkeypatch.setattr(recomputing, "to_host", torch.zeros_like)
+    recomputing.offload_inputs(model := tiny.make_model("llama"), CPU)
     assert "keeping them on the device" in " ".join(capsys.readouterr().out.split())
     assert "forward" not in vars(model)
 
@@ -61,7 +60,7 @@ def test_an_adapter_multiplies_nothing_that_no_gradient_needs(zoo, pairs):
 
 
 def small_chunks():
-    long_rows.MLP_CHUNK = 50
+    recomputing.MLP_CHUNK = 50
 
 
 @pytest.mark.parametrize("flags", ["", "--lora_rank 4"])
@@ -94,14 +93,14 @@ def test_the_hours_rest_on_the_products_that_torch_counts(monkeypatch, pairs, fl
 
 
 def count_all_reduces():
-    summed = split_layers._summed
+    summed = tensor_parallel._summed
 
     def counting(tensor, group):
         if group.rank() == 0:
             print(f"sent {tensor.shape[-1] * tensor.element_size()} bytes a token", flush=True)
         return summed(tensor, group)
 
-    split_layers._summed = counting
+    tensor_parallel._summed = counting
 
 
 @pytest.mark.slow

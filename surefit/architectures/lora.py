@@ -11,9 +11,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from surefit.architectures import adapters, merging, token_rows
-from surefit.architectures.parts import beside_language, fused_experts, is_seq2seq, path_of
+from surefit.architectures.parts import beside_language, fused_experts, gathered, is_seq2seq, path_of
 from surefit.architectures.weights import generator_for, give_storage
-from surefit.architectures.wrappers import gathered
 from surefit.base.errors import UserError, first_line
 from surefit.options import Options
 

@@ -1,5 +1,7 @@
 """Find the parts of any transformers model: its class, its decoder, its blocks, and what is not language."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -108,3 +110,21 @@ def fused_experts(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Modules that hold the matrices of all their experts in tensors of three dimensions."""
     named = (module for name, module in model.named_modules() if name.endswith("experts"))
     return [module for module in named if any(p.ndim == 3 for p in module.parameters(recurse=False))]
+
+
+# Reach a model inside a wrapper of peft or torch.compile, and weights that ZeRO-3 has partitioned.
+
+
+def unwrapped(model: PreTrainedModel) -> PreTrainedModel:
+    """Both wrappers share their layers with the model, but rename its weights and its `base_model`."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # peft
+
+
+def gathered(parameters: Iterable[torch.Tensor], modifier_rank: int | None = 0) -> AbstractContextManager:
+    """Whole for a while, if ZeRO-3 has partitioned them."""
+    if not (partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(partitioned, modifier_rank)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from surefit.base import shipped
+from surefit.base import commands
 from surefit.base.errors import Finding
 from surefit.checks.findings import check, error, note, warning
 from surefit.checks.rows import flaws
@@ -49,7 +49,7 @@ def bad_data(job: Job) -> Iterator[Finding]:
     used = {path for cache in job.caches for path in cache.files}
     if job.sources and not job.opts.mix and (unused := unused_splits(job.opts, used)):
         yield note(f"these splits of {job.opts.data_names[0]} are not used: {', '.join(unused)}")
-    script = job.opts.source.path if job.opts.source else shipped.script(job.opts.script)
+    script = job.opts.source.path if job.opts.source else commands.shipped_script(job.opts.script)
     if job.opts.keep_column and b"columns[" not in Path(script).read_bytes():
         column = shlex.quote(job.opts.keep_column[0])
         message = f"{Path(script).name} has no columns[...], and so seems to ignore --keep_column {column}"

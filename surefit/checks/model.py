@@ -9,9 +9,8 @@ import torch
 
 from surefit import models
 from surefit.architectures import quantized, vocabulary
-from surefit.architectures.conversion import Conversion
 from surefit.architectures.parts import path_of
-from surefit.architectures.weights import TensorFiles
+from surefit.architectures.weights import Conversion, TensorFiles
 from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks.findings import check, error, note, warning

@@ -9,7 +9,7 @@ import numpy as np
 from surefit.base.errors import Finding
 from surefit.checks.findings import check, error, note, warning
 from surefit.data.fields import listed
-from surefit.data.symptoms import MEANINGFUL
+from surefit.data.survey import MEANINGFUL
 from surefit.data.tally import FEWEST_ROWS, NEARLY_ALL, TOKENIZED, Flaw
 from surefit.job import Job
 

@@ -1,5 +1,6 @@
 """From cached documents to sequences and micro-batches, as a function of data, seed and step alone."""
 
+import heapq
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -293,3 +294,32 @@ def first_tokens(split: Split, sequences: np.ndarray, most: int, tokens: int = 5
     """As many of these sequences as a quick look can afford, and at least one."""
     count = int((split.sequence_lengths[sequences].cumsum() <= tokens).sum())
     return split.batch(sequences[: min(most, max(1, count))])
+
+
+# Divide a step's sequences into micro-batches of about equally many tokens.
+
+
+def balanced_groups(lengths: np.ndarray, count: int) -> list[np.ndarray]:
+    """Indices into `lengths`, the fullest group first. The longest sequence left joins the emptiest group.
+
+    With `count` times n sequences, no group has more tokens than the n longest together.
+    """
+    heap: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
+    for index in np.argsort(-lengths, kind="stable"):
+        tokens, number, members = heap[0]
+        members.append(index)
+        heapq.heapreplace(heap, (tokens + int(lengths[index]), number, members))
+    fullest_first = sorted(heap, key=lambda group: (-group[0], group[1]))
+    return [np.sort(np.array(members, np.int64)) for _, _, members in fullest_first]
+
+
+def fewest_groups(lengths: np.ndarray, most_tokens: int, ranks: int = 1) -> list[np.ndarray]:
+    """As few balanced groups as stay within `most_tokens`, and equally many for each rank.
+
+    No sequence is cut, so the longest one raises the limit to its own length.
+    """
+    most_tokens = max(most_tokens, int(lengths.max(initial=1)))
+    count = ranks * max(1, -(-int(lengths.sum()) // (most_tokens * ranks)))
+    while lengths[(groups := balanced_groups(lengths, count))[0]].sum() > most_tokens:
+        count += ranks
+    return groups

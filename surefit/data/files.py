@@ -3,15 +3,19 @@
 import glob
 import os
 import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from surefit.base import libraries, shipped
-from surefit.base.errors import Finding, bad_data, first_line
+from surefit.base import commands, libraries, storage
+from surefit.base.errors import Finding, UserError, bad_data, first_line
 from surefit.base.storage import read_json
 from surefit.data import limits
-from surefit.data.archives import forget, unpacked
-from surefit.data.encoding import open_text
+from surefit.data.encoding import open_bytes, open_text
 from surefit.data.tally import Tally
 from surefit.options import Options
 
@@ -101,7 +105,7 @@ def _without_outputs(name: str, opts: Options) -> list[Path]:
 
 def data_files(name: str, written: Iterable[str | None] = (), skips_licences: bool = True) -> list[Path]:
     """The files of a folder or a glob, without licences, runs' own files and the folders `written`."""
-    files, path = find_files(name), unpacked(shipped.resolve(name))
+    files, path = find_files(name), unpacked(commands.shipped_path(name))
     if path.is_file():
         return files
     before_the_glob = Path(re.sub(r"[^/]*[*?[].*", "", name)).expanduser()
@@ -131,7 +135,7 @@ def is_of_a_run(path: Path) -> bool:
 
 def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
     """The files behind one name, in a fixed order. `lists` are the .list files that led here."""
-    path = unpacked(Path(name).expanduser() if lists else shipped.resolve(name))
+    path = unpacked(Path(name).expanduser() if lists else commands.shipped_path(name))
     if os.path.isdir(path):
         files = _in_folder(path)
     elif os.path.isfile(path):
@@ -151,7 +155,7 @@ def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
             )
             raise bad_data(f"{name}{listed}: no such file or folder", fix)
     if not files:
-        forget(path)
+        forget_unpacked(path)
         raise bad_data(
             f"{name} holds no data files",
             f"data files end in {', '.join(SUFFIXES)}, and may be compressed; name an archive itself",
@@ -214,3 +218,64 @@ def _hub_splits(name: str, config: str | None) -> dict[str, list[Path]]:
             "check the name and the network, or download the data and pass --train_file",
         ) from None
     return {split: [Path(file["filename"]) for file in data.cache_files] for split, data in loaded.items()}
+
+
+# A tar or zip archive stands for the folder that it holds. It is unpacked once, beside the token caches.
+
+
+ARCHIVE_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+
+
+def unpacked(path: Path) -> Path:
+    """The folder of an archive's files, named by its content. Any other path stays as it is."""
+    if not (path.name.lower().endswith(ARCHIVE_ENDINGS) and os.path.isfile(path)):
+        return path
+    try:
+        home = storage.cache_home() / "unpacked"
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        folder = home / f"{storage.hash_file_once(path)[:16]}-{path.name}"
+        if not folder.is_dir():
+            with tempfile.TemporaryDirectory(dir=home, prefix=".") as partial:
+                _unpack(path, Path(partial, "files"))
+                with suppress(OSError):  # another rank was quicker
+                    Path(partial, "files").rename(folder)
+        inner = [each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX"))]
+    except UserError:
+        raise
+    except Exception as error:  # tar, zip and each codec raise their own kinds
+        fix = "unpack it yourself, and name the folder"
+        raise bad_data(f"{path} cannot be unpacked: {first_line(error)}", fix) from None
+    return inner[0] if len(inner) == 1 and inner[0].is_dir() else folder
+
+
+def forget_unpacked(folder: Path) -> None:
+    """Delete what was unpacked, if this folder is of an archive."""
+    home = storage.cache_home() / "unpacked"
+    if folder.is_relative_to(home):
+        storage.remove(home / folder.relative_to(home).parts[0])
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    folder.mkdir()
+    room = shutil.disk_usage(folder).free / 2
+
+    def take_room(size: int) -> None:
+        nonlocal room
+        room -= size
+        if room < 0:
+            message = f"unpacked, {path} would take over half of the free space in {storage.cache_home()}"
+            raise bad_data(message, "unpack it on another disk, and name the folder")
+
+    def checked(member: tarfile.TarInfo, place: str) -> tarfile.TarInfo:
+        take_room(member.size)
+        return tarfile.data_filter(member, place)  # refuses whatever leads out of the folder
+
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            take_room(sum(member.file_size for member in archive.infolist()))
+            archive.extractall(folder)
+        return
+    with open_bytes(path) as file, tarfile.open(fileobj=file, mode="r|") as stream:
+        stream.extractall(folder, filter=checked)
+        if file.tell() < stream.offset + tarfile.BLOCKSIZE:  # tarfile takes a cut at a header for the end
+            raise bad_data(f"{path} is cut short", "copy or download it again")

@@ -11,12 +11,10 @@ from typing import Any
 from surefit.base import console
 from surefit.base.errors import Finding, Reject, UserError, bad_data, refuse
 from surefit.data import choices, formats, limits
-from surefit.data.fields import Fields, plain
+from surefit.data.fields import ErrorValue, Fields, plain, truth_of
 from surefit.data.files import suffix
 from surefit.data.formats import Expected, PlainText
 from surefit.data.json_rows import looks_like_json
-from surefit.data.nesting import flattened
-from surefit.data.omissions import Reason, reason_to_leave_out
 from surefit.data.schema import Columns, Example, Schema, to_example
 from surefit.data.tables import HiddenRow, Rows
 from surefit.data.tally import (
@@ -32,10 +30,13 @@ from surefit.data.tally import (
     NoData,
     Tally,
 )
+from surefit.data.turns import is_turns
 
 SCHEMA_WITHIN = 20  # rows; those before the first with known columns are broken
 LONG_ROW = 1 << 18  # characters; the tokenizer needs over 100 bytes for each
 _COUNTED = (READ, BROKEN, f"{LEFT_OUT}:{BLANK}")
+Reason = tuple[str, str]  # what completes the sentence "These rows ...", and any field that says so
+_MEDIA = {f"{kind}{ending}" for kind in ("image", "audio", "video") for ending in ("", "s", "_url", "_path")}
 
 
 class _FurtherRow(dict):
@@ -223,3 +224,78 @@ def _pieces(whole: Example, chunks: Iterator[str]) -> Iterator[Example]:
         text += more
     if context or text.strip():
         yield replace(whole, line=line, text=text, context=context)
+
+
+# Dotted column names, which reach into objects and lists.
+
+
+Row = dict[str, Any]
+Paths = dict[str, list[str]]  # the keys that are left of each name
+
+
+def flattened(row: Row, names: list[str], where: str) -> list[Row]:
+    """A row for each item of the lists that the names pass. It also has the other fields on their way."""
+    present = set(map(plain, row))
+    paths = {name: [name] if plain(name) in present else name.split(".") for name in names}
+    is_nested = any(len(path) > 1 and plain(path[0]) in present for path in paths.values())
+    return list(_rows(row, paths, where, "")) if is_nested else [row]
+
+
+def _rows(value: Any, paths: Paths, where: str, place: str) -> Iterator[Row]:
+    are_numbers = all(path and path[0].isdecimal() for path in paths.values())
+    if isinstance(value, list) and are_numbers:
+        value = {str(index): item for index, item in enumerate(value)}
+    if isinstance(value, list) and value and (any(paths.values()) or not is_turns(value)):
+        for item in value:
+            yield from _rows(item, paths, where, place)
+    elif isinstance(value, dict) and all(paths.values()):
+        yield from _from_object(value, paths, where, place)
+    else:
+        yield {name: None if path else value for name, path in paths.items()}
+
+
+def _from_object(value: Row, paths: Paths, where: str, place: str) -> Iterator[Row]:
+    others, branches, lengths = {}, [], set()
+    for key, inner in value.items():
+        if own := {name: path[1:] for name, path in paths.items() if plain(path[0]) == plain(key)}:
+            # An empty list on the way to all the columns, as a passage with no questions, holds no rows.
+            rows = (
+                [] if inner == [] and all(own.values()) else list(_rows(inner, own, where, f"{place}{key}."))
+            )
+            if not rows and own.keys() == paths.keys():
+                return
+            branches.append(rows or [dict.fromkeys(own)])
+            is_whole_list = isinstance(inner, list) and not any(own.values()) and not is_turns(inner)
+            lengths |= {len(branches[-1])} if is_whole_list or len(branches[-1]) > 1 else set()
+        else:
+            others[place + key if key.isdecimal() else key] = inner
+    if len(lengths) > 1:  # lists side by side go in pairs
+        message = f"{where}: the lists of {' and '.join(paths)} are not equally long"
+        raise bad_data(message, "mend or remove the row")
+    for index in range(max(lengths, default=1)):
+        inner = {key: each for branch in branches for key, each in branch[index % len(branch)].items()}
+        yield {place + key if key in inner else key: each for key, each in others.items()} | inner
+
+
+# Rows that their author did not mean to be learned.
+
+
+def reason_to_leave_out(example: Example, row: dict[str, Any], ignored: tuple[str, ...]) -> Reason | None:
+    for name, value in row.items():
+        is_error = isinstance(value, ErrorValue) and name not in example.unread
+        if is_error and plain(name) not in map(plain, ignored):
+            return "have a spreadsheet error such as #DIV/0!", ""
+    if not example.messages:
+        return None
+    for name, value in example.unread.items():
+        field = plain(name.rpartition("].")[2])
+        if field in _MEDIA and truth_of(value) is not False:
+            return f"need their {field!r}, which is not text,", field
+        # A label of 0 is usually a class, so only the word "false" marks a bad answer.
+        is_bad = field == "label" and truth_of(value) is False and str(value)[0] != "0"
+        is_bad |= field == "train" and truth_of(value) is False
+        if is_bad or (field == "rejected" and str(value).lower() == "true"):
+            return f"are marked as not to be learned, by their {field!r},", field
+    answers = (turn for turn in example.messages[1:] if turn["role"] == "assistant" and turn.get("weight", 1))
+    is_blank = any(not (turn["content"].strip() or "tool_calls" in turn) for turn in answers)
+    return (BLANK, "") if is_blank else None

@@ -1,7 +1,9 @@
 """From examples to token ids. Training and generation both come through here, so they cannot differ."""
 
 import copy
+import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from datetime import date
 from itertools import chain
@@ -13,7 +15,7 @@ import numpy as np
 from surefit.base import machine
 from surefit.base.errors import UserError, bad_data, first_line
 from surefit.base.storage import hash_value
-from surefit.data import limits, spans, template_sources
+from surefit.data import limits, spans
 from surefit.data.dialect import Dialect
 from surefit.data.fields import characters_in
 from surefit.data.schema import IGNORED, Example
@@ -23,6 +25,17 @@ from surefit.options import TODAY, DataRules
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# Before a user's turn, after it, the cue for the answer, before the answer, between turns.
+# A space belongs to the word after it, so koalpaca's cue stops at the colon.
+LAYOUTS = {
+    "alpaca": ("### Instruction:\n", "\n\n", "### Response:\n", "", "\n\n"),
+    "koalpaca": ("### 질문: ", "\n\n", "### 답변:", " ", "\n\n"),
+    "raw": ("", "", "", "", ""),
+}
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 Messages = list[dict[str, Any]]
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and the labels aligned with them
 MOST_SPLITS = 8  # of a conversation, for one token's sake each; more would make its cost quadratic
@@ -30,6 +43,77 @@ CONTEXT = 1024  # characters before a part that are tokenized with it; no token 
 # Stands inside a turn marker that is only text, and no token may span it. No valid text holds a surrogate.
 _BREAK = "\udfff"
 _REFUSALS = (jinja2.TemplateError, ValueError, TypeError, AttributeError, LookupError)  # of a template's code
+
+
+# The Jinja text of a chat template: ours, and the defaults that are written into one.
+
+
+def built_in(name: str, starts: bool) -> str:
+    """One of our templates as a chat template, so that it is saved with the tokenizer."""
+    ask, asked, cue, lead, gap = (json.dumps(part, ensure_ascii=False) for part in LAYOUTS[name])
+    start = (
+        "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}" if starts else ""
+    )
+    return (
+        start + "{% for m in messages %}"
+        f"{{% if m.role == 'system' %}}{{{{ m.content + {gap} }}}}"
+        f"{{% elif m.role == 'user' %}}{{{{ {ask} + m.content + {asked} }}}}"
+        f"{{% elif m.role == 'assistant' %}}{{{{ {cue} + {lead} + m.content + eos_token }}}}"
+        f"{{% if not loop.last %}}{{{{ {gap} }}}}{{% endif %}}"
+        "{% else %}{{ raise_exception('the role ' + m.role + ' is unknown to it') }}{% endif %}"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}{{{{ {cue} }}}}{{% endif %}}"
+    )
+
+
+# A system prompt becomes part of the template, so that whatever serves the model gives it the same one.
+_BEFORE_SYSTEM = "{% if messages[0]['role'] != 'system' %}{% set messages = [{'role': 'system', 'content': "
+_AFTER_SYSTEM = "}] + messages %}{% endif %}{{ '' }}"
+
+
+def with_system(source: str, prompt: str) -> str:
+    return (
+        _BEFORE_SYSTEM + json.dumps(prompt, ensure_ascii=False) + _AFTER_SYSTEM + source if prompt else source
+    )
+
+
+def split_system(source: str) -> tuple[str, str]:
+    """A saved template without its system prompt, and that prompt."""
+    pattern = rf'{re.escape(_BEFORE_SYSTEM)}("(?:[^"\\]|\\.)*"){re.escape(_AFTER_SYSTEM)}'
+    found = re.match(pattern, source)
+    return (source[found.end() :], json.loads(found[1], strict=False)) if found else (source, "")
+
+
+def with_defaults(source: str, defaults: dict[str, Any]) -> str:
+    """Likewise its own variables. Whoever renders it can still give others."""
+    settings = (
+        f"{{% if {name} is not defined or {name} is none %}}"
+        f"{{% set {name} = {_literal(value)} %}}{{% endif %}}"
+        for name, value in defaults.items()
+    )
+    return "".join(settings) + "{{ '' }}" * bool(defaults) + source
+
+
+def saved_thinking(source: str) -> dict[str, bool]:
+    """The default that `with_defaults` has given to enable_thinking, if any. The first one holds."""
+    found = re.search(r"enable_thinking is none %\}\{% set enable_thinking = (true|false) %\}", source)
+    return {"enable_thinking": found[1] == "true"} if found else {}
+
+
+def on_day(source: str, day: date) -> str:
+    """With a clock that stands still. transformers lets no function into a template, so this is a macro."""
+    if "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall(r"%-?[a-zA-Z]", source)))
+    filters = "".join(f" | replace({_literal(code)}, {_literal(day.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + source
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 class Conversation(list):
@@ -87,8 +171,8 @@ class Template:
             self.name == "chat" or isinstance(tokenizer.chat_template, str)
         )
         saved = source or (tokenizer.get_chat_template() if has_own else "")
-        own, saved_prompt = template_sources.split_system(saved)
-        own = own if self.name == "chat" else template_sources.built_in(self.name, starts)
+        own, saved_prompt = split_system(saved)
+        own = own if self.name == "chat" else built_in(self.name, starts)
         self.system_prompt = saved_prompt if system_prompt is None else system_prompt
         if unused := [name for name in self.defaults if name not in own]:
             flag = "--tools" if unused[0] == "tools" else "--chat_template_kwargs"
@@ -97,10 +181,10 @@ class Template:
                 "drop it, or use --chat_template_path",
             )
         # The raw layout has no turns: its prompts and answers are rendered already.
-        self.has_turns = own != template_sources.built_in("raw", starts)
-        own = template_sources.with_defaults(own, self.defaults)
-        self.source = template_sources.with_system(own, self.system_prompt)
-        self.dated_source = template_sources.on_day(self.source, day or date.today())
+        self.has_turns = own != built_in("raw", starts)
+        own = with_defaults(own, self.defaults)
+        self.source = with_system(own, self.system_prompt)
+        self.dated_source = on_day(self.source, day or date.today())
 
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]

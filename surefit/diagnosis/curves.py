@@ -11,7 +11,7 @@ from surefit.base import storage
 from surefit.base.errors import Finding, Skip
 from surefit.diagnosis.subject import Subject
 from surefit.options import criterion_in
-from surefit.output import undertrained
+from surefit.output import outcome
 from surefit.output.history import History, no_gain
 from surefit.output.monitor import read_metrics
 from surefit.record import MANIFEST, Record, checkpoints
@@ -63,7 +63,7 @@ def findings(subject: Subject, chance: float) -> Iterator[Finding]:
         yield from filter(None, [no_gain(history, exported, options.get("metric", ()))])
     is_last = exported == max(history.held_out, default=None) and not _is_checkpoint(subject)
     if is_last and _is_supervised(rows, subject):
-        yield from undertrained.findings(
+        yield from outcome.undertraining(
             losses, history, _passes(rows, subject), subject.record, subject.home
         )
 

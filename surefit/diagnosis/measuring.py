@@ -15,7 +15,7 @@ from surefit.architectures import merging, pretrained, vocabulary
 from surefit.architectures.weights import empty_model
 from surefit.base import machine
 from surefit.base.errors import UserError
-from surefit.data import template_sources
+from surefit.data import templates
 from surefit.data.schema import IGNORED, Example
 from surefit.data.templates import Conversation, Messages, Template, Tokens, settings_of
 from surefit.diagnosis.subject import Subject
@@ -142,11 +142,9 @@ def _templates(subject: Subject) -> dict[str, Template]:
         sources[SAVED] = tokenizer.get_chat_template()
     if subject.base_tokenizer.chat_template:
         sources[BASE] = subject.base_tokenizer.get_chat_template()
-    sources |= {
-        f"the {name} template": template_sources.built_in(name, starts) for name in ("alpaca", "koalpaca")
-    }
+    sources |= {f"the {name} template": templates.built_in(name, starts) for name in ("alpaca", "koalpaca")}
     if "<|im_start|>" in tokenizer.get_added_vocab():
-        sources["ChatML"] = template_sources.CHATML
+        sources["ChatML"] = templates.CHATML
     sources |= {name: "{{ bos_token }}" * starts + _plain(gap) for name, gap in PLAIN.items()}
     first_names = {source: name for name, source in reversed(sources.items())}
     return {

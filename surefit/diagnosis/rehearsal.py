@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from surefit import checks
 from surefit.architectures.parts import auto_class
 from surefit.architectures.twins import make_twin
-from surefit.base import machine, shipped
+from surefit.base import commands, machine
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
 from surefit.base.flags import as_arguments
 from surefit.checks.findings import check, error, note, warning
@@ -32,7 +32,7 @@ _PROGRESS = {1: "a step, a save and the export (1 of 2)", 3: "resuming (2 of 2)"
 @check("rehearsal")
 def rehearse(job: Job) -> Iterator[Finding]:
     opts = job.opts
-    script = opts.source.path if opts.source else str(shipped.script(opts.script))
+    script = opts.source.path if opts.source else str(commands.shipped_script(opts.script))
     disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="surefit-rehearsal-") as name:
         scratch = Path(name)

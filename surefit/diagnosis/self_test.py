@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig
 
 from surefit import checks, layouts
-from surefit.base import libraries, machine, shipped
+from surefit.base import commands, libraries, machine
 from surefit.base.console import counted, gib
 from surefit.base.errors import Failed, Skip, first_line
 from surefit.base.flags import as_arguments, read_flags
@@ -67,7 +67,7 @@ class Bench:
         return {"name": name, "status": status, "detail": report.findings[0].message}
 
     def path(self, layout: Layout) -> str:
-        return str((self.paths.get(layout) or shipped.script(layout.script)).absolute())
+        return str((self.paths.get(layout) or commands.shipped_script(layout.script)).absolute())
 
     def need(self, *modules: str) -> None:
         if missing := libraries.lacking(*modules):
@@ -274,7 +274,9 @@ def export(bench: Bench) -> str:
 
     prompt, answers = tiny.sentences(1)[0], bench.folder / "answers.jsonl"
     flags = ["--model_name_or_path", str(job.output_dir), "--prompt", prompt, "--output_file", str(answers)]
-    processes.run([str(shipped.script("generate.py")), *flags, "--max_new_tokens", "8"], bench.folder)
+    processes.run(
+        [str(commands.shipped_script("generate.py")), *flags, "--max_new_tokens", "8"], bench.folder
+    )
     ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
         "input_ids"
     ]

@@ -26,8 +26,7 @@ from surefit.data.batches import MicroBatch
 from surefit.data.requests import Answer, Request, passages
 from surefit.data.schema import IGNORED, Example
 from surefit.data.seq2seq import Seq2SeqTemplate
-from surefit.data.template_sources import saved_thinking
-from surefit.data.templates import Template, Tokens
+from surefit.data.templates import Template, Tokens, saved_thinking
 from surefit.data.turns import read_tools
 from surefit.flag_rules import template_defaults
 from surefit.generation.options import AnswerOptions

@@ -12,8 +12,7 @@ from surefit.architectures.parts import decoder_start
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.data.seq2seq import sides
-from surefit.kernels.loss import head_loss
-from surefit.kernels.token_loss import is_plain
+from surefit.kernels.loss import head_loss, is_plain
 
 _ENDS_WITH_ITS_HEAD = ("t5", "mt5", "bart", "mbart", "marian")  # others may scale or cap their logits
 

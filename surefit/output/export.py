@@ -14,8 +14,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from surefit.architectures.conversion import Conversion, Shapes, Tensors, as_stored
-from surefit.architectures.weights import Source, TensorFiles, empty_model, generator_for, starting_weights
+from surefit.architectures import adapters, hub, merging
+from surefit.architectures.weights import (
+    Conversion,
+    Shapes,
+    Source,
+    TensorFiles,
+    Tensors,
+    as_stored,
+    empty_model,
+    generator_for,
+    starting_weights,
+)
 from surefit.base import console, storage
 from surefit.base.errors import UserError, first_line
 from surefit.base.ranks import Ranks
@@ -247,3 +257,36 @@ def first_gap(skeleton: PreTrainedModel, shapes: Shapes) -> str | None:
         if tuple(found) != parameter.shape:
             return f"{name} has the shape {tuple(found)}, and the config asks for {tuple(parameter.shape)}"
     return None
+
+
+# Write a run's adapter as a folder that peft and generate.py open.
+
+
+def write_adapter(
+    folder: Path, job: Job, model: PreTrainedModel, whole: Source, config: PreTrainedConfig
+) -> None:
+    """With its tokenizer and template. Every rank calls it, since `whole` may be a collective."""
+    if job.rules.splits_model:  # no rank has all of it
+        return
+    (settings,) = model.peft_config.values()
+    in_full = tuple(f".{name}." for name in settings.modules_to_save or ())
+    stored = getattr(model, "stored_with_adapter", ())
+    tensors = {
+        name: whole(name).to("cpu", copy=True).contiguous()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if merging.is_of_adapter(name)
+        or tensor.requires_grad
+        or name in stored
+        or any(part in f".{name}" for part in in_full)  # their buffers
+    }
+
+    def save() -> None:
+        base = job.opts.model_name_or_path
+        commit = hub.commit_of(base, job.opts.model_revision)
+        if not (commit or job.require_weight_files().are_in_place):
+            base = None  # that path may now hold another model, which the adapter must not be put on
+        adapters.save_adapter(folder, model, tensors, base, commit)
+        description.write(folder, job, job.export_dtype, config)
+        (folder / "config.json").unlink()  # or it would pass for a whole model
+
+    on_disk(job.ranks, save)

@@ -1,18 +1,23 @@
 """Refuse, before step 1, an edited model that could not be saved, resumed or exported as it trains."""
 
+import copy
+import json
 import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from surefit.architectures import pretrained
-from surefit.architectures.conversion import Shapes
+from surefit.architectures.weights import Shapes
 from surefit.base import console
-from surefit.base.errors import UserError
+from surefit.base.errors import UserError, first_line
 from surefit.base.ranks import Ranks
 from surefit.job import Job
+from surefit.kernels.shards import shard_of
 from surefit.output import description
 from surefit.output.export import first_gap
 
@@ -33,10 +38,10 @@ def check_export(skeleton: PreTrainedModel, own_shapes: list[Shapes], speaks: bo
 
 
 def check_ties(skeleton: PreTrainedModel, tensors: dict[str, Any]) -> None:
-    for copy, original in skeleton.all_tied_weights_keys.items():
-        if copy in tensors and original in tensors and tensors[copy] is not tensors[original]:
+    for tied, original in skeleton.all_tied_weights_keys.items():
+        if tied in tensors and original in tensors and tensors[tied] is not tensors[original]:
             raise UserError(
-                f"the config ties {copy} to {original}, but the model does not: the export would lose it",
+                f"the config ties {tied} to {original}, but the model does not: the export would lose it",
                 "set model.config.tie_word_embeddings = False",
             )
 
@@ -98,3 +103,77 @@ def check_tokenizer(job: Job) -> None:
         fix = "copy the tokenizer's files beside the model's config.json, and drop --tokenizer_name"
         raise UserError(message, fix, "round-trip")
     console.warn(f"{message}; load it with PreTrainedTokenizerFast")  # a run that has begun must resume
+
+
+# Learn what an optimizer keeps, before the run depends on saving it.
+
+
+def is_plain_value(value: Any) -> bool:
+    """Whether it comes back from JSON as it went in, lists for tuples aside."""
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
+def kinds_of_optimizer_state(optimizer: torch.optim.Optimizer) -> set[str] | None:
+    """The names under which it keeps state, if a trial shows them. Refuses state that cannot be saved."""
+    name, chosen = type(optimizer).__name__, [_samples(group["params"]) for group in optimizer.param_groups]
+    try:
+        states = _trial_step(optimizer, chosen)
+    except Exception as error:  # each optimizer fails in its own way
+        if not any(isinstance(parameter, DTensor) for group in chosen for parameter in group):
+            return None  # it may need the loop's own calls; if not, step 1 shows the same error
+        raise UserError(
+            f"{name} cannot update sharded weights: {first_line(error)}",
+            "give it tensor_parallel.unmixed(groups); or use an elementwise optimizer, or optim.Adafactor",
+        ) from None
+    for parameter, state in states.items():
+        for kind, value in state.items():
+            if not (isinstance(value, torch.Tensor) or is_plain_value(value)):
+                message = f"{name} keeps a {type(value).__name__} as {kind!r}, which no checkpoint can hold"
+                raise UserError(message, "use an optimizer whose state is tensors and numbers")
+            if isinstance(value, DTensor) and value.ndim and value.shape != parameter.shape:
+                message = f"{name} keeps {kind!r} sharded in a shape of its own, which could not be resumed"
+                raise UserError(message, "use an elementwise optimizer, or optim.Adafactor")
+    return {kind for state in states.values() for kind in state}
+
+
+def _samples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The smallest of each sort that an optimizer may treat in its own way."""
+    trained = sorted((p for p in parameters if p.requires_grad and p.numel()), key=lambda p: -p.numel())
+    return list({(parameter.ndim, type(parameter)): parameter for parameter in trained}.values())
+
+
+@torch.no_grad()
+def _trial_step(
+    optimizer: torch.optim.Optimizer, chosen: list[list[torch.Tensor]]
+) -> dict[torch.Tensor, dict]:
+    """Step the chosen parameters, return their optimizer state, and undo the step."""
+    parameters = [parameter for group in chosen for parameter in group]
+    originals = [shard_of(parameter).local.to("cpu", copy=True) for parameter in parameters]
+    gradients = [parameter.grad for parameter in parameters]
+    attributes, state = dict(vars(optimizer)), dict(optimizer.state)
+    groups = [dict(group) for group in optimizer.param_groups]
+    try:  # all in place, since a wrapper shares its groups and state with the optimizer inside it
+        for group, own in zip(optimizer.param_groups, chosen, strict=True):
+            group["params"] = own
+        optimizer.state.update({p: copy.deepcopy(state[p]) for p in parameters if p in state})
+        for parameter in parameters:
+            parameter.grad = torch.full_like(parameter, 1e-3)
+        optimizer.step()
+        return {parameter: optimizer.state.get(parameter, {}) for parameter in parameters}
+    finally:
+        vars(optimizer).update(attributes)
+        _restore(optimizer.state, state)
+        for group, before in zip(optimizer.param_groups, groups, strict=True):
+            _restore(group, before)
+        for parameter, original, gradient in zip(parameters, originals, gradients, strict=True):
+            shard_of(parameter).local.copy_(original)
+            parameter.grad = gradient
+
+
+def _restore(changed: dict, before: dict) -> None:
+    changed.clear()
+    changed.update(before)

@@ -17,7 +17,7 @@ from surefit.base.errors import UserError
 from surefit.data.batches import MicroBatch
 from surefit.forward import Batch, finish_of, hidden_states, loss_of_hidden, to_device
 from surefit.job import Job
-from surefit.kernels.token_loss import Formula, cross_entropy, head_losses
+from surefit.kernels.loss import Formula, cross_entropy, head_losses
 
 
 class PassThrough(torch.nn.Module):

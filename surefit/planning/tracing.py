@@ -27,7 +27,7 @@ from surefit.data.schema import IGNORED
 from surefit.data.seq2seq import sides
 from surefit.forward import summed_loss, to_device, token_losses
 from surefit.job import Job
-from surefit.kernels import attention, long_rows, loss, padded
+from surefit.kernels import attention, loss, padded, recomputing
 from surefit.planning import devices
 from surefit.planning.recorder import Allocation, Operation, Place, Recorder, kernels_of_a_gpu
 
@@ -286,7 +286,7 @@ def _prepare(model: PreTrainedModel, setting: Setting) -> None:
         if setting.reorders_adapters:
             speedups.reorder_adapters(model)
     if setting.chunks_mlps:
-        long_rows.chunk_mlps(decoder_of(model))
+        recomputing.chunk_mlps(decoder_of(model))
 
 
 def _follow(block: Module, number: int, recorder: Recorder) -> None:

@@ -23,7 +23,7 @@ from surefit.job import Job
 from surefit.output.export import on_disk
 from surefit.planning import speed
 from surefit.planning.cards import Card
-from surefit.tasks.watching import Watch
+from surefit.tasks import Watch
 
 REFERENCE = "reference.npz"
 FEW = 0.01  # a share of faulty pairs that most real data has, and that does no harm

@@ -29,8 +29,7 @@ from surefit.output.folder import SAMPLES
 from surefit.planning import planner
 from surefit.planning.cards import Card
 from surefit.sampling import Completion
-from surefit.tasks import rollouts
-from surefit.tasks.watching import Watch
+from surefit.tasks import Watch, rollouts
 
 TRIAL_SAMPLES, FEWEST_TRIAL_PROMPTS = 32, 4
 SHOWN_EVERY = 10  # steps

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from surefit import fsdp, models, sampling
 from surefit.architectures import pretrained
-from surefit.data import grouping
+from surefit.data import batches
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.data.templates import Tokens
@@ -82,7 +82,7 @@ def micro_batches(
         units[-1].append(at)
     sizes = np.array([lengths[unit].sum() for unit in units])
     own = []
-    for group in grouping.fewest(sizes, job.micro_batch_tokens, job.ranks.size)[
+    for group in batches.fewest_groups(sizes, job.micro_batch_tokens, job.ranks.size)[
         job.ranks.rank :: job.ranks.size
     ]:
         members = [at for unit in group for at in units[unit]]

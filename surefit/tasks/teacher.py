@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from surefit import fast_path, forward, models, tasks
 from surefit.architectures import adapters, pretrained, quantized, weights
-from surefit.architectures.wrappers import unwrapped
+from surefit.architectures.parts import unwrapped
 from surefit.base import machine
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks.findings import check, error, warning

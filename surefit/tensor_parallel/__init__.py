@@ -1,10 +1,13 @@
 """Split a model's matrices among the ranks of a mesh, as DTensors."""
 
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import (
@@ -22,12 +25,12 @@ from surefit.architectures.families import family_of
 from surefit.architectures.parts import blocks_of, has_own_code, sublayers
 from surefit.architectures.weights import empty_model
 from surefit.base.errors import UserError, first_line
-from surefit.kernels import attention
+from surefit.kernels import attention, rounding
 from surefit.kernels.shards import fill as fill
 from surefit.kernels.shards import gather, shard_of
 from surefit.optim import unmixed as unmixed
 from surefit.state import ShardedState as ShardedState
-from surefit.tensor_parallel import plans, split_layers
+from surefit.tensor_parallel import plans
 
 
 class VocabularyShard(torch.nn.Embedding):
@@ -110,7 +113,7 @@ def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -
     for sublayer in sublayers(block):
         layers = [layer for layer in sublayer.modules() if isinstance(layer, torch.nn.Linear)]
         if layers and all(layer in sublayer.children() and _is_usual(styles.get(layer)) for layer in layers):
-            split_layers.run_on_shards(sublayer, layers, mesh.get_group())
+            run_on_shards(sublayer, layers, mesh.get_group())
     for name in converted:
         block.get_submodule(name).weight.transposed = True
     if "attn.c_attn" in converted:
@@ -168,3 +171,57 @@ def gradient_norm(model: PreTrainedModel, mesh: DeviceMesh) -> float:
     """Shards add up over the ranks; what every rank holds whole counts once."""
     counted = [p for p in model.parameters() if shard_of(p).dim is not None or mesh.get_local_rank() == 0]
     return distributed.gradient_norm(counted, mesh.get_group())
+
+
+# An attention layer or MLP whose matrices are split among ranks, with one all-reduce each way.
+#
+# Its weights are DTensors, and its activations are not. DTensor would reduce the input's gradient once for
+# each column-wise layer, and cannot be compiled for a number of tokens that varies.
+
+
+def _summed(x: Tensor, group: Any) -> Tensor:
+    return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+        return _summed(grad, ctx.group), None
+
+
+class _SumOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        return _summed(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+        return grad, None
+
+
+def _enter(group: Any, x: Tensor) -> Tensor:
+    return _SumGradient.apply(rounding.rounded(x), group)  # rounded first, so that 16 bits are sent
+
+
+def _columnwise(layer: Any, x: Tensor) -> Tensor:
+    return F.linear(x, layer.weight.to_local(), None if layer.bias is None else layer.bias.to_local())
+
+
+def _rowwise(layer: Any, group: Any, x: Tensor) -> Tensor:
+    output = _SumOutput.apply(F.linear(x, layer.weight.to_local()), group)
+    return output if layer.bias is None else output + layer.bias.to_local().to(output.dtype)
+
+
+def run_on_shards(sublayer: torch.nn.Module, layers: list[Any], group: Any) -> None:
+    """`layers` are all of its projections, as `parallelize_module` has left them."""
+    rounding.change_input(sublayer, partial(_enter, group))
+    for layer in layers:
+        layer._forward_pre_hooks.clear()  # these turn its input into a DTensor, and its output back
+        layer._forward_hooks.clear()
+        is_columnwise = layer.weight.placements[0].is_shard(0)
+        layer.forward = partial(_columnwise, layer) if is_columnwise else partial(_rowwise, layer, group)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from surefit.base import shipped
+from surefit.base import commands
 from surefit.base.errors import Finding, Severity, UserError, first_line
 from surefit.base.flags import flags_of
 from surefit.options import Options
@@ -211,7 +211,7 @@ def _load(path: str | None) -> dict[str, Any]:
     import hjson  # DeepSpeed's own reader, which allows comments
 
     try:
-        text = shipped.resolve(path).read_text("utf-8-sig") if path else ""
+        text = commands.shipped_path(path).read_text("utf-8-sig") if path else ""
         loaded = hjson.loads(text, object_pairs_hook=dict) if path else DEFAULT
         blocks = ("fp16", "bf16", "data_types", "zero_optimization", *_INNER_KEYS)
         wrong = [key for key, value in _entries(loaded) if key in blocks and not isinstance(value, dict)]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from surefit import models
-from surefit.architectures.wrappers import gathered
+from surefit.architectures.parts import gathered
 from surefit.base.errors import UserError
 from surefit.job import Job
 from surefit.state import WEIGHT, State
