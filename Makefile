@@ -5,7 +5,9 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO := --model_name_or_path $(DEMO_MODEL) --train_file examples/lighthouse.jsonl --output_dir runs/demo \
 	--num_train_epochs 4 --learning_rate 3e-4 --logging_steps 4 --save_strategy no --overwrite_output_dir
 
-ON_TRANSFORMERS := architectures export foreign_adapters hub kernels lora new_tokens qlora reference sampling seq2seq speedups
+ON_TRANSFORMERS := architectures/test_architectures output/test_export architectures/test_foreign_adapters architectures/test_hub \
+	kernels/test_kernels architectures/test_lora architectures/test_new_tokens architectures/test_qlora \
+	layouts/test_single_against_transformers generation/test_sampling tasks/test_seq2seq kernels/test_speedups
 
 .PHONY: install demo smoke test test-crossings test-oldest test-oldest-transformers lint
 
@@ -35,13 +37,13 @@ test: .venv/installed-dev
 # Every pair of features, and every flag in every script. `make test` has a part of each.
 test-crossings: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal --exhaustive \
-		tests/test_crossings.py tests/test_own_flags.py tests/test_editing_tasks.py
+		tests/layouts/test_crossings.py tests/command_line/test_own_flags.py tests/scripts/test_editing_tasks.py
 
 # The quick tests of what leans on transformers, with its oldest release laid over the pinned stack.
 # It brings an older huggingface_hub, which lacks the pytest plugin that the pinned one declares.
 test-oldest-transformers: .venv/installed-dev .venv/oldest-transformers
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.venv/oldest-transformers \
-		$(BIN)/python -m pytest -p xdist.plugin -n 2 -m "not slow" $(ON_TRANSFORMERS:%=tests/test_%.py)
+		$(BIN)/python -m pytest -p xdist.plugin -n 2 -m "not slow" $(ON_TRANSFORMERS:%=tests/%.py)
 
 .venv/oldest-transformers: requirements-oldest.txt | .venv/installed-dev
 	rm -rf $@

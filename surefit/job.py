@@ -9,7 +9,7 @@ from datetime import date
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,11 @@ from surefit.options import TODAY, OptionsT, Task
 from surefit.record import Found, Reading
 from surefit.start import StartingModel, resolve
 
+if TYPE_CHECKING:  # these take a Job
+    from surefit import tasks
+    from surefit.planning import rules
+    from surefit.planning.cards import Card
+
 REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-out rows
 
@@ -54,11 +59,13 @@ class Sizing(NamedTuple):
 
 class Job(StartingModel, Generic[OptionsT]):
     opts: OptionsT
+    rules: "rules.Rules"  # of its layout
+    task_rules: "tasks.Rules"
 
     def __init__(self, opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) -> None:
         self.ranks, self.output_dir = ranks, Path(opts.output_dir).expanduser()
         self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
-        self.card: Any = None  # one of planning.cards, if it knows which they are
+        self.card: Card | None = None  # if it knows which they are
         self.gpus: int | None = None  # and how many there are
         self.has_speedups = True  # whether the planner may count on those that our scripts call
         self.first_look: Any = None  # at the model before it trains, for the last lines of the run
@@ -104,7 +111,7 @@ class Job(StartingModel, Generic[OptionsT]):
 
     def _take(self, opts: OptionsT, devices: int) -> None:
         task = opts.task or Task()
-        self.task_rules: Any = import_module(task.module).Rules()  # a tasks.Rules
+        self.task_rules = import_module(task.module).Rules()
         hidden_size = getattr(self.sizes, "hidden_size", schedule.SMALL)
         self.default_rate = schedule.default_rate(
             opts, self.task_rules.rates, hidden_size, self.config.model_type
@@ -113,7 +120,6 @@ class Job(StartingModel, Generic[OptionsT]):
         self.defaults = {"learning_rate": self.default_rate, "warmup_ratio": None}
         if self.earlier:
             self.defaults |= self.earlier.identity["defaults"]
-        # `rules` is the layout's own kind of planning.rules.Rules.
         self.opts, self.rules = resolve(schedule.with_defaults(opts, self.defaults), devices, self)
         self.devices, self.sizing = devices, Sizing()
         self.model_parallel = self.rules.model_parallel

@@ -21,8 +21,9 @@ import pynvml  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
+from tiny_seq2seq import seq2seq_zoo  # noqa: E402, F401
 
-pytest.register_assert_rewrite("running")
+pytest.register_assert_rewrite("running", "with_peft")
 
 
 def pytest_addoption(parser):

@@ -109,7 +109,7 @@ def identity(job: Job) -> Identity:
     fixed["--ignore_field"] = sorted(opts.ignore_field)
     fixed["--mix"] = [round(weight / sum(opts.weights.values()), 9) for weight in opts.weights.values()]
     fixed["--resize_embeddings"] = opts.resize_embeddings
-    settings = {"model": model, "DeepSpeed scheduler": job.rules.scheduler}
+    settings: dict[str, Any] = {"model": model, "DeepSpeed scheduler": job.rules.scheduler}
     settings[_WHOLE + "model"] = _weights(opts.model_name_or_path)
     if teachers := teachers_of(opts):
         settings["teacher"] = list(map(_weights, teachers))

@@ -26,6 +26,9 @@ class Rules:
     rounds_weights = False  # to 16 bits as it gathers them, so that autocast makes no copies
     reserves_gradients = False  # whether they have their memory before the backward pass
     pads_rows = False  # to one shape, for a compiler
+    shards = 1  # for FSDP: the ranks that hold one model between them
+    reshards = False  # whether it frees gathered weights after the forward pass
+    offloads = False  # whether the shards wait on the host
     scheduler: dict[str, Any] | None = None  # of the layout's own, in place of --lr_scheduler_type
 
     def __init__(self, opts: Options, devices: int) -> None:

@@ -21,6 +21,7 @@ from surefit.architectures.parts import auto_class, blocks_of, freeze_beside_lan
 from surefit.base.errors import collapsed_loss_scale
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
+from surefit.zero.rules import Rules
 from surefit.zero.state import ZeroState as ZeroState
 from surefit.zero.state import fill
 
@@ -36,6 +37,7 @@ def connect(job: Job, device: torch.device) -> dict[str, Any]:
     deepspeed.ops.__compatible_ops__ = {}
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's to mend
     deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+    assert isinstance(job.rules, Rules)
     return job.rules.config.for_engine(job.sizes.hidden_size, job.devices)
 
 

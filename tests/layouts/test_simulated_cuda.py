@@ -1,0 +1,279 @@
+"""The README's path for a GPU, on simulated cards and with no network. None of this is a run on a GPU."""
+
+import json
+import os
+import platform
+import re
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import simulated_cuda
+import tiny
+import torch
+from interrupting import signal_in_step
+from running import (
+    FIVE_STEPS,
+    assert_close_in_sixteen_bits,
+    basics,
+    batch,
+    metrics,
+    run,
+    train,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from surefit import fsdp, models
+from surefit.diagnosis import self_test
+from surefit.run import Run
+
+UNAVAILABLE = simulated_cuda.why_unavailable()
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(UNAVAILABLE), reason=str(UNAVAILABLE))]
+SIXTEEN_BITS = {"a100": "--bf16", "t4": "--fp16"}
+LORA, QLORA = "--lora_rank 4", "--lora_rank 4 --load_in_4bit --optim adamw_8bit"
+
+
+def install_and(prelude):
+    simulated_cuda.install()
+    if prelude:
+        prelude()
+
+
+def on(cards, script, *arguments, prelude=None, code=0, env=None, **settings):
+    env = {simulated_cuda.VARIABLE: cards} | (env or {})
+    return run(script, *arguments, prelude=partial(install_and, prelude), env=env, **settings).expect(code)
+
+
+def warnings_in(result):
+    return re.findall(r"(?i)\w*warning\b[^:]*", result.text)
+
+
+def only_what_differs_on_a_t4():
+    """The other layouts' float16 runs are in test_crossings.py."""
+    every = self_test.cases
+    others = (
+        "train_fsdp",
+        "train_tp",
+        "train_pp",
+        "train_deepspeed",
+        "train_dpo",
+        "train_grpo",
+        "train_distill",
+        "train_seq2seq",
+        "LoRA",
+        "gradient",
+        "stop",
+        "export",
+        "--activation",
+    )
+    self_test.cases = lambda bench: (case for case in every(bench) if not case[0].startswith(others))
+
+
+@pytest.mark.parametrize(
+    ("card", "skipped"),
+    [
+        ("a100", {"bandwidth"}),
+        ("t4", {"bandwidth", "bfloat16", "TF32", "--low_memory", "variable-length attention"}),
+    ],
+)
+def test_the_self_test(card, skipped):
+    prelude = only_what_differs_on_a_t4 if card == "t4" else None
+    result = json.loads(on(card, "diagnose.py", "--self_test --json", prelude=prelude).stdout)
+    tests = {test["name"]: test for test in result["tests"]}
+    assert {name for name, test in tests.items() if test["status"] != "passed"} == skipped
+    assert tests["train_single.py"]["detail"].startswith("GPU 0") and not result["findings"]
+    assert re.search(
+        r"[1-9][\d,]* tokens/s, MFU \d+%; .* estimated [1-9]", tests["speed and memory"]["detail"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("card", "flags"),
+    [
+        ("a100", "--bf16"),
+        ("a100", f"--bf16 {QLORA}"),
+        ("t4", "--fp16"),
+        ("t4", f"--fp16 {LORA}"),
+        ("a100", "--low_memory"),
+    ],
+)
+def test_from_the_diagnosis_to_answers(zoo, pairs, card, flags):
+    held_out = tiny.write_rows(Path("held_out.jsonl"), tiny.pair_rows(4, seed=7))
+    flags = flags, "--max_steps 4 --learning_rate 1e-3 --sample_prompt the --validation_file", held_out
+    own = basics(zoo["trained"], pairs), *flags
+    train(basics(zoo["trained"], pairs, "cpu"), *flags)
+    steps = [
+        on(card, "diagnose.py", *own).expect(0, "ready to train", simulated_cuda.CARDS[card].name),
+        on(card, "train_single.py", *own, prelude=partial(signal_in_step, 2, signal.SIGTERM), code=143),
+        on(card, "train_single.py", *own).expect(0, "on cuda", "after step 2"),
+        on(card, "generate.py", "--model_name_or_path out --prompt the --max_new_tokens 8"),
+        on(card, "diagnose.py", "out").expect(0, "loss on its data"),
+    ]
+    assert [warnings_in(step) for step in steps] == [[]] * len(steps)
+    assert ("variable-length attention," in steps[2].stdout) == (card == "a100")
+    assert metrics() == pytest.approx(metrics("cpu"), abs=2e-2)
+    on_cpu = run("generate.py", "--model_name_or_path out --prompt the --max_new_tokens 8")
+    assert steps[3].stdout == on_cpu.expect(0).stdout
+
+
+@pytest.mark.parametrize("card", SIXTEEN_BITS)
+def test_scores_during_a_run_and_the_comparison_after_it(zoo, pairs, card):
+    held_out = "--validation_file", tiny.write_rows(Path("held_out.jsonl"), tiny.pair_rows(3, seed=7))
+    own = basics(zoo["trained"], pairs), SIXTEEN_BITS[card], "--max_steps 2 --learning_rate 1e-3", *held_out
+    on(card, "train_single.py", *own, "--metric chrf").expect(0, "eval_chrf")
+    flags = "out --json --temperature 0.8 --max_new_tokens 6 --metric chrf --metric bits_per_byte"
+    flags = zoo["trained"], flags, *held_out
+    on_card = on(card, "compare.py", *flags, "--output_dir card")
+    assert warnings_in(on_card) == []
+    results = on_card, run("compare.py", *flags).expect(0)
+    ours, expected = (json.loads(result.stdout)["models"][1]["scores"] for result in results)
+    assert all(ours[name] == pytest.approx(expected[name], abs=1e-3) for name in expected)
+
+
+@pytest.mark.parametrize(
+    ("card", "script", "layout"),
+    [
+        ("a100", "train_tp.py", batch(2, 2)),
+        ("a100", "train_pp.py", batch(1, 4)),
+        ("t4", "train_deepspeed.py", batch(1, 2)),
+        ("a100", "train_fsdp.py", batch(1, 2) + " --sample_prompt the"),
+    ],
+)
+def test_two_ranks_each_on_its_own_card(zoo, pairs, card, script, layout):
+    flags = (
+        FIVE_STEPS,
+        "--validation_file",
+        tiny.write_rows(Path("held_out.jsonl"), tiny.pair_rows(4, seed=7)),
+    )
+    train(basics(zoo["llama"], pairs, "single"), *flags, batch(4))
+    result = on(f"{card}:2", script, basics(zoo["llama"], pairs), *flags, layout, SIXTEEN_BITS[card], ranks=0)
+    assert not warnings_in(result.expect(0, "on cuda"))
+    assert_close_in_sixteen_bits("out", "single")
+
+
+def test_a_teacher_in_four_bits_and_an_encoder_decoder_s_scores(zoo, seq2seq_zoo, pairs):
+    flags = "--bf16 --max_steps 2 --validation_split_percentage 25 --metric chrf --overwrite_output_dir"
+    teacher = "--teacher_load_in_4bit --max_completion_length 8 --teacher_model_name_or_path", zoo["llama"]
+    for script, model, own in ("distill", zoo["trained"], teacher), ("seq2seq", seq2seq_zoo("t5"), ()):
+        on("a100", f"train_{script}.py", basics(model, pairs), flags, *own).expect(0, "on cuda")
+        assert metrics(key="grad_norm")[2] > 0 and len(metrics(key="eval_chrf")) == 2
+
+
+def only_the_bandwidth():
+    every = self_test.cases
+    self_test.cases = lambda bench: (case for case in every(bench) if case[0] == "bandwidth")
+
+
+def test_the_self_test_measures_the_links_between_two_cards():
+    shown = on("a100:2", "diagnose.py", "--self_test", prelude=only_the_bandwidth).stdout
+    assert re.search(r"passed +bandwidth +2 GPUs: [\d.]+ GB/s", shown)
+
+
+def mix_the_cards():
+    torch.ones(2, device="cuda:0") + torch.ones(2, device="cuda:1")
+
+
+def test_the_simulation_notices_tensors_on_two_cards():
+    result = run("diagnose.py", prelude=partial(install_and, mix_the_cards), env={"SIMULATED_CUDA": "t4:2"})
+    assert "found cuda:0 and cuda:1" in result.stderr
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operators that make the host wait for a card."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
+        result = operator(*arguments, **settings or {})
+        if any(torch.is_tensor(each) and each.is_cuda for each in arguments):
+            is_read = isinstance(result, int | float) or (torch.is_tensor(result) and result.is_cpu)
+            Waits.count += is_read or "nonzero" in operator.name()
+        return result
+
+
+def count_waits_in_each_step():
+    steps = Run.steps
+
+    def counted(run):
+        for step in steps(run):
+            Waits.count = 0
+            with Waits():
+                yield step
+            print("waits:", Waits.count)
+
+    Run.steps = counted
+
+
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_the_host_waits_for_the_card_only_to_log_a_step(zoo, pairs, micro_batches):
+    flags = batch(1, micro_batches), "--group_by_tokens false --bf16 --max_steps 2 --save_strategy no"
+    shown = on(
+        "a100", "train_single.py", basics(zoo["llama"], pairs), *flags, prelude=count_waits_in_each_step
+    )
+    assert re.findall(r"waits: (\d+)", shown.stdout) == ["2", "2"], "the loss and the gradient's norm"
+
+
+def report_the_allocator():
+    Run.finish = lambda _: print("allocator:", torch._C._accelerator_getAllocatorSettings())
+
+
+def under_wsl2():
+    report_the_allocator()
+    platform.release = lambda: "6.6.87.2-microsoft-standard-WSL2"
+
+
+@pytest.mark.parametrize(
+    ("card", "prelude", "setting"),
+    [
+        ("a100", report_the_allocator, "expandable_segments:True"),
+        ("vgpu", report_the_allocator, "expandable_segments:False"),
+        ("vgpu", under_wsl2, ""),
+    ],
+)
+def test_segments_expand_only_where_that_works(zoo, pairs, card, prelude, setting):
+    flags = basics(zoo["llama"], pairs), "--max_steps 1 --bf16"
+    on(card, "train_single.py", *flags, prelude=prelude).expect(0, f"allocator: {setting}\n")
+
+
+def report_how_models_load():
+    load_for_generation = models.load_for_generation
+
+    def reporting(*arguments, **settings):
+        os.environ["USE_HUB_KERNELS"] = "1"  # the loader must not depend on the script's start
+        model = load_for_generation(*arguments, **settings)
+        attention = model.config._attn_implementation
+        print("loaded:", model.device, attention, model.use_kernels, torch.backends.cuda.cudnn_sdp_enabled())
+        return model
+
+    models.load_for_generation = reporting
+
+
+@pytest.mark.parametrize("command", ["generate.py --prompt the --model_name_or_path", "diagnose.py"])
+def test_generation_and_the_post_mortem_load_a_model_as_training_does(zoo, command):
+    script, *flags = command.split()
+    result = on("a100", script, flags, zoo["gemma2"], prelude=report_how_models_load)
+    assert "loaded: cuda:0 eager False False" in result.text
+
+
+def report_forward_passes_and_waits():
+    """On a real card, a pass has only queued its uploads when it returns."""
+    events, forward_pass, copy = [], fsdp.Root.forward, torch.Tensor.copy_
+    fsdp.Root.forward = lambda *arguments: events.append("pass") or forward_pass(*arguments)
+    torch.cuda.synchronize = lambda *_: events.append("wait")
+
+    def reporting(tensor, *arguments, **named):
+        if sys._getframe(1).f_code.co_name == "_swap":
+            print("swapped after a", events[-1])
+        return copy(tensor, *arguments, **named)
+
+    torch.Tensor.copy_ = reporting
+
+
+def test_offloaded_weights_are_swapped_only_once_their_uploads_have_ended(zoo, pairs):
+    flags = "--reward_funcs chrf --beta 0.1 --fsdp offload --max_steps 2 --max_completion_length 24"
+    result = on(
+        "a100", "train_grpo.py", basics(zoo["trained"], pairs), flags, prelude=report_forward_passes_and_waits
+    )
+    assert set(re.findall(r"swapped after a (\w+)", result.stdout)) == {"wait"}
