@@ -54,11 +54,14 @@ class Diagnosis:
             if count and not job.opts.nproc_per_node:
                 self.report.add(skipped(["plans"], "no card that is known is here: name one with --gpu"))
             return
-        count, self.is_batch_typed = count or 1, bool(plans.OF_THE_BATCH & job.opts.given or job.opts.task)
+        count, self.is_batch_typed = count or 1, bool(plans.OF_THE_BATCH & job.opts.given or job.opts.source)
         try:
             job.verdict  # noqa: B018 (once, for all the plans)
             job.gpus = count
-            self.plans, self.planned_for = plans.plans(job, plans.machine_of(job)), (card, count)
+            self.plans, self.planned_for = (
+                plans.plans(job, plans.machine_of(job, keeps_batch=bool(job.opts.source))),
+                (card, count),
+            )
         except Skip as reason:
             self.report.add(skipped(["plans"], str(reason)))
             return

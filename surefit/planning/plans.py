@@ -54,6 +54,7 @@ class Machine(NamedTuple):
     gpus: int
     host_bytes: float
     has_gpus: bool = True  # if not, the card stands for a rank's part of the host
+    keeps_batch: bool = False  # whether a step must have as many sequences as the job's
 
     @property
     def room(self) -> Capacity:
@@ -65,41 +66,52 @@ def machine_with(card: Card, gpus: int) -> Machine:
     return Machine(card, gpus, max(machine.host_memory(), gpus * HOST_PER_CARD))
 
 
-def machine_of(job: Job) -> Machine:
+def machine_of(job: Job, keeps_batch: bool) -> Machine:
     """The one that the job is to run on. A card that is not known counts as one of the same generation."""
     room, here = devices.capacity(job), devices.own_gpus(job)
     card = job.card or (here and cards.recognise(here[0].name))
     card = card or cards.named("a100" if devices.has_bf16(job) else "t4")
     card = card._replace(gib=room.size / 2**30)
     gpus = job.gpus or max(job.devices, len(machine.gpus()) if here else 0)
-    if job.gpu_memory:
-        return machine_with(card, gpus)
-    return Machine(card, gpus, machine.host_memory() * job.opts.machines, room.accelerator)
+    host_bytes = (
+        machine_with(card, gpus).host_bytes if job.gpu_memory else machine.host_memory() * _machines(job)
+    )
+    return Machine(card, gpus, host_bytes, room.accelerator, keeps_batch)
+
+
+def _machines(job: Job) -> int:
+    return max(1, job.devices // devices.local_ranks(job))
+
+
+def _resumes(job: Job) -> bool:
+    """Such a run must keep its method, its precision and its batch."""
+    return bool(job.earlier and job.found.saved)
 
 
 def _spreads(job: Job, method: Method, target: Machine) -> Iterator[tuple[Layout, int, int, Flags]]:
     """A layout, its ranks, how many of them share the batch, and its own flags."""
-    opts = job.opts
+    opts, typed = job.opts, job.opts.typed()
     if method.offloads and not target.has_gpus:
         return
-    # No other script has its task, its edits or its launcher.
-    stays = opts.task or opts.is_a_copy or opts.machines > 1 or opts.layout.on_jax or not target.has_gpus
-    if stays and job.devices == target.gpus and not method.offloads:
-        yield (
-            opts.layout,
-            job.devices,
-            job.data_parallel,
-            {name: opts.typed().get(name) for name in _OF_A_LAYOUT},
-        )
+    is_bound = opts.task or opts.is_a_copy or opts.layout.on_jax or job.rules.scheduler  # to its script
+    stays = is_bound or _machines(job) > 1 or _resumes(job) or not target.has_gpus
+    if stays and (target.keeps_batch or job.devices == target.gpus) and not method.offloads:
+        yield opts.layout, job.devices, job.data_parallel, {name: typed.get(name) for name in _OF_A_LAYOUT}
+    if job.rules.scheduler:  # it is in the layout's config, and no flag could stand for it
+        return
+    from_config = {
+        name: value for name, value in job.rules.flags_in_config().items() if name not in method.flags
+    }
     for layout in [opts.layout] if stays else layouts.ALL:
         spreads = import_module(layout.module).Rules.spreads(job, target.gpus, method.flags, method.offloads)
-        yield from ((layout, ranks, sharing, flags) for ranks, sharing, flags in spreads)
+        yield from ((layout, ranks, sharing, from_config | flags) for ranks, sharing, flags in spreads)
 
 
 def _variant(job: Job, target: Machine, layout: Layout, ranks: int, flags: Flags) -> Job | None:
-    opts, card = job.opts, target.card
-    own: Flags = _CHOSEN_ANEW | {"nproc_per_node": ranks // opts.machines if layout.starts_ranks else None}
-    has_chosen_precision = opts.fp16 or (card.bf16 and {"bf16", "tf32"} & opts.given)
+    opts, card, own = job.opts, target.card, dict(_CHOSEN_ANEW)
+    if (layout, ranks) != (opts.layout, job.devices):
+        own["nproc_per_node"] = ranks // _machines(job) if layout.starts_ranks else None
+    has_chosen_precision = opts.fp16 or (card.bf16 and {"bf16", "tf32"} & opts.given) or _resumes(job)
     if target.has_gpus and not has_chosen_precision:
         own |= {"bf16": card.bf16 or None, "fp16": not card.bf16 or None, "tf32": None}
     size = flags["per_device_train_batch_size"]
@@ -142,16 +154,25 @@ def _fitting(job: Job, target: Machine, method: Method) -> Iterator[Plan]:
         return peak(each) <= room.size - room.reserve
 
     for layout, ranks, sharing, own in _spreads(job, method, target):
-        batch = _batch_of_a_card(job, ranks) * ranks // sharing
+        sequences = (
+            job.global_batch if target.keeps_batch or _resumes(job) else _batch_of_a_card(job, ranks) * ranks
+        )
+        if sequences % sharing:
+            continue
+        batch = sequences // sharing
         is_typed = "per_device_train_batch_size" in job.opts.given
         largest = job.opts.per_device_train_batch_size if is_typed else batch
-        if "low_memory" in method.flags:  # it takes the batch whole, and always recomputes
-            splits = [remedies.split(batch, batch)]
-        else:
-            can_offload = room.accelerator and "activation_offloading" in layout.honours
-            splits = remedies.splits(batch, largest, can_offload)
+        can_offload = room.accelerator and "activation_offloading" in layout.honours
+        splits = remedies.splits(batch, largest, can_offload)
+        if (
+            job.opts.low_memory or "low_memory" in method.flags
+        ):  # it takes the batch whole, and always recomputes
+            whole = remedies.split(batch, batch)
+            splits = [whole, whole | {"activation_offloading": True}] if can_offload else [whole]
         variant = partial(_variant, job, target, layout, ranks)
-        leanest = variant(method.flags | own | splits[-1])
+        leanest = next(
+            filter(None, (variant(method.flags | own | split) for split in reversed(splits))), None
+        )
         if not (leanest and is_possible(leanest) and fits(leanest)):
             continue
         variants = filter(None, (variant(method.flags | own | split) for split in splits))
@@ -180,7 +201,10 @@ def plans(job: Job, target: Machine, most: int = MOST_PLANS) -> list[Plan]:
     found: list[Plan] = []
     over_slow_links: list[Plan] = []
     fits_plainly = False
-    for method in remedies.methods(job.opts, target.card.bf16, job.stored_dtype == "float32"):
+    methods = list(remedies.methods(job.opts, target.card.bf16, job.stored_dtype == "float32"))
+    if _resumes(job):
+        methods = [Method({}, "the run resumes as it was"), *(each for each in methods if each.offloads)]
+    for method in methods:
         if len(found) == most or (method.is_makeshift and fits_plainly):
             continue
         fitting = list(_fitting(job, target, method))
@@ -197,10 +221,12 @@ def plans(job: Job, target: Machine, most: int = MOST_PLANS) -> list[Plan]:
 
 
 def fix(job: Job) -> str:
-    """For a job that does not fit: the best plan for its machine."""
-    for plan in plans(job, machine_of(job), most=1):
+    """For a job that does not fit: the best plan for its machine that keeps its batch."""
+    for plan in plans(job, machine_of(job, keeps_batch=True), most=1):
         return f"this needs an estimated {gib(plan.peak)} ({plan.tradeoff}): {plan.job.opts.command()}"
-    return "no flags make it fit: lower --block_size, or use more devices or a smaller model"
+    return (
+        "no flags make it fit: lower --block_size or the batch size, or use more devices or a smaller model"
+    )
 
 
 def what_would_fit(job: Job, card: Card, gpus: int) -> str:
@@ -221,12 +247,8 @@ def what_would_fit(job: Job, card: Card, gpus: int) -> str:
 
 
 def assumptions(job: Job, card: Card, gpus: int, is_typed: bool) -> str:
-    """`job` is that of the best plan, and `is_typed` whether the user gave its batch size."""
-    why = (
-        "as you gave it for each card"
-        if is_typed
-        else "chosen to keep the cards busy, as far as the data allows"
-    )
+    """`job` is that of the best plan, and `is_typed` whether the user's command decided its batch."""
+    why = "as your flags say" if is_typed else "chosen to keep the cards busy, as far as the data allows"
     links = f", pipeline bubbles and links of {card.link:g} GB/s" * (gpus > 1)
     return (
         f"Estimates, for {speed.tokens(job):,.0f} tokens: products at {cards.PRODUCT_SHARE:.0%} of "

@@ -42,6 +42,10 @@ class Rules:
         """A line for the start of a run."""
         return None
 
+    def flags_in_config(self) -> Flags:
+        """The values that the layout's own config sets, for a command that does without that config."""
+        return {}
+
     # Checks
 
     def check(self, job: Job) -> Iterator[Finding]:

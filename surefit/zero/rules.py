@@ -29,6 +29,9 @@ class Rules(rules.Rules):
     def describe(self) -> str:
         return self.config.describe()
 
+    def flags_in_config(self) -> Flags:
+        return self.config.honoured
+
     def check(self, job: Job) -> Iterator[Finding]:
         yield from self.config.findings
 

@@ -10,9 +10,11 @@ import tiny
 from running import basics, load, make_job, metrics, run, train
 from transformers import AutoConfig
 
+from surefit import checks
+from surefit.base import cluster
 from surefit.base.console import without_repeats
 from surefit.base.errors import Finding
-from surefit.planning import cards, plans, speed
+from surefit.planning import cards, planner, plans, speed
 
 
 def shape(**sizes):
@@ -271,3 +273,57 @@ def test_the_flops_count_the_heads_own_size_and_the_window():
     whole = attention(sliding_window=None)
     assert attention(sliding_window=None, head_dim=256) == pytest.approx(2 * whole)
     assert attention(sliding_window=64) == pytest.approx(whole / 8, rel=0.05)
+
+
+def fixed(arguments, gib, script="train_single.py", devices=1):
+    """The job of the command that the `memory` check prints, and that of the user's own."""
+    job = make_job(*arguments, script=script, devices=devices)
+    job.gpu_memory = gib
+    (finding,) = checks.before_loading(job, ["memory"]).findings
+    script, *flags = shlex.split(finding.fix.partition("): python ")[2])
+    ranks = [int(flag.partition("=")[2]) for flag in flags if flag.startswith("--nproc_per_node")]
+    return make_job(flags, script=script, devices=ranks[0] if ranks else devices), job
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "devices", "gib"),
+    [
+        ("train_single.py", "--block_size 128 --max_steps 900", 1, 15),
+        ("train_tp.py", "--nproc_per_node 4 --per_device_train_batch_size 6", 4, 8),
+        ("train_pp.py", "--nproc_per_node 4 --per_device_train_batch_size 2", 4, 6),
+    ],
+)
+def test_the_fix_keeps_the_batch(script, flags, devices, gib):
+    after, before = fixed([shape(**ONE_BILLION), flags], gib, script, devices)
+    assert after.global_batch == before.global_batch
+
+
+def test_the_fix_keeps_the_values_of_a_deepspeed_config():
+    optimizer = {"type": "AdamW", "params": {"lr": 3e-6, "weight_decay": 0.1}}
+    config = {"zero_optimization": {"stage": 1}, "optimizer": optimizer, "gradient_clipping": 0.3}
+    Path("ds.json").write_text(json.dumps(config | {"train_micro_batch_size_per_gpu": 32}))
+    arguments = shape(**ONE_BILLION), "--nproc_per_node 2 --deepspeed ds.json"
+    after, _ = fixed(arguments, 14, "train_deepspeed.py", 2)
+    kept = after.opts.learning_rate, after.opts.weight_decay, after.opts.max_grad_norm, after.global_batch
+    assert kept == (3e-6, 0.1, 0.3, 64)
+
+
+def test_the_fix_of_a_run_on_two_machines_keeps_its_script_and_ranks(monkeypatch):
+    monkeypatch.setattr(cluster, "local_size", lambda: 2)
+    after, before = fixed([shape(**ONE_BILLION)], 10, "train_fsdp.py", 4)
+    assert (after.opts.script, after.opts.nproc_per_node) == ("train_fsdp.py", None)
+    assert after.global_batch == before.global_batch
+
+
+def test_the_fix_offloads_the_activations_of_low_memory():
+    arguments = shape(**ONE_BILLION), "--low_memory --block_size 4096 --per_device_train_batch_size 8"
+    peak = planner.estimate(make_job(*arguments), accelerator=True).peak / 2**30
+    assert fixed(arguments, peak * 1.02)[0].opts.activation_offloading
+
+
+def test_the_fix_of_a_run_that_resumes_resumes_it(zoo, pairs):
+    arguments = basics(zoo["llama"], pairs), "--save_steps 2 --lr_scheduler_type constant"
+    train(*arguments, "--max_steps 2")
+    peak = planner.estimate(make_job(*arguments), accelerator=True).peak / 2**30
+    after, _ = fixed([*arguments, "--max_steps 3"], 0.8 * peak)
+    train(shlex.split(after.opts.command())[2:]).expect(0, "after step 2")
