@@ -15,7 +15,7 @@ from surefit import remedies
 from surefit.base import libraries
 from surefit.base.errors import Finished, UsageError, UserError, first_line
 from surefit.base.flags import read_flags
-from surefit.base.user_code import Source
+from surefit.base.source import Source
 from surefit.layouts import Layout
 from surefit.options import Options, OptionsT, make_options
 

@@ -14,7 +14,7 @@ from surefit import cli
 from surefit.base import config_file, storage
 from surefit.base.errors import UsageError
 from surefit.base.flags import flags_of, read_typed
-from surefit.base.user_code import Source
+from surefit.base.source import Source
 from surefit.data.cache import cache_root
 from surefit.data.fields import without_nulls
 from surefit.options import OptionsT, make_options

@@ -20,7 +20,7 @@ from surefit.architectures import adapters, hub, lora, pretrained, weights
 from surefit.base import commands, storage, user_code
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
-from surefit.base.user_code import Source as Code
+from surefit.base.source import Source as Code
 from surefit.data import batches
 from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
 from surefit.data.corpus import Corpus

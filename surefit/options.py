@@ -15,7 +15,7 @@ from surefit.base import commands
 from surefit.base.commands import how_to_run
 from surefit.base.errors import UsageError
 from surefit.base.flags import as_arguments, flag, flags_of, internal, refuse_all
-from surefit.base.user_code import Source
+from surefit.base.source import Source
 from surefit.layouts import Layout
 
 TEMPLATES = ("chat", "alpaca", "koalpaca", "raw")

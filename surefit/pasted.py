@@ -18,7 +18,7 @@ from surefit import cli, layouts
 from surefit.base import cluster, commands
 from surefit.base.errors import UsageError, UserError, cause_of_exit
 from surefit.base.flags import flags_of
-from surefit.base.user_code import Source
+from surefit.base.source import Source
 from surefit.layouts import Layout
 from surefit.options import Options, make_options
 

@@ -1,8 +1,7 @@
-"""The user's own code: the script that a run was started from, and files of functions."""
+"""A user's file of functions, imported as Python would import it, and once for all who name it."""
 
 import ast
 import asyncio
-import hashlib
 import importlib
 import importlib.util
 import os
@@ -14,39 +13,12 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from surefit.base import storage
 from surefit.base.signals import Abandoned
 
 _imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
-
-
-# The file that a run was started from. Its hash only serves to notice that it changed before a resume.
-
-
-class Source(NamedTuple):
-    path: str
-    hash: str
-
-    @staticmethod
-    def of(path: str | Path) -> "Source | None":
-        if not Path(path).is_file():  # as for a notebook's cell
-            return None
-        lines = Path(path).read_bytes().splitlines()  # an editor may change line ends, and nothing else
-        return Source(str(path), hashlib.sha256(b"\n".join(lines)).hexdigest()[:12])
-
-    @property
-    def name(self) -> str:
-        return Path(self.path).name
-
-    def with_files(self, paths: list[Path]) -> "Source":
-        others = [found for path in paths if (found := Source.of(path))]
-        name = " with ".join(each.name for each in (self, *others))
-        return Source(name, "".join(each.hash for each in (self, *others)))
-
-
-# A user's file of functions, imported as Python would import it, and once for all who name it.
 
 
 def import_file(path: Path) -> ModuleType:

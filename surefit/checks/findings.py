@@ -23,7 +23,10 @@ class Check:
 
 
 def check(name: str, each_source: bool = False, after_loading: bool = False) -> Callable[[Function], Check]:
-    """Make a function that yields findings a check. `name` is its id in reports and for --ignore_check."""
+    """Make a function that yields findings a check. Put this above any other decorator.
+
+    `name` is its id in reports and for --ignore_check.
+    """
     return lambda function: Check(name, function, each_source, after_loading)
 
 

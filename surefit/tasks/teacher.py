@@ -90,8 +90,8 @@ def same_tokens(job: Job) -> Iterator[Finding]:
         )
 
 
-@torch.no_grad()
 @check("teacher", after_loading=True)
+@torch.no_grad()
 def knows_more(probe: Probe) -> Iterator[Finding]:
     job = probe.job
     if job.opts.writes_its_answers:

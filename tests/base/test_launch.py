@@ -82,7 +82,8 @@ def test_torchrun_across_two_nodes(zoo, pairs):
 
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(node, (0, 1)):
-            result.expect(0)
+            # At its very end, torchrun may print a traceback if the other node has closed their store.
+            assert result.code == 0, result.text
     assert_same_run("out", "single")
 
 

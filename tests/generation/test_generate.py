@@ -90,7 +90,10 @@ def test_before_and_after_stand_side_by_side(zoo, tuned):
         .expect(0)
         .stdout
     )
-    assert any("before" in line and "after" in line for line in shown.splitlines())
+    headings = [line.split("┃") for line in shown.splitlines() if "┃" in line]  # long names wrap
+    assert any("before:" in cells[1] for cells in headings) and any(
+        "after:" in cells[2] for cells in headings
+    )
     assert any(
         line.count("│") == 3 and "lights the lamp" in line.split("│")[2] for line in shown.splitlines()
     )

@@ -104,3 +104,11 @@ def test_a_script_has_every_speed_up_of_train_single_or_says_why_not():
         text = path.read_text()
         if own := speedups(text):
             assert own == every or (own < every and "The other speed-ups of train_single.py" in text), path
+
+
+def test_no_other_decorator_hides_a_check():
+    for path in MODULES:
+        for name, function in definitions(path).items():
+            assert not any(ast.unparse(each).startswith("check(") for each in function.decorator_list[1:]), (
+                name
+            )
