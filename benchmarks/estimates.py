@@ -85,7 +85,7 @@ def in_own_folder(kind: str, more_flags: list[str]) -> tuple[str, float | str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("types", nargs="*", default=[*architectures.TYPES, *SEQ2SEQ])
+    parser.add_argument("types", nargs="*", default=[*dict.fromkeys([*architectures.TYPES, *SEQ2SEQ])])
     parser.add_argument("--jobs", type=int, default=2)
     arguments, flags = parser.parse_known_args()
     transformers.logging.set_verbosity_error()

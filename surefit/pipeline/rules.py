@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -63,6 +64,7 @@ class Rules(rules.Rules):
             yield gpus, 1, {}
 
 
+@lru_cache(maxsize=1)  # the plans ask for each method
 def why_not_in_stages(skeleton: PreTrainedModel) -> str | None:
     """Cut a tiny twin in three, and see whether the stages together learn what the whole does."""
     if routers.asks_for_loss(skeleton.config):

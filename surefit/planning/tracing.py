@@ -33,6 +33,7 @@ from surefit.planning.recorder import Allocation, Operation, Place, Recorder, ke
 
 SHORTEST = 16  # tokens of a traced document
 LONGEST_RECURRENT = 256  # since a recurrent layer runs more operations for a longer document
+LONGEST_SCAN = 64  # the first Mamba runs some for each token, and pads nothing
 
 
 class Grows(IntEnum):
@@ -122,7 +123,8 @@ def _lengths(job: Job) -> tuple[int, ...]:
     if is_seq2seq(job.config):
         return longest_sides(job)
     if is_recurrent(job.skeleton):  # such layers pad short documents, so the usual length matters
-        return (min(LONGEST_RECURRENT, int(job.train.lengths.mean())),)
+        scans = any(hasattr(layer, "dt_proj") for layer in recurrent_layers(blocks_of(job.skeleton)))
+        return (min(LONGEST_SCAN if scans else LONGEST_RECURRENT, int(job.train.lengths.mean())),)
     return (job.train.longest_document,)
 
 
