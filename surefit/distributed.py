@@ -24,7 +24,8 @@ from surefit.data.batches import MicroBatch
 from surefit.kernels import cuda
 from surefit.kernels.shards import shard_of
 
-BUCKET = 1 << 24  # numbers in one all-reduce, since each call has a fixed cost
+BUCKET = 1 << 22  # numbers of small gradients that share an all-reduce, since each call has a fixed cost
+SENT_ALONE = 1 << 20  # numbers of a gradient that is added up where it is, with no copy
 
 
 @cache  # a program may train more than once
@@ -161,9 +162,12 @@ def sum_gradients(parameters: Iterable[torch.Tensor], group: dist.ProcessGroup |
         if holders:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(shard_of(parameter.grad).local)
-    ends = accumulate(gradient.numel() for gradient in gradients)
-    for _, numbered in groupby(zip(ends, gradients, strict=True), lambda pair: pair[0] // BUCKET):
-        bucket = [gradient for _, gradient in numbered]
+    small = [gradient for gradient in gradients if gradient.numel() < SENT_ALONE]
+    buckets = [[gradient] for gradient in gradients if gradient.numel() >= SENT_ALONE]
+    ends = accumulate(gradient.numel() for gradient in small)
+    for _, numbered in groupby(zip(ends, small, strict=True), lambda pair: pair[0] // BUCKET):
+        buckets.append([gradient for _, gradient in numbered])
+    for bucket in buckets:
         flat = torch.cat([each.flatten() for each in bucket]) if len(bucket) > 1 else bucket[0].flatten()
         sums = total(flat.to(_device()), group).split([gradient.numel() for gradient in bucket])
         for gradient, summed in zip(bucket, sums, strict=True):

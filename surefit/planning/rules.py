@@ -83,7 +83,7 @@ class Rules:
             temporaries += 4 * min(share.largest, adafactor.ROUNDED_AT_ONCE)
             temporaries += 2 * share.largest if share.tied else 0
         if job.data_parallel > 1 and not self.partitions_weights:  # replicas add up a flat copy
-            temporaries = max(temporaries, 4 * min(share.trained, max(BUCKET, share.largest)))
+            temporaries = max(temporaries, 4 * min(share.trained, BUCKET))
         return Estimate(weights, gradients, planner.moment_bytes(job) * share.trained), temporaries
 
     def moments(self, job: Job, share: Share, moments: planner.Moments) -> list[Estimate]:
