@@ -138,7 +138,11 @@ def host_memory(job: Job) -> Iterator[Finding]:
         # With --gpu_memory the plan is for another machine, whose host memory is not known.
         tell = error if needed > available and not job.gpu_memory else warning
         message = f"this run keeps an estimated {gib(needed)} on the host, which has {gib(available)}"
-        yield tell(message, f"in a container, raise its limit; or {plans.fix(job)}")
+        try:
+            fix = plans.fix(job)
+        except Skip:  # a model that cannot be traced has no plans
+            fix = "use a config without offload, more machines, or --lora_rank 16"
+        yield tell(message, f"in a container, raise its limit; or {fix}")
 
 
 @check("disk-space")

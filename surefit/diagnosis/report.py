@@ -58,10 +58,9 @@ class Diagnosis:
         try:
             job.verdict  # noqa: B018 (once, for all the plans)
             job.gpus = count
-            self.plans, self.planned_for = (
-                plans.plans(job, plans.machine_of(job, keeps_batch=bool(job.opts.source))),
-                (card, count),
-            )
+            target = plans.machine_of(job, keeps_batch=bool(job.opts.source))
+            self.plans = plans.plans(job, target._replace(card=card))  # the smallest, if the cards differ
+            self.planned_for = card, count
         except Skip as reason:
             self.report.add(skipped(["plans"], str(reason)))
             return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from surefit import layouts, remedies
@@ -72,7 +72,9 @@ def machine_of(job: Job, keeps_batch: bool) -> Machine:
     card = job.card or (here and cards.recognise(here[0].name))
     card = card or cards.named("a100" if devices.has_bf16(job) else "t4")
     card = card._replace(gib=room.size / 2**30)
-    gpus = job.gpus or max(job.devices, len(machine.gpus()) if here else 0)
+    # Ranks take the cards in their order, so a smaller card rules out those after it too.
+    as_large = takewhile(lambda gpu: gpu.total >= room.size, machine.gpus() if here else [])
+    gpus = job.gpus or max(job.devices, len(list(as_large)))
     host_bytes = (
         machine_with(card, gpus).host_bytes if job.gpu_memory else machine.host_memory() * _machines(job)
     )

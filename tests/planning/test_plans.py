@@ -11,9 +11,10 @@ from running import basics, load, make_job, metrics, run, train
 from transformers import AutoConfig
 
 from surefit import checks
-from surefit.base import cluster
+from surefit.base import cluster, machine
 from surefit.base.console import without_repeats
 from surefit.base.errors import Finding
+from surefit.diagnosis.report import Diagnosis
 from surefit.planning import cards, planner, plans, speed
 
 
@@ -190,6 +191,28 @@ def test_a_run_logs_its_mfu(zoo, pairs):
     assert metrics(key="mfu")[1] == pytest.approx(flops / 67e12)
 
 
+@pytest.fixture
+def job_on_unequal_cards(monkeypatch):
+    job = make_job(shape(num_hidden_layers=8), "--block_size 512")
+    large = machine.Gpu(0, "NVIDIA GeForce RTX 4090", 24 << 30, 0, (8, 9), None, {})
+    small = machine.Gpu(1, "Tesla T4", 15 << 30, 0, (7, 5), None, {})
+    monkeypatch.setattr(machine, "gpus", lambda: [large, small])
+    return job
+
+
+def test_plans_for_unequal_cards_fit_the_smallest(job_on_unequal_cards):
+    result = Diagnosis(job=job_on_unequal_cards)
+    result.plan(None, None)
+    assert result.plans
+    for plan in result.plans:
+        assert plan.peak < 15 << 30 and not plan.job.opts.bf16
+
+
+def test_a_fix_does_not_count_on_a_smaller_card(job_on_unequal_cards):
+    fix = plans.fix(job_on_unequal_cards)
+    assert "train_single.py" in fix and "nproc_per_node" not in fix
+
+
 def test_an_unknown_card_lists_the_known_ones(zoo, pairs):
     run("diagnose.py", basics(zoo["llama"], pairs), "--gpu gtx480").expect(2, "rtx4090", "--gpu_memory")
 
@@ -262,6 +285,14 @@ def test_a_model_that_cannot_be_traced_has_no_estimate_and_is_not_refused(pairs)
     assert report["memory"]["peak_gib"] is None
     assert any(skip["id"] == "memory" and "cannot be traced" in skip["reason"] for skip in report["skipped"])
     assert "Traceback" not in train(*arguments).expect(0, "there is no estimate").text
+
+
+def test_a_model_that_cannot_be_traced_is_still_told_that_the_host_is_too_small(pairs, monkeypatch):
+    tiny.save(Path("model"), architectures.make_model(architectures.default_config("jetmoe")))
+    job = make_job(basics("model", pairs), "--block_size 128")
+    monkeypatch.setattr(job.rules, "host_bytes", lambda *_: 2 * machine.host_memory())
+    (finding,) = checks.before_loading(job, only=["host-memory"]).findings
+    assert finding.severity == "error" and "without offload" in finding.fix
 
 
 def test_the_flops_count_the_heads_own_size_and_the_window():
