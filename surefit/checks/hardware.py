@@ -14,7 +14,7 @@ from surefit.base.errors import Finding, Skip
 from surefit.checks.findings import check, error, warning
 from surefit.job import Job
 from surefit.planning import planner, plans
-from surefit.planning.devices import capacity, local_ranks, own_gpus
+from surefit.planning.devices import capacity, local_ranks, on_gpus, own_gpus
 from surefit.record import checkpoints
 
 
@@ -132,8 +132,7 @@ def memory(job: Job) -> Iterator[Finding]:
 
 @check("host-memory")
 def host_memory(job: Job) -> Iterator[Finding]:
-    on_gpus = bool(job.gpu_memory or own_gpus(job))
-    needed, available = job.rules.host_bytes(job, on_gpus) * local_ranks(job), machine.host_memory()
+    needed, available = job.rules.host_bytes(job, on_gpus(job)) * local_ranks(job), machine.host_memory()
     if needed > 0.85 * available:
         # With --gpu_memory the plan is for another machine, whose host memory is not known.
         tell = error if needed > available and not job.gpu_memory else warning

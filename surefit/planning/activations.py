@@ -81,7 +81,7 @@ def _scales(job: Job, trace: Trace, tokens: int) -> tuple[np.ndarray, np.ndarray
     if is_seq2seq(job.config):  # rows are padded to one length, and run together
         rows = round(tokens / job.train.longest_batch(1)) if job.opts.micro_batch_tokens else 0
         rows = rows or job.opts.per_device_train_batch_size
-        source, target = tracing.longest_sides(job)
+        source, target = tracing.longest_sides(job.train)
         batch, targets = rows * (source + target) / trace.tokens, rows * target
         kept = temporary = [batch, batch]
     else:

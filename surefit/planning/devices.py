@@ -21,6 +21,11 @@ def own_gpus(job: Job) -> list[machine.Gpu]:
     return [] if job.opts.layout.on_jax or job.gpu_memory else machine.gpus()[: local_ranks(job)]
 
 
+def on_gpus(job: Job) -> bool:
+    """Whether the job is for GPUs: those that are here, or those that diagnose.py was told of."""
+    return bool(job.gpu_memory or own_gpus(job))
+
+
 def has_bf16(job: Job) -> bool:
     """Whether the cards are of the A100's generation, or later. Unknown ones are assumed to be."""
     return job.card.bf16 if job.card else all(gpu.bf16 for gpu in own_gpus(job))

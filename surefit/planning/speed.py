@@ -85,7 +85,7 @@ def _add_up(trace: Trace, operations: list[Operation]) -> _Pass:
 
 
 def _trace(job: Job) -> Trace:
-    return tracing.trace(job, on_gpu=bool(job.gpu_memory or devices.own_gpus(job)))
+    return tracing.trace(job, devices.on_gpus(job))
 
 
 @lru_cache(maxsize=16)
@@ -205,13 +205,14 @@ def hours(job: Job, card: Card) -> float:
     return float(seconds + job.rules.seconds_on_links(job, card)) / 3600
 
 
+def _peak_flops(job: Job, card: Card) -> float:
+    """In a second, of all the job's devices together."""
+    return job.devices * card.peak(job.opts.arithmetic, job.opts.tf32)
+
+
 def mfu(job: Job, card: Card, hours: float) -> float:
     """The share of the cards' peak that goes into the model's own FLOPs, in a run of that length."""
-    return (
-        tokens(job)
-        * sum(work(job))
-        / (3600 * hours * job.devices * card.peak(job.opts.arithmetic, job.opts.tf32))
-    )
+    return tokens(job) * sum(work(job)) / (3600 * hours * _peak_flops(job, card))
 
 
 def seconds_in_a_ring(job: Job, card: Card, sent: float) -> float:
@@ -220,7 +221,7 @@ def seconds_in_a_ring(job: Job, card: Card, sent: float) -> float:
 
 def seconds_of_products(job: Job, card: Card, flops: float) -> float:
     """If all devices share them."""
-    return flops / (job.devices * card.peak(job.opts.arithmetic, job.opts.tf32) * cards.PRODUCT_SHARE)
+    return flops / (_peak_flops(job, card) * cards.PRODUCT_SHARE)
 
 
 def hours_here(job: Job) -> float | None:
@@ -255,5 +256,5 @@ def peak_tokens_per_second(job: Job) -> float | None:
     gpus = devices.own_gpus(job) if torch.cuda.is_available() else []
     if gpus and (card := cards.recognise(gpus[0].name)):
         with suppress(Skip):
-            return job.devices * card.peak(job.opts.arithmetic, job.opts.tf32) / sum(work(job))
+            return _peak_flops(job, card) / sum(work(job))
     return None

@@ -22,7 +22,7 @@ from surefit import fast_path, models, speedups
 from surefit.architectures import twins
 from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers, sublayers
 from surefit.base.errors import Skip, first_line
-from surefit.data.batches import MicroBatch
+from surefit.data.batches import MicroBatch, Split
 from surefit.data.schema import IGNORED
 from surefit.data.seq2seq import sides
 from surefit.forward import summed_loss, to_device, token_losses
@@ -109,9 +109,9 @@ def trace(job: Job, on_gpu: bool) -> Trace:
     return traced
 
 
-def longest_sides(job: Job) -> tuple[int, int]:
-    """Of an encoder-decoder's sources and targets."""
-    train = job.train
+@lru_cache(maxsize=1)  # every estimate asks, and it goes through all the data
+def longest_sides(train: Split) -> tuple[int, int]:
+    """The lengths of an encoder-decoder's longest source and longest target."""
     if not train.noise:
         return int((train.lengths - train.targets).max()), int(train.targets.max())
     (noised,) = train.batch(np.argsort(train.sequence_lengths)[-1:]).documents()
@@ -121,7 +121,7 @@ def longest_sides(job: Job) -> tuple[int, int]:
 
 def _lengths(job: Job) -> tuple[int, ...]:
     if is_seq2seq(job.config):
-        return longest_sides(job)
+        return longest_sides(job.train)
     if is_recurrent(job.skeleton):  # such layers pad short documents, so the usual length matters
         scans = any(hasattr(layer, "dt_proj") for layer in recurrent_layers(blocks_of(job.skeleton)))
         return (min(LONGEST_SCAN if scans else LONGEST_RECURRENT, int(job.train.lengths.mean())),)
