@@ -35,8 +35,7 @@ Source = Callable[[str], torch.Tensor]  # from a parameter's name to its whole v
 _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-# Between a model's tensors and those of its files, by transformers' own rules, a few at a time.
-#
+# Convert between a model's tensors and those in its files, a few at a time, by transformers' own rules.
 # Files may use other names, hold each expert apart, or fuse what the model keeps apart.
 
 
@@ -125,6 +124,9 @@ def _reverted(writer: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[str, 
 
 def _block(name: str) -> str:
     return numbered[0] if (numbered := re.match(r".*?\.\d+\.", name)) else name
+
+
+# Build a model with no weights, and read its weights from files.
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:

@@ -134,7 +134,7 @@ class Split:
         return int(self._sorted_lengths[-size:].sum())
 
     def most_targets(self, size: int) -> int:
-        """That `size` sequences can hold."""
+        """The most target tokens that `size` sequences can hold."""
         return int(self._sorted_targets[-size:].sum())
 
     @cached_property

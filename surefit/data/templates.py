@@ -116,6 +116,9 @@ def _literal(value: Any) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
+# Render and tokenize a conversation with such a template.
+
+
 class Conversation(list):
     """Messages, with the template's own variables for them, such as `tools`."""
 

@@ -21,6 +21,7 @@ from surefit.data.templates import Conversation, Messages, Template, Tokens, set
 from surefit.diagnosis.subject import Subject
 from surefit.generation.speaker import summed_loss
 
+# Ordinary text and questions, to measure a model on. They are model-written.
 # The same passages in each language, so that the lowest total loss shows which one a model knows best.
 TEXTS = {
     "English": (
@@ -55,9 +56,6 @@ SAMPLED_WEIGHTS = 4096  # of each matrix
 FAR_BETTER = 2.5  # nats in the start of an answer, for another template than the saved one
 SAVED, BASE = "the saved template", "the base model's template"
 PLAIN = {"no template": "", "a space": " ", "a line break": "\n"}  # between a prompt and its answer
-
-
-# Ordinary text and questions, to measure a model on. They are model-written.
 
 
 class Score(NamedTuple):

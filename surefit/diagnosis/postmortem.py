@@ -109,7 +109,6 @@ def examine(flags: ModelFlags) -> Postmortem:
     # The log can be read whatever is wrong with the model.
     parts.append(run("loss-curve", lambda about: curves.findings(about, found.own.chance), found.subject))
     findings = [finding for part in parts for finding in part.findings]
-    findings.sort(
-        key=lambda finding: finding.severity == "note"
-    )  # otherwise, causes stay before their effects
+    # Notes go last. The sort is stable, so each cause stays before its effects.
+    findings.sort(key=lambda finding: finding.severity == "note")
     return Postmortem(Report(findings, [skip for part in parts for skip in part.skipped]), found)

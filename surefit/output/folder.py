@@ -35,7 +35,7 @@ _LEFTOVER = re.compile(
 )
 
 
-# Whether a run is new, resumes, is finished or is refused. Nothing here reads or changes a file.
+# Decide whether a run is new, resumes, is finished or is refused. These functions touch no file.
 
 
 def refusal(message: str, fix: str) -> UserError:
@@ -124,6 +124,9 @@ def other_script(record: Record, wanted: Record) -> str | None:
     if now["name"] == then["name"]:
         return f"{now['name']} as it was before a change"
     return f"another script, {then['name']}"
+
+
+# Lock the folder, find its checkpoints, and clear it.
 
 
 def lock(folder: Path) -> BaseFileLock:

@@ -109,7 +109,7 @@ def _trains(layer: torch.nn.Module) -> bool:
 
 
 def generating_flags(job: Job) -> str:
-    """Those that make a run generate as it evaluates."""
+    """The flags of this job that make it generate text as it evaluates."""
     return " and ".join(f"--{name}" for name in remedies.NO_GENERATION if getattr(job.opts, name))
 
 
@@ -126,9 +126,8 @@ def largest_part(job: Job, accelerator: bool) -> str:
 def estimate(job: Job, accelerator: bool) -> Estimate:
     shares, moments = job.rules.shares(job), []
     for index, share in enumerate(shares):
-        in_flight = min(
-            len(shares) - index, job.opts.gradient_accumulation_steps
-        )  # in a pipeline, under 1F1B
+        # Under 1F1B, a pipeline's stage holds a micro-batch for itself and one for each later stage.
+        in_flight = min(len(shares) - index, job.opts.gradient_accumulation_steps)
         moments += job.rules.moments(job, share, _moments(job, share, in_flight, accelerator))
     cache = job.task_rules.sampler_bytes(job)
     if cache or generating_flags(job):

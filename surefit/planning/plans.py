@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """Hours for a token, since plans may differ in their batch. FSDP wins a tie: it needs the least."""
+        """Hours for a token, since plans may differ in their batch. FSDP wins a near tie."""
         return self.hours / speed.tokens(self.job) / (AS_FAST if self.job.opts.layout == layouts.FSDP else 1)
 
     def as_json(self) -> dict[str, Any]:
@@ -62,12 +62,12 @@ class Machine(NamedTuple):
 
 
 def machine_with(card: Card, gpus: int) -> Machine:
-    """One that need not be this one."""
+    """A machine with these cards, which need not be here."""
     return Machine(card, gpus, max(machine.host_memory(), gpus * HOST_PER_CARD))
 
 
 def machine_of(job: Job, keeps_batch: bool) -> Machine:
-    """The one that the job is to run on. A card that is not known counts as one of the same generation."""
+    """The machine that the job is to run on. An unknown card gets the speed of an A100, or of a T4."""
     room, here = devices.capacity(job), devices.own_gpus(job)
     card = job.card or (here and cards.recognise(here[0].name))
     card = card or cards.named("a100" if devices.has_bf16(job) else "t4")
@@ -166,9 +166,8 @@ def _fitting(job: Job, target: Machine, method: Method) -> Iterator[Plan]:
         largest = job.opts.per_device_train_batch_size if is_typed else batch
         can_offload = room.accelerator and "activation_offloading" in layout.honours
         splits = remedies.splits(batch, largest, can_offload)
-        if (
-            job.opts.low_memory or "low_memory" in method.flags
-        ):  # it takes the batch whole, and always recomputes
+        if job.opts.low_memory or "low_memory" in method.flags:
+            # --low_memory cannot accumulate gradients, and always recomputes activations.
             whole = remedies.split(batch, batch)
             splits = [whole, whole | {"activation_offloading": True}] if can_offload else [whole]
         variant = partial(_variant, job, target, layout, ranks)

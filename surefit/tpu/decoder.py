@@ -121,6 +121,9 @@ class Design:
         )
 
 
+# The decoder.
+
+
 def _dropout(rate: float, key: Array | None, salt: int) -> Callable[[Array], Array]:
     if key is None or not rate:
         return lambda x: x

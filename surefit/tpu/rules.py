@@ -95,10 +95,8 @@ class Rules(rules.Rules):
         traced = super().activations(job, share, tokens, accelerator=True)
         # XLA attention, the costlier kernel, keeps its scores in float32, its weights and their mask.
         scores = tokens * job.block_size * job.sizes.num_attention_heads / share.split
-        number, has_dropout = (
-            activations.sizes_of(job).arithmetic,
-            bool(attention_dropout(job.training_config())),
-        )
+        number = activations.sizes_of(job).arithmetic
+        has_dropout = bool(attention_dropout(job.training_config()))
         kept = scores * (4 + number + (1 + number) * has_dropout)
         # The loss holds a chunk of each row: its logits, its probabilities and their gradient.
         chunk = job.opts.per_device_train_batch_size * min(128, job.block_size)
