@@ -140,8 +140,11 @@ def answers_of(
         console.say(f"{speaker.name} answers {console.counted(len(left), 'row')}", "dim")
         for _ in with_progress(journal.fill(speaker, left), len(left), speaker.name):
             pass
-    read = journal.with_bits if needs_bits else journal.answer
-    return [read(speaker, row) or Answer() for row in with_progress(rows, len(rows), speaker.name)]
+    if not needs_bits:
+        return [journal.answer(speaker, row) or Answer() for row in rows]
+    for _ in with_progress(journal.fill_bits(speaker, rows), len(rows), speaker.name):
+        pass
+    return [journal.with_bits(speaker, row) for row in rows]
 
 
 def as_json(names: list[str], measures: list[Measure], lead: Lead | None) -> dict[str, Any]:

@@ -291,6 +291,8 @@ def show_scores(
     speaker: Speaker, rows: list[Request], scorers: list[scores.Scorer], journal: Journal
 ) -> None:
     needs_bits = any(scorer.name == scores.BITS_PER_BYTE for scorer in scorers)
+    if needs_bits:
+        list(journal.fill_bits(speaker, rows))
     read = journal.with_bits if needs_bits else journal.answer
     answers = [read(speaker, row) or Answer() for row in rows]
     speaker.release()

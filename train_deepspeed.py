@@ -77,6 +77,7 @@ def train(opts: ScriptOptions) -> Result:
     # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     # The other speed-ups of train_single.py are for CPUs, and this layout is for GPUs.
+    speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
     if not opts.torch_compile:  # the compiler makes its own choices
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight

@@ -82,7 +82,6 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
 @fsdp.gathering
 def answer_logps(model: PreTrainedModel, batch: Batch) -> Tensor:
     """[pairs, 2]: the log-probability of each chosen answer, and of its rejected one."""
-    batch = forward.sharing_prompts(model, batch)  # a pair's prompt is read once
     return forward.document_logps(model, batch).view(-1, 2)
 
 
@@ -145,12 +144,13 @@ def train(opts: ScriptOptions) -> Result:
     models.turn_dropout_off(model)
 
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
     if not opts.torch_compile:  # the compiler makes its own choices
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
-        speedups.use_onednn(model)  # float32 linear layers, on AMD processors
+        speedups.use_onednn(model)  # float32 linear layers on a CPU: oneDNN, where it is faster than MKL
     speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
     # Optimizer. Without --learning_rate, the rate is from the table in surefit/schedule.py.

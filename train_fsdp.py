@@ -100,12 +100,13 @@ def train(opts: ScriptOptions) -> Result:
 
     # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
     if not opts.torch_compile:  # the compiler makes its own choices
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
-        speedups.use_onednn(model)  # float32 linear layers, on AMD processors
+        speedups.use_onednn(model)  # float32 linear layers on a CPU: oneDNN, where it is faster than MKL
     speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
     # Optimizer. Without --learning_rate, the rate is from the table in surefit/schedule.py.

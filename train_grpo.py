@@ -99,7 +99,6 @@ def token_logps(model: PreTrainedModel, batch: Batch, temperature: float) -> tup
         own, every = logps.gather(1, targets[:, None])[:, 0], logps.detach()
         return torch.stack([own, -(every.exp() * every).sum(-1)], -1)
 
-    batch = forward.sharing_prompts(model, batch)  # a prompt is read once for its group
     return forward.token_losses(model, batch, formula, with_router_loss=False).unbind(1)
 
 
@@ -155,13 +154,14 @@ def train(opts: ScriptOptions) -> Result:
     start = StartingWeights(model) if opts.beta else None  # with LoRA, only the adapter's
 
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
+    speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
     if not opts.torch_compile:  # the compiler makes its own choices
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
-        speedups.use_onednn(model)  # float32 linear layers, on AMD processors
-    # The other speed-ups of train_single.py keep freed memory, which raises the peak of sampling by a third.
+        speedups.use_onednn(model)  # float32 linear layers on a CPU: oneDNN, where it is faster than MKL
+    speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
     # Optimizer, and the micro-batch size: up to this share of a GPU's free memory.
     # Without --learning_rate, the rate is from the table in surefit/schedule.py.

@@ -87,7 +87,7 @@ def train(opts: ScriptOptions) -> Result:
 
     # Loading has changed attention, and any recurrent layer, to keep a batch's documents apart.
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
-    # The other speed-ups of train_single.py are for adapters or CPUs, and this layout is for neither.
+    # The other speed-ups of train_single.py are for adapters, CPUs, or rows that a stage does not pad.
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
     if not opts.torch_compile:  # the compiler makes its own choices
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight

@@ -159,7 +159,7 @@ def train(opts: ScriptOptions) -> Result:
 
     # The other speed-ups of train_single.py change only decoders on the fast path. You may delete these.
     if not opts.torch_compile:  # the compiler makes its own choices
-        speedups.use_onednn(model)  # float32 linear layers, on AMD processors
+        speedups.use_onednn(model)  # float32 linear layers on a CPU: oneDNN, where it is faster than MKL
     speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
     # Optimizer. Without --learning_rate, the rate is from the table in surefit/schedule.py.

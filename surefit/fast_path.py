@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from surefit import forward, speedups
+from surefit import decoding, forward, speedups
 from surefit.architectures import compat, pretrained, routers, twins
-from surefit.architectures.parts import decoder_of, fused_experts, is_seq2seq
+from surefit.architectures.parts import blocks_of, decoder_of, fused_experts, is_seq2seq, recurrent_layers
 from surefit.architectures.twins import TRAINED_LENGTH, VOCABULARY
 from surefit.base.errors import Skip, first_line
 from surefit.data.batches import MicroBatch
@@ -22,6 +23,7 @@ from surefit.kernels import attention, recurrent
 from surefit.kernels.loss import Finish
 
 LENGTHS = (TRAINED_LENGTH - 1, TRAINED_LENGTH + 3)  # both beyond a twin's windows
+SHARED = 5  # tokens that both start with, in the trial of sharing
 PROMPT = 2  # tokens of each that are not learned
 TOLERANCE = 1e-3  # rounding gives about 1e-5; a leak, or a window that is off by one, gives about 1
 Gradients = dict[str, torch.Tensor]
@@ -33,6 +35,7 @@ class Verdict(NamedTuple):
     scale: float = 1.0  # of its logits, and their soft cap
     cap: float | None = None
     has_twin: bool = True
+    can_share: bool = False  # whether documents may share a prefix, and the sampler keep keys and values
 
 
 def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str) -> None:
@@ -42,6 +45,7 @@ def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str) -> None:
     for experts in fused_experts(decoder_of(model)):
         experts.forward = partial(_autocast_experts, experts)
     model.logit_finish = Finish(verdict.scale, verdict.cap)
+    model.can_share = verdict.can_share
 
 
 def _autocast_experts(experts: Any, hidden: torch.Tensor, *arguments: Any, **kwargs: Any) -> torch.Tensor:
@@ -84,7 +88,8 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
             return Verdict("it has no loss", f"its own loss or gradient fails: {first_line(error)}")
         try:
             if not (difference := first_difference(packed(prepared(twin)), expected)):
-                return Verdict(None, None, *measure_finish(skeleton))  # the twin's may follow its width
+                scale, cap = measure_finish(skeleton)  # the twin's may follow its width
+                return Verdict(scale=scale, cap=cap, can_share=_decodes_rightly(twin))
             reason = f"on a tiny twin, packing documents changes {difference}"
         except NotImplementedError as error:
             reason = first_line(error)
@@ -99,6 +104,23 @@ def prepared(twin: PreTrainedModel) -> PreTrainedModel:
     speedups.share_inputs(twin)
     speedups.recompute_gates(twin)
     return twin
+
+
+@torch.no_grad()
+def _decodes_rightly(twin: PreTrainedModel) -> bool:
+    """Whether prompts with a shared prefix, and then one token more, give the logits of a plain call."""
+    if recurrent_layers(blocks_of(twin)):
+        return False
+    first, second = (ids.tolist() for ids, _ in sample().documents())
+    rows = [first, first[:SHARED] + second[SHARED:]]
+    twin.can_share = True
+    try:
+        expected = torch.stack([twin(torch.tensor([row]), use_cache=False).logits[0, -1] for row in rows])
+        with closing(decoding.OwnCache(twin, [row[:-1] for row in rows], samples=1, room=2)) as decoder:
+            decoder.read(torch.tensor([row[-1:] for row in rows]))
+            return bool((decoder.logits - expected).norm() <= TOLERANCE * expected.norm())
+    except Exception:  # each architecture fails in its own way
+        return False
 
 
 def sample() -> MicroBatch:

@@ -12,13 +12,16 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from surefit.architectures import routers
-from surefit.architectures.parts import blocks_of, decoder_of, is_seq2seq, recurrent_layers, unwrapped
+from surefit.architectures.parts import decoder_of, is_compiled, is_seq2seq, unwrapped
 from surefit.base.errors import UserError
+from surefit.data import prefixes
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import padded
 from surefit.kernels.attention import Documents, as_mask, offsets_of
 from surefit.kernels.loss import BARE, Finish, Formula, cross_entropy, head_loss, head_losses, is_plain
+
+LEAST_SAVED = 0.05  # of a batch's tokens; sharing fewer would cost as much in attention as it saves
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def _moved(micro: MicroBatch, tensors: list[torch.Tensor], device: torch.device)
     # MPS keeps a buffer for every size that it has seen, and no two batches have the same length.
     if device.type == "mps" and torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory() / 2:
         torch.mps.empty_cache()
-    moved = (tensor.to(device, non_blocking=tensor.is_pinned()) for tensor in tensors)
+    moved = (without_waiting(tensor, device) for tensor in tensors)
     offsets, ids, positions, predictors, targets, *numbers = moved
     documents, columns = Documents(micro.lengths, offsets), dict(zip(micro.columns, numbers, strict=True))
     return Batch(micro, ids, positions, predictors, targets, documents, micro.step_targets, columns)
@@ -72,25 +75,45 @@ def prefetch(micro_batches: Iterable[MicroBatch], device: torch.device) -> Itera
 
 
 def sharing_prompts(model: PreTrainedModel, batch: Batch) -> Batch:
-    """Where a document starts as the one before it does, compute those tokens once. No result changes."""
-    core = unwrapped(model)
-    if not is_fast(model) or routers.asks_for_loss(core.config) or recurrent_layers(blocks_of(core)):
+    """The same batch in a shorter row, where a prefix that documents share stands once.
+
+    The losses stay the same. Under dropout, the documents also share their prefix's masks.
+    """
+    if batch.documents.whole or not can_share(model) or routers.asks_for_loss(unwrapped(model).config):
         return batch
-    by_document, before, count = [np.arange(0)], np.arange(0), 0
-    for ids, _ in batch.micro.documents():
-        is_same = ids[: len(before)] == before[: len(ids)]
-        shared = len(is_same) if is_same.all() else int(is_same.argmin())
-        by_document.append(np.append(by_document[-1][:shared], count + np.arange(len(ids) - shared)))
-        before, count = ids, count + len(ids) - shared
-    _, first_uses, places = np.unique(np.concatenate(by_document), return_index=True, return_inverse=True)
-    firsts, where = (torch.from_numpy(each).to(batch.targets.device) for each in (first_uses, places))
+    row = prefixes.shared_row([ids for ids, _ in batch.micro.documents()])
+    saved = 1 - len(row.kept) / len(row.places)
+    if saved < LEAST_SAVED and not is_compiled(model):  # which would need a second graph for such a batch
+        return batch
+
+    def moved(values: np.ndarray | torch.Tensor) -> torch.Tensor:
+        return without_waiting(torch.as_tensor(values), batch.targets.device)
+
+    kept, whole = moved(row.kept), Documents(row.whole_lengths, moved(offsets_of(row.whole_lengths)))
     return replace(
         batch,
-        input_ids=batch.input_ids[:, firsts],
-        position_ids=batch.position_ids[:, firsts],
-        predictors=where[batch.predictors],
-        documents=replace(batch.documents, sharing=(where, firsts)),
+        input_ids=batch.input_ids[:, kept],
+        position_ids=batch.position_ids[:, kept],
+        predictors=moved(row.places)[batch.predictors],
+        documents=Documents(
+            row.own_lengths, moved(offsets_of(row.own_lengths)), whole, moved(row.whole_places)
+        ),
     )
+
+
+def without_waiting(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU waits for all the work before it. MPS might read the source too late."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def can_share(model: PreTrainedModel) -> bool:
+    """Whether its tokens meet only in our attention, so that their keys and values can be used again."""
+    return getattr(unwrapped(model), "can_share", False)
+
+
+def shares_prefixes(model: PreTrainedModel) -> bool:
+    """Whether it can, and the script has called `speedups.share_prefixes`."""
+    return can_share(model) and getattr(unwrapped(model), "shares_prefixes", False)
 
 
 def is_fast(model: PreTrainedModel) -> bool:
@@ -135,6 +158,8 @@ def summed_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
         return padded.summed_loss(model, batch.micro, batch.input_ids.device)
     if not is_fast(model):
         return _plain_loss(model, batch)
+    if shares_prefixes(model):
+        batch = sharing_prompts(model, batch)
     outputs = _decoded(model, batch)
     loss = loss_of_hidden(model, outputs[0], batch)
     return _with_router_loss(loss, _router_losses(model, outputs, batch), batch)
@@ -164,6 +189,8 @@ def token_losses(
     if not all(map(is_fast, models)):
         losses, of_routers = _plain_token_losses(models, batch, formula)
         return _with_router_loss(losses, of_routers * with_router_loss, batch)
+    if shares_prefixes(model) and all(map(can_share, others)):
+        batch = sharing_prompts(model, batch)
     outputs = [_decoded(each, batch) for each in models]
     hidden = [output[0][0, batch.predictors] for output in outputs]
     heads = [each.get_output_embeddings() for each in models]
@@ -173,13 +200,13 @@ def token_losses(
 
 def document_logps(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """For each document that has targets, in order: the sum of their log-probabilities."""
-    counts = [count for count in _target_counts(batch) if count]
+    counts = [count for count in target_counts(batch) if count]
     logps = -token_losses(model, batch, with_router_loss=False)
     # Not index_add, which rounds a long answer's sum far more, and on a GPU adds in no fixed order.
     return torch.stack([part.sum() for part in logps.split(counts)]) if counts else logps
 
 
-def _target_counts(batch: Batch) -> list[int]:
+def target_counts(batch: Batch) -> list[int]:
     return [int((labels != IGNORED).sum()) for _, labels in batch.micro.documents()]
 
 
@@ -195,7 +222,7 @@ def _with_router_loss(losses: torch.Tensor, by_document: list[torch.Tensor], bat
     """Add each document's router loss to its targets' gradient, without changing the returned value."""
     if not by_document:
         return losses
-    counts = _target_counts(batch)
+    counts = target_counts(batch)
     by_target = torch.cat([loss.float().expand(n) for loss, n in zip(by_document, counts, strict=True)])
     batch.side_losses["router_loss"] = by_target.detach().sum() / max(1, batch.step_targets)
     gradient_only = by_target - by_target.detach()

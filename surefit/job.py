@@ -68,6 +68,7 @@ class Job(StartingModel, Generic[OptionsT]):
         self.card: Card | None = None  # if it knows which they are
         self.gpus: int | None = None  # and how many there are
         self.has_speedups = True  # whether the planner may count on those that our scripts call
+        self.shares_prefixes = True  # and on `speedups.share_prefixes`
         self.first_look: Any = None  # at the model before it trains, for the last lines of the run
         self.held_out_part = slice(2 if REHEARSING in os.environ else None)  # the rows that are evaluated
         self.scores_by_part: dict[str, list[float]] = {}  # of the last evaluation, by --metric

@@ -1,5 +1,6 @@
 """Build the torch model for a job, whole or a part at a time."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -33,6 +34,9 @@ from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.kernels import attention, cuda, recomputing, rounding, shards
+
+# Of a block: training, evaluation and sampling each have their own, for each kind of layer.
+MOST_GRAPHS = 32
 
 if console.IN_NOTEBOOK:  # a saved notebook would keep each redrawing of the bar for loading weights
     disable_progress_bar()
@@ -232,6 +236,22 @@ def load_for_generation(
     return adapters.attach(model, name, revision) if adapter else model
 
 
+def prepare_for_sampling(model: PreTrainedModel) -> PreTrainedModel:
+    """Put a model from `load_for_generation` on the fast path, where the sampler gains from that."""
+    core, adapter = unwrapped(model), getattr(model, "active_peft_config", None)
+    # Other adapters need peft's own `forward`, which the fast path does not call.
+    if adapter and (adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None)):
+        return model
+    config = copy.deepcopy(core.config)
+    quantized.take_settings(config)
+    verdict = fast_path.judge(empty_model(config, has_own_code(core)))
+    if verdict.can_share:
+        kernel = attention.choose_kernel(core, core.device, core.dtype, attention.TRIAL_LENGTHS)
+        fast_path.prepare(core, verdict, kernel)
+        speedups.use_onednn(core)
+    return model
+
+
 def _from_pretrained(name: str, revision: str | None, strict: bool, **settings: Any) -> PreTrainedModel:
     libraries.require(f"loading {name} straight onto its device", "accelerate")
     settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -389,6 +409,7 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
         recomputing.offload_inputs(decoder_of(model), device)
     if opts.torch_compile:
         shape_config.use_duck_shape = False  # or a length that happens to equal a width would be tied to it
+        torch._dynamo.config.recompile_limit = MOST_GRAPHS
         # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
         for block in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]:
             block.compile(dynamic=True)

@@ -1,13 +1,13 @@
 """Generate tokens for many prompts: the one sampler behind answers, scores and samples.
 
-transformers prepares the cache and the logits processors. The loop is ours, because transformers' own reads a
-prompt again for each sample, carries finished rows to the end, and draws all rows from one random stream.
+transformers prepares the logits processors. The loop is ours, because transformers' own reads a prompt again
+for each sample, carries finished rows to the end, and draws all rows from one random stream.
 """
 
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,8 +19,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
-    Cache,
-    DynamicLayer,
     GenerationConfig,
     LogitsProcessorList,
     PreTrainedConfig,
@@ -28,15 +26,16 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
+from surefit import forward
 from surefit.architectures import families, pretrained
 from surefit.architectures.parts import unwrapped
 from surefit.base import machine
 from surefit.base.errors import UserError
-from surefit.kernels import loss
+from surefit.decoding import LibraryCache, OwnCache
+from surefit.kernels import loss, rounding
 
 Ids = Sequence[int]
 MOST_ON_A_GPU, MOST_ON_A_CPU = 1024, 128  # sequences in a batch; more would be no faster
-SPARE_TOKENS = 64  # that the cache grows by
 IDLE_SHARE = 0.1  # of a batch's rows may have finished before they are dropped, which copies the cache
 
 
@@ -97,13 +96,22 @@ def as_finished(
         seeds = [(seed, rows[index] if rows else index, sample) for index in batch for sample in samples]
         given = [forced[sample] for _, _, sample in seeds] if forced else []
         config = _config(decoding, stops, shape(batch[0])[0])
-        inputs = _padded([prompts[index] for index in batch], decoder_prompt, core.device)
-        return _complete(model, inputs, config, seeds, given, on_token)
+        own = [prompts[index] for index in batch]
+        loop = partial(_decode, prompts=own, seeds=seeds, forced=given, on_token=on_token)
+        with rounding.rounded_once(core) if copies else nullcontext():
+            return _complete(model, _padded(own, decoder_prompt, core.device), config, loop, seeds[0])
+
+    # Autocast would round each float32 weight again for each token. Copies give the same numbers.
+    free, copies = _free_bytes(core.device), rounding.bytes_of_copies(core)
+    if copies > free / 2:
+        copies = 0
 
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
         first = waiting[0]
-        fitting = _sequences_that_fit(core, len(prompts[first]), shape(first)[0]) // (n * beams)
+        fitting = _sequences_that_fit(core, len(prompts[first]), shape(first)[0], free - copies) // (
+            n * beams
+        )
         size = 1 if is_alone else batch_size or max(1, fitting)
         batch = [index for index in waiting[:size] if shape(index) == shape(first)]
         try:
@@ -136,22 +144,24 @@ def bytes_of_a_sequence(config: PreTrainedConfig, width: int, room: int, itemsiz
     if not hasattr(config, "num_attention_heads"):
         return 0
     keys = config.num_hidden_layers * families.key_value_heads(config) * families.head_size(config)
-    cache = 2 * keys * (width + room + SPARE_TOKENS) * itemsize
+    cache = 2 * keys * (width + room) * itemsize
     of_a_token = 8 * config.hidden_size + 3 * families.mlp_size(config) + config.num_attention_heads * width
     in_a_layer, logits = 4 * width * of_a_token, 4 * 8 * config.vocab_size  # sampling copies the logits
     return cache + in_a_layer + logits
 
 
-def _sequences_that_fit(model: PreTrainedModel, width: int, room: int) -> int:
-    size, device = bytes_of_a_sequence(model.config, width, room, model.dtype.itemsize), model.device
-    if not size:
-        return 8
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free, most = 0.8 * (torch.cuda.mem_get_info(device)[0] + unused), MOST_ON_A_GPU
-    else:  # other programs need the host's memory too
-        free, most = min(psutil.virtual_memory().available, machine.host_memory()) / 4, MOST_ON_A_CPU
-    return min(most, int(free / size))
+def _free_bytes(device: torch.device) -> float:
+    """The memory that sampling may take."""
+    if device.type != "cuda":  # other programs need the host's memory too
+        return min(psutil.virtual_memory().available, machine.host_memory()) / 4
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 0.8 * (torch.cuda.mem_get_info(device)[0] + unused)
+
+
+def _sequences_that_fit(model: PreTrainedModel, width: int, room: int, free: float) -> int:
+    size = bytes_of_a_sequence(model.config, width, room, model.dtype.itemsize)
+    most = MOST_ON_A_GPU if model.device.type == "cuda" else MOST_ON_A_CPU
+    return min(most, int(free / size)) if size else 8
 
 
 def _padded(prompts: list[Ids], decoder_prompt: Ids, device: torch.device) -> dict[str, Any]:
@@ -173,11 +183,10 @@ def _complete(
     model: PreTrainedModel,
     inputs: dict[str, Any],
     config: GenerationConfig,
-    seeds: list[tuple[int, int, int]],
-    forced: list[Ids],
-    on_token: Callable[[Tensor], None] | None,
+    loop: Callable[..., list[Completion]],
+    seed: tuple[int, int, int],
 ) -> list[Completion]:
-    """One batch, with a completion for each seed."""
+    """One batch, through our `loop`. A beam search is left to transformers, and `seed` is for that."""
     core, read = unwrapped(model), inputs.get("decoder_input_ids", inputs["input_ids"])
     if "decoder_input_ids" in inputs:
         config.decoder_start_token_id = int(read[0, 0])
@@ -185,17 +194,13 @@ def _complete(
         inputs["output_router_logits"] = False  # the router's loss fails on a cache, and is of no use here
     is_search = (config.num_beams or 1) > 1
     if not is_search:
-        loop = partial(_decode, seeds=seeds, forced=forced, on_token=on_token)
         inputs["custom_generate"] = lambda model, input_ids, **others: loop(model, input_ids, **others)
     own, core.generation_config = core.generation_config, config
     devices = [core.device] if core.device.type == "cuda" else []
-    try:  # a compiled block would be compiled again for each new shape of the cache
-        with (
-            torch.compiler.set_stance("force_eager"),
-            torch.random.fork_rng(devices),
-            _head_of_training(core),
-        ):
-            torch.manual_seed(np.random.SeedSequence(seeds[0]).generate_state(1)[0])  # for sampled beams
+    has_our_cache = forward.can_share(core) and not is_search
+    try:
+        with torch.random.fork_rng(devices), nullcontext() if has_our_cache else _own_forward(core):
+            torch.manual_seed(np.random.SeedSequence(seed).generate_state(1)[0])
             outputs = model.generate(**inputs)
     finally:
         core.generation_config = own
@@ -206,13 +211,18 @@ def _complete(
     return [Completion(new[:end], end is not None) for new, end in zip(answers, ends, strict=True)]
 
 
-def _head_of_training(model: PreTrainedModel) -> AbstractContextManager:
-    """In 16 bits, the fast path's losses centre the head. A plain one would sample from another model."""
+@contextmanager
+def _own_forward(model: PreTrainedModel) -> Iterator[None]:
+    """For a model that transformers runs with its own cache, whose shape changes with each token."""
     head, device = model.get_output_embeddings(), model.device.type
-    if not (torch.is_autocast_enabled(device) and hasattr(model, "logit_finish") and loss.is_plain(head)):
-        return nullcontext()
-    with torch.no_grad():
-        return patch.object(head, "forward", loss.projection(head, torch.get_autocast_dtype(device)))
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # In 16 bits, the fast path's losses centre the head. A plain one would sample from another model.
+        if torch.is_autocast_enabled(device) and forward.is_fast(model) and loss.is_plain(head):
+            with torch.no_grad():
+                centred = loss.projection(head, torch.get_autocast_dtype(device))
+            stack.enter_context(patch.object(head, "forward", centred))
+        yield
 
 
 def _decode(
@@ -221,6 +231,7 @@ def _decode(
     logits_processor: LogitsProcessorList,
     stopping_criteria: Any,
     generation_config: GenerationConfig,
+    prompts: list[Ids],
     seeds: list[tuple[int, int, int]],
     forced: list[Ids],
     on_token: Callable[[Tensor], None] | None,
@@ -229,61 +240,55 @@ def _decode(
     stops, room = generation_config.eos_token_id or (), generation_config.max_new_tokens
     completions, streams = [Completion() for _ in seeds], list(map(np.random.default_rng, seeds))
     live = list(range(len(seeds)))  # the completion of each row of the batch
-    done: set[int] = set()
-    for layers in (getattr(value, "layers", []) for value in inputs.values() if isinstance(value, Cache)):
-        layers[:] = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in layers]
     for at, processor in enumerate(logits_processor):
         if isinstance(processor, RepetitionPenaltyLogitsProcessor):  # it is tied to the first batch
             logits_processor[at] = RepetitionPenaltyLogitsProcessor(processor.penalty)
 
-    for step in range(room):
-        unread = 1 if step and inputs["use_cache"] else None
-        own = model.prepare_inputs_for_generation(
-            ids, next_sequence_length=unread, is_first_iteration=not step, **inputs
-        )
-        outputs = model(**own, return_dict=True)
-        inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
-        logits = outputs.logits[:, -1].float()
-        if len(ids) < len(live):  # each prompt has been read once, and now gets a row for each sample
-            owners = torch.tensor(live, device=ids.device) * len(ids) // len(live)
-            ids, logits, inputs = ids[owners], logits[owners], _select(inputs, owners)
+    samples = len(seeds) // len(prompts)
+    decoder: OwnCache | LibraryCache
+    if forward.can_share(model):
+        decoder = OwnCache(model, prompts, samples, room)
+    else:
+        decoder = LibraryCache(model, ids, samples, inputs)
+    ids = ids.repeat_interleave(samples, 0)
 
-        if forced:
-            tokens = ids.new_tensor([forced[each][min(step, len(forced[each]) - 1)] for each in live])
-            logps = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0].tolist()
-        elif generation_config.do_sample:
-            tokens = _draw(logits_processor(ids, logits), [streams[each] for each in live])
-        else:
-            tokens = logits_processor(ids, logits).argmax(-1)
-        ids = torch.cat([ids, tokens[:, None]], 1)
-        if on_token:
-            on_token(tokens)
+    with closing(decoder):
+        for step in range(room):
+            if step:
+                decoder.read(ids)
+            # Each branch waits for the device once, in its `tolist`.
+            if forced:
+                chosen = [forced[each][min(step, len(forced[each]) - 1)] for each in live]
+                tokens = forward.without_waiting(torch.tensor(chosen), ids.device)
+                logps = decoder.logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0].tolist()
+            elif generation_config.do_sample:
+                tokens = _draw(logits_processor(ids, decoder.logits), [streams[each] for each in live])
+                chosen = tokens.tolist()
+            else:
+                tokens = logits_processor(ids, decoder.logits).argmax(-1)
+                chosen = tokens.tolist()
+            ids = torch.cat([ids, tokens[:, None]], 1)
+            if on_token:
+                on_token(tokens)
 
-        for row, (each, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
-            if each not in done:
+            for row, each in enumerate(live):
                 completion = completions[each]
-                completion.ids.append(token)
-                completion.logp += logps[row] if forced else 0
-                completion.stopped = step + 1 == len(forced[each]) if forced else token in stops
-                done.update([each] * completion.stopped)
-        going_on = [row for row, each in enumerate(live) if each not in done]
-        if not going_on:
-            break
-        if len(going_on) <= (1 - IDLE_SHARE) * len(live):
-            kept, live = ids.new_tensor(going_on), [live[row] for row in going_on]
-            ids, inputs = ids[kept], _select(inputs, kept)
+                if completion.stopped:
+                    continue
+                completion.ids.append(chosen[row])
+                if forced:
+                    completion.logp += logps[row]
+                    completion.stopped = step + 1 == len(forced[each])
+                else:
+                    completion.stopped = chosen[row] in stops
+            going_on = [row for row, each in enumerate(live) if not completions[each].stopped]
+            if not going_on:
+                break
+            if len(going_on) <= (1 - IDLE_SHARE) * len(live):
+                kept = forward.without_waiting(torch.tensor(going_on), ids.device)
+                if decoder.keep(kept):
+                    ids, live = ids[kept], [live[row] for row in going_on]
     return completions
-
-
-def _select(inputs: dict[str, Any], rows: Tensor) -> dict[str, Any]:
-    """The model's inputs for these rows of the batch. The cache changes in place."""
-    for cache in (value for value in inputs.values() if isinstance(value, Cache)):
-        cache.reorder_cache(rows)
-    if encoded := inputs.get("encoder_outputs"):
-        encoded["last_hidden_state"] = encoded.last_hidden_state[rows]
-    # A multimodal model's position ids have one more dimension, before that of the rows.
-    by_row = (name for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim > 1)
-    return inputs | {name: inputs[name].index_select(-2, rows) for name in by_row}
 
 
 def _draw(scores: Tensor, streams: list[np.random.Generator]) -> Tensor:
@@ -294,31 +299,7 @@ def _draw(scores: Tensor, streams: list[np.random.Generator]) -> Tensor:
     size = math.isqrt(scores.shape[1] - 1) + 1
     blocks = F.pad(scores, (0, size * size - scores.shape[1]), value=-math.inf).view(-1, size, size)
     noise = np.stack([stream.gumbel(size=(2, size)) for stream in streams], 1)
-    of_blocks, of_tokens = torch.from_numpy(noise).float().to(scores.device)
+    of_blocks, of_tokens = forward.without_waiting(torch.from_numpy(noise).float(), scores.device)
     block = (blocks.logsumexp(-1) + of_blocks).argmax(-1)
     token = (blocks[torch.arange(len(block), device=block.device), block] + of_tokens).argmax(-1)
     return block * size + token
-
-
-class _RoomyLayer(DynamicLayer):
-    """Keys and values with room to grow. transformers' own layer copies all of them for each new token."""
-
-    keys: Tensor
-    values: Tensor
-    _buffers: list[Tensor] = []
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not (start := self.get_seq_length()):
-            return super().update(keys, values)
-        end = start + keys.shape[-2]
-        if not self._buffers or end > self._buffers[0].shape[-2]:
-            more = (0, 0, 0, end - start + SPARE_TOKENS)
-            self._buffers = [F.pad(self.keys, more), F.pad(self.values, more)]
-        for buffer, new in zip(self._buffers, (keys, values), strict=True):
-            buffer[..., start:end, :] = new
-        self.keys, self.values = (buffer[..., :end, :] for buffer in self._buffers)
-        return self.keys, self.values
-
-    def reorder_cache(self, rows: Tensor) -> None:
-        super().reorder_cache(rows)
-        self._buffers = []

@@ -24,6 +24,11 @@ from surefit.kernels import matmul, recomputing, rounding
 _SLOW_GELUS = (NewGELUActivation, FastGELUActivation)
 
 
+def share_prefixes(model: PreTrainedModel) -> None:
+    """The losses compute once what documents of a micro-batch start with, such as a system prompt."""
+    unwrapped(model).shares_prefixes = True
+
+
 def fuse_gelu(model: PreTrainedModel) -> None:
     """GPT-2's and GPT-J's activation, as one operation in place of eight."""
     for layer in _layers(model):
@@ -51,9 +56,9 @@ def reorder_adapters(model: PreTrainedModel) -> None:
 
 
 def use_onednn(model: PreTrainedModel) -> None:
-    """On AMD processors, float32 linear layers go through oneDNN, which is about twice as fast as MKL."""
+    """Float32 linear layers use oneDNN where it is faster than MKL: on AMD processors, and in sampling."""
     is_known = forward.is_fast(model) or is_seq2seq(unwrapped(model).config)
-    for name, layer in model.named_modules() if is_known and matmul.prefers_onednn() else ():
+    for name, layer in model.named_modules() if is_known and matmul.has_onednn() else ():
         # An adapter's products are too small to gain.
         if type(layer) in (torch.nn.Linear, Conv1D) and ".lora_" not in name and layer.weight.is_cpu:
             _replace_forward(layer, matmul.linear)

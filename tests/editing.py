@@ -46,6 +46,13 @@ def edited(source, changes=(), model="", optimizer="", name="mine.py"):
     return Path(name).absolute()
 
 
+def without_sharing(source):
+    """Sharing changes the rounding, so only a script without that line equals an earlier one bit for bit."""
+    text = Path(source).read_text()
+    Path("apart.py").write_text(re.sub(r" +speedups.share_prefixes.*\n", "", text))
+    return Path("apart.py").absolute()
+
+
 def documented(title):
     """The changes of a diff in the manual."""
     section = (ROOT / "docs/editing.md").read_text().split(f"### {title}\n")[1]

@@ -74,6 +74,11 @@ def blocks_of(model: PreTrainedModel) -> torch.nn.ModuleList:
     return next((each for each in lists if len(each) == count), torch.nn.ModuleList())
 
 
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Whether --torch_compile has compiled it, or its blocks."""
+    return any(module._compiled_call_impl for module in model.modules())
+
+
 def path_of(model: torch.nn.Module, part: torch.nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is part)
 

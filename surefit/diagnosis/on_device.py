@@ -15,20 +15,20 @@ from transformers import LlamaConfig
 from surefit import cli, distributed, models
 from surefit.base import launch
 from surefit.kernels import attention
+from surefit.kernels.attention import TRIAL_LENGTHS
 
-LENGTHS = [130, 1, 47, 257, 64]  # documents that end inside the kernels' tiles, and on their edges
 HEADS = LlamaConfig(hidden_size=256, num_attention_heads=4, num_key_value_heads=2)
 
 
 def loop_error() -> float:
     """Of attention per document on the device, against one masked attention in float64 on the CPU."""
     torch.manual_seed(0)
-    q, k, v = (torch.randn(1, heads, sum(LENGTHS), 64) for heads in (4, 2, 2))
-    document = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS))
+    q, k, v = (torch.randn(1, heads, sum(TRIAL_LENGTHS), 64) for heads in (4, 2, 2))
+    document = torch.arange(len(TRIAL_LENGTHS)).repeat_interleave(torch.tensor(TRIAL_LENGTHS))
     mask = (document[:, None] == document).tril()
     expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask, enable_gqa=True)
     device = models.best_device()
-    documents = attention.Documents(LENGTHS, attention.offsets_of(LENGTHS).to(device))
+    documents = attention.Documents(TRIAL_LENGTHS, attention.offsets_of(TRIAL_LENGTHS).to(device))
     actual, _ = attention.per_document(
         None, q.to(device), k.to(device), v.to(device), None, documents=documents
     )
@@ -38,7 +38,8 @@ def loop_error() -> float:
 def varlen_error() -> float:
     device = models.best_device()
     return max(
-        attention.varlen_error(HEADS, device, dtype, LENGTHS) for dtype in (torch.bfloat16, torch.float16)
+        attention.varlen_error(HEADS, device, dtype, TRIAL_LENGTHS)
+        for dtype in (torch.bfloat16, torch.float16)
     )
 
 

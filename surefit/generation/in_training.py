@@ -49,8 +49,8 @@ def task_scores(job: Job, model: PreTrainedModel) -> dict[str, float]:
         found = speaker.answer(own if len(scorers) > needs_bits else [])
         found = with_progress(found, len(own), "--metric") if job.ranks.first else found
         by_number = {row.number: Answer() for row in own} | {row.number: answer for row, answer in found}
-        for row in own if needs_bits else ():
-            by_number[row.number] = replace(by_number[row.number], bits=speaker.bits(row))
+        for row, bits in speaker.bits(own if needs_bits else ()):
+            by_number[row.number] = replace(by_number[row.number], bits=bits)
     by_number = {number: answer for part in job.ranks.gather(by_number) for number, answer in part.items()}
     answers = [by_number[row.number] for row in rows]
     try:

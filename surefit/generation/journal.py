@@ -65,12 +65,16 @@ class Journal:
                 self.put(asdict(answer), *_key(speaker, row))
                 yield row
 
+    def fill_bits(self, speaker: Speaker, rows: Sequence[Request]) -> Iterator[Request]:
+        """Have the speaker score the references that it has not scored yet, and yield each as it is kept."""
+        for row, bits in speaker.bits(row for row in rows if self.get(*_bits_key(speaker, row)) is None):
+            self.put(bits, *_bits_key(speaker, row))
+            yield row
+
     def with_bits(self, speaker: Speaker, row: Request) -> Answer:
         """The row's answer, if it has one, with the bits of its reference."""
-        key = ("bits", speaker.identity, row.prompt, row.settings, row.reference)
-        if (bits := self.get(*key)) is None:
-            self.put(bits := speaker.bits(row), *key)
-        return replace(self.answer(speaker, row) or Answer(), bits=bits)
+        list(self.fill_bits(speaker, [row]))
+        return replace(self.answer(speaker, row) or Answer(), bits=self.get(*_bits_key(speaker, row)))
 
     def has_written(self, path: Path) -> bool:
         return path.is_file() and bool(self.get("file", storage.hash_file(path)))
@@ -88,6 +92,10 @@ class Journal:
             writer(partial)
             self.put(True, "file", storage.hash_file(partial))
             self.require_ours(path, flag)
+
+
+def _bits_key(speaker: Speaker, row: Request) -> list[Any]:
+    return ["bits", speaker.identity, row.prompt, row.settings, row.reference]
 
 
 def _key(speaker: Speaker, row: Request) -> list[Any]:

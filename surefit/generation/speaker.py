@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from surefit.output import folder
 from surefit.record import record_of
 
 _OF_SEQ2SEQ = ("source_prefix", "source_lang", "target_lang")
+ROWS_TOGETHER, TOKENS_TOGETHER = 16, 8192  # the most that are scored in one pass
 
 
 class Speaker:
@@ -130,9 +131,14 @@ class Speaker:
             raise UserError(message, "shorten that row, or remove it", "context-length")
         return documents
 
-    def bits(self, row: Request) -> float:
-        """The loss on the row's reference, given its prompt, in bits."""
-        return sum(summed_loss(self.model, document) for document in self.documents(row)) / math.log(2)
+    def bits(self, rows: Iterable[Request]) -> Iterator[tuple[Request, float]]:
+        """The loss on each row's reference, given its prompt, in bits."""
+        remaining = iter(rows)
+        while some := list(islice(remaining, ROWS_TOGETHER)):
+            by_row = [self.documents(row) for row in some]
+            losses = document_losses(self.model, [document for own in by_row for document in own])
+            for row, own in zip(some, by_row, strict=True):
+                yield row, sum(islice(losses, len(own))) / math.log(2)
 
 
 def answer_of(template: Template, ids: list[int], stopped: bool) -> Answer:
@@ -146,6 +152,20 @@ def answer_of(template: Template, ids: list[int], stopped: bool) -> Answer:
 def summed_loss(model: PreTrainedModel, document: Tokens) -> float:
     """As a run's evaluation computes it."""
     return forward.summed_loss(model, forward.to_device(MicroBatch.of([document]), model.device)).item()
+
+
+def document_losses(model: PreTrainedModel, documents: list[Tokens]) -> Iterator[float]:
+    """Each one's summed loss. On the fast path they run together, and share what they start with."""
+    if not forward.can_share(model) or len(documents) < 2:
+        yield from (summed_loss(model, document) for document in documents)
+    elif sum(len(ids) for ids, _ in documents) > TOKENS_TOGETHER:
+        yield from document_losses(model, documents[: len(documents) // 2])
+        yield from document_losses(model, documents[len(documents) // 2 :])
+    else:
+        batch = forward.sharing_prompts(model, forward.to_device(MicroBatch.of(documents), model.device))
+        with torch.no_grad():
+            losses = forward.token_losses(model, batch, with_router_loss=False).cpu()
+        yield from (float(own.sum()) for own in losses.split(forward.target_counts(batch)))
 
 
 def with_progress(items: Iterable[Any], total: int, name: str, unit: str = "rows") -> Iterator[Any]:
@@ -204,7 +224,10 @@ def open_speaker(
         template = Template(tokenizer, kind, system_prompt, source, variables | _template_settings(opts))
 
     def load() -> PreTrainedModel:
-        return models.load_for_generation(name, speaker.dtype, trust, revision, base_model, opts.load_in_4bit)
+        model = models.load_for_generation(
+            name, speaker.dtype, trust, revision, base_model, opts.load_in_4bit
+        )
+        return models.prepare_for_sampling(model)
 
     speaker = Speaker(name, template, opts, load, positions and max(positions, trained_to))
     speaker.versions = [_version(name, revision), _version(base, base_revision)]

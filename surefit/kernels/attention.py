@@ -1,5 +1,6 @@
 """Causal attention within each document of a flat batch, with no mask and no padding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,12 +18,14 @@ from surefit.architectures import compat
 from surefit.architectures.families import head_size, key_value_heads, layer_configs
 from surefit.base import console
 from surefit.base.errors import first_line
+from surefit.kernels.cached import NextTokens, Prompts
 from surefit.kernels.rounding import arithmetic_of
 
 LOOP, VARLEN = "surefit_loop", "surefit_varlen"
 DESCRIPTIONS = {LOOP: "attention per document", VARLEN: "variable-length attention"}
 VARLEN_TOLERANCE = 0.02  # bfloat16 rounding gives under 0.01; a leak between documents gives over 0.1
 LARGEST_VARLEN_HEAD = 256
+TRIAL_LENGTHS = [130, 1, 47, 257, 64]  # documents that end inside the kernels' tiles, and on their edges
 FLASH_CAPABILITY = (8, 0)  # the variable-length kernel needs an A100, an RTX 30 or a later card
 _KNOWN = {"dropout", "scaling", "sliding_window", "softcap", "s_aux", "position_ids", "cache_position"}
 
@@ -31,8 +34,10 @@ _KNOWN = {"dropout", "scaling", "sliding_window", "softcap", "s_aux", "position_
 class Documents:
     lengths: list[int]  # on the host, so that reading them never waits for the device
     offsets: torch.Tensor  # int32, on the device: 0 and the end of each document
-    # If documents share tokens: where each of their tokens stands in the row, and each token's first use.
-    sharing: tuple[torch.Tensor, torch.Tensor] | None = None
+    # If documents share prefixes, the row holds only each one's own tokens, which are the queries.
+    whole: "Documents | None" = None  # the documents with their prefixes, which are the keys
+    places: torch.Tensor | None = None  # where each token of `whole` stands in the row
+    cache: Prompts | NextTokens | None = None  # for the sampler
 
     def __post_init__(self) -> None:
         # A compiled graph reads these, since it would be specialised to the list.
@@ -89,14 +94,18 @@ def _by_scores(
 
 
 def _one_document(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
-    length, window = q.shape[2], kwargs.get("sliding_window")
+    """The queries are those of the document's last tokens: a shared prefix has only keys and values."""
+    queries, keys, window = q.shape[2], k.shape[2], kwargs.get("sliding_window")
     if _needs_scores(kwargs):  # which are computed again for the gradient, so that no layer keeps them
-        visible = _visible(length, length, window, q.device)
+        visible = _visible(queries, keys, window, q.device)
         return checkpoint(_by_scores, q, k, v, visible, kwargs, use_reentrant=False)
+    if 0 < (prefix := keys - queries) < queries:  # blank queries for a short prefix cost less than a mask
+        return _one_document(F.pad(q, (0, 0, prefix, 0)), k, v, kwargs)[:, :, prefix:]
     if v.dtype == torch.float32:
         # Softmax ignores what all keys share, but it costs digits: pythia's scores reach 170,000 by it.
         k = k - k[:, :, :1].detach()
-    mask = _visible(length, length, window, q.device) if window and window < length else None
+    needs_mask = queries < keys or (window and window < keys)
+    mask = _visible(queries, keys, window, q.device) if needs_mask else None
     settings = {"dropout_p": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling")}
     is_grouped = k.shape[1] != q.shape[1]
     return F.scaled_dot_product_attention(
@@ -114,40 +123,53 @@ def _plain_call(
     return _by_scores(query, key, value, visible, kwargs).transpose(1, 2).contiguous(), None
 
 
-def _loop(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kwargs: dict[str, Any]) -> Tensor:
+def _loop(
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[int], key_lengths: list[int], kwargs: dict[str, Any]
+) -> Tensor:
     if q.is_cuda:  # only the flash kernel takes grouped heads
         k, v = _ungrouped(k, q), _ungrouped(v, q)
-    pieces = zip(*(x.split(lengths, 2) for x in (q, k, v)), strict=True)
+    pieces = zip(q.split(lengths, 2), k.split(key_lengths, 2), v.split(key_lengths, 2), strict=True)
     return torch.cat([_one_document(q, k, v, kwargs).transpose(1, 2) for q, k, v in pieces], 1)
 
 
+def _loop_for(offsets: Tensor, key_offsets: Tensor, window: int, scaling: float) -> Callable[..., Tensor]:
+    lengths, key_lengths = offsets.diff().tolist(), key_offsets.diff().tolist()
+    kwargs = {"sliding_window": window, "scaling": scaling}
+    return partial(_loop, lengths=lengths, key_lengths=key_lengths, kwargs=kwargs)
+
+
 @torch.library.custom_op("surefit::attend", mutates_args=())
-def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scaling: float) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor, window: int, scaling: float
+) -> Tensor:
     """The loop as one operator, so that a compiled graph does not depend on how its tokens divide."""
-    return _loop(
-        q, k, v, offsets.diff().tolist(), {"sliding_window": window, "scaling": scaling}
-    ).contiguous()
+    return _loop_for(offsets, key_offsets, window, scaling)(q, k, v).contiguous()
 
 
 @torch.library.custom_op("surefit::attend_backward", mutates_args=())
 def _attend_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scaling: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    key_offsets: Tensor,
+    window: int,
+    scaling: float,
 ) -> list[Tensor]:
-    loop = partial(
-        _loop, lengths=offsets.diff().tolist(), kwargs={"sliding_window": window, "scaling": scaling}
-    )
-    return [gradient.contiguous() for gradient in torch.func.vjp(loop, q, k, v)[1](grad)]
+    backward = torch.func.vjp(_loop_for(offsets, key_offsets, window, scaling), q, k, v)[1]
+    return [gradient.contiguous() for gradient in backward(grad)]
 
 
 def _keep_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.settings = inputs[4:]
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:]
 
 
 _attend.register_fake(lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]))
 _attend_backward.register_fake(lambda grad, q, k, v, *_: [x.new_empty(x.shape) for x in (q, k, v)])
 _attend.register_autograd(
-    lambda ctx, grad: (*_attend_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None),
+    lambda ctx, grad: (*_attend_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None),
     setup_context=_keep_inputs,
 )
 
@@ -166,7 +188,8 @@ def per_document(
     if documents is None or kwargs.get("dropout") or _needs_scores(kwargs):
         return _uncompiled(module, query, key, value, mask, **kwargs)
     settings = kwargs.get("sliding_window") or 0, kwargs.get("scaling") or query.shape[-1] ** -0.5
-    return _attend(*_in_one_type(query, key, value), documents.offsets_on_host, *settings), None
+    offsets = documents.offsets_on_host, (documents.whole or documents).offsets_on_host
+    return _attend(*_in_one_type(query, key, value), *offsets, *settings), None
 
 
 @torch.compiler.disable
@@ -179,7 +202,7 @@ def _uncompiled(
     for name in sorted(kwargs.keys() - _KNOWN):
         if isinstance(kwargs[name], torch.Tensor) or type(kwargs[name]) in (int, float):
             raise NotImplementedError(f"attention is given {name}, which is unknown to it")
-    return _loop(query, key, value, documents.lengths, kwargs), None
+    return _loop(query, key, value, documents.lengths, (documents.whole or documents).lengths, kwargs), None
 
 
 def variable_length(
@@ -189,8 +212,7 @@ def variable_length(
     documents = documents_in(kwargs, mask)
     if not documents or kwargs.get("dropout") or _needs_scores(kwargs) or not fits:
         return per_document(module, query, key, value, mask, **kwargs)
-    offsets, longest = documents.offsets, documents.longest
-    window = kwargs.get("sliding_window")
+    keys, window = documents.whole or documents, kwargs.get("sliding_window")
     earlier = window - 1 if window else -1  # keys that a query sees; -1 is all
     settings: dict[str, Any] = {"scale": kwargs.get("scaling"), "window_size": (earlier, 0)}
     if compat.takes_grouped_heads(varlen_attn):
@@ -198,22 +220,51 @@ def variable_length(
     else:
         key, value = _ungrouped(key, query), _ungrouped(value, query)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in _in_one_type(query, key, value))
-    output: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, **settings)
+    # Where a document has fewer queries than keys, the kernel aligns them at its end.
+    sizes = documents.offsets, keys.offsets, documents.longest, keys.longest
+    output: Any = varlen_attn(q, k, v, *sizes, **settings)
     return output.unsqueeze(0), None
 
 
+def _with_cache(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: NextTokens, kwargs: dict[str, Any]
+) -> Tensor:
+    """Each token attends to its own row of the layer's cache."""
+    keys, values = cache.extend(layer, key, value)
+    visible, (_, heads, rows, size) = cache.within(kwargs.get("sliding_window")), query.shape
+    query = query.transpose(0, 2)
+    if _needs_scores(kwargs):
+        output = _by_scores(query, keys, values, visible, kwargs)
+    else:  # heads that share their keys stand in for a head's several tokens, so that no key is copied
+        query = query.reshape(rows, keys.shape[1], -1, size)
+        output = F.scaled_dot_product_attention(query, keys, values, visible, scale=kwargs.get("scaling"))
+    return output.reshape(1, rows, heads, -1)
+
+
+def _repeated(shared: Tensor, places: Tensor) -> Tensor:
+    """Through float32, since a shared token's gradient is a sum over all the documents that use it."""
+    if not shared.requires_grad:
+        return shared.index_select(2, places)
+    return shared.float().index_select(2, places).to(shared.dtype)
+
+
 def _with_shared_tokens(kernel: Any) -> Any:
-    """Only attention sees each document whole. All other layers compute a shared token once."""
+    """A shared prefix is computed once. Only its keys and values are repeated for each document."""
 
     def attend(
         module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kwargs: Any
     ) -> Any:
         documents = documents_in(kwargs, mask)
-        if documents is None or documents.sharing is None:
+        if documents is None:
             return kernel(module, query, key, value, mask, **kwargs)
-        places, first_uses = documents.sharing
-        output, _ = kernel(module, *(x.index_select(2, places) for x in (query, key, value)), mask, **kwargs)
-        return output.index_select(1, first_uses), None
+        if documents.cache is not None:
+            query, key, value = _in_one_type(query, key, value)
+            if isinstance(documents.cache, NextTokens):
+                return _with_cache(module, query, key, value, documents.cache, kwargs), None
+            documents.cache.keep(module, key, value)
+        if documents.places is not None:
+            key, value = _repeated(key, documents.places), _repeated(value, documents.places)
+        return kernel(module, query, key, value, mask, **kwargs)
 
     return attend
 
@@ -271,7 +322,9 @@ def varlen_error(
     has_window = any(getattr(layer, "sliding_window", None) for layer in layers)
     # The model's own window may be longer than these documents, and a wide one would hide a slip by one.
     windows = (None, 3) if has_window else (None,)
-    documents = Documents(lengths, offsets_of(lengths).to(device))
+    own = [length - length // 3 * (number % 2) for number, length in enumerate(lengths, 1)]
+    whole = Documents(lengths, offsets_of(lengths).to(device))
+    documents = Documents(own, offsets_of(own).to(device), whole)  # every other one has a shared prefix
     kernel = torch.compile(variable_length, dynamic=True) if compiled else variable_length
     return max(_difference(kernel, shape, window, documents, dtype) for shape in shapes for window in windows)
 
@@ -281,10 +334,10 @@ def _difference(
 ) -> float:
     """Of outputs and gradients, on random inputs."""
     heads, shared_heads, size = shape
-    generator, tokens = torch.Generator().manual_seed(0), sum(documents.lengths)
-    inputs = [
-        torch.randn(1, n, tokens, size, generator=generator) for n in (heads, shared_heads, shared_heads)
-    ]
+    queries, keys = sum(documents.lengths), sum((documents.whole or documents).lengths)
+    shapes = (heads, queries), (shared_heads, keys), (shared_heads, keys)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(1, *each, size, generator=generator) for each in shapes]
     inputs = [x.to(documents.offsets.device, dtype).requires_grad_() for x in inputs]
 
     def results(kernel: Any) -> torch.Tensor:

@@ -1,7 +1,9 @@
-"""Settings of torch that hold for a whole process on a CUDA card."""
+"""What only a CUDA card needs: settings that hold for the whole process, and graphs of kernels."""
 
 import os
 import platform
+import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -28,3 +30,29 @@ def expand_segments(device: torch.device) -> None:
         torch.empty(1, device=device)
     except RuntimeError:  # a virtual GPU's driver may not map virtual memory
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+
+
+def as_graph(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Record the kernels of `step`, so that one launch replays them. It must be harmless to run it twice.
+
+    A step that waits for the device, as some routers do, cannot be recorded, and is returned as it is.
+    """
+    step()  # this one compiles, and loads kernels, which both wait
+    mode = torch.cuda.get_sync_debug_mode()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        step()
+    except RuntimeError:
+        return step
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # other threads may pin memory
+        result = step()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay

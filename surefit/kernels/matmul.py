@@ -1,7 +1,7 @@
-"""Float32 matrix products on AMD processors.
+"""Float32 matrix multiplications through oneDNN, where that is faster than MKL, which torch uses.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD. oneDNN, which torch ships too, uses it and
-is about twice as fast. The choice is by processor, never by timing, so that runs repeat bit for bit.
+MKL leaves AVX-512 unused on AMD processors, and on any processor it is slow with the few rows of a sampler's
+step. The choice is by processor and shape, never by timing, so that runs repeat bit for bit.
 """
 
 from contextlib import suppress
@@ -13,19 +13,30 @@ import torch
 import torch.nn.functional as F
 from transformers.pytorch_utils import Conv1D
 
+FEW_ROWS = range(4, 57)  # with these, oneDNN is 1.1 to 1.8 times as fast on an Intel Xeon
+
+
+@cache
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 @cache
 def prefers_onednn() -> bool:
+    """For any shape."""
     with suppress(OSError):
-        usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        return usable and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return has_onednn() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
+
+
+def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weight.T + bias`, outside autograd."""
     if x.is_cpu and x.dtype == torch.float32 and x.numel() and prefers_onednn():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return _by_onednn(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
@@ -61,4 +72,10 @@ def linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
     # An offloaded weight was on the CPU when this was chosen, and runs on a GPU.
     if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return type(layer).forward(layer, x)
-    return _Product.apply(x, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    if prefers_onednn():
+        return _Product.apply(x, weight, layer.bias)
+    # Conv1D's layout would have to be copied for each call.
+    if not torch.is_grad_enabled() and x.shape[:-1].numel() in FEW_ROWS and weight.is_contiguous():
+        return _by_onednn(x, weight, layer.bias)
+    return type(layer).forward(layer, x)

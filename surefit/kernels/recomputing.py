@@ -42,6 +42,8 @@ def with_recomputed_gate(mlp: Any, x: Tensor) -> Tensor:
         gate, values = widened if len(widened) == 2 else widened[0].chunk(2, -1)
         return activation(gate) * values
 
+    if not torch.is_grad_enabled():
+        return down(gated(*widened))
     # Only the adapter needs this layer's input. Recomputing ends there, before the frozen product.
     # On MPS, a checkpoint would not repeat the adapter's dropout.
     if getattr(down, "frozen_product_is_last", False) and not x.is_mps:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from surefit.architectures.parts import sublayers
+from surefit.architectures.parts import fused_experts, sublayers
 
 
 def projections(model: torch.nn.Module) -> list[Any]:
@@ -46,6 +46,42 @@ def _hand_over(weight: Tensor, copy: Any) -> None:
     else:
         weight.grad.add_(copy.grad)
     copy.grad = None
+
+
+@contextmanager
+def rounded_once(model: torch.nn.Module) -> Iterator[None]:
+    """For sampling, with no gradients: inside, the weights that autocast would round are rounded already."""
+    originals = _rounded_by_autocast(model)
+    try:
+        for layer, name, weight in originals:
+            layer._parameters[name] = torch.nn.Parameter(rounded(weight.detach()), requires_grad=False)
+        yield
+    finally:
+        for layer, name, weight in originals:
+            layer._parameters[name] = weight
+
+
+def bytes_of_copies(model: torch.nn.Module) -> int:
+    """What `rounded_once` would take."""
+    return sum(weight.nbytes // 2 for _, _, weight in _rounded_by_autocast(model))
+
+
+def _rounded_by_autocast(model: Any) -> list[tuple[torch.nn.Module, str, torch.nn.Parameter]]:
+    layers = projections(model)
+    if hasattr(model, "logit_finish"):  # only the fast path rounds the experts
+        layers += fused_experts(model)
+    for layer in model.modules():
+        # An adapter stays apart from its base: merged in 16 bits, it would be another model.
+        # A variant, such as DoRA, computes with the float32 weights.
+        if hasattr(layer, "lora_A") and type(layer).__name__.startswith("Linear") and not layer.lora_variant:
+            parts = layer.base_layer, *layer.lora_A.values(), *layer.lora_B.values()
+            layers += [part for part in parts if type(part) in (torch.nn.Linear, Conv1D)]
+    return [
+        (layer, name, weight)
+        for layer in layers
+        for name, weight in layer.named_parameters(recurse=False)
+        if weight.dtype == torch.float32 != arithmetic_of(weight)
+    ]
 
 
 def arithmetic_of(x: Tensor) -> torch.dtype:

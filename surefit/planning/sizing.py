@@ -9,9 +9,10 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
-from surefit import speedups
+from surefit import forward, speedups
 from surefit.base import console, machine
 from surefit.base.errors import Skip, UserError
+from surefit.data import prefixes
 from surefit.job import Job, Sizing
 from surefit.kernels.shards import shard_of
 from surefit.planning import activations, devices, planner
@@ -21,6 +22,7 @@ SHARE_OF_MEMORY = 0.9  # the planner is accurate to a tenth
 CONTEXT = 0.75 * 2**30  # what the driver and our own process may hold of an idle card
 MOST_TOKENS = 16384  # beyond this, a larger micro-batch is no faster
 TOKEN_STEP, CPU_TOKENS = 256, 512
+PREFIXES_TO_A_MICRO_BATCH = 16
 LOSS_CHUNKS = (8192, 4096, 2048, 1024)
 
 
@@ -33,6 +35,7 @@ def from_free_memory(job: Job, model: PreTrainedModel, share: float = SHARE_OF_M
         return job.sizing
     trial, room = copy.copy(job), devices.capacity(job)
     trial.has_speedups = job.opts.torch_compile or speedups.save_memory_in(model)
+    trial.shares_prefixes = forward.shares_prefixes(model)
     if torch.cuda.is_available():
         room = replace(room, size=room.size - _held_beside(job, model) - _held_by_other_processes())
     by_rank = job.ranks.gather(list(choose(trial, room, share)))
@@ -83,6 +86,10 @@ def _is_free_to_group(job: Job) -> bool:
 def _for_an_adapter_on_cpu(job: Job) -> Sizing:
     """A CPU is at full speed with few tokens, and an adapter's gradients cost nothing to add up."""
     tokens = max(CPU_TOKENS, job.train.longest_batch(1))
+    if job.shares_prefixes:  # each micro-batch computes the common prefix again, so that must be a small part
+        documents = [ids for ids, _ in job.train.batch(job.sequences(1)).documents()]
+        prefix = min((prefixes.common_length(documents[0], ids) for ids in documents[1:]), default=0)
+        tokens = max(tokens, min(PREFIXES_TO_A_MICRO_BATCH * prefix, MOST_TOKENS))
     is_smaller = tokens < job.train.longest_batch(job.opts.per_device_train_batch_size)
     return Sizing(tokens) if is_smaller and _is_free_to_group(job) else Sizing()
 

@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from surefit import sampling
+from surefit import forward, models, sampling
 from surefit.base.errors import UserError
 
 PROMPTS = [list(range(5, 5 + length)) for length in (3, 17, 1, 9, 9, 30)]
@@ -19,8 +19,15 @@ def plain(model, prompt, stops=STOPS, **settings):
     return answer[0, len(prompt) :].tolist()
 
 
+@pytest.fixture(params=["own cache", "library's cache"])
+def lively(request):
+    if request.param == "own cache":
+        return lambda kind: models.prepare_for_sampling(unprepared(kind))
+    return unprepared
+
+
 @torch.no_grad()
-def lively(kind):
+def unprepared(kind):
     """With weights so large that an answer depends on all that came before it."""
     model = tiny.make_model(kind).eval()
     for weight in model.parameters():
@@ -35,10 +42,9 @@ def ids_of(completions):
 @pytest.mark.parametrize(
     "kind", ["llama", "gpt2", "gptj", "gemma3_text", "qwen3_5_text", "lfm2", "mamba", "bloom", "qwen3_5"]
 )
-def test_greedy_answers_equal_those_of_plain_generate(kind, monkeypatch):
-    monkeypatch.setattr(sampling, "SPARE_TOKENS", 3)
+def test_greedy_answers_equal_those_of_plain_generate(kind, lively):
     model = lively(kind)
-    expected = [plain(model, prompt, max_new_tokens=12) for prompt in PROMPTS]
+    expected = [plain(unprepared(kind), prompt, max_new_tokens=12) for prompt in PROMPTS]
     assert len(set(map(len, expected))) > 1
     completions = sampling.generate(model, PROMPTS, 2, stops=STOPS, max_new_tokens=12)
     assert ids_of(completions) == [[answer] * 2 for answer in expected]
@@ -54,12 +60,13 @@ def test_greedy_answers_equal_those_of_plain_generate(kind, monkeypatch):
     ids=["lora", "prompt"],
 )
 def test_an_adapter_answers_as_it_does_in_peft(config):
-    model = peft.get_peft_model(lively("llama"), config).eval()
+    model = peft.get_peft_model(unprepared("llama"), config).eval()
     expected = [[plain(model, prompt, max_new_tokens=6)] for prompt in PROMPTS]
+    assert forward.can_share(models.prepare_for_sampling(model)) == isinstance(config, peft.LoraConfig)
     assert ids_of(sampling.generate(model, PROMPTS, stops=STOPS, max_new_tokens=6)) == expected
 
 
-def test_decoding_is_what_is_asked_and_not_what_the_model_s_config_says():
+def test_decoding_is_what_is_asked_and_not_what_the_model_s_config_says(lively):
     model = lively("llama")
     greedy = [[plain(model, prompt, [], max_new_tokens=20)] for prompt in PROMPTS]
     penalized = [[plain(model, prompt, [], max_new_tokens=20, repetition_penalty=3.0)] for prompt in PROMPTS]
@@ -78,7 +85,7 @@ def test_decoding_is_what_is_asked_and_not_what_the_model_s_config_says():
         {"min_new_tokens": 4},
     ],
 )
-def test_each_constraint_holds_while_rows_are_copied_and_dropped(settings):
+def test_each_constraint_holds_while_rows_are_copied_and_dropped(settings, lively):
     model = lively("llama")
     expected = [[plain(model, prompt, max_new_tokens=12, **settings)] * 2 for prompt in PROMPTS]
     assert (
@@ -87,7 +94,7 @@ def test_each_constraint_holds_while_rows_are_copied_and_dropped(settings):
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_a_sample_depends_on_the_seed_the_row_and_its_index_alone(beams):
+def test_a_sample_depends_on_the_seed_the_row_and_its_index_alone(beams, lively):
     model = lively("llama")
 
     def drawn(prompts, n, seed=1, **settings):
@@ -104,7 +111,7 @@ def test_a_sample_depends_on_the_seed_the_row_and_its_index_alone(beams):
 
 
 @torch.no_grad()
-def test_samples_follow_the_model_s_distribution():
+def test_samples_follow_the_model_s_distribution(lively):
     model, count = lively("llama"), 4000
     logits = model(torch.tensor([PROMPTS[0]])).logits[0, -1] / 0.7
     drawn = sampling.generate(model, PROMPTS[:1], count, max_new_tokens=1, do_sample=True, temperature=0.7)
@@ -114,7 +121,7 @@ def test_samples_follow_the_model_s_distribution():
 
 
 def test_a_prompt_is_read_once_and_finished_rows_are_dropped():
-    model, shapes = lively("llama"), []
+    model, shapes = unprepared("llama"), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
     completions = sampling.generate(model, PROMPTS, 8, stops=STOPS, max_new_tokens=30, do_sample=True)
     needed = sum(len(each.ids) - 1 for own in completions for each in own)
@@ -122,7 +129,7 @@ def test_a_prompt_is_read_once_and_finished_rows_are_dropped():
 
 
 @torch.no_grad()
-def test_forced_continuations_get_their_log_probabilities():
+def test_forced_continuations_get_their_log_probabilities(lively):
     model, forced = lively("gpt2"), [[7], [7, 8, 9], [4, 3]]
     for prompt, own in zip(PROMPTS, sampling.generate(model, PROMPTS, forced=forced), strict=True):
         for ids, completion in zip(forced, own, strict=True):
@@ -130,7 +137,7 @@ def test_forced_continuations_get_their_log_probabilities():
             assert completion.logp == pytest.approx(logps[range(len(ids)), ids].sum().item(), abs=1e-4)
 
 
-def test_a_long_prompt_shortens_only_its_own_answer():
+def test_a_long_prompt_shortens_only_its_own_answer(lively):
     model = lively("gpt2")
     completions = sampling.generate(model, [[5] * 253, [5]], max_new_tokens=9)
     assert [len(own[0].ids) for own in completions] == [3, 9]
@@ -139,7 +146,7 @@ def test_a_long_prompt_shortens_only_its_own_answer():
 
 
 def test_a_batch_that_does_not_fit_is_halved():
-    model = lively("llama")
+    model = unprepared("llama")
     expected = sampling.generate(model, PROMPTS, max_new_tokens=4)
 
     def refuse(_, inputs):

@@ -18,6 +18,7 @@ from running import (
     metrics,
     train,
 )
+from simulated_cuda.operators import flash_mask
 from torch._subclasses import FakeTensorMode
 
 import train_single
@@ -106,12 +107,11 @@ def test_a_large_offset_that_keys_share_costs_no_digits():
     assert (ours - exact).abs().max() < 1e-5 < 1e-3 < (stock - exact).abs().max()
 
 
-def stand_in_kernel(q, k, v, offsets, _offsets, longest, _longest, *, scale, window_size, enable_gqa):
+def stand_in_kernel(q, k, v, offsets, key_offsets, longest, longest_keys, *, scale, window_size, enable_gqa):
     """varlen_attn has no CPU kernel. This one keeps its signature and its [tokens, heads, size] layout."""
-    assert window_size[1] == 0 and offsets.dtype == torch.int32 and longest == offsets.diff().max()
-    document = torch.bucketize(torch.arange(len(q)), offsets, right=True)
-    mask = (document[:, None] == document).tril()
-    mask = mask if window_size[0] == -1 else mask.triu(-window_size[0])
+    assert window_size[1] == 0 and offsets.dtype == key_offsets.dtype == torch.int32
+    assert (longest, longest_keys) == (offsets.diff().max(), key_offsets.diff().max())
+    mask = flash_mask(offsets, key_offsets, window_size[0])
     heads = (x.transpose(0, 1) for x in (q, k, v))
     return F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
 
@@ -120,8 +120,18 @@ def kernel_without_grouped_heads(q, k, v, *offsets, scale, window_size):
     return stand_in_kernel(q, k, v, *offsets, scale=scale, window_size=window_size, enable_gqa=False)
 
 
-def leaking_kernel(q, k, v, offsets, *_, **settings):
-    return kernel_without_grouped_heads(q, k, v, offsets[[0, -1]], None, len(q), None, **settings)
+def leaking_kernel(q, k, v, offsets, key_offsets, *_, **settings):
+    ends = offsets[[0, -1]], key_offsets[[0, -1]]
+    return kernel_without_grouped_heads(q, k, v, *ends, len(q), len(k), **settings)
+
+
+def kernel_that_aligns_queries_at_the_start(q, k, v, offsets, key_offsets, longest, _, **settings):
+    firsts = torch.cat(
+        [start + torch.arange(n) for start, n in zip(key_offsets, offsets.diff(), strict=False)]
+    )
+    return kernel_without_grouped_heads(
+        q, k[firsts], v[firsts], offsets, offsets, longest, longest, **settings
+    )
 
 
 def kernel_with_a_wider_window(*arguments, scale, window_size):
@@ -136,6 +146,7 @@ def kernel_with_a_wider_window(*arguments, scale, window_size):
         (kernel_without_grouped_heads, attention.VARLEN, ""),
         (lambda q, k, v: q, attention.LOOP, "does not run here"),
         (leaking_kernel, attention.LOOP, "differs"),
+        (kernel_that_aligns_queries_at_the_start, attention.LOOP, "differs"),
         (kernel_with_a_wider_window, attention.LOOP, "differs"),
         (attention.varlen_attn, attention.LOOP, "does not run here"),
     ],
@@ -175,10 +186,10 @@ def test_fused_adamw_is_used_in_fp16_only_if_it_skips_an_overflowed_step(monkeyp
 def count_graphs():
     original = Run.log
 
-    def log(*arguments):
+    def log(*arguments, **named):
         with open("graphs", "a") as file:
             print(torch._dynamo.utils.counters["stats"]["unique_graphs"], file=file)
-        original(*arguments)
+        original(*arguments, **named)
 
     Run.log = log
 
@@ -197,6 +208,20 @@ def test_compiled_blocks_train_the_same_and_do_not_recompile_for_new_lengths(zoo
     graphs = Path("graphs").read_text().split()
     assert len(set(metrics(key="tokens").values())) > 3 and len(set(graphs)) == 1
     assert graphs[0] == "3", "the blocks' for the checks before training, the blocks' in training, the loss's"
+
+
+@pytest.mark.slow
+def test_a_compiled_sampler_gives_the_same_tokens_and_never_recompiles(zoo):
+    rows = tiny.write_rows(Path("rows.jsonl"), tiny.pair_rows(40))
+    flags = "--reward_funcs chrf --max_steps 10 --max_completion_length 24 --num_generations 4 --lora_rank 4"
+    flags = flags, "--validation_split_percentage 15 --eval_steps 5 --learning_rate 1e-4"
+    train(basics(zoo["trained"], rows, "plain"), *flags, script="train_grpo.py")
+    settings = {"prelude": count_graphs, "env": {"TORCHINDUCTOR_COMPILE_THREADS": "1"}}
+    train(basics(zoo["trained"], rows), *flags, "--torch_compile", script="train_grpo.py", **settings)
+    for key in "eval_reward", "reward", "tokens":  # of greedy answers, and of samples
+        assert metrics(key=key) == metrics("plain", key) != {}
+    graphs = Path("graphs").read_text().split()
+    assert len(graphs) == 10 and len(set(graphs)) == 1
 
 
 def trace_only():

@@ -23,9 +23,11 @@ from running import (
     run,
     train,
 )
+from simulated_cuda import runtime
+from simulated_cuda.runtime import is_a_wait
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surefit import fsdp, models
+from surefit import fsdp, models, sampling
 from surefit.diagnosis import self_test
 from surefit.run import Run
 
@@ -187,9 +189,7 @@ class Waits(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
         result = operator(*arguments, **settings or {})
-        if any(torch.is_tensor(each) and each.is_cuda for each in arguments):
-            is_read = isinstance(result, int | float) or (torch.is_tensor(result) and result.is_cpu)
-            Waits.count += is_read or "nonzero" in operator.name()
+        Waits.count += is_a_wait(operator, arguments, settings or {}, result)
         return result
 
 
@@ -213,6 +213,70 @@ def test_the_host_waits_for_the_card_only_to_log_a_step(zoo, pairs, micro_batche
         "a100", "train_single.py", basics(zoo["llama"], pairs), *flags, prelude=count_waits_in_each_step
     )
     assert re.findall(r"waits: (\d+)", shown.stdout) == ["2", "2"], "the loss and the gradient's norm"
+
+
+class Sampling(TorchDispatchMode):
+    """Counts the waits, and the casts of weights, between one token and the next."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.weights = {weight.data_ptr() for weight in model.parameters()}
+        self.waits, self.casts, self.by_token = 0, 0, []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
+        result = operator(*arguments, **settings or {})
+        self.waits += is_a_wait(operator, arguments, settings or {}, result)
+        is_cast = operator is torch.ops.aten._to_copy.default and result.dtype != arguments[0].dtype
+        self.casts += is_cast and arguments[0].data_ptr() in self.weights
+        return result
+
+    def on_token(self, _):
+        self.by_token.append((self.waits, self.casts))
+        self.waits = self.casts = 0
+
+
+def count_in_each_rollout():
+    generate = sampling.generate
+
+    def counted(*arguments, **settings):
+        with Sampling(arguments[0]) as counter:
+            completions = generate(*arguments, **settings, on_token=counter.on_token)
+        print("tokens:", json.dumps(counter.by_token))
+        return completions
+
+    sampling.generate = counted
+
+
+@pytest.mark.parametrize("flags", ["", LORA])
+def test_the_sampler_casts_no_weight_and_waits_once_for_each_token(zoo, pairs, flags):
+    own = "--reward_funcs chrf --bf16 --max_steps 1 --max_completion_length 24 --save_strategy no"
+    shown = on(
+        "a100", "train_grpo.py", basics(zoo["trained"], pairs), own, flags, prelude=count_in_each_rollout
+    )
+    (_, casts_at_first), *later = json.loads(re.findall(r"tokens: (.*)", shown.stdout)[-1])
+    assert casts_at_first and len(later) > 5
+    assert later == [[1, 0]] * len(later)
+
+
+def report_replays():
+    finish = Run.finish
+    Run.finish = lambda *arguments: print("replays:", runtime.Graph.replays) or finish(*arguments)
+
+
+def test_a_compiled_sampler_replays_one_graph_and_gives_the_same_samples(zoo, pairs):
+    own = "--reward_funcs chrf --bf16 --max_steps 1 --max_completion_length 24 --save_strategy no", LORA
+    on("a100", "train_grpo.py", basics(zoo["trained"], pairs, "plain"), *own)
+    shown = on(
+        "a100",
+        "train_grpo.py",
+        basics(zoo["trained"], pairs),
+        *own,
+        "--torch_compile",
+        prelude=report_replays,
+    )
+    assert int(re.findall(r"replays: (\d+)", shown.stdout)[0]) > 5
+    for key in "reward", "tokens":
+        assert metrics(key=key) == metrics("plain", key)
 
 
 def report_the_allocator():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from editing import RANKS, RELEASED, documented, edited
+from editing import RANKS, RELEASED, documented, edited, without_sharing
 from running import ROOT, assert_same_weights, basics, batch, load, metrics, run, train
 
 STORED = (
@@ -86,9 +86,10 @@ def test_a_copy_of_a_released_task_script_trains_as_today_s_does(zoo, seq2seq_zo
         "distill": f"--teacher_model_name_or_path {zoo['llama']} --max_completion_length 8",
     }
     flags = own.get(task, ""), "--max_steps 2 --learning_rate 1e-3"
-    for output, folder in ("copy", RELEASED), ("out", ROOT):
-        data = tiny.write_rows(Path("rows.jsonl"), rows)
-        train(basics(model, data, output), *flags, script=folder / f"train_{task}.py")
+    name, data = f"train_{task}.py", tiny.write_rows(Path("rows.jsonl"), rows)
+    today = without_sharing(ROOT / name) if task == "distill" else ROOT / name  # the others shared before
+    for output, script in ("copy", RELEASED / name), ("out", today):
+        train(basics(model, data, output), *flags, script=script)
     assert metrics("copy", "grad_norm") == metrics("out", "grad_norm")
     assert_same_weights(load("copy"), load("out"), 0)
     train(basics(model, data, "copy"), *flags, script=f"train_{task}.py").expect(0, "this run is finished")
@@ -121,8 +122,9 @@ def test_a_run_of_092bd0b_resumes_with_its_rate_its_rows_and_its_reading(stored,
 def test_a_documented_edit_trains_a_released_copy_as_it_does_today_s_script(zoo, title):
     rows = [row | {"chosen": row["completion"], "rejected": "no", "weight": 2} for row in tiny.pair_rows(8)]
     data = tiny.write_rows(Path("rows.jsonl"), rows)
-    for output, folder in ("copy", RELEASED), ("out", ROOT):
-        script = edited(folder / "train_single.py", documented(title))
+    name = "train_single.py"
+    for output, source in ("copy", RELEASED / name), ("out", without_sharing(ROOT / name)):
+        script = edited(source, documented(title))
         flags = "--max_steps 2 --learning_rate 1e-3 --warmup_steps 0 --keep_column weight"
         train(basics(zoo["gpt_neox"], data, output), flags, script=script)
     assert metrics("copy") == metrics("out") != {}

@@ -13,7 +13,7 @@ from surefit.architectures.families import FAMILIES
 LAYERS = (
     "base __init__ __version__ cli options flag_rules layouts pasted remedies schedule mathematics",
     "architectures data kernels record releases scores from_python "
-    "forward fast_path speedups sampling optim distributed",
+    "forward fast_path speedups decoding sampling optim distributed",
     "start job models planning",
     "preflight checks run state output generation comparison",
     "tasks fsdp tensor_parallel pipeline zero tpu",

@@ -49,43 +49,50 @@ def adam(*arguments, **settings):
     return bitsandbytes_cpu._optimizer_update_8bit_blockwise_cpu(*arguments, **settings)
 
 
-def check_flash(card, q, k, v, offsets, longest):
+def check_flash(card, q, k, v, offsets, key_offsets, longest, longest_keys):
     """What the real kernel asks of its arguments."""
     if card.capability < (8, 0):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
-    assert all(x.device == q.device and x.stride(-1) == 1 for x in (k, v, q, offsets))
+    assert all(x.device == q.device and x.stride(-1) == 1 for x in (k, v, q, offsets, key_offsets))
     assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-    assert offsets.dtype == torch.int32 and offsets[-1] == len(q) and offsets.diff().max() <= longest
+    for ends, tokens, most in (offsets, q, longest), (key_offsets, k, longest_keys):
+        assert ends.dtype == torch.int32 and ends[-1] == len(tokens) and ends.diff().max() <= most
 
 
-def attention(q, k, v, offsets, scale, earlier_keys):
+def flash_mask(offsets, key_offsets, earlier_keys):
+    """As in FlashAttention 2.1 and later, a document's last query is aligned with its last key."""
+    blocks = []
+    for queries, keys in zip(offsets.diff().tolist(), key_offsets.diff().tolist(), strict=True):
+        visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        has_window = earlier_keys is not None and earlier_keys >= 0
+        blocks.append(visible.triu(keys - queries - earlier_keys) if has_window else visible)
+    return torch.block_diag(*blocks)
+
+
+def attention(q, k, v, offsets, key_offsets, scale, earlier_keys):
     """On the host in float32: the inputs as [heads, tokens, size], and the weights."""
     q, k, v = (x.cpu().float().transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-    document = torch.bucketize(torch.arange(q.shape[1]), offsets.cpu(), right=True)
-    visible = (document[:, None] == document).tril()
-    if earlier_keys is not None and earlier_keys >= 0:
-        visible = visible.triu(-earlier_keys)
+    visible = flash_mask(offsets.cpu(), key_offsets.cpu(), earlier_keys)
     return q, k, v, (q @ k.mT * scale).masked_fill(~visible, -torch.inf).softmax(-1)
 
 
 @torch.autocast("cpu", enabled=False)
-def flash_forward(card, q, k, v, offsets, _, longest, *__, scale=None, window_size_left=None, **___):
-    check_flash(card, q, k, v, offsets, longest)
-    *_, values, weights = attention(q, k, v, offsets, scale or q.shape[-1] ** -0.5, window_size_left)
+def flash_forward(card, q, k, v, *sizes, scale=None, window_size_left=None, **_):
+    check_flash(card, q, k, v, *sizes[:4])
+    *_, values, weights = attention(q, k, v, *sizes[:2], scale or q.shape[-1] ** -0.5, window_size_left)
     output = torch.empty_like(q).copy_((weights @ values).transpose(0, 1))
     log_sums = q.new_zeros(q.shape[1], len(q), dtype=torch.float32)  # the backward pass here needs none
     return output, log_sums, *(q.new_empty(0) for _ in range(3))
 
 
 @torch.autocast("cpu", enabled=False)
-def flash_backward(card, grad, q, k, v, *others, scale=None, window_size_left=None, **_):
-    _output, _log_sums, offsets, _key_offsets, longest, *_ = others
-    check_flash(card, q, k, v, offsets, longest)
+def flash_backward(card, grad, q, k, v, _output, _log_sums, *sizes, scale=None, window_size_left=None, **_):
+    check_flash(card, q, k, v, *sizes[:4])
     assert grad.dtype == q.dtype
     scale = scale or q.shape[-1] ** -0.5
-    queries, keys, values, weights = attention(q, k, v, offsets, scale, window_size_left)
+    queries, keys, values, weights = attention(q, k, v, *sizes[:2], scale, window_size_left)
     grad = grad.cpu().float().transpose(0, 1)
     of_scores = scale * softmax_backward(grad @ values.mT, weights, -1, torch.float32)
 

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class Idle:
@@ -20,6 +22,47 @@ class Idle:
 
     def __getattr__(self, name):
         return lambda *_, **__: True
+
+
+class Graph(TorchDispatchMode):
+    """As a CUDA graph does, it replays the recorded operations on the same memory, and runs no Python."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), settings=None):
+        result = operator(*arguments, **(settings or {}))
+        if is_a_wait(operator, arguments, settings or {}, result):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if not operator.is_view:
+            self.calls.append((operator, arguments, settings or {}, result))
+        return result
+
+    def replay(self):
+        Graph.replays += 1
+        with torch.autocast("cuda", enabled=False):  # its casts are among the calls
+            for operator, arguments, settings, result in self.calls:
+                pairs = zip(tree_leaves(result), tree_leaves(operator(*arguments, **settings)), strict=True)
+                for recorded, new in pairs:
+                    if torch.is_tensor(new) and new is not recorded:
+                        recorded.copy_(new)
+
+
+def is_a_wait(operator, arguments, settings, result):
+    """Whether the host would wait for a real card: for a value, a shape, or a blocking copy either way."""
+    name, tensors = (
+        operator.__name__.partition(".")[0],
+        filter(torch.is_tensor, tree_leaves((arguments, result))),
+    )
+    devices = {tensor.device.type for tensor in tensors}
+    if name in ("_to_copy", "copy_"):
+        return len(devices) > 1 and not (settings.get("non_blocking") or arguments[2:] == (True,))
+    if name == "index":
+        return any(each is not None and each.is_cuda and each.dtype == torch.bool for each in arguments[1])
+    return "cuda" in devices and name in ("_local_scalar_dense", "nonzero", "masked_select", "equal")
 
 
 def constant(value=None):
@@ -97,6 +140,8 @@ def _run_at_once():
     torch.cuda.synchronize, torch.Tensor.record_stream = constant(), constant()
     torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop = constant(), constant()
     torch.autograd.set_multithreading_enabled(False)
+    torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode = constant(0), constant()
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, lambda graph, **_: graph
 
 
 def _resize_storage():

@@ -1,0 +1,148 @@
+"""Run a model a token at a time, for the sampler. Each decoder has `logits`, `read`, `keep` and `close`.
+
+`OwnCache` is for the fast path. It reads the prompts as training does, with no padding and with shared
+prefixes computed once, and its steps never wait for the device. `LibraryCache` takes any other model.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+
+from surefit import forward
+from surefit.architectures.parts import decoder_of, is_compiled
+from surefit.data.batches import MicroBatch
+from surefit.data.schema import IGNORED
+from surefit.kernels import cached, cuda, loss
+from surefit.kernels.attention import Documents, as_mask
+
+
+class OwnCache:
+    """Each prompt gets `samples` rows, with `room` for new tokens. `logits` are those of the next token.
+
+    If the model is compiled, every step has the same shapes, and on a GPU it is replayed as a CUDA graph.
+    """
+
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], samples: int, room: int):
+        self._decoder, self._project, device = decoder_of(model), _head_of(model), model.device
+        self._is_fixed = is_compiled(model)
+        # FSDP's hooks use streams and events of their own, which a graph cannot hold.
+        self._replays = self._is_fixed and device.type == "cuda" and not hasattr(model, "fsdp_root")
+        self._step: Callable[[], Tensor] | None = None
+
+        lengths = np.array([len(prompt) for prompt in prompts])
+        ends, lengths = lengths.cumsum().repeat(samples), lengths.repeat(samples)
+        self._used = width = int(lengths.max())
+        slots = np.arange(width + room)
+        tokens = (ends[:, None] - width + slots[:width]).clip(0)  # slots before a prompt are never visible
+        documents = [(np.array(prompt), np.full(len(prompt), IGNORED)) for prompt in prompts]
+        batch = forward.to_device(MicroBatch.of(documents), device)
+        batch = forward.sharing_prompts(model, replace(batch, predictors=torch.tensor(tokens, device=device)))
+
+        # A step reads only these tensors, and they change in place, as a graph needs them to.
+        self._tokens = batch.input_ids.new_zeros(1, len(lengths))
+        self._positions = torch.tensor(lengths[None] - 1, device=device)
+        self._slot = torch.tensor([width - 1], device=device)
+        visible = (width - lengths[:, None] <= slots) & (slots < width)
+        self._visible = torch.tensor(visible[:, None, None], device=device)
+
+        self._prompts = cached.Prompts(batch.predictors, len(slots), self._is_fixed)
+        packed = replace(batch.documents, cache=self._prompts)
+        try:
+            with torch.compiler.set_stance("force_eager"):  # it runs once, and would need a graph of its own
+                hidden = self._run(batch.input_ids, batch.position_ids, packed)
+            self.logits = self._project(hidden[batch.predictors[:, -1]])
+        except BaseException:  # after a lack of memory, the sampler tries fewer prompts
+            self.close()
+            raise
+
+    def read(self, ids: Tensor) -> None:
+        """`ids` has each row's tokens so far, of which the last is new."""
+        self._tokens.copy_(ids[:, -1])
+        self._positions += 1
+        self._slot += 1
+        self._visible[..., self._used].fill_(True)
+        self._used += 1
+        if self._step is None:
+            self._step = cuda.as_graph(self._next_logits) if self._replays else self._next_logits
+        self.logits = self._step()
+
+    def _next_logits(self) -> Tensor:
+        visible = self._visible if self._is_fixed else self._visible[..., : self._used]
+        ones = [1] * len(visible)
+        offsets = torch.arange(len(ones) + 1, dtype=torch.int32, device=visible.device)
+        documents = Documents(ones, offsets, cache=cached.NextTokens(self._slot, visible))
+        return self._project(self._run(self._tokens, self._positions, documents))
+
+    def _run(self, ids: Tensor, positions: Tensor, documents: Documents) -> Tensor:
+        inputs = {"position_ids": positions, "attention_mask": as_mask(documents), "documents": documents}
+        return self._decoder(input_ids=ids, use_cache=False, **inputs)[0][0]
+
+    def keep(self, rows: Tensor) -> bool:
+        """Drop all other rows, and say whether that was done."""
+        if self._is_fixed:
+            return False
+        for layer in self._prompts.layers:
+            cached.keep_rows(layer, rows, self._used)
+        self._tokens, self._positions = self._tokens[:, rows], self._positions[:, rows]
+        self._visible = self._visible[rows]
+        return True
+
+    def close(self) -> None:
+        self._step = None
+        for layer in self._decoder.modules():
+            vars(layer).pop("cached_keys", None)
+            vars(layer).pop("cached_values", None)
+
+
+def _head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
+    """Under autocast, the losses centre the head. A plain one would sample from another model."""
+    head, finish, device = model.get_output_embeddings(), forward.finish_of(model), model.device.type
+    if not torch.is_autocast_enabled(device):
+        return lambda hidden: finish(head(hidden)).float()
+    project = loss.projection(head, torch.get_autocast_dtype(device))
+    return lambda hidden: finish(project(hidden))
+
+
+class LibraryCache:
+    """The model's own forward, on padded rows, with the cache that transformers has put into `inputs`."""
+
+    def __init__(self, model: PreTrainedModel, ids: Tensor, samples: int, inputs: dict[str, Any]) -> None:
+        self._model, self._inputs = model, inputs
+        self._run(ids, is_first=True)
+        if samples > 1:  # each prompt has been read once, and now gets a row for each sample
+            rows = torch.arange(len(ids), device=ids.device).repeat_interleave(samples)
+            self.keep(rows)
+            self.logits: Tensor = self.logits[rows]
+
+    def read(self, ids: Tensor) -> None:
+        self._run(ids, is_first=False)
+
+    def _run(self, ids: Tensor, is_first: bool) -> None:
+        model, inputs = self._model, self._inputs
+        unread = 1 if inputs["use_cache"] and not is_first else None
+        own = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=unread, is_first_iteration=is_first, **inputs
+        )
+        outputs = model(**own, return_dict=True)
+        is_seq2seq = model.config.is_encoder_decoder
+        self._inputs = model._update_model_kwargs_for_generation(outputs, inputs, is_seq2seq)
+        self.logits = outputs.logits[:, -1].float()
+
+    def keep(self, rows: Tensor) -> bool:
+        for name, value in self._inputs.items():
+            if isinstance(value, Cache):
+                value.reorder_cache(rows)
+            elif isinstance(value, Tensor) and value.ndim > 1:
+                # A multimodal model's position ids have one more dimension, before that of the rows.
+                self._inputs[name] = value.index_select(-2, rows)
+        if encoded := self._inputs.get("encoder_outputs"):
+            encoded["last_hidden_state"] = encoded.last_hidden_state[rows]
+        return True
+
+    def close(self) -> None:
+        self._inputs.clear()
