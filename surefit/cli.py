@@ -1,5 +1,7 @@
 """The start and the end of every script: its command line, its errors and its exit code."""
 
+import atexit
+import gc
 import logging
 import os
 import re
@@ -27,6 +29,8 @@ except ModuleNotFoundError:  # a clone, on a Python that has too little even to 
 
 
 ASKING = "_surefit_is_only_asking"  # set among a script's globals by diagnose.py
+REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, to the path of a lock
+FULL_COLLECTION_INTERVAL = 300  # collections of younger objects; Python's default is 10
 
 
 # The libraries read these when they are imported, and every script imports this module before them.
@@ -44,6 +48,9 @@ def set_up() -> None:
     """For a process that a shell has started."""
     if sys.getfilesystemencoding() == "ascii":  # under such a locale, no Hangul path or argument would work
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    # The garbage collector would go through all the libraries' objects as they load, and again at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
+    atexit.register(gc.freeze)
     console.accept_any_text()
     _hide_hub_token()
     if not sys.stderr.isatty():
@@ -112,6 +119,11 @@ def require_features(opts: Options) -> None:
 
 def run(train: Callable[[OptionsT], object], opts: OptionsT) -> None:
     with messages(remedies.advice(opts)):
+        if lock := os.environ.get(REHEARSING):  # its second run has started early, to import meanwhile
+            from filelock import FileLock
+
+            with FileLock(lock):
+                pass
         train(opts)
 
 

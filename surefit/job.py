@@ -21,6 +21,7 @@ from surefit.base import commands, storage, user_code
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.base.source import Source as Code
+from surefit.cli import REHEARSING
 from surefit.data import batches
 from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
 from surefit.data.corpus import Corpus
@@ -40,7 +41,6 @@ if TYPE_CHECKING:  # these take a Job
     from surefit.planning import rules
     from surefit.planning.cards import Card
 
-REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, which has no time for all the validation data
 HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-out rows
 
 
@@ -70,7 +70,8 @@ class Job(StartingModel, Generic[OptionsT]):
         self.has_speedups = True  # whether the planner may count on those that our scripts call
         self.shares_prefixes = True  # and on `speedups.share_prefixes`
         self.first_look: Any = None  # at the model before it trains, for the last lines of the run
-        self.held_out_part = slice(2 if REHEARSING in os.environ else None)  # the rows that are evaluated
+        # The rows that are evaluated. A rehearsal has no time for all of them.
+        self.held_out_part = slice(2 if REHEARSING in os.environ else None)
         self.scores_by_part: dict[str, list[float]] = {}  # of the last evaluation, by --metric
         self.found = Found.of(opts, self.output_dir)
         self.earlier = earlier = self.found.earlier(opts.overwrite_output_dir)

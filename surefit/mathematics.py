@@ -145,13 +145,8 @@ def _limit() -> int | None:
     return SECONDS if threading.current_thread() is threading.main_thread() else None  # it needs a signal
 
 
-@lru_cache(maxsize=4096)
 def _parsed(text: str) -> list[Any]:
     """Each way to read the final expression: `1,5` is one number in Russian, and two in English."""
-    libraries.require("reading mathematics", "math_verify")
-    import math_verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print each text that takes too long
     readings = [text]
     if formula := _bare_formula(text):
         # math-verify needs dollar signs around a formula. Without them, it would read 5 from `5\sqrt{2}`.
@@ -159,13 +154,24 @@ def _parsed(text: str) -> list[Any]:
         number = _NUMBER.fullmatch(formula)
         if number and not re.fullmatch(r"-?\d*\.?\d+", formula) and (value := _value(number)) is not None:
             readings = [f"${value}$", *readings] if number["decimals"] and "," in formula else [f"${value}$"]
+    return [each for reading in readings for each in _by_math_verify(reading)]
+
+
+@lru_cache(maxsize=4096)  # many answers end in the same number
+def _by_math_verify(text: str) -> list[Any]:
+    libraries.require("reading mathematics", "math_verify")
+    import math_verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print each text that takes too long
     # Its list of units would take `ab` from `3ab`.
     latex = math_verify.LatexExtractionConfig()
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
-    ways = [latex, math_verify.ExprExtractionConfig()]
-    return [
-        each for reading in readings for each in math_verify.parse(reading, ways, parsing_timeout=_limit())
-    ]
+    return math_verify.parse(text, [latex, math_verify.ExprExtractionConfig()], parsing_timeout=_limit())
+
+
+@lru_cache(maxsize=1 << 16)  # each model's answer is held to the same reference
+def _expected(reference: str) -> list[Any]:
+    return _parsed(_last_box(_plain(reference)))
 
 
 def _bare_formula(text: str) -> str | None:
@@ -187,7 +193,7 @@ def _bare_formula(text: str) -> str | None:
 
 def are_equal(answer: str, reference: str) -> bool | None:
     """Whether their final expressions are, or None if the reference has none."""
-    if not (expected := _parsed(_last_box(_plain(reference)))):
+    if not (expected := _expected(reference)):
         return None
     import math_verify
 

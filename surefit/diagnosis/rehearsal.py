@@ -3,9 +3,11 @@
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
@@ -16,8 +18,9 @@ from surefit.base import commands, machine
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
 from surefit.base.flags import as_arguments
 from surefit.checks.findings import check, error, note, warning
+from surefit.cli import REHEARSING
 from surefit.diagnosis import processes
-from surefit.job import REHEARSING, Job
+from surefit.job import Job
 from surefit.record import RUN, Record, checkpoints
 
 _DROPPED = (
@@ -34,19 +37,26 @@ def rehearse(job: Job) -> Iterator[Finding]:
     opts = job.opts
     script = opts.source.path if opts.source else str(commands.shipped_script(opts.script))
     disable_progress_bar()
-    with tempfile.TemporaryDirectory(prefix="surefit-rehearsal-") as name:
-        scratch = Path(name)
+    with ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="surefit-rehearsal-")))
         twin = make_twin(job.config, opts.trust_remote_code)
         twin.generation_config = GenerationConfig()
         twin.save_pretrained(scratch / "twin")
         job.tokenizer.save_pretrained(scratch / "twin")
         own, env = job.rules.rehearsal(job, min(job.devices, len(machine.gpus()) or 8), scratch)
-        flags, env = _flags(job, opts.typed() | own, scratch), env | {REHEARSING: "1"}
+        flags = _flags(job, opts.typed() | own, scratch)
+        # Both runs start now, since their imports take longest. Each trains once its lock is released.
+        locks, runs = {}, {}
+        for steps in _STAGES:
+            locks[steps] = cleanup.enter_context(FileLock(scratch / f"{steps}.lock"))
+            arguments = [script, *as_arguments(flags | {"max_steps": steps})]
+            waiting = env | {REHEARSING: locks[steps].lock_file}
+            runs[steps] = cleanup.enter_context(processes.start(arguments, scratch, waiting, Path.cwd()))
         for steps, stage in _STAGES.items():
             print(f"rehearsing {Path(script).name} on a tiny twin: {_PROGRESS[steps]}", file=sys.stderr)
             try:
-                arguments = [script, *as_arguments(flags | {"max_steps": steps})]
-                processes.run(arguments, scratch, env, cwd=Path.cwd(), patient=True)
+                locks[steps].release()
+                processes.finish(runs[steps], patient=True)
                 _check_output(scratch / "run", steps, job)
             except TimedOut as timeout:
                 message = f"on a tiny twin of the model, {script} was not rehearsed to its end: {timeout}"
