@@ -1,113 +1,148 @@
-"""One run of one contender, for speed.py. It prints the result as a line of JSON."""
+"""Run contenders for speed.py and gpu_report.py, and print each one's result as a line of JSON.
 
+python benchmarks/contender.py TASK RANKS CONTENDER[,CONTENDER...] FLAGS
+"""
+
+import gc
 import json
 import os
+import pickle
 import re
 import resource
 import runpy
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+from surefit import cli  # before the libraries, which read its settings as they are imported
+
+# isort: split
+import peers
 import torch
-from speed import make_job
+from gpu_report import MARK
+from shapes import ROOT, has_weights, random_model
+from torch.utils.flop_counter import FlopCounterMode
 
-from surefit import distributed, models
-from surefit.architectures import lora, quantized
-from surefit.architectures.parts import auto_class
+from surefit import models
+from surefit.architectures.weights import TensorFiles
 from surefit.base import launch
+from surefit.base.errors import Finished, Skip, first_line
+from surefit.base.flags import read_flags
 from surefit.job import Job
+from surefit.kernels import matmul
+from surefit.options import make_options
+from surefit.output.monitor import read_metrics
+from surefit.planning import planner, speed
+from surefit.run import Run
+from surefit.tasks import pairs, rewards
+
+OURS = {  # besides "surefit", which is the task's script as it is
+    "surefit/counted": "",  # slowed down by counting its multiplications
+    "surefit/fsdp": "train_fsdp.py",
+    "surefit/ddp": "train_fsdp.py --fsdp=no_shard",
+    "surefit/zero3": "train_deepspeed.py",
+}
 
 
-def run_surefit(job: Job, flags: list[str], mode: str, ranks: int) -> tuple[list[float], float]:
-    one_at_a_time = f"--gradient_accumulation_steps={job.global_batch} --group_by_tokens=false"
-    script, *own = {
-        "default": "train_single",
-        "1xN": f"train_single --per_device_train_batch_size=1 {one_at_a_time}",
-        "fsdp": "train_fsdp",
-        "ddp": "train_fsdp --fsdp=no_shard",
-        "zero3": "train_deepspeed",
-    }[mode].split()
-    size = job.opts.per_device_train_batch_size // ranks
-    sys.argv = [f"{script}.py", *flags, f"--per_device_train_batch_size={size}", *own]
-    runpy.run_module(script, run_name="__main__")
-    rows = [json.loads(line) for line in (job.output_dir / "metrics.jsonl").read_text().splitlines()]
-    return [row["loss"] for row in rows], sum(row["tokens"] / row["tokens_per_second"] for row in rows[1:])
+def make_job(task: str, flags: list[str]) -> Job:
+    sys.path.append(str(ROOT))
+    options = import_module(f"train_{task}").ScriptOptions
+    job = Job(make_options(options, read_flags(options, flags, task, "")))
+    job.load_data()
+    return job
 
 
-def peer_model(job: Job) -> Any:
-    """From transformers and peft, with the adapter that surefit starts from."""
-    opts, settings = job.opts, {"config": job.training_config(), "dtype": models.weight_dtype(job)}
-    if opts.load_in_4bit:
-        settings["quantization_config"] = quantized.nf4(
-            getattr(torch, opts.arithmetic), opts.use_bnb_nested_quant
-        )
-        settings["device_map"] = {"": models.best_device()}
-    model = auto_class(job.config).from_pretrained(opts.model_name_or_path, **settings)
-    if not opts.lora_rank:
-        return model
-    import peft
-
-    adapted = peft.get_peft_model(model, lora._new_config(model, opts))
-    lora.set_initial_values(model, opts.seed)
-    return adapted
+def matrix_rate(dtype: torch.dtype) -> float:
+    """The best FLOP/s of a square multiplication. Its size doubles until it takes long enough to time."""
+    for size in (2**power for power in range(7, 14)):
+        x, seconds = torch.randn(size, size, device=models.best_device(), dtype=dtype), []
+        for _ in range(5):
+            start = time.perf_counter()
+            matmul.product(x, x)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        if min(seconds) > 0.03:
+            break
+    return 2 * size**3 / min(seconds)
 
 
-def run_peer(job: Job, library: str, mode: str, ranks: int) -> tuple[list[float], float]:
-    import datasets
-    import transformers
+def flop_counter() -> FlopCounterMode:
+    """torch's own knows neither oneDNN's multiplication nor the CPU's attention, half of which is masked."""
+    aten = torch.ops.aten
 
-    opts, tokenizer = job.opts, job.tokenizer
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    steps = [job.train.batch(job.sequences(step)).documents() for step in range(1, job.steps + 1)]
-    if len(set(map(len, steps))) > 1:
-        sys.exit("the steps hold different numbers of documents; use data with one document per sequence")
-    rows = [{"input_ids": ids.tolist(), "labels": labels.tolist()} for step in steps for ids, labels in step]
-    share = len(steps[0]) // ranks
-    size = 1 if mode == "1xN" else share // opts.gradient_accumulation_steps
-    settings: dict[str, Any] = {
-        name: getattr(opts, name)
-        for name in ("output_dir", "max_steps", "learning_rate", "fp16", "bf16", "torch_compile")
+    def attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
+        return 2 * query.numel() * (2 * key[2] - query[2])
+
+    formulas = {
+        torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * x.numel() * weight[0],
+        aten.addmm_: lambda _, left, right, *__, **___: 2 * left.numel() * right[1],
+        aten._scaled_dot_product_flash_attention_for_cpu: attention,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: (
+            2 * attention(*rest)
+        ),
     }
-    settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
-    settings |= {"train_sampling_strategy": "sequential", "logging_steps": 1, "save_strategy": "no"}
-    settings |= {"report_to": "none", "disable_tqdm": True}
-    settings["optim"] = "adamw_torch_fused" if opts.optim == "adamw_torch" else opts.optim
-    settings["use_cpu"] = models.best_device().type == "cpu"  # or it refuses --bf16 there
-    if mode != "padded" or opts.gradient_checkpointing:  # TRL turns it on by default
-        settings["gradient_checkpointing"] = opts.gradient_checkpointing
-    if ranks > 1:
-        distributed.join()  # through a file, on loopback
-        settings |= {"fsdp": True, "fsdp_config": {"version": 2}} if mode == "fsdp" else {}
-        settings["ddp_find_unused_parameters"] = False
-    ends: list[float] = []
+    return FlopCounterMode(display=False, custom_mapping=formulas)
 
-    class Clock(transformers.TrainerCallback):
-        def on_log(self, *_: Any, **__: Any) -> None:  # logging waits for the device
-            ends.append(time.perf_counter())
 
-    model = peer_model(job)
-    shared = {"model": model, "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
-    if library == "trl":
-        import trl
+@contextmanager
+def without_weight_files() -> Iterator[None]:
+    with (
+        patch.object(models, "load_whole", random_model),
+        patch.object(Job, "require_weight_files", lambda _: TensorFiles([])),
+        patch.object(models, "load_with_transformers", side_effect=Skip("the weights are random")),
+    ):
+        yield
 
-        config = trl.SFTConfig(**settings, padding_free=mode == "flat", max_length=None)
-        trainer = trl.SFTTrainer(args=config, processing_class=tokenizer, **shared)
-    else:
-        flat = mode == "flat"
-        collator = (
-            transformers.DataCollatorWithFlattening()
-            if flat
-            else transformers.DataCollatorForSeq2Seq(tokenizer)
-        )
-        trainer = transformers.Trainer(
-            args=transformers.TrainingArguments(**settings), data_collator=collator, **shared
-        )
-    if mode == "fsdp" and not trainer.is_fsdp_enabled:
-        sys.exit("accelerate does not use FSDP on this device")
-    trainer.train()
-    return [row["loss"] for row in trainer.state.log_history if "loss" in row], ends[job.steps - 1] - ends[0]
+
+def run_surefit(task: str, job: Job, name: str, flags: list[str], ranks: int) -> dict[str, Any]:
+    """The script as a user runs it, up to its export: the peers write none."""
+    result: dict[str, Any] = {"seconds": 0.0, "flops": 0}
+    steps, complete, record = Run.steps, pairs.Reference.complete, rewards.Record.__call__
+
+    def measured(share: float = 1.0) -> ExitStack:
+        stack, start = ExitStack(), time.perf_counter()
+        counter = stack.enter_context(flop_counter()) if name == "surefit/counted" else None
+
+        def add() -> None:
+            result["seconds"] += share * (time.perf_counter() - start)
+            result["flops"] += share * counter.get_total_flops() if counter else 0
+
+        stack.callback(add)
+        return stack
+
+    def timed_steps(run: Run) -> Iterator[int]:
+        remaining = steps(run)
+        yield next(remaining)
+        with measured():
+            yield from remaining
+        if torch.cuda.is_available():
+            result["estimate"] = planner.estimate(run.job, True).peak
+        raise Finished(None)
+
+    def timed_reference(reference: pairs.Reference) -> None:  # TRL spends this time in its steps
+        with measured((job.steps - 1) / job.steps):
+            complete(reference)
+
+    def keeping_samples(own: rewards.Record, step: int, rollout: rewards.Rollout, metrics: Any) -> None:
+        (job.output_dir.parent / f"{step}.pickle").write_bytes(pickle.dumps(rollout.completions))
+        record(own, step, rollout, metrics)
+
+    script, *own = (OURS.get(name) or f"train_{task}.py").split()
+    size = job.opts.per_device_train_batch_size // ranks
+    sys.argv = [str(ROOT / script), *flags, f"--per_device_train_batch_size={size}", *own]
+    with (
+        patch.object(Run, "steps", timed_steps),
+        patch.object(pairs.Reference, "complete", timed_reference),
+        patch.object(rewards.Record, "__call__", keeping_samples),
+        nullcontext() if has_weights(job) else without_weight_files(),
+        suppress(Finished),
+    ):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return result | {"log": read_metrics(job.output_dir)}
 
 
 def peak_memory() -> int:
@@ -118,16 +153,44 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def main(contender: str, ranks: int, flags: list[str]) -> None:
-    library, mode = contender.split("/")
+def measure(task: str, job: Job, name: str, flags: list[str], ranks: int) -> dict[str, Any]:
+    if name.startswith("surefit"):
+        result = run_surefit(task, job, name, flags, ranks)
+    else:
+        log, seconds = peers.train(task, job, peers.Setting.of(name), ranks)
+        result = {"log": log, "seconds": seconds}
+    result["peak"] = peak_memory()
+    # GRPO's contenders each draw their own samples, so its work is counted in those.
+    sequences = [job.sequences(step) for step in range(2, job.steps + 1)]
+    work = sum(len(each) if task == "grpo" else job.train.sequence_lengths[each].sum() for each in sequences)
+    result["rate"] = work / result["seconds"]
+    if task == "single" and (most := speed.peak_tokens_per_second(job)):
+        result["mfu"] = result["rate"] / most / ranks
+    return result
+
+
+def main(task: str, ranks: int, names: list[str], flags: list[str]) -> None:
+    """Several contenders in one process are for a GPU, whose peak can be reset between them."""
     if ranks > 1:
         launch.ensure_ranks(ranks)
-    job = make_job(flags)
-    is_ours = library == "surefit"
-    losses, seconds = run_surefit(job, flags, mode, ranks) if is_ours else run_peer(job, library, mode, ranks)
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps({"losses": losses, "seconds": seconds, "peak": peak_memory()}))
+    job = make_job(task, flags)
+    for name in names:
+        try:
+            result = measure(task, job, name, flags, ranks)
+        except torch.OutOfMemoryError as error:
+            result = {"failure": first_line(error)}
+        if os.environ.get("RANK", "0") == "0":
+            show({"name": name} | result)
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+
+def show(result: dict[str, Any]) -> None:
+    print(f"\n{MARK}{json.dumps(result, default=float)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
+    with cli.messages():
+        main(sys.argv[1], int(sys.argv[2]), sys.argv[3].split(","), sys.argv[4:])

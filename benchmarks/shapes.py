@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from surefit import pasted
 from surefit.architectures import families
+from surefit.architectures.parts import build
 from surefit.base.flags import read_flags
 from surefit.data.schema import IGNORED
 from surefit.job import Job
+from surefit.models import weight_dtype
 from surefit.options import make_options
 
 ROOT = Path(__file__).parent.parent
@@ -76,6 +79,28 @@ def save_rows(path: Path, count: int, length: int | None = None) -> None:
         ids = [*random.randint(1, 9, prompt + answer - 1).tolist(), 0]
         rows.append(json.dumps({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}))
     path.write_text("\n".join(rows))
+
+
+def made_up(shape: dict[str, Any], folder: Path, row_length: int | None = None) -> list[str]:
+    """The flags of a run on random rows, with a model that has no weight files: see `random_model`."""
+    save_shape(shape | {"dtype": "bfloat16"}, folder)
+    save_rows(folder / "rows.jsonl", 1024, row_length)
+    paths = {"model_name_or_path": folder, "train_file": folder / "rows.jsonl", "data_cache_dir": folder}
+    # Nothing is exported, and nothing that the other checks look for holds of random weights.
+    ignored = ("missing-weights", "disk-space", "host-memory", "tokenizer-mismatch", "untrained-tokens")
+    flags = [f"--{name}={path}" for name, path in paths.items()]
+    return flags + [f"--ignore_check={name}" for name in ignored]
+
+
+def has_weights(job: Job) -> bool:
+    return "missing-weights" not in job.opts.ignore_check
+
+
+def random_model(job: Job, device: torch.device) -> PreTrainedModel:
+    """Drawn on the device, since writing and reading 8B weights would take longer than the benchmark."""
+    torch.manual_seed(0)
+    with device:
+        return build(job.training_config(), dtype=weight_dtype(job))
 
 
 def save_task_rows(path: Path, count: int, length: int) -> None:

@@ -1,145 +1,128 @@
-"""train_single.py against transformers' Trainer and TRL's SFTTrainer, on whatever device is here.
+"""A trainer of ours against the fastest and the leanest setting of transformers' Trainer and of TRL.
 
     pip install -r benchmarks/requirements.txt
-    python benchmarks/speed.py --model_name_or_path EleutherAI/pythia-70m --train_file DATA
+    python benchmarks/speed.py --model_name_or_path EleutherAI/pythia-70m --train_file ROWS
+    python benchmarks/speed.py --task dpo --model_name_or_path MODEL --train_file PAIRS
     python benchmarks/speed.py --shape llama-1b --bf16 --lora_rank 16
 
-    python benchmarks/speed.py --ranks 2 --model_name_or_path EleutherAI/pythia-70m --train_file DATA
-
-Every contender gets the same examples in the same steps, in a process of its own, in turn. Other
-training flags, such as --bf16, --lora_rank or --load_in_4bit, apply to all. The first step is not timed.
-With --ranks, the batch is divided among that many, and memory is that of rank 0.
-With --shape, the weights and the rows are random, and nothing is downloaded.
+All get the same rows in the same steps, each in a process of its own. The first round tries every setting.
+Ours and the best of those then alternate. The first step is not timed. Other flags are the trainer's, and
+apply to all. A setting is written as in peers.py. With --ranks, the memory is that of rank 0.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
+from typing import Any
 
+import contender
 import torch
-from shapes import SHAPES, save_rows, save_shape
-from transformers import AutoConfig, AutoModelForCausalLM
+from gpu_report import results_in
+from shapes import SHAPES, made_up
 
-from surefit import models
-from surefit.base.flags import read_flags
-from surefit.job import Job
-from surefit.kernels import matmul
-from surefit.options import Options, make_options
-from surefit.planning import cards, speed
-
-# "padded" is how users run a peer. "flat" joins a batch into one row, and "1xN" runs it one sequence at a
-# time: the two ways to avoid padding.
-CONTENDERS = (
-    "trainer/padded",
-    "trainer/flat",
-    "trainer/1xN",
-    "trl/padded",
-    "trl/flat",
-    "trl/1xN",
-    "surefit/default",
-    "surefit/1xN",
-)
-ON_RANKS = ("trainer/fsdp", "trainer/ddp", "surefit/zero3", "surefit/fsdp", "surefit/ddp")
+Runs = dict[str, list[dict[str, Any]]]
+NOISE = 0.1  # a setting this close to the fastest in the first round stays in the race
 
 
-def make_job(flags: list[str]) -> Job:
-    job = Job(make_options(Options, read_flags(Options, flags, "speed.py", "")))
-    job.load_data()
-    return job
+def sensible_settings(task: str, rows: int, ranks: int) -> list[str]:
+    """`rows` are those of a rank's step."""
+    if ranks > 1:
+        ours = ["surefit/fsdp", "surefit/ddp", "surefit/zero3"]
+        return [*ours, f"trainer/{rows}+joined", "trainer/1", f"trainer/{rows}+joined+fsdp"]
+    settings = [str(rows), "1", "1+checkpointing"]
+    if task == "single":
+        settings.append(f"{rows}+joined")
+    if task == "dpo":
+        settings[-1] += "+precomputed"
+    if task == "grpo":
+        settings.append("4")
+    libraries = {"single": ["trainer", "trl"], "seq2seq": ["trainer"]}.get(task, ["trl"])
+    if "trl" in libraries and not find_spec("trl"):
+        sys.exit("TRL is a peer here: pip install -r benchmarks/requirements.txt")
+    return ["surefit", *dict.fromkeys(f"{library}/{each}" for library in libraries for each in settings)]
 
 
-def matrix_product_rate(job: Job, product: Callable) -> float:
-    """The best FLOP/s of a large square product."""
-    device = models.best_device()
-    size = 2048 if device.type == "cpu" else 8192
-    x = torch.randn(size, size, device=device, dtype=getattr(torch, job.opts.arithmetic))
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        product(x, x)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+def run_once(name: str, args: argparse.Namespace, flags: list[str], folder: Path) -> list[dict[str, Any]]:
+    """Its result, or none if it cannot run here or does not fit."""
+    with tempfile.TemporaryDirectory(dir=folder) as output:
+        command = [sys.executable, contender.__file__, args.task, str(args.ranks), name, *flags]
+        done = subprocess.run([*command, "--output_dir", output], capture_output=True, text=True)
+    results = [result for result in results_in(done.stdout) if "failure" not in result]
+    shown = (
+        f"{results[0]['rate']:.4g} a second" if results else f"failed\n{(done.stdout + done.stderr)[-800:]}"
+    )
+    print(f"{name}: {shown}", file=sys.stderr)
+    return results
 
 
-def useful_work(job: Job) -> tuple[int, float]:
-    """Tokens and FLOPs of the timed steps: no padding, no recomputation, the head on targets only."""
-    steps = range(2, job.steps + 1)
-    tokens = sum(int(job.train.sequence_lengths[job.sequences(step)].sum()) for step in steps)
-    return tokens, tokens * sum(speed.work(job))
+def middle(runs: Runs, name: str, key: str) -> float:
+    return median(run[key] for run in runs[name])
 
 
-def made_up(shape: str, length: int | None, folder: Path) -> list[str]:
-    """The flags of a random model and random rows."""
-    save_shape(SHAPES[shape], folder)
-    with models.best_device():
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    del model
-    torch.cuda.empty_cache()
-    save_rows(folder / "rows.jsonl", 4096, length)
-    paths = {"model_name_or_path": folder, "train_file": folder / "rows.jsonl", "data_cache_dir": folder}
-    # Nothing that these checks look for holds of random weights.
-    ignored = ("tokenizer-mismatch", "untrained-tokens")
-    return [f"--{name}={path}" for name, path in paths.items()] + [
-        f"--ignore_check={name}" for name in ignored
-    ]
+def finalists(runs: Runs, names: list[str]) -> list[str]:
+    ours = [name for name in names if name.startswith("surefit") and runs[name]]
+    theirs = [name for name in names if not name.startswith("surefit") and runs[name]]
+    if not (ours and theirs):
+        sys.exit("there is nothing to compare")
+    fastest = max(middle(runs, name, "rate") for name in theirs)
+    leanest = min(theirs, key=lambda name: middle(runs, name, "peak"))
+    is_close = {name: middle(runs, name, "rate") >= (1 - NOISE) * fastest for name in theirs}
+    return ours + [name for name in theirs if is_close[name] or name == leanest]
 
 
-def measure(contender: str, flags: list[str], ranks: int) -> dict | None:
-    """None if it cannot run here, or does not fit the GPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        worker = [sys.executable, str(Path(__file__).with_name("contender.py")), contender, str(ranks)]
-        done = subprocess.run([*worker, *flags, "--output_dir", folder], capture_output=True, text=True)
-    if done.returncode:
-        print(f"{contender} failed:\n{done.stderr[-1000:]}")
-        return None
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"losses"')))
+def largest_gap(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], key: str) -> float:
+    return max(abs(a[key] - b[key]) for a, b in zip(ours, theirs, strict=True))
 
 
-def compare(contenders: list[str], repeats: int, flags: list[str], ranks: int) -> None:
-    job = make_job(flags)
-    tokens, flops = useful_work(job)
-    runs: dict[str, list[dict]] = {name: [] for name in contenders}
-    rates = []
-    for _ in range(repeats):
-        for name in list(runs):
-            rates.append(matrix_product_rate(job, matmul.product))
-            if result := measure(name, flags, ranks):
-                runs[name].append(result)
-            else:
-                del runs[name]
-    if not runs:
-        sys.exit("no contender ran")
-
-    rate, stock = median(rates) / 1e9, matrix_product_rate(job, torch.mm) / 1e9
-    card = cards.recognise(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
-    peak_rate = card.peak(job.opts.arithmetic, job.opts.tf32) if card else median(rates)
-    where = f"{card.name if card else models.best_device()}, {job.opts.arithmetic}"
-    print(f"{where}; matrix product {rate:.0f} GFLOP/s, torch.mm {stock:.0f}\n")
-    share = "MFU" if card else "share of matrix rate"
-    print(f"| | tokens/s (range) | ratio | peak GiB | ratio | {share} | loss differs by |\n{'|---' * 7}|")
-    seconds = {name: median(run["seconds"] for run in own) for name, own in runs.items()}
-    peaks = {name: median(run["peak"] for run in own) for name, own in runs.items()}
-    baseline, worst = next(iter(runs)), 0.0
-    expected = runs[baseline][0]["losses"]
+def show(runs: Runs, unit: str) -> None:
+    ours = [name for name in runs if name.startswith("surefit")]
+    theirs = [name for name in runs if name not in ours]
+    log = runs[ours[0]][0]["log"]
+    print(f"| | {unit} a second (range) | Runs | GiB | Loss differs by | Gradient norm by |\n{'|---' * 6}|")
     for name, own in runs.items():
-        speeds = [tokens / run["seconds"] for run in own]
-        gap = max(abs(a - b) for run in own for a, b in zip(run["losses"], expected, strict=True))
-        worst = max(worst, gap)
+        rates = [run["rate"] for run in own]
+        speed = f"{median(rates):.4g} ({min(rates):.4g} to {max(rates):.4g})"
+        gaps = " | ".join(f"{largest_gap(log, own[0]['log'], key):.0e}" for key in ("loss", "grad_norm"))
+        print(f"| {name} | {speed} | {len(own)} | {middle(runs, name, 'peak') / 2**30:.2f} | {gaps} |")
+    repeated = [name for name in theirs if len(runs[name]) == len(runs[ours[0]])]
+    fastest = max(repeated, key=lambda name: middle(runs, name, "rate"))
+    leanest = min(repeated, key=lambda name: middle(runs, name, "peak"))
+    print()
+    for name in ours:
+        for kind, peer in ("fastest", fastest), ("leanest", leanest):
+            ratios = [a["rate"] / b["rate"] for a, b in zip(runs[name], runs[peer], strict=True)]
+            speed = f"{median(ratios):.2f} times the speed ({min(ratios):.2f} to {max(ratios):.2f})"
+            memory = middle(runs, name, "peak") / middle(runs, peer, "peak")
+            print(f"{name} against the {kind}, {peer}: {speed}, in {memory:.2f} of the memory")
+
+
+def race(args: argparse.Namespace, flags: list[str], folder: Path) -> None:
+    job = contender.make_job(args.task, flags)
+    names = args.only or sensible_settings(args.task, job.global_batch // args.ranks, args.ranks)
+    runs: Runs = defaultdict(list)
+    rates = []
+    for _ in range(args.repeats):
+        for name in names:
+            rates.append(contender.matrix_rate(getattr(torch, job.opts.arithmetic)))
+            runs[name] += run_once(name, args, flags, folder)
+        names = finalists(runs, names)
+    runs = {name: own for name, own in runs.items() if own}
+    show(runs, "Completions" if args.task == "grpo" else "Tokens")
+    for counted in run_once("surefit/counted", args, flags, folder) if "surefit" in runs else ():
+        share = counted["flops"] / middle(runs, "surefit", "seconds") / median(rates)
         print(
-            f"| {name} | {tokens / seconds[name]:.0f} ({min(speeds):.0f}-{max(speeds):.0f}) "
-            f"| {seconds[baseline] / seconds[name]:.2f} "
-            f"| {peaks[name] / 2**30:.2f} | {peaks[name] / peaks[baseline]:.2f} "
-            f"| {flops / seconds[name] / peak_rate:.0%} | {gap:.0e} |"
+            f"our multiplications run at {share:.0%} of the matrix rate of {median(rates) / 1e9:,.0f} GFLOP/s"
         )
-    if worst > (2e-3 if job.opts.arithmetic == "float32" else 5e-2):
+
+    # With accumulation, Seq2SeqTrainer adds up its micro-batches' means. GRPO's samples differ.
+    logs = [own[0]["log"] for own in runs.values()] if args.task in ("single", "dpo") else []
+    tolerance = 2e-3 if job.opts.arithmetic == "float32" else 5e-2
+    if any(largest_gap(logs[0], log, "loss") > tolerance for log in logs):
         sys.exit("the losses disagree, so the contenders did not do the same work")
 
 
@@ -147,20 +130,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    installed = [name for name in CONTENDERS if not name.startswith("trl") or find_spec("trl")]
+    parser.add_argument("--task", choices=("single", "dpo", "grpo", "seq2seq"), default="single")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--only", nargs="+", choices=[*installed, *ON_RANKS], help="the first is the baseline"
-    )
+    parser.add_argument("--only", nargs="+", help="contenders, such as: surefit trl/16+replayed")
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--shape", choices=SHAPES)
+    parser.add_argument("--shape", choices=SHAPES, help="random weights and rows, with no download")
     parser.add_argument("--row_length", type=int, help="of --shape's rows (default: as uneven as GSM8K's)")
     args, flags = parser.parse_known_args()
     # At the default rate pythia-70m magnifies rounding errors, until even Trainer disagrees with itself.
     flags = ["--max_steps=6", "--learning_rate=5e-6", *flags, "--dropout=0", "--save_strategy=no"]
     with tempfile.TemporaryDirectory() as folder:
-        flags += made_up(args.shape, args.row_length, Path(folder)) if args.shape else []
-        compare(args.only or list(ON_RANKS if args.ranks > 1 else installed), args.repeats, flags, args.ranks)
+        if args.shape:
+            flags += made_up(SHAPES[args.shape], Path(folder), args.row_length)
+        race(args, flags, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Measurements that touch a device. Each runs in a process of its own, and prints its result as JSON."""
 
 import json
-import runpy
 import sys
 import time
 from collections.abc import Callable
@@ -41,26 +40,6 @@ def varlen_error() -> float:
         attention.varlen_error(HEADS, device, dtype, TRIAL_LENGTHS)
         for dtype in (torch.bfloat16, torch.float16)
     )
-
-
-def product_rate(dtype: str) -> float:
-    """FLOP/s of a matrix product. Its size doubles until the time can be measured."""
-    for size in (2**power for power in range(7, 14)):
-        matrix = torch.zeros(size, size, dtype=getattr(torch, dtype), device=models.best_device())
-        for _ in range(2):  # the first product also loads its kernel
-            started = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
-            seconds = time.perf_counter() - started
-        if seconds > 0.05:
-            break
-    return 2 * size**3 / seconds
-
-
-def training_peak(script: str, *flags: str) -> int:
-    """Bytes of live tensors, which is what the planner estimates."""
-    sys.argv = [script, *flags]
-    runpy.run_path(script, run_name="__main__")
-    return torch.cuda.max_memory_allocated()
 
 
 def bandwidth(ranks: str, megabytes: str) -> float:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer
 
 from surefit import checks, layouts
 from surefit.base import commands, libraries, machine
-from surefit.base.console import counted, gib
+from surefit.base.console import counted
 from surefit.base.errors import Failed, Skip, first_line
 from surefit.base.flags import as_arguments, read_flags
 from surefit.checks.findings import Report, error, note, run
@@ -25,7 +24,6 @@ from surefit.kernels.attention import VARLEN_TOLERANCE
 from surefit.layouts import FSDP, ONE_DEVICE, PIPELINE_PARALLEL, ZERO, Layout
 from surefit.options import Options, make_options
 from surefit.pasted import Command
-from surefit.planning import planner, sizing
 
 # These get the 16-bit tolerance. Devices round NF4 and 8-bit moments in their own ways too.
 _ROUNDING = {"--bf16", "--fp16", "--tf32", "--low_memory", "--load_in_4bit"}
@@ -39,7 +37,6 @@ VARIANTS = {  # of the run on one device: the name of each line, and its flags
     "QLoRA": "--lora_rank 128 --load_in_4bit --optim adamw_8bit",  # a rank large enough to get 8-bit moments
     "--low_memory": f"--low_memory --max_grad_norm 0 {_ONE_MICRO_BATCH}",
 }
-SPEED_SECONDS = 30  # of matrix products; a card that would need longer gets a narrow model
 
 
 # The self-test's workbench: this machine's devices, a tiny model that fits them, and ways to train it.
@@ -181,7 +178,6 @@ def cases(bench: Bench) -> Iterator[tuple[str, Callable[[Bench], str]]]:
         yield "--activation_offloading", partial(trains, extra="--activation_offloading")
         # In 16 bits, which is when the variable-length kernel is part of the graph.
         yield "--torch_compile", partial(trains, extra=f"--torch_compile {VARIANTS[half]}")
-        yield "speed and memory", speed
         yield "bandwidth", bandwidth
 
 
@@ -299,41 +295,6 @@ def variable_length_attention(bench: Bench) -> str:
     if not (error := bench.measure("varlen_error")) < VARLEN_TOLERANCE:
         raise Failed(f"differs by {error:.1%} from the loop, which the trainers will use in its place")
     return f"GPU 0: output and gradients within {error:.1%} of the loop's"
-
-
-def speed(bench: Bench) -> str:
-    if not bench.gpus:
-        raise Skip("needs a GPU")
-    gpu = bench.gpus[0]
-    layers = min(8, max(1, gpu.total >> 32))  # each takes under 2 of every 4 GiB
-    width, length = 2048, 1024
-    flops = 6 * 16 * width**2 * (layers + 1) * 40 * length  # per weight and token, for ten steps of four rows
-    if flops / bench.measure("product_rate", "bfloat16" if gpu.bf16 else "float16") > SPEED_SECONDS:
-        width, length = 64, 64
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 16 * width}
-    sizes |= {"num_attention_heads": max(1, width // 128), "num_hidden_layers": layers}
-    config = LlamaConfig(**sizes, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0)
-    config.save_pretrained(bench.folder / "mid-sized")
-    (bench.folder / "book.txt").write_text(" ".join(tiny.sentences(4000)), "utf-8")
-    flags = [
-        *("--config_name", str(bench.folder / "mid-sized"), "--tokenizer_name", str(bench.model)),
-        *("--train_file", str(bench.folder / "book.txt"), "--data_cache_dir", str(bench.folder / "cache")),
-        *("--output_dir", str(bench.folder / "speed"), "--bf16" if gpu.bf16 else "--fp16"),
-        *("--block_size", str(length), *_ONE_MICRO_BATCH.split()),
-        *("--max_steps", "10", "--save_strategy", "no", "--torch_dtype", "bfloat16"),
-    ]
-    peak = bench.measure("training_peak", bench.path(ONE_DEVICE), *flags)
-    job = bench.job(ONE_DEVICE, flags)
-    job.sizing = sizing.choose(job)
-    rates, shares = (
-        list(reference.metrics(job.output_dir, key).values())[3:] for key in ("tokens_per_second", "mfu")
-    )
-    mfu = f"MFU {statistics.median(shares):.0%}" if shares else "MFU unknown for this card"
-    return (
-        f"{job.parameters / 1e6:,.0f}M Llama in {job.opts.arithmetic}, 4 × {length:,} tokens: "
-        f"{statistics.median(rates):,.0f} tokens/s, {mfu}; "
-        f"peak {gib(peak)}, estimated {gib(planner.estimate(job, True).peak)}"
-    )
 
 
 def bandwidth(bench: Bench) -> str:

@@ -27,7 +27,7 @@ def test_everything_that_a_cpu_can_show_passes():
     tests = whole_self_test()
     skipped = {name for name, test in tests.items() if test["status"] != "passed"}
     kernels = {"variable-length attention", "--activation_offloading", "--torch_compile"}
-    assert skipped == {"TF32", "speed and memory", "bandwidth"} | kernels
+    assert skipped == {"TF32", "bandwidth"} | kernels
     assert {*SCRIPTS, "train_dpo.py", "train_grpo.py", "train_distill.py", "train_seq2seq.py"} < set(tests)
     assert all(test["detail"] for test in tests.values())
     assert not [path for path in Path().rglob("*") if path.is_file()]
@@ -36,7 +36,7 @@ def test_everything_that_a_cpu_can_show_passes():
 @pytest.mark.gpu
 def test_on_a_gpu():
     shown = command("python", ROOT / "diagnose.py", "--self_test", timeout=1800).expect(0).stdout
-    assert re.search(r"passed +speed and memory", shown)
+    assert re.search(r"passed +--torch_compile", shown)
 
 
 def edited(source, old, new, copy="mine.py"):
@@ -64,8 +64,10 @@ def test_a_doubled_loss_fails_its_script_s_lines():
 def leak_between_documents():
     """Only in rows longer than the twin's, which would otherwise send the model to the plain path."""
     loop = attention._loop
-    attention._loop = lambda q, k, v, lengths, settings: loop(
-        q, k, v, lengths if q.shape[2] < 30 else [q.shape[2]], settings
+    attention._loop = lambda q, k, v, lengths, key_lengths, settings: (
+        loop(q, k, v, lengths, key_lengths, settings)
+        if q.shape[2] < 30
+        else loop(q, k, v, [q.shape[2]], [k.shape[2]], settings)
     )
     every = self_test.cases
     self_test.cases = lambda bench: (

@@ -16,6 +16,7 @@ import torch
 from interrupting import signal_in_step
 from running import (
     FIVE_STEPS,
+    ROOT,
     assert_close_in_sixteen_bits,
     basics,
     batch,
@@ -29,6 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefit import fsdp, models, sampling
 from surefit.diagnosis import self_test
+from surefit.kernels import cuda
 from surefit.run import Run
 
 UNAVAILABLE = simulated_cuda.why_unavailable()
@@ -86,9 +88,6 @@ def test_the_self_test(card, skipped):
     tests = {test["name"]: test for test in result["tests"]}
     assert {name for name, test in tests.items() if test["status"] != "passed"} == skipped
     assert tests["train_single.py"]["detail"].startswith("GPU 0") and not result["findings"]
-    assert re.search(
-        r"[1-9][\d,]* tokens/s, MFU \d+%; .* estimated [1-9]", tests["speed and memory"]["detail"]
-    )
 
 
 @pytest.mark.parametrize(
@@ -161,6 +160,31 @@ def test_a_teacher_in_four_bits_and_an_encoder_decoder_s_scores(zoo, seq2seq_zoo
     for script, model, own in ("distill", zoo["trained"], teacher), ("seq2seq", seq2seq_zoo("t5"), ()):
         on("a100", f"train_{script}.py", basics(model, pairs), flags, *own).expect(0, "on cuda")
         assert metrics(key="grad_norm")[2] > 0 and len(metrics(key="eval_chrf")) == 2
+
+
+def one_line_of_the_self_test_and_a_sampler_that_fails_when_compiled():
+    every = self_test.cases
+    self_test.cases = lambda bench: (case for case in every(bench) if case[0] == "train_single.py")
+    cuda.as_graph = lambda _: 1 / 0
+
+
+@pytest.mark.parametrize("card", SIXTEEN_BITS)
+def test_the_gpu_report_runs_to_its_end_and_a_part_that_fails_costs_no_other(card):
+    prelude = one_line_of_the_self_test_and_a_sampler_that_fails_when_compiled
+    on(card, ROOT / "benchmarks/gpu_report.py", "--minutes 30", prelude=prelude, code=1)
+    report = Path("gpu-report.md").read_text()
+    assert simulated_cuda.CARDS[card].name in report and "| train_single.py | passed |" in report
+    assert re.findall(r"\| (.*) \|  \| failed: (\w+)", report) == [
+        ("1B in full, compiled", "ZeroDivisionError")
+    ]
+    assert re.search(r"\| 1B in full \| surefit \| [1-9][\d,]* \| [\d.]+ \|\n", report), "the sampler"
+    for name in "1B in full", "8B with LoRA":
+        rows = [
+            line.split(" | ") for line in report.splitlines() if line.startswith(f"| {name}") and "%" in line
+        ]
+        assert [row[1].partition("/")[0] for row in rows] == ["trainer", "surefit", "surefit", "trainer"]
+        losses = [float(row[-1].rstrip(" |")) for row in rows]
+        assert max(losses) - min(losses) < 0.02 and float(rows[1][-2].split()[0]) > 0, "the planner's peak"
 
 
 def only_the_bandwidth():
