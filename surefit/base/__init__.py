@@ -1,1 +1,1 @@
-"""Errors, the console, storage, the machine, flags and starting ranks. Nothing here imports torch at once."""
+"""Errors, printing, storage, hardware, flags and starting ranks. Importing these never imports torch."""

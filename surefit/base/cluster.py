@@ -1,4 +1,4 @@
-"""How many ranks a run has and where this process stands among them, as launchers and schedulers tell it."""
+"""Read the number of ranks, and this process's place among them, from launchers and schedulers."""
 
 import os
 import re
@@ -19,7 +19,7 @@ class Place(NamedTuple):
     machines: int = 1
 
     def variables(self, local_rank: int, count: int) -> dict[str, str]:
-        """For one of this machine's `count` ranks, as torchrun and DeepSpeed's launcher set them."""
+        """The environment of one of this machine's `count` ranks, as torchrun and deepspeed set it."""
         whole = {"RANK": self.number * count + local_rank, "WORLD_SIZE": self.machines * count}
         local = {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count, "LOCAL_SIZE": count}
         return {name: str(value) for name, value in (whole | local).items()}
@@ -37,12 +37,14 @@ def count_ranks(nproc_per_node: int | None, tensor_parallel_size: int | None, ma
 
 def check_ranks(count: int) -> None:
     """Refuse more ranks than this machine can hold."""
-    if gpus := len(machine.gpus()):
+    gpus = len(machine.gpus())
+    if gpus:
         if count > gpus:
             raise too_many_ranks(count, gpus)
         return
     cores, memory = machine.cores(), machine.host_memory()
-    if count > (most := max(1, min(RANKS_PER_CORE * cores, memory // RANK_BYTES))):
+    most = max(1, min(RANKS_PER_CORE * cores, memory // RANK_BYTES))
+    if count > most:
         raise _refusal(
             f"{count:,} ranks are too many for {counted(cores, 'core')}, {gib(memory)} of memory and no GPU",
             f"--nproc_per_node can be up to {most}; to plan for GPUs, give diagnose.py --gpu_memory",
@@ -67,7 +69,7 @@ def disagreement(asked: int, started: int) -> UserError:
 
 
 def local_size() -> int | None:
-    """The ranks on this machine, if a launcher has said."""
+    """The number of ranks on this machine, or None if no launcher has set it."""
     size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
     return int(size) if size else None
 
@@ -81,8 +83,11 @@ def is_one_of_several() -> bool:
 
 
 def place() -> Place:
-    """For a process that is no rank. Schedulers that start one per machine count machines in RANK."""
-    if "PET_NODE_RANK" in os.environ:  # Kubeflow, whose WORLD_SIZE may count either
+    """Which machine this is, for a process that is not yet a rank.
+
+    A scheduler that starts one process per machine counts machines, not ranks, in RANK and WORLD_SIZE.
+    """
+    if "PET_NODE_RANK" in os.environ:  # Kubeflow, whose WORLD_SIZE may count machines or ranks
         here = Place(_number("PET_NODE_RANK"), _number("PET_NNODES"))
     elif "RANK" in os.environ:
         here = Place(_number("RANK"), _number("WORLD_SIZE"))
@@ -109,25 +114,29 @@ def _number(name: str) -> int:
 
 
 def adopt_srun() -> None:
-    """Put what srun says of several tasks into torch's variables. A lone task needs none."""
+    """Translate srun's environment variables into torch's. A single task needs none of them."""
     env = os.environ
-    is_in_a_shell = "SLURM_PTY_PORT" in env  # of `srun --pty bash`, whose other tasks do not run us
+    # In the shell of `srun --pty bash`, the other tasks do not run this script.
+    is_in_a_shell = "SLURM_PTY_PORT" in env
     if is_rank() or is_in_a_shell or env.get("SLURM_STEP_NUM_TASKS", "1") == "1":
         return
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
     env.setdefault("MASTER_ADDR", _first_host(env["SLURM_STEP_NODELIST"]))
-    # Jobs and their steps may share a machine. Ports from 32768 up are the system's to give out.
-    env.setdefault(
-        "MASTER_PORT", str(20000 + (100 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 12007)
-    )
+    # Jobs and their steps may share a machine, so each gets its own port.
+    # The port stays below 32768, where those that the system assigns begin.
+    port = 20000 + (100 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 12007
+    env.setdefault("MASTER_PORT", str(port))
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # such as 4(x2),3
-    tasks = [count for count, repeats in groups for _ in range(int(repeats or 1))]
-    if set(tasks) != {"1"}:  # each task is a rank. Otherwise each is a machine, and starts its own
+    tasks: list[str] = []  # how many each machine runs
+    for count, repeats in groups:
+        tasks += [count] * int(repeats or 1)
+    # With one task per machine, each task starts its own ranks. Otherwise the tasks are the ranks.
+    if set(tasks) != {"1"}:
         env.update(LOCAL_RANK=env["SLURM_LOCALID"], LOCAL_WORLD_SIZE=tasks[int(env["SLURM_NODEID"])])
         if env["RANK"] == "0":
             say(f"srun's {env['WORLD_SIZE']} tasks are the ranks, and meet at {env['MASTER_ADDR']}")
 
 
 def _first_host(hosts: str) -> str:
-    """gpu-[07-09,12],login gives gpu-07."""
+    """The first host in a Slurm node list: gpu-[07-09,12],login gives gpu-07."""
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]

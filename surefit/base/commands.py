@@ -1,4 +1,4 @@
-"""The installed commands, and the scripts and files that come with them."""
+"""Find the scripts and files that ship with surefit, and run the scripts as installed commands."""
 
 import os
 import runpy
@@ -12,7 +12,7 @@ FOLDERS = ("ds_configs", "examples")
 _PACKAGE = Path(__file__).parent.parent
 
 
-# The files that come with surefit, so that the names in its messages work from any folder.
+# Shipped files are found by name, so that the paths in surefit's messages work from any folder.
 
 
 def shipped_path(name: str) -> Path:
@@ -25,7 +25,7 @@ def shipped_path(name: str) -> Path:
 
 
 def shipped_script(name: str) -> Path:
-    """One of our scripts: the one beside the running script, or else the one beside the package."""
+    """The path of one of our scripts: beside the running script, or else beside the package."""
     found = find_spec(Path(name).stem)
     return Path(found.origin) if found and found.origin else _PACKAGE.parent / name
 
@@ -34,9 +34,11 @@ def shipped_script(name: str) -> Path:
 
 
 def how_to_run(script: str) -> str:
-    """For advice: whoever uses the installed commands may have no script to hand to python."""
+    """The command to show in advice. A user of the installed commands may have no script file to run."""
     is_installed = any(Path(word).name.startswith("surefit-") for word in sys.orig_argv[1:2])
-    return "surefit-" + Path(script).stem.replace("_", "-") if is_installed else f"python {script}"
+    if is_installed:
+        return "surefit-" + Path(script).stem.replace("_", "-")
+    return f"python {script}"
 
 
 def __getattr__(script: str) -> Callable[[], None]:

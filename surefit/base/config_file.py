@@ -1,4 +1,7 @@
-"""Flags from a YAML or JSON file, or from Python. Values become text, to be read as a command line is."""
+"""Read flags from a YAML or JSON file, or from Python.
+
+Every value becomes text, so that it is checked and converted just as on the command line.
+"""
 
 import json
 from collections.abc import Iterable
@@ -21,7 +24,7 @@ class Listed(list):
 
 
 class _Pairs(list):
-    """A mapping, with any key that it has twice."""
+    """A mapping as a list of pairs, which keeps both values of a repeated key."""
 
 
 def read(name: str) -> list[Typed]:
@@ -29,7 +32,7 @@ def read(name: str) -> list[Typed]:
     import yaml
 
     def plain(node: Any, is_top: bool = False) -> Any:
-        """YAML's own types would make `save_strategy: no` false, and a run named 1.10 into 1.1."""
+        """Keep scalars as text. YAML would read `save_strategy: no` as false, and the name 1.10 as 1.1."""
         if isinstance(node, yaml.MappingNode) and not is_top:  # a flag that takes JSON
             return yaml.safe_load(yaml.serialize(node))
         if isinstance(node, yaml.MappingNode):
@@ -41,12 +44,10 @@ def read(name: str) -> list[Typed]:
     fix = "write a line such as `learning_rate: 2e-4` for each flag"
     try:
         content = Path(name).expanduser().read_bytes()
-        is_json = name.lower().endswith(".json")
-        pairs = (
-            json.loads(content, object_pairs_hook=_Pairs)
-            if is_json
-            else plain(yaml.compose(content), is_top=True)
-        )
+        if name.lower().endswith(".json"):
+            pairs = json.loads(content, object_pairs_hook=_Pairs)
+        else:
+            pairs = plain(yaml.compose(content), is_top=True)
     except OSError as error:
         raise UsageError(f"cannot read --config {name}: {error.strerror}", "check its path") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -58,12 +59,16 @@ def read(name: str) -> list[Typed]:
 
 
 def as_typed(pairs: Iterable[tuple[str, Any]]) -> list[Typed]:
-    """None and an empty list set nothing."""
-    return [
-        Typed(name, Listed(map(_text, value)) if isinstance(value, list | tuple) else [_text(value)])
-        for name, value in pairs
-        if value not in (None, [], ())
-    ]
+    """Turn values into the text that a user would type. None and an empty list leave a flag unset."""
+    flags: list[Typed] = []
+    for name, value in pairs:
+        if value in (None, [], ()):
+            continue
+        if isinstance(value, list | tuple):
+            flags.append(Typed(name, Listed(map(_text, value))))
+        else:
+            flags.append(Typed(name, [_text(value)]))
+    return flags
 
 
 def _text(value: Any) -> str:

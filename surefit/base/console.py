@@ -1,4 +1,4 @@
-"""Printing. Text from data or a model is shown as it is and never obeyed as markup or escapes."""
+"""Print to the terminal. Text from data or a model is shown literally, never read as markup or escapes."""
 
 import io
 import os
@@ -17,12 +17,12 @@ from surefit.base.errors import Finding
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit. But Ctrl-C ends `tee` too, and the run still has its checkpoint to save."""
+        """rich would exit here. But Ctrl-C ends `tee` too, and the run must still save a checkpoint."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 IN_NOTEBOOK = "ipykernel" in sys.modules
-# A notebook shows colours, but cannot redraw a line. rich's own way there makes an output of each line.
+# A notebook shows colours, but cannot redraw a line. rich's Jupyter mode would make each line its own output.
 _FOR_NOTEBOOK: dict = {"force_jupyter": False, "force_terminal": True, "force_interactive": False}
 out = _Console(
     soft_wrap=True, markup=False, emoji=False, highlight=False, **_FOR_NOTEBOOK if IN_NOTEBOOK else {}
@@ -35,14 +35,14 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 
 
 def accept_any_text() -> None:
-    """Keep Hangul and Cyrillic from crashing a terminal whose locale cannot hold them."""
+    """Keep Hangul and Cyrillic from crashing the script when the locale cannot encode them."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and not stream.closed:
             stream.reconfigure(errors="backslashreplace")
 
 
 def leave_closed_terminal() -> None:
-    """Writing to a terminal that has hung up fails, and the run still has its checkpoint to save."""
+    """Discard output once the terminal has hung up: a write would fail before the checkpoint is saved."""
     for descriptor in (1, 2):
         try:
             os.write(descriptor, b"")
@@ -51,6 +51,7 @@ def leave_closed_terminal() -> None:
 
 
 def visible(text: str) -> str:
+    """Replace control characters by their escape sequences, so that the terminal does not act on them."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -70,19 +71,22 @@ def describe(finding: Finding) -> Text:
 
 
 def without_repeats(findings: Iterable[Finding]) -> list[Finding]:
-    """Warnings and notes that differ only in their numbers and places become one."""
+    """Merge warnings and notes that differ only in their numbers and places. Distinct errors stay apart."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
-        kind = re.sub(
-            r"\S*[\d/]\S*|\S+\.\w+\S*|'[^']*'|training|validation", "", finding.message + finding.fix
-        )
-        groups.setdefault(
-            finding if finding.severity == "error" else (finding.id, finding.severity, kind), []
-        ).append(finding)
-    return [
-        replace(first, message=first.message + f"; and {len(others):,} more like it" * bool(others))
-        for first, *others in groups.values()
-    ]
+        if finding.severity == "error":
+            key: object = finding
+        else:
+            details = r"\S*[\d/]\S*|\S+\.\w+\S*|'[^']*'|training|validation"
+            key = (finding.id, finding.severity, re.sub(details, "", finding.message + finding.fix))
+        groups.setdefault(key, []).append(finding)
+    merged: list[Finding] = []
+    for first, *others in groups.values():
+        message = first.message
+        if others:
+            message += f"; and {len(others):,} more like it"
+        merged.append(replace(first, message=message))
+    return merged
 
 
 def show_findings(findings: Iterable[Finding]) -> None:
@@ -91,7 +95,8 @@ def show_findings(findings: Iterable[Finding]) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def gib(size: float) -> str:
@@ -100,7 +105,7 @@ def gib(size: float) -> str:
 
 @contextmanager
 def heartbeat(describe: Callable[[], str]) -> Iterator[None]:
-    """A line now and then on the error stream, which suits a terminal and a log alike."""
+    """Print a progress line to stderr now and then. Whole lines suit a terminal and a log file alike."""
     ended = threading.Event()
 
     def tell() -> None:  # from a thread, since one piece of work may take minutes

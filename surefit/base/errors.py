@@ -1,4 +1,4 @@
-"""How a problem is told: what is wrong, and what to do about it."""
+"""The exceptions and findings that tell a user what is wrong, and what to do about it."""
 
 import os
 import re
@@ -20,7 +20,7 @@ class Finding:
 
 
 class UserError(Exception):
-    """A problem the user can mend. It is shown as a message, never as a traceback."""
+    """A problem that the user can fix. It is shown as a message, never as a traceback."""
 
     def __init__(self, message: str, fix: str = "", check: str = "") -> None:
         super().__init__(message, fix, check)
@@ -28,10 +28,13 @@ class UserError(Exception):
 
     def __str__(self) -> str:
         label = f"error [{self.check}]" if self.check else "error"
-        return f"{label}: {self.message}" + (f"\n  fix: {self.fix}" if self.fix else "")
+        text = f"{label}: {self.message}"
+        if self.fix:
+            text += f"\n  fix: {self.fix}"
+        return text
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows."""
+        """IPython shows these lines in place of a traceback."""
         return str(self).splitlines()
 
     def finding(self) -> Finding:
@@ -51,11 +54,12 @@ def bad_data(message: str, fix: str) -> UserError:
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal has ended the run, after it saved. Like Ctrl-C, this passes `except Exception`."""
+    """A signal has ended the run, which saved first. Like Ctrl-C, `except Exception` does not catch this."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(f"stopped by signal {signal}, after saving")
@@ -66,15 +70,15 @@ class Stopped(KeyboardInterrupt):
 
 
 class Finished(BaseException):
-    """There is no more to train: the run was over already, or sweep.py has paused it. Holds the result."""
+    """Nothing is left to train: the run was over already, or sweep.py paused it. `args[0]` is the result."""
 
 
 class Skip(Exception):
-    """A check cannot run, for this reason. It is listed as skipped, and never counts as passed."""
+    """A check cannot run, and the message says why. It is listed as skipped, and never counts as passed."""
 
 
 class Failed(AssertionError):
-    """What was to be shown does not hold, for this reason."""
+    """A test of the diagnosis did not pass, and the message says why."""
 
 
 class TimedOut(Failed):
@@ -89,7 +93,8 @@ def collapsed_loss_scale(scale: float) -> Diverged:
     )
 
 
-Reject = Callable[[UserError], None]  # is told of a broken row, and reading goes on if it returns
+# Called with the error of each broken row. Reading continues unless the call raises.
+Reject = Callable[[UserError], None]
 
 
 def refuse(error: UserError) -> None:
@@ -101,7 +106,7 @@ def last_line(output: str) -> str:
 
 
 def cause_of_exit(output: str, code: int, script: str) -> str:
-    """In one line, from all that the script's process has printed."""
+    """Say in one line why a script's process ended, judging by its output and its exit code."""
     if crashes := re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", output, re.MULTILINE):
         frames, error = crashes[-1]
         places = re.findall(r'File "(.+)", line (\d+)', frames)

@@ -14,7 +14,8 @@ from surefit.base.commands import how_to_run
 from surefit.base.config_file import Typed
 from surefit.base.errors import UsageError
 
-LARGEST = 10**18  # of any number: it fits 64 bits, and leaves room for "never" in --save_steps
+# The upper limit of any number. It fits 64 bits, and is large enough to mean "never" in --save_steps.
+LARGEST = 10**18
 _SEE_HELP = "--help lists the flags and their values"
 
 
@@ -22,11 +23,11 @@ class Flag(NamedTuple):
     group: str
     help: str
     choices: Sequence[Any] = ()
-    synonyms: Mapping[str, str] = {}  # of its choices
+    synonyms: Mapping[str, str] = {}  # from other spellings of a choice to the choice
     low: float = 0
     high: float = LARGEST
     share: bool = False  # whether a number between 0 and 1 is a share of the run
-    alias: str = ""  # its other names
+    alias: str = ""  # the flag's other names, separated by spaces
     is_path: bool = False
     several: bool = False  # whether it takes a list
     first: bool = False  # whether it is among the few that --help starts with
@@ -38,12 +39,16 @@ def flag(default: Any, group: str, help: str, **details: Any) -> Any:
 
 
 def internal(default: Any) -> Any:
-    """A dataclass field that is no flag."""
+    """A dataclass field that cannot be set from the command line."""
     return dataclasses.field(default=default, metadata={"flag": None})
 
 
 def flags_of(options: type) -> dict[str, Flag]:
-    """A plain field is a flag too, or a new default for an inherited one."""
+    """The flags of an options class, by name.
+
+    A field declared without `flag()` is a flag too. If it overrides an inherited flag, only the default
+    changes.
+    """
     plain = Flag("This script", "", low=-LARGEST)
     described: dict[str, Flag] = {}
     for kind in filter(dataclasses.is_dataclass, reversed(options.__mro__)):
@@ -54,10 +59,11 @@ def flags_of(options: type) -> dict[str, Flag]:
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
     """The command line that gives these values."""
-    listed = ((name, value if isinstance(value, tuple) else [value]) for name, value in values.items())
-    return [
-        f"--{name}" if each is True else f"--{name}={each}" for name, several in listed for each in several
-    ]
+    arguments: list[str] = []
+    for name, value in values.items():
+        for each in value if isinstance(value, tuple) else [value]:
+            arguments.append(f"--{name}" if each is True else f"--{name}={each}")
+    return arguments
 
 
 def read_flags(
@@ -65,12 +71,16 @@ def read_flags(
 ) -> dict[str, Any]:
     """The flags that `argv` and its --config give, by field name. Defaults are left to the dataclass.
 
-    All that is wrong is refused at once. What the user should know besides is added to `notes`.
+    All mistakes are reported in one error. Anything else that the user should know is added to `notes`.
     """
     names = _names(options)
-    # Each name also has a form that starts with no_, and so have other trainers' names.
-    known = {f"--{start}{name}" for name in (*names, *foreign.names_for(names)) for start in ("", "no_")}
-    words = [part for word in argv for part in _plain_words(word, known | {"--config"})]
+    # Every flag, ours or another trainer's, can also be written with no_ in front.
+    known: set[str] = set()
+    for name in (*names, *foreign.names_for(names)):
+        known |= {f"--{name}", f"--no_{name}"}
+    words: list[str] = []
+    for word in argv:
+        words += _plain_words(word, known | {"--config"})
     parsed = argparse.Namespace(typed=[], files=[])
     _, unknown = _parser(options, program, about, known).parse_known_args(words, parsed)
     if unknown and unknown[0].startswith(" "):
@@ -82,7 +92,7 @@ def read_flags(
 
 
 def _names(options: type) -> dict[str, str]:
-    """From each name of a flag to its field."""
+    """Map each flag's name and aliases to the name of its field."""
     described = flags_of(options)
     names = {alias: name for name, about in described.items() for alias in about.alias.split()}
     return names | {name: name for name in described}
@@ -90,32 +100,37 @@ def _names(options: type) -> dict[str, str]:
 
 def read_typed(options: type, sources: list[list[Typed]], notes: list[str]) -> dict[str, Any]:
     """Check and convert the flags of each source (a file, or the command line). A later source wins."""
-    described, hints, names = flags_of(options), typing.get_type_hints(options), _names(options)
+    described = flags_of(options)
+    hints = typing.get_type_hints(options)
+    names = _names(options)
+    trains = getattr(options, "TRAINS", False)
     given: dict[str, Any] = {}
     refused: list[UsageError] = []
-    idle: list[str] = []
+    without_effect: list[str] = []
     every = {name: texts for source in sources for name, texts in source}
     for source in sources:
-        own: set[str] = set()
+        seen_in_source: set[str] = set()
         for typed in source:
             try:
-                if not (ours := _as_ours(typed, names, every, getattr(options, "TRAINS", False), notes)):
-                    idle.append(f"--{typed.name}")
+                ours = _as_ours(typed, names, every, trains, notes)
+                if not ours:
+                    without_effect.append(f"--{typed.name}")
                     continue
                 name = ours.name
                 value = _value(typed.name, ours.texts, described[name], hints[name])
-                if isinstance(value, tuple) and name in own:
+                if isinstance(value, tuple) and name in seen_in_source:  # a repeated flag adds to its list
                     value = given[name] + value
                 elif given.get(name, value) != value:
                     notes.append(f"--{name} is given as {given[name]} and as {value}; the latter holds")
                 given[name] = value
-                own.add(name)
+                seen_in_source.add(name)
             except UsageError as error:
                 refused.append(error)
     if refused:
         raise refuse_all(refused)
-    if idle:
-        notes.append(f"these cannot change the result, and have no effect: {', '.join(dict.fromkeys(idle))}")
+    if without_effect:
+        listed = ", ".join(dict.fromkeys(without_effect))
+        notes.append(f"these cannot change the result, and have no effect: {listed}")
     return given
 
 
@@ -131,7 +146,7 @@ def _as_ours(
 ) -> Typed | None:
     """The flag under its field's name, or None for another trainer's flag that cannot change the result."""
     name, texts = typed
-    if name == "text_column" and "summary_column" in every:  # as run_summarization.py names its two sides
+    if name == "text_column" and "summary_column" in every:  # run_summarization.py's name for the prompt
         name = "prompt_column"
     if name in names:
         return Typed(names[name], texts)
@@ -145,7 +160,11 @@ def _as_ours(
 
 
 def _is_typo(typed: str, name: str) -> bool:
-    """Whether one letter is wrong. A name that is further off, short, or has other digits may be no typo."""
+    """Whether the two names differ by one letter.
+
+    A name that is short, is further off, or has other digits may be another flag altogether, so it is not
+    suggested.
+    """
 
     def less_one_letter(word: str) -> set[str]:
         word = word.lower().replace("_", "")
@@ -163,6 +182,7 @@ def _one(name: str, texts: list[str]) -> str:
 
 
 def _kind(hint: Any) -> Any:
+    """The type of one value: int for `int | None`, `tuple[int, ...]` and `Literal[1, 2]` alike."""
     first = next(iter(typing.get_args(hint)), hint)
     return type(first) if typing.get_origin(hint) is typing.Literal else first
 
@@ -176,14 +196,20 @@ def _value(name: str, texts: list[str], about: Flag, hint: Any) -> Any:
     if name == "learning_rate":
         _require_one_rate(texts)
     if about.several and texts:
-        # Only choices may be parted by spaces: a label or a column's name may have one.
+        # Only choices are split at spaces, since a label or a column's name may contain one.
         if about.choices:
             texts = " ".join(texts).replace(",", " ").split() or texts
         texts = [part for text in texts for part in _listed(text)]
     elif not (is_list and isinstance(texts, config_file.Listed)):
-        texts = [_one(name, texts or (["true"] if _kind(hint) is bool else []))]
+        if not texts and _kind(hint) is bool:  # a switch alone means true
+            texts = ["true"]
+        texts = [_one(name, texts)]
     values = tuple(_converted(name, text, about, hint) for text in texts)
-    return values if is_list else ",".join(values) if about.several else values[0]
+    if is_list:
+        return values
+    if about.several:
+        return ",".join(values)
+    return values[0]
 
 
 def _require_one_rate(texts: list[str]) -> None:
@@ -194,12 +220,14 @@ def _require_one_rate(texts: list[str]) -> None:
 
 
 def _listed(text: str) -> list[str]:
-    """Names may also stand in one word, with commas. Anything else may be a regular expression."""
+    """Split names that are joined by commas. Any other text stays whole: it may be a regular expression."""
     return re.findall(r"[\w.-]+", text) if re.fullmatch(r"[\w.-]+(, ?[\w.-]+)+", text) else [text]
 
 
 def _converted(name: str, text: str, about: Flag, hint: Any) -> Any:
-    kind, choices, text = _kind(hint), _choices(about, hint), about.synonyms.get(text.lower(), text)
+    kind = _kind(hint)
+    choices = _choices(about, hint)
+    text = about.synonyms.get(text.lower(), text)
     if choices:
         if text not in map(str, choices):
             raise UsageError(f"--{name}: invalid choice {text!r}", f"one of {', '.join(map(str, choices))}")
@@ -220,13 +248,14 @@ def _converted(name: str, text: str, about: Flag, hint: Any) -> Any:
 
 
 def _number(name: str, text: str, about: Flag, kind: type) -> float:
+    may_be_a_share = about.share and not text.isdigit()
     try:
-        value = (float if about.share and not text.isdigit() else kind)(text)
+        value = float(text) if may_be_a_share else kind(text)
     except ValueError:
         raise UsageError(f"--{name}: invalid {kind.__name__} value: {text!r}", _SEE_HELP) from None
     if about.share and 0 < value < 1:
         return value
-    if not about.low <= value:
+    if not about.low <= value:  # written this way to refuse NaN too
         raise UsageError(f"--{name}: must be {about.low} or more, not {text}", _SEE_HELP)
     if value > about.high:
         raise UsageError(f"--{name}: must be at most {about.high:,}, not {text}", _SEE_HELP)
@@ -238,7 +267,11 @@ def _number(name: str, text: str, about: Flag, kind: type) -> float:
 
 
 def _plain_words(word: str, known: Collection[str]) -> list[str]:
-    """A flag is spelled with underscores. A value gets a space before it, or -1e-3 would seem a flag."""
+    """Prepare one word of the command line for argparse.
+
+    A flag is respelled with underscores. A value gets a leading space, or argparse would take -1e-3 for a
+    flag.
+    """
     name, equals, value = word.partition("=")
     spelling = "--" + name[2:].replace("-", "_")
     if re.fullmatch(r"--[\w.-]+", name) and (spelling in known or " " not in word):
@@ -247,7 +280,7 @@ def _plain_words(word: str, known: Collection[str]) -> list[str]:
 
 
 class _Collect(argparse.Action):
-    """Flags are only collected here. They are checked with those of --config, and all faults told at once."""
+    """Only collects flags. They are checked later with those of --config, to report all mistakes at once."""
 
     def __call__(self, _parser: Any, parsed: argparse.Namespace, texts: Any, spelling: Any = None) -> None:
         getattr(parsed, self.dest).append(Typed(spelling[2:], [text[1:] for text in texts]))
@@ -255,7 +288,7 @@ class _Collect(argparse.Action):
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _format_args(self, action: argparse.Action, _default: str) -> str:
-        return str(action.metavar)  # without the dots that would say that every flag takes several values
+        return str(action.metavar)  # argparse would add "...", as if every flag took several values
 
 
 def _parser(options: type, program: str, about: str, known: set[str]) -> argparse.ArgumentParser:
@@ -275,7 +308,8 @@ def _parser(options: type, program: str, about: str, known: set[str]) -> argpars
         default = getattr(options, name, None)
         is_unset = default is False or default in (None, (), "")
         text = each.help if is_unset else f"{each.help} (default: {default})"
-        spellings = [f"--{own}" for own in (name, *each.alias.split()) if own == name or own not in described]
+        aliases = [alias for alias in each.alias.split() if alias not in described]
+        spellings = [f"--{spelling}" for spelling in (name, *aliases)]
         title = "Most used" if each.first else each.group
         add(title, spellings, help=text.replace("%", "%%"), metavar=_placeholder(name, each, hints[name]))
     if "config" not in described:

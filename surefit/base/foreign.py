@@ -1,4 +1,4 @@
-"""What becomes of the flags of transformers, TRL and their kin that are not ours."""
+"""Translate, ignore or refuse the flags of transformers, TRL and similar trainers that surefit lacks."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -33,7 +33,8 @@ _SHARDING = "train_fsdp.py wraps each block; say the rest with --fsdp and --dp_s
 _LOGIN = "log in with `hf auth login`, or set HF_TOKEN"
 _STREAMING = "drop it: the data is tokenized once, into a cache on disk"
 _SEEDED = "drop it: batches are drawn by --seed, and have no padding to save"
-# Each with the values that say what we do anyway, and for any other value, our way or the reason.
+# For each flag: the values that are accepted, because they describe what surefit does anyway,
+# and the advice with which any other value is refused.
 Only = dict[str, tuple[tuple[str, ...], str]]
 _ONLY: Only = {
     "token": (_OFF, _LOGIN),
@@ -81,7 +82,7 @@ _ONLY: Only = {
     "packing_strategy": (("bfd",), "drop it: --packing fills sequences with whole examples"),
     "truncation_mode": (("keep_start",), "drop it: a row that is too long keeps its start"),
 }
-# Other trainers' names, which may not mean quite the same.
+# Other trainers' names for our flags. They are refused, since they may not mean quite the same.
 REFUSED = {
     "model": "use --model_name_or_path",
     "model_name": "use --model_name_or_path",
@@ -135,7 +136,7 @@ class Table(NamedTuple):
     renamed: Mapping[str, str] = {}
 
 
-# The flags of other tasks' trainers, by a flag that only our script of that task has.
+# The flags of other libraries' trainers for each task. The key is a flag that only our script for it has.
 _BY_TASK = {
     "chosen_column": Table(
         # Each of these is a setting of something that is refused below.
@@ -219,7 +220,7 @@ def _table_for(ours: Collection[str]) -> Table:
 
 
 def names_for(ours: Collection[str]) -> list[str]:
-    """The flags of other trainers that have an answer in the script whose own flags are `ours`."""
+    """The flags of other trainers that are recognized by the script whose own flags are `ours`."""
     task = _table_for(ours)
     return [*NO_EFFECT, *_ONLY, *REFUSED, *_MASKS, *task.no_effect.split(), *task.only, *task.renamed]
 
@@ -227,12 +228,17 @@ def names_for(ours: Collection[str]) -> list[str]:
 def translate(
     typed: Typed, ours: Collection[str], every: dict[str, list[str]], notes: list[str]
 ) -> Typed | None:
-    """Our flag that does what this one asks, if one is needed. `every` is all that was typed."""
+    """Our equivalent of another trainer's flag, or None if none is needed. Raises if it is unsupported.
+
+    `every` holds all the flags that were typed.
+    """
 
     def text_of(texts: list[str]) -> str:
         return " ".join(texts or ["true"]).lower()
 
-    name, text, task = typed.name, text_of(typed.texts), _table_for(ours)
+    name = typed.name
+    text = text_of(typed.texts)
+    task = _table_for(ours)
     if name in task.renamed:
         return Typed(task.renamed[name], typed.texts)
     is_pushing = text_of(every.get("push_to_hub", ["false"])) in TRUE
@@ -249,6 +255,7 @@ def translate(
         return Typed("train_on_prompt", [str(not is_masked)])
     accepted, fix = (_ONLY | task.only).get(name) or ((), REFUSED.get(name, "give true or false"))
     if text not in accepted:
-        shown = " ".join([f"--{name}", *(typed.texts if not name.endswith("token") else [])])
+        values = [] if name.endswith("token") else typed.texts  # never print a secret
+        shown = " ".join([f"--{name}", *values])
         raise UsageError(f"{shown} is not supported", fix)
     return None

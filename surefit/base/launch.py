@@ -12,14 +12,16 @@ from pathlib import Path
 
 from surefit.base import cluster, console, machine, signals
 
-# The folder in which self-started ranks leave their first error. On one machine they meet there too,
-# since a file store opens no port.
+# This variable names the folder in which self-started ranks leave their first error.
+# On one machine the folder is also their rendezvous, since a file store opens no port.
 MEETING = "SUREFIT_MEETING"
-SWEEP = "SUREFIT_SWEEP"  # set by sweep.py, to what it asks of the run; empty if that is to finish as usual
+# sweep.py sets this variable to its request to the run. It is empty if the run is to finish as usual.
+SWEEP = "SUREFIT_SWEEP"
+_ANY_TEXT: dict = {"encoding": "utf-8", "errors": "backslashreplace"}
 
 
 def end_with_launcher() -> None:
-    """For a process that we have started: a rank, or a run of sweep.py."""
+    """Exit when the parent does. For a process that surefit started: a rank, or a run of sweep.py."""
 
     def wait() -> None:
         os.read(0, 1)  # returns when the launcher's end of the pipe closes, even after kill -9
@@ -31,23 +33,26 @@ def end_with_launcher() -> None:
 def ensure_ranks(
     nproc_per_node: int | None, tensor_parallel_size: int | None = None, runs_alone: bool = False
 ) -> None:
-    """Return in a process that is a rank. In any other, run the ranks and exit as they do."""
+    """Return if this process is a rank. Otherwise start the ranks, and exit with their exit code."""
     if MEETING in os.environ:
         end_with_launcher()
         return
     signals.stop_with_launcher()
     cluster.adopt_srun()
-    place = cluster.Place()
-    if not cluster.is_rank():
+    if cluster.is_rank():
+        started = cluster.local_size()
+        if not started or nproc_per_node in (None, started):
+            return
+        if os.environ["WORLD_SIZE"] != "1":
+            raise cluster.disagreement(nproc_per_node or 0, started)
+        # With one device or none, deepspeed starts a single rank, which then starts the ranks asked for.
+        place = cluster.Place()
+    else:
         place = cluster.place()
-    elif not (started := cluster.local_size()) or nproc_per_node in (None, started):
-        return
-    elif os.environ["WORLD_SIZE"] != "1":  # on one device or none, deepspeed's lone rank starts the rest
-        raise cluster.disagreement(nproc_per_node or 0, started)
     count = cluster.count_ranks(nproc_per_node, tensor_parallel_size, place.machines)
     cluster.check_ranks(count)
     _announce(count, place)
-    if count == 1 and place.machines > 1:  # this process will do as that rank
+    if count == 1 and place.machines > 1:  # this process can be the machine's only rank
         os.environ.update(place.variables(0, 1))
         return
     if count > 1 or not runs_alone:
@@ -70,14 +75,11 @@ def report_error(message: str) -> None:
     """Print an error. Among self-started ranks only the first is kept: the others follow from it."""
     if MEETING not in os.environ:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(5)  # if the first rank has the same error, its launcher ends this one meanwhile
+            time.sleep(5)  # if local rank 0 has the same error, the launcher ends this rank before it prints
         print(message, file=sys.stderr, flush=True)
         return
     with suppress(FileExistsError), open(Path(os.environ[MEETING], "error"), "x", **_ANY_TEXT) as file:
         file.write(message)
-
-
-_ANY_TEXT: dict = {"encoding": "utf-8", "errors": "backslashreplace"}
 
 
 def _run_ranks(count: int, place: cluster.Place) -> int:
@@ -101,6 +103,7 @@ def _run_ranks(count: int, place: cluster.Place) -> int:
 
 
 def _watch(ranks: list[subprocess.Popen], error: Path) -> int:
+    """Forward signals to the ranks until one fails or all have ended. Returns the run's exit code."""
     received: list[int] = []
 
     def forward(number: int, _frame: object) -> None:
@@ -114,7 +117,7 @@ def _watch(ranks: list[subprocess.Popen], error: Path) -> int:
         time.sleep(0.05)
         codes = [rank.poll() for rank in ranks]
         for index, code in enumerate(codes):
-            if code is not None and code < 0:
+            if code is not None and code < 0:  # a signal ended this rank, and -code is its number
                 if -code in received:
                     return 128 - code
                 hint = "; the system does that when host memory runs out" if code == -signal.SIGKILL else ""

@@ -1,4 +1,4 @@
-"""The libraries that surefit needs, and what to tell a user who lacks one. It imports none of them."""
+"""The libraries that surefit needs, and what to tell a user who lacks one. None is imported here."""
 
 import shlex
 import sys
@@ -22,9 +22,9 @@ REQUIREMENTS = {
     "math_verify": "math-verify",
     "lm_eval": "lm-eval>=0.4.13",
 }
-ESSENTIAL = ("torch", "transformers", "psutil", "rich", "xopen", "xxhash")  # these bring the rest
+ESSENTIAL = ("torch", "transformers", "psutil", "rich", "xopen", "xxhash")  # pip installs the rest with these
 INSTALL_TPU_DRIVER = 'pip install "jax[tpu]>=0.10,<0.12"'
-# Other releases of these fail late, or silently.
+# The versions of these are checked, since an unsupported release fails late, or silently.
 _CHECKED = ("torch", "transformers", "deepspeed", "bitsandbytes", "chardet")
 
 
@@ -33,7 +33,7 @@ def install_command(*modules: str) -> str:
 
 
 def lacking(*modules: str) -> list[str]:
-    """Those that are absent, or of a release that is known not to work."""
+    """The modules that are not installed, or whose release is known not to work."""
     return [module for module in modules if not find_spec(module) or _wrong_version(module)]
 
 
@@ -47,9 +47,10 @@ def require(feature: str, *modules: str) -> None:
 
 
 def _wrong_version(module: str) -> str | None:
+    """The installed version, if it does not meet the requirement."""
     if module not in _CHECKED:
         return None
-    with suppress(ImportError):  # no record of the version, or nothing to compare it with
+    with suppress(ImportError):  # the version is not recorded, or `packaging` is not installed
         from packaging.requirements import Requirement
         from packaging.version import Version
 

@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Find out which GPUs, TPUs, cores and memory this machine has."""
 
 import os
 from collections.abc import Callable
@@ -36,7 +36,8 @@ class Gpu:
 def gpus() -> list[Gpu]:
     """The cards that this process may use, or, if torch can use none, those that the driver shows.
 
-    Only torch knows MIG slices, AMD's cards and CUDA's numbering. Only NVML knows who else is on a card.
+    Both are asked: only torch knows MIG slices, AMD's cards and CUDA's numbering, and only NVML knows
+    which other processes use a card.
     """
     import torch  # late, so that --help answers at once
 
@@ -48,24 +49,31 @@ def gpus() -> list[Gpu]:
         card = torch.cuda.get_device_properties(index)
         amd_target = card.gcnArchName.partition(":")[0] if torch.version.hip else ""
         gpu = Gpu(index, card.name, card.total_memory, 0, (card.major, card.minor), None, {}, amd_target)
-        # A MIG slice may give its whole card's id, whose readings are not the slice's.
-        if "MIG" not in card.name and (reading := readings.get(f"GPU-{card.uuid}")):
+        # A MIG slice may report the UUID of its whole card, whose readings do not apply to the slice.
+        reading = None if "MIG" in card.name else readings.get(f"GPU-{card.uuid}")
+        if reading:
             gpu = replace(gpu, used=reading.used, temperature=reading.temperature, holders=reading.holders)
         found.append(gpu)
     return found
 
 
 def _left_visible(cards: dict[str, Gpu]) -> list[Gpu]:
+    """The cards that CUDA_VISIBLE_DEVICES selects, in its order."""
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return list(cards.values())
     names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    if any(name.startswith("MIG-") for name in names):  # a slice of one of them
+    if any(name.startswith("MIG-") for name in names):  # a MIG slice is part of one card
         return list(cards.values())[:1]
-    return [c for name in names for uuid, c in cards.items() if name == str(c.index) or uuid.startswith(name)]
+    visible: list[Gpu] = []
+    for name in names:
+        for uuid, card in cards.items():
+            if name == str(card.index) or uuid.startswith(name):
+                visible.append(card)
+    return visible
 
 
 def _nvml_cards() -> dict[str, Gpu]:
-    """By UUID. No driver, or no library, means none."""
+    """The cards that NVML reports, by UUID. There are none without the driver or without pynvml."""
     if not find_spec("pynvml"):
         return {}
     import pynvml
@@ -124,9 +132,8 @@ def tpu_holders(devices: tuple[str, ...] = ("/dev/accel", "/dev/vfio/")) -> list
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # other users' processes, and those that end meanwhile
             opened = [os.readlink(link) for link in (process / "fd").iterdir() if link.exists()]
-            if (held := [path for path in opened if path.startswith(devices)]) and int(
-                process.name
-            ) != os.getpid():
+            held = [path for path in opened if path.startswith(devices)]
+            if held and int(process.name) != os.getpid():
                 found.append(f"{process_name(int(process.name))} holds {held[0]}")
     return found
 

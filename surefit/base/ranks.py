@@ -1,4 +1,4 @@
-"""The little that framework-neutral code must know about the other processes of a run."""
+"""Communicate with the other processes of a run, in code that serves both torch and JAX."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,13 +24,14 @@ class Ranks:
         return self.rank == 0
 
     def wait(self) -> None:
-        """Until all are here. Unlike a collective on the GPUs, this may take hours."""
+        """Wait until all ranks are here. Unlike a collective on the GPUs, this may wait for hours."""
         self.gather(None)
 
     def add_up(self, numbers: Mapping[str, Any], copies: int = 1) -> dict[str, float]:
-        """The sum of each over the ranks. Of `copies` neighbours that did the same work, one counts."""
+        """Sum each number over the ranks. Where `copies` adjacent ranks did the same work, one counts."""
         totals: dict[str, float] = {}
-        for own in self.gather({name: float(value) for name, value in numbers.items()})[::copies]:
+        of_each_rank = self.gather({name: float(value) for name, value in numbers.items()})
+        for own in of_each_rank[::copies]:
             for name, value in own.items():
                 totals[name] = totals.get(name, 0.0) + value
         return totals

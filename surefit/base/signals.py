@@ -1,4 +1,4 @@
-"""What asks a run to save and stop: a signal, or the death of the launcher that should have passed one on."""
+"""Notice a request to save and stop: a signal, or the death of a launcher that should have forwarded one."""
 
 import math
 import os
@@ -16,36 +16,44 @@ import psutil
 
 from surefit.base import console
 
-GRACE, SLOW = 10, 120  # seconds that a user's function may go on after a signal, and before a warning
+GRACE = 10  # seconds that a user's function may keep running after a signal
+SLOW = 120  # seconds that a user's function may run before a warning is printed
 _LAUNCHERS = {"deepspeed", "ds", "torchrun", "deepspeed.launcher.launch", "torch.distributed.run"}
 
 
 def stopping() -> list[signal.Signals]:
-    """SIGHUP comes when a terminal closes, unless nohup has it ignored. Schedulers warn with SIGUSR1."""
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *([] if under_nohup else [signal.SIGHUP])]
+    """The signals that stop a run.
+
+    Schedulers warn with SIGUSR1. SIGHUP comes when a terminal closes, and stays ignored under nohup.
+    """
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 class Abandoned(BaseException):
-    """A user's function did not return after a signal. This passes the function's own `except Exception`."""
+    """A user's function did not return after a signal. Its own `except Exception` cannot catch this."""
 
 
 class StopRequest:
-    """Notes the first signal, for the loop to act on between steps. A second Ctrl-C does not wait."""
+    """Records the first signal, for the loop to act on between steps. A second Ctrl-C stops at once."""
 
     listening: "StopRequest | None" = None
-    has_abandoned = False  # whether a function was cut short, whose threads may never end
+    has_abandoned = False  # whether a user's function was interrupted, since its threads may never end
 
     def __init__(self, speaks: bool) -> None:
-        self.received, self.speaks = 0, speaks
+        self.received = 0  # the number of the first signal
+        self.speaks = speaks
         self.is_in_user_code = False
-        self.deadline = math.inf  # for that code to return
+        self.deadline = math.inf  # by which the user's code must return
         self._earlier_handlers: dict[int, Any] = {}
 
     def listen(self, cleanup: ExitStack) -> None:
         if threading.current_thread() is not threading.main_thread():  # no other thread gets signals
             return
-        StopRequest.listening, StopRequest.has_abandoned = self, False
+        StopRequest.listening = self
+        StopRequest.has_abandoned = False
         handlers = dict.fromkeys(stopping(), self._on_signal) | {signal.SIGPROF: self._on_tick}
         self._earlier_handlers = {number: signal.signal(number, own) for number, own in handlers.items()}
         cleanup.callback(StopRequest.stop_listening)
@@ -61,18 +69,21 @@ class StopRequest:
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         console.leave_closed_terminal()
-        is_repeat, self.received = bool(self.received), self.received or number
-        if self.is_in_user_code and not is_repeat:
+        if self.received:
+            return
+        self.received = number
+        if self.is_in_user_code:
             self.start_countdown()
-        if self.speaks and not is_repeat:
+        if self.speaks:
             with suppress(RuntimeError, OSError):  # the signal may have interrupted a print
                 again = "another interrupt" if console.IN_NOTEBOOK else "Ctrl-C again"
                 print(f"\nstopping after this step; {again} stops without saving", file=sys.stderr)
 
     def start_countdown(self) -> None:
-        """This timer ticks while the process computes, even if no other thread may run.
+        """Give the user's function GRACE seconds to return.
 
-        It is not the alarm, which math-verify and many rewards use for time limits of their own.
+        The profiling timer ticks while the process computes, even if no other thread can run. SIGALRM is left
+        alone, because math-verify and many reward functions use it for time limits of their own.
         """
         self.deadline = time.monotonic() + GRACE
         signal.setitimer(signal.ITIMER_PROF, 1, 1)
@@ -83,19 +94,21 @@ class StopRequest:
             raise Abandoned
 
 
-# The workers of a reward's process pool must end when their pool tells them to.
+# A reward function may have a process pool. Its workers need the earlier handlers, to end when told to.
 os.register_at_fork(after_in_child=StopRequest.stop_listening)
 
 
 @contextmanager
 def watching(name: str) -> Iterator[None]:
-    """Around a user's function, which may hang. It raises `Abandoned` soon after a run is told to stop."""
-    request, returned = StopRequest.listening, threading.Event()
+    """Wrap a call of a user's function, which may hang. Raises `Abandoned` soon after a signal to stop."""
+    request = StopRequest.listening
     if not request:
         yield
         return
+    returned = threading.Event()
 
     def tick_while_it_waits() -> None:
+        """The profiling timer stands still while the function sleeps or waits, so this thread ticks too."""
         for seconds in count(1):
             if returned.wait(1):
                 return
@@ -119,7 +132,10 @@ def watching(name: str) -> Iterator[None]:
 
 
 def stop_with_launcher() -> None:
-    """DeepSpeed's launcher dies of SIGTERM, and torchrun of SIGUSR1, and both leave their ranks training."""
+    """Stop this rank when its launcher dies.
+
+    SIGTERM kills DeepSpeed's launcher, and SIGUSR1 kills torchrun. Both would leave their ranks training.
+    """
     launchers = list(takewhile(_is_launcher, psutil.Process().parents()))
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""The file that a run was started from. Its hash only serves to notice that it changed before a resume."""
+"""Identify the script that started a run, so that a resumed run notices if the script has changed."""
 
 import hashlib
 from pathlib import Path
@@ -13,7 +13,7 @@ class Source(NamedTuple):
     def of(path: str | Path) -> "Source | None":
         if not Path(path).is_file():  # as for a notebook's cell
             return None
-        lines = Path(path).read_bytes().splitlines()  # an editor may change line ends, and nothing else
+        lines = Path(path).read_bytes().splitlines()  # so that other line endings do not count as a change
         return Source(str(path), hashlib.sha256(b"\n".join(lines)).hexdigest()[:12])
 
     @property

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old state or the new, and noticing when one is damaged."""
+"""Write files so that a crash leaves either the old state or the new, and detect damaged files."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-PRIVATE = 0o600  # for its owner alone
+PRIVATE = 0o600  # the mode of a file that only its owner can read and write
 
 
 class Damaged(Exception):
@@ -24,7 +24,7 @@ def cache_home() -> Path:
 
 
 def hash_file(*paths: Path) -> str:
-    """Of one file, or of several as if they were joined."""
+    """The hash of one file, or of several as if they were concatenated."""
     digest = xxhash.xxh3_128()
     for path in paths:
         with open(path, "rb") as file:
@@ -33,7 +33,7 @@ def hash_file(*paths: Path) -> str:
 
 
 def hash_file_once(path: Path) -> str:
-    """For a large file, which this process reads again only after it has changed."""
+    """A cached `hash_file` for large files. The file is read again only after it has changed."""
     status = path.stat()
     return _hash_as_of(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
 
@@ -70,7 +70,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """A hidden file to write, which then takes the place of `path` all at once. It has the same suffix."""
+    """Yield a hidden file to write, with the same suffix, which then replaces `path` atomically."""
     partial = path.with_name(f".partial.{path.name}")
     try:
         partial.touch(mode)
@@ -118,7 +118,8 @@ def seal(folder: Path, manifest: str, content: dict[str, Any]) -> None:
 def verify(folder: Path, manifest: str) -> dict[str, Any]:
     """The manifest of a sealed folder, once every file has matched its hash."""
     content = read_json(folder / manifest)
-    if content.pop("hash", None) != hash_value(content):
+    recorded_hash = content.pop("hash", None)
+    if recorded_hash != hash_value(content):
         raise Damaged(f"{manifest} is missing or damaged")
     for name, expected in content["files"].items():
         if not (folder / name).is_file() or hash_file(folder / name) != expected:
@@ -133,7 +134,7 @@ def commit(partial: Path, final: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or folder. A folder is renamed first, so that half of it never stands under its name."""
+    """Delete a file or folder. A folder is renamed first, so that a crash leaves no half under its name."""
     if path.is_dir() and not path.is_symlink():
         doomed = path.with_name(f".{path.name.lstrip('.')}.removed")
         if doomed != path:

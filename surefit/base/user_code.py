@@ -1,4 +1,4 @@
-"""A user's file of functions, imported as Python would import it, and once for all who name it."""
+"""Import a user's file of functions as Python would, and only once however many flags name the file."""
 
 import ast
 import asyncio
@@ -22,7 +22,7 @@ _imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
 
 
 def import_file(path: Path) -> ModuleType:
-    """It runs again only if it or a file that it imports has changed, as they may in a notebook."""
+    """The file runs again only if it, or a file that it imports, has changed, as may happen in a notebook."""
     path = path.resolve()
     sources = {file: file.read_bytes() for file in with_its_imports(path).values()}
     if path in _imported and _imported[path][0] == sources:
@@ -35,8 +35,9 @@ def import_file(path: Path) -> ModuleType:
     importlib.invalidate_caches()
     name = ".".join(path.relative_to(root).with_suffix("").parts)
     module = sys.modules.get(name)
-    is_the_program_s = path not in _imported and getattr(module, "__file__", None) == str(path)
-    if not (module and is_the_program_s):
+    # The user's own program may have imported the file already, and then shares that module with us.
+    is_imported_by_user = path not in _imported and getattr(module, "__file__", None) == str(path)
+    if not (module and is_imported_by_user):
         module = _run(sources[path], path, name if _is_free(name, path) else _unique_name(path))
     _imported[path] = sources, module
     return module
@@ -57,9 +58,11 @@ def _root_of(path: Path) -> Path:
 
 
 def with_its_imports(path: Path) -> dict[str, Path]:
-    """The file, and the files beside it that it may import, by their names. No code runs."""
+    """The file and the nearby files that it may import, by relative path. None of their code runs."""
     path = path.resolve()
-    root, found, waiting = _root_of(path), dict[str, Path](), [path]
+    root = _root_of(path)
+    found: dict[str, Path] = {}
+    waiting = [path]
     while waiting:
         file = waiting.pop()
         if file.is_file() and file.is_relative_to(root) and file not in found.values():
@@ -76,16 +79,20 @@ def _possible_imports(file: Path, folders: set[Path]) -> Iterator[Path]:
     for node in nodes:
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
-        for start, alias in product(file.parents[level - 1 : level] if level else folders, node.names):
+        level = getattr(node, "level", 0)  # the number of dots in a relative import
+        package = getattr(node, "module", None) or ""
+        starts = file.parents[level - 1 : level] if level else folders
+        for start, alias in product(starts, node.names):
             parts = f"{package}.{alias.name}".strip(".").split(".")
-            for depth in range(1, len(parts) + 1) if parts[0] != "surefit" else ():
+            if parts[0] == "surefit":
+                continue
+            for depth in range(1, len(parts) + 1):
                 module = start.joinpath(*parts[:depth])
                 yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 def _is_free(name: str, path: Path) -> bool:
-    """A file called math.py must not take the place of Python's own."""
+    """Whether importing `name` finds this very file. A user's math.py must not replace Python's own."""
     try:
         found = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -111,14 +118,19 @@ def _run(source: bytes, path: Path, name: str) -> ModuleType:
 
 
 def wait_for(coroutine: Coroutine) -> Any:
-    """All run on one loop, which their locks need. It has its own thread, as a notebook's loop is busy."""
+    """Run a coroutine of the user's, and return its result.
+
+    All coroutines share one event loop, which their locks need. That loop has its own thread, because a
+    notebook's main thread already runs one.
+    """
     thread, runner = _loop()
     future = thread.submit(runner.run, coroutine)
     try:
         while not future.done():  # a signal that comes just before an endless wait would go unnoticed
             wait([future], 1)
         return future.result()
-    except (Abandoned, KeyboardInterrupt):  # it may never leave that loop, and a notebook goes on
+    except (Abandoned, KeyboardInterrupt):
+        # The coroutine may block its event loop for good, so a notebook's next run needs a new loop.
         _loop.cache_clear()
         raise
 
