@@ -1,3 +1,3 @@
-"""What must be identical in every surefit script. The modules at this level are what scripts call."""
+"""The code that must be identical in every surefit script. Scripts call the modules at this level."""
 
 __version__ = "0.2.0.dev0"

@@ -23,20 +23,22 @@ from surefit.options import Options, OptionsT, make_options
 
 try:
     from surefit.base import console, launch, signals
-except ModuleNotFoundError:  # a clone, on a Python that has too little even to show a message our way
+except ModuleNotFoundError:  # in a clone, Python may lack even the libraries that print our messages
     _install = libraries.install_command(*libraries.lacking(*libraries.ESSENTIAL))
     sys.exit(str(UserError("surefit needs libraries that this Python lacks", _install)))
 
 
-ASKING = "_surefit_is_only_asking"  # set among a script's globals by diagnose.py
-REHEARSING = "SUREFIT_REHEARSING"  # set by diagnose.py, to the path of a lock
-FULL_COLLECTION_INTERVAL = 300  # collections of younger objects; Python's default is 10
+# diagnose.py sets this among a script's globals, to learn the script's options without starting a run.
+ASKING = "_surefit_is_only_asking"
+REHEARSING = "SUREFIT_REHEARSING"  # diagnose.py sets this environment variable to the path of a lock
+# Collections of younger objects between two full garbage collections. Python's default is 10.
+FULL_COLLECTION_INTERVAL = 300
 
 
 # The libraries read these when they are imported, and every script imports this module before them.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # the checks say what matters
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # of an optional kernel, at every import
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of an optional kernel at each import
 if console.IN_NOTEBOOK:  # tqdm's advice to install widgets
     warnings.filterwarnings("ignore", "IProgress not found")
 # transformers, and bitsandbytes as it is imported, would download kernels from the Hub and run them.
@@ -45,7 +47,7 @@ if os.environ.setdefault("USE_HUB_KERNELS", "0") == "0":
 
 
 def set_up() -> None:
-    """For a process that a shell has started."""
+    """Prepare a process that was started from a shell."""
     if sys.getfilesystemencoding() == "ascii":  # under such a locale, no Hangul path or argument would work
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     # The garbage collector would go through all the libraries' objects as they load, and again at the exit.
@@ -58,7 +60,10 @@ def set_up() -> None:
 
 
 def _hide_hub_token() -> None:
-    """The flag has no effect here, but libraries copy the command line into their logs."""
+    """Remove the value of --hub_token, since libraries copy the command line into their logs.
+
+    The flag has no effect in surefit, so nothing is lost.
+    """
     for at, word in enumerate(sys.argv):
         if re.match(r"--hub[_-]token=", word):
             sys.argv[at] = "--hub_token=hidden"
@@ -67,7 +72,7 @@ def _hide_hub_token() -> None:
 
 
 class Declaration(BaseException):
-    """What a script tells `start`. It is raised, in place of starting, for whoever is only asking."""
+    """A script's layout and options class. `start` raises this instead of starting when ASKING is set."""
 
     def __init__(self, layout: Layout, options: type[Options]) -> None:
         self.layout, self.options = layout, options
@@ -80,7 +85,7 @@ def start(layout: Layout, about: str | None, options: type[OptionsT]) -> Options
     """
     caller = sys._getframe(1).f_globals
     if caller.get(ASKING):
-        # Annotations that are strings can be read only while the script's module exists.
+        # Resolve string annotations now, since that works only while the script's module exists.
         options.__annotations__ = get_type_hints(options)
         raise Declaration(layout, options)
     set_up()
@@ -89,10 +94,10 @@ def start(layout: Layout, about: str | None, options: type[OptionsT]) -> Options
             raise UserError(
                 f"the fields of {options.__name__} are no flags", "put @dataclass(frozen=True) above it"
             )
-        source, notes = Source.of(caller.get("__file__", "")), list[str]()
-        given = read_flags(
-            options, sys.argv[1:], source.name if source else layout.script, about or "", notes
-        )
+        source = Source.of(caller.get("__file__", ""))
+        program = source.name if source else layout.script
+        notes: list[str] = []
+        given = read_flags(options, sys.argv[1:], program, about or "", notes)
         opts = make_options(options, given, notes, layout=layout, source=source)
         require_features(opts)
         if launch.SWEEP in os.environ:
@@ -107,7 +112,7 @@ def require_libraries(script: str, *others: str) -> None:
 
 
 def require_features(opts: Options) -> None:
-    """The libraries of the layout and the flags. A file format's are asked for when the file is opened."""
+    """Require the libraries that the layout and flags need. A data file's are checked as it is opened."""
     require_libraries(opts.script, *opts.layout.libraries)
     if opts.lora_rank:
         libraries.require("--lora_rank", "peft")
@@ -119,7 +124,8 @@ def require_features(opts: Options) -> None:
 
 def run(train: Callable[[OptionsT], object], opts: OptionsT) -> None:
     with messages(remedies.advice(opts)):
-        if lock := os.environ.get(REHEARSING):  # its second run has started early, to import meanwhile
+        # A rehearsal starts its second run early, to import its libraries. That run waits here for its turn.
+        if lock := os.environ.get(REHEARSING):
             from filelock import FileLock
 
             with FileLock(lock):

@@ -24,8 +24,10 @@ from surefit.data.batches import MicroBatch
 from surefit.kernels import cuda
 from surefit.kernels.shards import shard_of
 
-BUCKET = 1 << 22  # numbers of small gradients that share an all-reduce, since each call has a fixed cost
-SENT_ALONE = 1 << 20  # numbers of a gradient that is added up where it is, with no copy
+# Small gradients share an all-reduce of about this many elements, since each call has a fixed cost.
+BUCKET = 1 << 22
+# A gradient with at least this many elements is reduced in place, which saves copying it into a bucket.
+SENT_ALONE = 1 << 20
 
 
 @cache  # a program may train more than once
@@ -33,18 +35,18 @@ def join() -> tuple[Ranks, torch.device]:
     if "WORLD_SIZE" not in os.environ:
         raise UserError("this process is no rank", "start your program with torchrun", "parallel-layout")
     rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    here = local_size() or local_rank + 1
+    ranks_here = local_size() or local_rank + 1
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        if here > torch.cuda.device_count():
-            raise too_many_ranks(here, torch.cuda.device_count())
+        if ranks_here > torch.cuda.device_count():
+            raise too_many_ranks(ranks_here, torch.cuda.device_count())
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
         cuda.expand_segments(device)
     if local_size() == size:  # all ranks are on this machine, whichever launcher started them
         _keep_to_loopback()
     store = _rendezvous(rank, size)
-    if here < size:
+    if ranks_here < size:
         _refuse_loopback(dist.PrefixStore("surefit", store), rank, size)
     try:
         backend = "nccl" if device.type == "cuda" else "gloo"
@@ -68,7 +70,7 @@ def join() -> tuple[Ranks, torch.device]:
 
 
 def join_alone(device: torch.device) -> None:
-    """For a process with no launcher, and a library that needs a process group."""
+    """Make a process group of one rank, for a library that needs a group when there is no launcher."""
     _keep_to_loopback()
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -101,12 +103,15 @@ def _rendezvous(rank: int, size: int) -> dist.Store:
             "and that port must be free and open on machine 0",
             "parallel-layout",
         ) from None
-    store.set_timeout(dist.default_pg_timeout)  # as init_process_group does for a store of its own making
+    store.set_timeout(dist.default_pg_timeout)  # as init_process_group does when it makes the store
     return store
 
 
 def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
-    """gloo listens where the host's name resolves to. If that is 127.0.1.1, the others wait for hours."""
+    """Refuse a run on several machines if gloo would listen on a loopback address on any of them.
+
+    gloo listens where the host's name resolves to. If that is 127.0.1.1, the other machines wait for hours.
+    """
     name = socket.gethostname()
     is_hidden = not os.environ.get("GLOO_SOCKET_IFNAME") and _is_loopback(name)
     store.set(f"host/{rank}", json.dumps([name, is_hidden]))
@@ -114,7 +119,7 @@ def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
     hidden = [name for name, is_hidden in hosts if is_hidden]
     if hidden and len({name for name, _ in hosts}) > 1:
         store.set(f"told/{rank}", "")
-        if rank == 0:  # the store ends with it
+        if rank == 0:  # rank 0 hosts the store, so it must stay until the others have read from it
             store.wait([f"told/{other}" for other in range(size)])
         raise _no_network(f"on {hidden[0]}, gloo would listen on loopback, which no other machine reaches")
 
@@ -138,29 +143,28 @@ def total(value: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.
 
 
 def _device() -> torch.device:
-    """Where a tensor must be to be sent."""
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    """The device that a tensor must be on for a collective."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 @torch.no_grad()
 def sum_gradients(parameters: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None) -> None:
-    """Over ranks that hold copies of these weights, or of the same shards. The default is all ranks.
+    """Sum gradients over `group` (default: all ranks), whose ranks hold the same weights or shards.
 
-    A sum, not a mean: each loss was divided by the whole step's targets.
+    This is a sum and not a mean, because each loss was already divided by the whole step's number of targets.
     """
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained or dist.get_world_size(group) == 1:
         return
-    # An expert that no token of this rank has reached has no gradient here.
+    # An expert that got none of this rank's tokens has no gradient here, but may have one on another rank.
     has_gradient = torch.tensor([int(parameter.grad is not None) for parameter in trained], device=_device())
     gradients = []
     for parameter, holders in zip(trained, total(has_gradient, group).tolist(), strict=True):
         if holders:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
             gradients.append(shard_of(parameter.grad).local)
     small = [gradient for gradient in gradients if gradient.numel() < SENT_ALONE]
     buckets = [[gradient] for gradient in gradients if gradient.numel() >= SENT_ALONE]
@@ -175,7 +179,7 @@ def sum_gradients(parameters: Iterable[torch.Tensor], group: dist.ProcessGroup |
 
 
 def gradient_norm(counted: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None) -> float:
-    """Of the whole model, if the group's ranks between them name each weight or shard once."""
+    """The whole model's gradient norm. Each weight or shard must be in `counted` on exactly one rank."""
     gradients = [shard_of(parameter.grad).local for parameter in counted if parameter.grad is not None]
     squared = torch.nn.utils.get_total_norm(gradients) ** 2
     if dist.is_initialized():
@@ -184,9 +188,10 @@ def gradient_norm(counted: Iterable[torch.Tensor], group: dist.ProcessGroup | No
 
 
 def with_equal_documents(ranks: Ranks, micro_batches: Iterable[MicroBatch]) -> list[MicroBatch]:
-    """Add fillers that teach nothing, until each micro-batch has as many documents on every rank."""
+    """Add unlabelled filler documents until each micro-batch has equally many on every rank."""
     own = [micro if len(micro.input_ids) > 1 else micro.with_filler([2]) for micro in micro_batches]
-    most = map(max, zip(*ranks.gather([len(micro.lengths) for micro in own]), strict=True))
+    counts_by_rank = ranks.gather([len(micro.lengths) for micro in own])
+    most = map(max, zip(*counts_by_rank, strict=True))
     return [
         micro.with_filler([2] * (count - len(micro.lengths))) for micro, count in zip(own, most, strict=True)
     ]

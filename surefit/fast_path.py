@@ -1,4 +1,9 @@
-"""Set a model up for packed documents, and decide on a tiny twin whether that is right for it."""
+"""Set a model up for padding-free training, and check that this gives the same results as transformers.
+
+Padding-free training is the "fast path": a micro-batch is one row of packed documents. The check runs on a
+"twin", which is a tiny model of the same architecture. A model that fails takes the "plain path", one
+document at a time through its own loss.
+"""
 
 import copy
 import json
@@ -22,20 +27,23 @@ from surefit.data.schema import IGNORED
 from surefit.kernels import attention, recurrent
 from surefit.kernels.loss import Finish
 
-LENGTHS = (TRAINED_LENGTH - 1, TRAINED_LENGTH + 3)  # both beyond a twin's windows
-SHARED = 5  # tokens that both start with, in the trial of sharing
-PROMPT = 2  # tokens of each that are not learned
-TOLERANCE = 1e-3  # rounding gives about 1e-5; a leak, or a window that is off by one, gives about 1
+# The lengths of the two test documents. Both are longer than a twin's attention windows.
+LENGTHS = (TRAINED_LENGTH - 1, TRAINED_LENGTH + 3)
+SHARED = 5  # tokens that both documents start with, when prefix sharing is tested
+PROMPT = 2  # tokens at the start of each document that have no label
+# Rounding gives a relative error of about 1e-5. A leak between documents, or a window that is off by one,
+# gives about 1.
+TOLERANCE = 1e-3
 Gradients = dict[str, torch.Tensor]
 
 
 class Verdict(NamedTuple):
     reason: str | None = None  # why the model takes the plain path, if it does
     flaw: str | None = None  # why it cannot learn to predict the next token on any path
-    scale: float = 1.0  # of its logits, and their soft cap
-    cap: float | None = None
+    scale: float = 1.0  # by which the model multiplies its logits
+    cap: float | None = None  # the soft cap on its logits
     has_twin: bool = True
-    can_share: bool = False  # whether documents may share a prefix, and the sampler keep keys and values
+    can_share: bool = False  # whether documents may share a prefix, and the sampler may use its own KV cache
 
 
 def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str) -> None:
@@ -49,16 +57,17 @@ def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str) -> None:
 
 
 def _autocast_experts(experts: Any, hidden: torch.Tensor, *arguments: Any, **kwargs: Any) -> torch.Tensor:
-    """Autocast ignores grouped products, so the experts would compute in float32 despite --bf16."""
+    """Autocast skips grouped matrix multiplications, so experts would run in float32 despite --bf16."""
     if not torch.is_autocast_enabled(hidden.device.type):
         return type(experts).forward(experts, hidden, *arguments, **kwargs)
-    dtype, rounded = torch.get_autocast_dtype(hidden.device.type), copy.copy(experts)
+    dtype = torch.get_autocast_dtype(hidden.device.type)
+    rounded = copy.copy(experts)
     rounded._parameters = {name: p if p is None else p.to(dtype) for name, p in experts._parameters.items()}
     return type(experts).forward(rounded, hidden.to(dtype), *arguments, **kwargs).to(hidden.dtype)
 
 
 def design_of(config: PreTrainedConfig) -> str:
-    """All of a config that a verdict depends on."""
+    """The settings of a config that a verdict depends on, as text that can be compared."""
 
     def kept(settings: Any) -> Any:
         if not isinstance(settings, dict):
@@ -71,9 +80,9 @@ def design_of(config: PreTrainedConfig) -> str:
 
 
 def judge(skeleton: PreTrainedModel) -> Verdict:
-    """Compare packed documents on the fast path with each alone through the model's own forward.
+    """Compare packed documents on the fast path with each document alone in the model's own forward.
 
-    All is seeded, and runs on the CPU in float32, so the answer is always the same.
+    Everything is seeded and runs on the CPU in float32, so the verdict is always the same.
     """
     if is_seq2seq(skeleton.config):
         return Verdict("it is an encoder-decoder", has_twin=False)
@@ -87,8 +96,10 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
         except Exception as error:  # here and below, each architecture fails in its own way
             return Verdict("it has no loss", f"its own loss or gradient fails: {first_line(error)}")
         try:
-            if not (difference := first_difference(packed(prepared(twin)), expected)):
-                scale, cap = measure_finish(skeleton)  # the twin's may follow its width
+            difference = first_difference(packed(prepared(twin)), expected)
+            if not difference:
+                # Measured on the real model, since the scale may depend on the hidden size.
+                scale, cap = measure_finish(skeleton)
                 return Verdict(scale=scale, cap=cap, can_share=_decodes_rightly(twin))
             reason = f"on a tiny twin, packing documents changes {difference}"
         except NotImplementedError as error:
@@ -99,7 +110,8 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
 
 
 def prepared(twin: PreTrainedModel) -> PreTrainedModel:
-    prepare(twin, Verdict(None, None, *measure_finish(twin)), attention.LOOP)
+    scale, cap = measure_finish(twin)
+    prepare(twin, Verdict(scale=scale, cap=cap), attention.LOOP)
     speedups.fuse_gelu(twin)
     speedups.share_inputs(twin)
     speedups.recompute_gates(twin)
@@ -154,11 +166,12 @@ def gradients_of(parameters: Iterable[tuple[str, torch.Tensor]]) -> Gradients:
 
 
 def first_difference(actual: tuple[float, Gradients], expected: tuple[float, Gradients]) -> str | None:
-    (loss, gradients), (right_loss, right_gradients) = actual, expected
+    loss, gradients = actual
+    right_loss, right_gradients = expected
     if not abs(loss - right_loss) <= TOLERANCE / 10 * right_loss:
         return f"the loss from {right_loss:.4f} to {loss:.4f}"
     norms = {name: float(gradient.norm()) for name, gradient in right_gradients.items()}
-    floor = float(np.mean(list(norms.values()))) / 100  # some gradients are zero, but for rounding
+    floor = float(np.mean(list(norms.values()))) / 100  # some gradients are nothing but rounding error
     for name in reversed(right_gradients):
         error = float((gradients.get(name, 0) - right_gradients[name]).norm()) / max(norms[name], floor)
         if not error <= TOLERANCE:
@@ -168,6 +181,7 @@ def first_difference(actual: tuple[float, Gradients], expected: tuple[float, Gra
 
 @torch.no_grad()
 def _flaw(twin: PreTrainedModel) -> str | None:
+    """Why this architecture cannot learn to predict the next token, or None if it can."""
     ids = torch.from_numpy(sample().documents()[0][0])[None]
     output = twin(input_ids=ids, labels=ids, use_cache=False)
     logits = output.logits[0]
@@ -176,10 +190,9 @@ def _flaw(twin: PreTrainedModel) -> str | None:
     if moved[:-1].max() > TOLERANCE * moved[-1]:
         return "its tokens see those that come after them"
     loss = output.loss - (routers.loss_in(output, twin.config) or 0)
-    if (
-        abs(loss - F.cross_entropy(logits, ids[0]))
-        < abs(loss - F.cross_entropy(logits[:-1], ids[0, 1:])) / 100
-    ):
+    current_token_loss = F.cross_entropy(logits, ids[0])
+    next_token_loss = F.cross_entropy(logits[:-1], ids[0, 1:])
+    if abs(loss - current_token_loss) < abs(loss - next_token_loss) / 100:
         return "its own loss is that of the current token, not of the next"
     return None
 
@@ -199,10 +212,14 @@ class _Decoded:
 
 @torch.no_grad()
 def measure_finish(model: PreTrainedModel) -> Finish:
-    """Feed known numbers through what the model does between its decoder and its logits. Needs no weights."""
+    """Measure the scale and the soft cap that the model applies to its logits. No weights are needed.
+
+    Stubs replace the decoder and the head. A small number then shows the scale, and a huge one the cap.
+    """
     small, huge = 2.0**-20, 2.0**40
     hidden = torch.tensor([[[small, huge]]], dtype=torch.float64)
-    decoders, head = {model.base_model, decoder_of(model)} - {model}, model.get_output_embeddings()
+    decoders = {model.base_model, decoder_of(model)} - {model}
+    head = model.get_output_embeddings()
     for decoder in decoders:
         decoder.forward = lambda *_, **__: _Decoded(hidden)
     head.forward = lambda hidden: hidden

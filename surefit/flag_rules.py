@@ -1,4 +1,4 @@
-"""The rules between flags, as tables. All that a command breaks are told at once."""
+"""Tables of the rules between flags. All the rules that a command breaks are reported at once."""
 
 import codecs
 import json
@@ -11,7 +11,7 @@ from surefit.base.flags import refuse_all
 
 
 class Rule(NamedTuple):
-    is_broken: Callable[[Any], object]  # by these options
+    is_broken: Callable[[Any], object]  # takes the options, and returns a true value if they break the rule
     message: str  # in which {name} stands for that flag's value
     fix: str = "drop it"
 
@@ -28,7 +28,7 @@ def excludes(first: str, second: str) -> Rule:
 
 
 def needs(name: str, *others: str) -> Rule:
-    """One of the others is enough."""
+    """The flag `name` needs at least one of the `others`."""
     wanted = " or ".join(f"--{other}" for other in others)
 
     def is_broken(opts: Any) -> bool:
@@ -61,7 +61,7 @@ def _has_own_template(name: str) -> Rule:
     )
 
 
-# For training, and for generate.py and compare.py.
+# These rules hold for the trainers, and also for generate.py and compare.py.
 OF_TEXT = [
     _has_own_template("chat_template_path"),
     _has_own_template("chat_template_kwargs"),

@@ -1,4 +1,4 @@
-"""Options that a program made as `ScriptOptions(...)`, read as the same flags would be on a command line."""
+"""Check and convert options that a program made with `ScriptOptions(...)`, as a command line would be."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from surefit.options import OptionsT, make_options
 
 
 def as_flags(opts: OptionsT, script: str) -> OptionsT:
-    """`script` is the file of the trainer that was called."""
+    """The options that the same flags would give on a command line. `script` is the trainer's file."""
     notes: list[str] = []
     given = given_flags(opts, vars(opts)["named"], cache_root(opts), notes)
     opts = make_options(type(opts), given, notes, layout=opts.layout, source=Source.of(script))
@@ -30,7 +30,10 @@ def as_flags(opts: OptionsT, script: str) -> OptionsT:
 
 
 def given_flags(opts: Any, named: Collection[str], cache: Path, notes: list[str]) -> dict[str, Any]:
-    """Those of any options that are `named`, or differ from their defaults. Rows are saved in `cache`."""
+    """The flags that the caller `named`, or that differ from their defaults.
+
+    Data that was passed as rows, and not as a path, is saved to a file in `cache`.
+    """
     defaults = {field.name: field.default for field in fields(opts)}
     values = {name: getattr(opts, name) for name in flags_of(type(opts))}
     for name in ("train_file", "validation_file"):
@@ -41,10 +44,11 @@ def given_flags(opts: Any, named: Collection[str], cache: Path, notes: list[str]
 
 
 def _saved(name: str, rows: Any, folder: Path) -> Path:
-    """As a private file that is named by its content, so that the same rows resume the same run."""
+    """Save rows to a private file that is named by its content, so that the same rows resume the same run."""
     if hasattr(rows, "iloc"):  # a DataFrame
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    elif hasattr(rows, "with_format") and not isinstance(rows, Mapping):  # a Dataset, which Arrow has padded
+    elif hasattr(rows, "with_format") and not isinstance(rows, Mapping):  # a Dataset
+        # Arrow pads nested objects with nulls for the keys that only other rows have.
         rows = ({key: without_nulls(value) for key, value in row.items()} for row in rows.with_format(None))
     fix = "give a path, a list of dicts, a DataFrame, or one split of a dataset"
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
@@ -62,7 +66,10 @@ def _saved(name: str, rows: Any, folder: Path) -> Path:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays become lists, and dates text. Any other object, such as an image, must not pass for text."""
+    """Convert a value that JSON cannot hold. Arrays become lists, and dates become text.
+
+    Any other object, such as an image, becomes a dict that names its type, so that it cannot pass for text.
+    """
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Decimal | Fraction):

@@ -1,6 +1,6 @@
 """How a script spreads its work over devices. A script declares its layout, whatever the file's name.
 
-This module imports no torch, so that --help answers at once. The rest of a layout is in its `module`.
+This module does not import torch, so that --help answers at once. A layout's other code is in its `module`.
 """
 
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
-    script: str  # our script of this layout, for advice
-    module: str  # whose `Rules` has the layout's checks and its estimates of memory and time
-    honours: tuple[str, ...]  # among the flags that not every layout takes
-    libraries: tuple[str, ...] = ()  # that it needs, besides torch and transformers
+    script: str  # our script for this layout, which advice can name
+    module: str  # the module whose `Rules` has the layout's checks and its estimates of memory and time
+    honours: tuple[str, ...]  # the flags that it supports, among those that not every layout does
+    libraries: tuple[str, ...] = ()  # the libraries that it needs, besides torch and transformers
     runs_alone: bool = False  # whether one device needs no launcher
 
     @property

@@ -18,7 +18,7 @@ def is_matrix(parameter: torch.Tensor) -> bool:
 
 
 def unmixed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each group as two, since an optimizer's kernels cannot mix DTensors with plain tensors."""
+    """Split each parameter group in two, since optimizer kernels cannot mix DTensors with plain tensors."""
     parts = []
     for group in groups:
         parameters = list(group["params"])
@@ -28,13 +28,14 @@ def unmixed(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def can_fuse(opts: Options, device: torch.device) -> bool:
-    """Whether AdamW may be fused: in float16, it must then skip an overflowed step by itself."""
+    """Whether fused AdamW is safe. With --fp16, the fused kernel itself must skip a step that overflows."""
     return not opts.fp16 or compat.fused_adamw_skips_overflows(device)
 
 
 def adamw_8bit(groups: list[dict[str, Any]], model: Any, opts: Options) -> Any:
-    from surefit.kernels.adamw_8bit import AdamW8bit  # only it needs bitsandbytes
+    from surefit.kernels.adamw_8bit import AdamW8bit  # late, since it needs bitsandbytes
 
+    # These weights keep float32 moments.
     exact = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     # A pipeline's last stage holds a tied embedding as its head, and must update it as the first does.
     exact |= {p for name, p in model.named_parameters() if name in model.all_tied_weights_keys}
@@ -43,7 +44,10 @@ def adamw_8bit(groups: list[dict[str, Any]], model: Any, opts: Options) -> Any:
 
 
 def unscale_and_clip(model: torch.nn.Module, norm: float, max_norm: float, loss_scale: float) -> None:
-    """`norm` is that of the whole model's unscaled gradient, which no single rank could compute."""
+    """Divide the gradients by the loss scale, and clip them to `max_norm`.
+
+    `norm` is the norm of the whole model's unscaled gradient, which no single rank could compute.
+    """
     factor = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     gradients = [shard_of(p.grad).local for p in model.parameters() if p.grad is not None]
     if gradients:
@@ -57,7 +61,9 @@ class LossScale:
     """
 
     def __init__(self, enabled: bool) -> None:
-        self.enabled, self.scale, self.good_steps = enabled, 2.0**16 if enabled else 1.0, 0
+        self.enabled = enabled
+        self.scale = 2.0**16 if enabled else 1.0
+        self.good_steps = 0
 
     def update(self, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else (self.good_steps + 1) % GROWTH_INTERVAL
@@ -68,4 +74,5 @@ class LossScale:
         return {"scale": self.scale, "_growth_tracker": self.good_steps} if self.enabled else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale, self.good_steps = state["scale"], state["_growth_tracker"]
+        self.scale = state["scale"]
+        self.good_steps = state["_growth_tracker"]

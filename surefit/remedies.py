@@ -1,4 +1,4 @@
-"""The ways to need less memory. The plans, the `fix:` line and the out-of-memory message all use these."""
+"""Ways to use less memory. The plans, the `fix:` line and the out-of-memory message all use these."""
 
 import shlex
 from collections.abc import Iterator
@@ -23,15 +23,20 @@ class Method(NamedTuple):
 
 
 def methods(opts: Options, has_bf16: bool = True, is_stored_in_float32: bool = False) -> Iterator[Method]:
-    """These change what is trained, or how fast. The best result comes first. The user's choice stays."""
+    """Ways to train that change what is trained, or how fast, with the best result first.
+
+    A method that the user has chosen, such as LoRA, is kept.
+    """
     adapter: Flags = {} if opts.lora_rank else {"lora_rank": 16}
     if is_stored_in_float32 and not opts.torch_dtype:
         adapter["torch_dtype"] = "float16" if opts.fp16 or not has_bf16 else "bfloat16"
-    is_free = not (opts.lora_rank or opts.low_memory)
-    takes_adapter = opts.lora_rank or (is_free and opts.model_name_or_path and not libraries.lacking("peft"))
-    if is_free:
+    is_full_tuning = not (opts.lora_rank or opts.low_memory)
+    takes_adapter = opts.lora_rank or (
+        is_full_tuning and opts.model_name_or_path and not libraries.lacking("peft")
+    )
+    if is_full_tuning:
         yield Method({}, "full tuning, which gives up nothing")
-    if is_free and "optim" not in opts.given:
+    if is_full_tuning and "optim" not in opts.given:
         tradeoff = "full tuning with Adafactor, which keeps no momentum, and may need more steps than AdamW"
         yield Method({"optim": "adafactor"} | NO_ADAM, tradeoff, is_makeshift=True)
     if takes_adapter and not opts.load_in_4bit:
@@ -44,13 +49,13 @@ def methods(opts: Options, has_bf16: bool = True, is_stored_in_float32: bool = F
     if takes_adapter and not libraries.lacking("bitsandbytes"):
         tradeoff = "QLoRA: LoRA on a 4-bit base, which is slower and a little less exact"
         yield Method(adapter | {"load_in_4bit": True}, tradeoff)
-    if is_free:
+    if is_full_tuning:
         tradeoff = "full tuning with the optimizer on the host, which is slow"
         yield Method({}, tradeoff, is_makeshift=True, offloads=True)
 
 
 def splits(batch: int, largest: int, can_offload: bool) -> list[Flags]:
-    """These train the same model on a device's `batch`. The last needs the least memory."""
+    """Ways to split a device's `batch` that all train the same model. The last needs the least memory."""
     sizes = [size for size in range(largest, 0, -1) if batch % size == 0]
     whole = [split(batch, size) for size in sizes]
     recomputing = [flags | {"gradient_checkpointing": True} for flags in whole]
@@ -66,7 +71,7 @@ def split(batch: int, size: int) -> Flags:
 
 
 def advice(opts: Options) -> str:
-    """After running out of memory, when the estimate has proved wrong: every remedy that the script takes."""
+    """Every remedy that the script supports, for a run that is out of memory despite the estimate."""
     batch = opts.per_device_train_batch_size * opts.gradient_accumulation_steps
     leanest = splits(batch, 1, "activation_offloading" in opts.layout.honours)
     changes = [*leanest, *(method.flags for method in methods(opts))]
@@ -79,7 +84,9 @@ def advice(opts: Options) -> str:
         except UserError:
             continue
         new = {name: value for name, value in flags.items() if value not in (None, getattr(opts, name))}
-        if new := {name: value for name, value in new.items() if name not in named or name == "lora_rank"}:
+        # Each flag is named once, but --lora_rank is repeated, since --load_in_4bit needs it.
+        new = {name: value for name, value in new.items() if name not in named or name == "lora_rank"}
+        if new:
             shown.append(shlex.join(as_arguments(new)).replace("=", " "))
             named |= new
     if opts.per_device_eval_batch_size > opts.per_device_train_batch_size:

@@ -1,4 +1,4 @@
-"""The default learning rate and warm-up, and the rate at each step, with transformers' formulas.
+"""The default learning rate and warm-up, and the learning rate at each step, by transformers' formulas.
 
 The first rate of each pair in RATES is for small models, and docs/figures.md has the runs behind it.
 GRPO and distillation were not swept.
@@ -8,7 +8,7 @@ The second is for wide models, which we have not run. It follows what others pub
     supervised, LoRA    tinker-cookbook's sweeps peak from 3e-4 to 1e-3, at a batch of 128; TRL has 2e-4
     DPO and GRPO        1e-6 in full in TRL, and 1e-5 with LoRA in tinker-cookbook
 
-For wide models from random weights, and for wide T5s, the small rate falls as that of LoRA does.
+For wide models from random weights, and for wide T5s, the rate falls with the width as LoRA's does.
 Adafactor scales each update as AdamW does, so it gets the same rates.
 """
 
@@ -18,7 +18,8 @@ from typing import Any
 
 from surefit.options import Options, OptionsT
 
-# By task and method: the default up to a hidden size of SMALL, and from WIDE on. It falls evenly between.
+# By task and method: the default learning rate up to a hidden size of SMALL, and from WIDE on.
+# Between the two sizes, the rate is interpolated on a logarithmic scale.
 RATES = {
     "supervised": {"full": (5e-5, 2e-5), "lora": (1e-3, 3e-4), "scratch": (1e-3, 3e-4), "t5": (1e-3, 3e-4)},
     "dpo": {"full": (5e-6, 1e-6), "lora": (1e-4, 1e-5)},
@@ -26,10 +27,12 @@ RATES = {
 }
 SMALL, WIDE = 1024, 4096
 T5_TYPES = ("t5", "mt5", "umt5", "longt5")  # whose weights are far larger than other models'
-BASE_ALPHA = 32  # of the adapters that the rates were measured with
+BASE_ALPHA = 32  # the LoRA alpha with which the rates were measured
 
 # The default warm-up is a tenth of the run. Its first step has a rate of 0, which a short run cannot spare.
-WARMUP_SHARE, LONGEST_WARMUP, SHORTEST_RUN_WITH_WARMUP = 0.1, 100, 20
+WARMUP_SHARE = 0.1
+LONGEST_WARMUP = 100
+SHORTEST_RUN_WITH_WARMUP = 20
 
 
 def default_rate(opts: Options, task: str, hidden_size: int, model_type: str = "") -> float:
@@ -37,22 +40,20 @@ def default_rate(opts: Options, task: str, hidden_size: int, model_type: str = "
         method = "lora"
     elif not opts.model_name_or_path:
         method = "scratch"
+    elif model_type in T5_TYPES:
+        method = "t5"
     else:
-        method = "t5" if model_type in T5_TYPES else "full"
+        method = "full"
     small, wide = RATES[task].get(method, RATES[task]["full"])
     width = math.log(min(max(hidden_size, SMALL), WIDE) / SMALL, WIDE / SMALL)  # from 0 to 1
     rate = small * (wide / small) ** width
     if opts.lora_rank:
-        rate *= _adapter_factor(opts)
-    return float(f"{rate:.0e}")  # the evidence is good for one digit
-
-
-def _adapter_factor(opts: Options) -> float:
-    """An adapter with a larger alpha changes the model more in each step, so it gets a lower rate."""
-    alpha = opts.lora_alpha or 2 * opts.lora_rank
-    if opts.use_rslora:
-        alpha *= math.sqrt(opts.lora_rank)
-    return min(1, math.sqrt(BASE_ALPHA / alpha))
+        # An adapter with a larger alpha changes the model more in each step, so it gets a lower rate.
+        alpha = opts.lora_alpha or 2 * opts.lora_rank
+        if opts.use_rslora:
+            alpha *= math.sqrt(opts.lora_rank)
+        rate *= min(1, math.sqrt(BASE_ALPHA / alpha))
+    return float(f"{rate:.0e}")  # the evidence supports only one significant digit
 
 
 def with_defaults(opts: OptionsT, defaults: dict[str, Any]) -> OptionsT:
@@ -74,8 +75,9 @@ def warmup_steps(opts: Options, steps: int) -> int:
 
 
 def learning_rate(opts: Options, step: int, steps: int) -> float:
-    """The rate used in `step`, counted from 1."""
-    done, warmup = step - 1, warmup_steps(opts, steps)
+    """The learning rate of `step`, which is counted from 1."""
+    done = step - 1
+    warmup = warmup_steps(opts, steps)
     if opts.lr_scheduler_type != "constant" and done < warmup:
         return opts.learning_rate * done / warmup
     progress = (done - warmup) / max(1, steps - warmup)
