@@ -1,4 +1,4 @@
-"""Everything about a run that is known before weights load. Trainers and diagnose.py build it alike."""
+"""`Job` holds all that is known about a run before weights load. Trainers and diagnose.py share it."""
 
 import copy
 import math
@@ -36,40 +36,42 @@ from surefit.options import TODAY, OptionsT, Task
 from surefit.record import Found, Reading
 from surefit.start import StartingModel, resolve
 
-if TYPE_CHECKING:  # these take a Job
+if TYPE_CHECKING:  # these modules import this one
     from surefit import tasks
     from surefit.planning import rules
     from surefit.planning.cards import Card
 
-HELD_OUT_PARTS = 20  # sweep.py compares two runs on so many parts of the held-out rows
+HELD_OUT_PARTS = 20  # sweep.py splits the held-out rows into this many parts to compare two runs
 
 
 def _files_of(functions: Iterable[str]) -> list[Path]:
-    """Those of the names that have the form FILE.py:FUNCTION."""
+    """The files of those function names that have the form FILE.py:FUNCTION."""
     return sorted({commands.shipped_path(name.rpartition(":")[0]) for name in functions if ".py:" in name})
 
 
 class Sizing(NamedTuple):
     """Micro-batch size, loss chunk size and weight caching. The defaults use the least memory."""
 
-    tokens: int = 0  # that micro-batches are filled to; with 0, there are as many as the flags say
+    tokens: int = 0  # micro-batches are filled to this many tokens; with 0, the flags decide their number
     loss_chunk: int = loss.CHUNK
     keeps_rounded: bool = False  # whether the weights' 16-bit copies last for the whole step
 
 
 class Job(StartingModel, Generic[OptionsT]):
     opts: OptionsT
-    rules: "rules.Rules"  # of its layout
+    rules: "rules.Rules"  # the checks and estimates of the layout
     task_rules: "tasks.Rules"
 
     def __init__(self, opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) -> None:
-        self.ranks, self.output_dir = ranks, Path(opts.output_dir).expanduser()
-        self.gpu_memory: float | None = None  # GiB, when diagnose.py plans for cards that are not here
-        self.card: Card | None = None  # if it knows which they are
-        self.gpus: int | None = None  # and how many there are
-        self.has_speedups = True  # whether the planner may count on those that our scripts call
-        self.shares_prefixes = True  # and on `speedups.share_prefixes`
-        self.first_look: Any = None  # at the model before it trains, for the last lines of the run
+        self.ranks = ranks
+        self.output_dir = Path(opts.output_dir).expanduser()
+        # diagnose.py sets these three when it plans for GPUs that this machine does not have.
+        self.gpu_memory: float | None = None  # in GiB
+        self.card: Card | None = None  # the kind of GPU, if it is known
+        self.gpus: int | None = None
+        self.has_speedups = True  # whether the planner may count on the speed-ups that our scripts call
+        self.shares_prefixes = True  # whether the planner may count on `speedups.share_prefixes`
+        self.first_look: Any = None  # the loss before training, for the run's closing lines
         # The rows that are evaluated. A rehearsal has no time for all of them.
         self.held_out_part = slice(2 if REHEARSING in os.environ else None)
         self.scores_by_part: dict[str, list[float]] = {}  # of the last evaluation, by --metric
@@ -80,10 +82,11 @@ class Job(StartingModel, Generic[OptionsT]):
         reading = earlier.reading if earlier else new
         # Ranks may start on both sides of midnight.
         self.reading = reading._replace(day=ranks.on_first(lambda: reading.day))
-        self.given_block_size = opts.block_size or (earlier and earlier.block_size)  # or the data decides it
+        # If neither the flag nor the resumed run gives a block size, the data decides it.
+        self.given_block_size = opts.block_size or (earlier and earlier.block_size)
 
         super().__init__(self._naming_the_base(opts))
-        self._take(self.opts, devices or ranks.size)
+        self._apply_options(self.opts, devices or ranks.size)
         self._planned: dict[tuple, PreTrainedModel] = {}
         self.vocabulary_size = self.adapted.config.get_text_config().vocab_size  # an adapter may change it
 
@@ -96,7 +99,8 @@ class Job(StartingModel, Generic[OptionsT]):
         self._train: Split | None = None
 
     def _template(self, **variables: Any) -> Template:
-        opts, day = self.opts, date.fromisoformat(self.reading.day)
+        opts = self.opts
+        day = date.fromisoformat(self.reading.day)
         if opts.task and opts.task.seq2seq:
             limit = pretrained.position_limit(self.config)
             return Seq2SeqTemplate(self.tokenizer, opts.task.seq2seq, limit, opts.data_rules)
@@ -111,7 +115,8 @@ class Job(StartingModel, Generic[OptionsT]):
     def _naming_the_base(self, opts: OptionsT) -> OptionsT:
         return replace(adapters.with_its_base(opts), data_rules=self.reading.data_rules)
 
-    def _take(self, opts: OptionsT, devices: int) -> None:
+    def _apply_options(self, opts: OptionsT, devices: int) -> None:
+        """Set all that follows from the options and the number of devices, such as the global batch size."""
         task = opts.task or Task()
         self.task_rules = import_module(task.module).Rules()
         hidden_size = getattr(self.sizes, "hidden_size", schedule.SMALL)
@@ -123,24 +128,26 @@ class Job(StartingModel, Generic[OptionsT]):
         if self.earlier:
             self.defaults |= self.earlier.identity["defaults"]
         self.opts, self.rules = resolve(schedule.with_defaults(opts, self.defaults), devices, self)
-        self.devices, self.sizing = devices, Sizing()
+        self.devices = devices
+        self.sizing = Sizing()
         self.model_parallel = self.rules.model_parallel
         self.data_parallel = max(1, devices // self.model_parallel)
         on_each_rank = self.opts.per_device_train_batch_size * self.opts.gradient_accumulation_steps
         self.global_batch = on_each_rank * self.data_parallel
-        self.copies = max(1, task.samples)  # of each row in a step
+        self.copies = max(1, task.samples)  # how often each row appears in a step
         if self.global_batch % self.copies:
             message = f"a step's {self.global_batch} completions are no whole groups of {self.copies}"
             raise UsageError(message, "make the batch size × accumulation × ranks a multiple of that")
 
     def with_flags(self, flags: dict[str, Any], layout: Layout, devices: int) -> "Job | None":
-        """For planning: the same model and data under another command, unless that would be refused.
+        """For planning: the same model and data under other flags, or None if those would be refused.
 
         A flag whose value is None is removed.
         """
         changed = copy.copy(self)
         try:
-            changed._take(self._naming_the_base(self.opts.with_flags(flags, layout)), devices)
+            opts = self._naming_the_base(self.opts.with_flags(flags, layout))
+            changed._apply_options(opts, devices)
             changed.adapted  # noqa: B018 (peft may refuse the model)
         except UserError:
             return None
@@ -148,7 +155,7 @@ class Job(StartingModel, Generic[OptionsT]):
 
     @property
     def adapted(self) -> PreTrainedModel:
-        """The skeleton with its adapter, if any. What requires a gradient here will train."""
+        """The skeleton with its adapter, if any. The parameters that require a gradient here will train."""
         if not self.opts.lora_rank:
             return self.skeleton
         key = (self.skeleton, self.opts.lora_rank)  # the planner tries other flags on copies of this job
@@ -158,7 +165,7 @@ class Job(StartingModel, Generic[OptionsT]):
 
     @cached_property
     def first_skeleton(self) -> PreTrainedModel:
-        """As the config alone describes it, before any weights are seen."""
+        """The skeleton as the config alone describes it, before any weight file is seen."""
         trust = self.opts.trust_remote_code
         return releases.first_skeleton(self.declared_config, self.config, self.skeleton, trust)
 
@@ -178,10 +185,11 @@ class Job(StartingModel, Generic[OptionsT]):
             self.notes.append(Finding("prompt-mismatch", "note", message))
 
     def block_sizes(self) -> list[int]:
-        """Those to choose from, in rising order. The last fits each example within the model's positions."""
+        """Candidate block sizes, in rising order. The last holds every example that fits the model."""
         if self.given_block_size:
             return [self.given_block_size]
-        lengths, most = self._data.example_lengths(), self.positions or 2**31
+        lengths = self._data.example_lengths()
+        most = self.positions or 2**31
         if isinstance(self.template, Seq2SeqTemplate) and not len(lengths):
             return [self.template.text_block]
         # Attention kernels take lengths in multiples of 128.
@@ -191,11 +199,13 @@ class Job(StartingModel, Generic[OptionsT]):
     def set_block_size(self, size: int) -> None:
         self.block_size = size
         self._train, self.validation, self.sources = lay_out(self._data, self.opts, size, self.reading.cuts)
-        template, noise = self.template, self.opts.task and self.opts.task.noise
+        template = self.template
+        noise = self.opts.task and self.opts.task.noise
         if noise and isinstance(template, Seq2SeqTemplate) and not self.has_examples:
             for split in self.splits:
                 split.noise = lambda ids, step, number: template.document(*noise(ids, template, step, number))
-            self.train.batch(np.argsort(self.train.sequence_lengths)[-1:])  # so that it fails now, if at all
+            # Build the longest sequence once, so that any failure comes now and not during training.
+            self.train.batch(np.argsort(self.train.sequence_lengths)[-1:])
 
     @property
     def train(self) -> Split:
@@ -217,7 +227,7 @@ class Job(StartingModel, Generic[OptionsT]):
         return [] if self.validation is None else self.validation.sources
 
     def by_source(self) -> list["Job"]:
-        """For the checks: this job as if it had one source alone."""
+        """For the checks: a copy of this job for each source of --mix, as if that were the only one."""
         views = [copy.copy(self) for _ in self.sources]
         for view, source in zip(views, self.sources, strict=True):
             _, view._train, view.validation = source
@@ -238,7 +248,8 @@ class Job(StartingModel, Generic[OptionsT]):
         hashes = {}
         for path in script + _files_of(getattr(opts, "reward_funcs", ())) + scorers:
             for name, file in user_code.with_its_imports(path).items():
-                if (file != path.resolve() or path in scorers) and (found := Code.of(file)):
+                is_in_code = file == path.resolve() and path not in scorers  # `code` has its hash
+                if not is_in_code and (found := Code.of(file)):
                     hashes[name] = found.hash
         return hashes
 
@@ -251,10 +262,12 @@ class Job(StartingModel, Generic[OptionsT]):
         opts = self.opts
         if opts.max_steps > 0:
             return opts.max_steps
-        steps, earlier = math.ceil(opts.num_train_epochs * self.steps_per_epoch), self.earlier
-        # Rows that give other tokens now may fill fewer steps than the run has already taken.
+        steps = math.ceil(opts.num_train_epochs * self.steps_per_epoch)
+        earlier = self.earlier
         if opts.data_rules.keeps_tokens or not earlier:
             return steps
+        # An earlier release tokenized these rows differently. They may now fill fewer steps than the run
+        # has already taken.
         lengths = ("num_train_epochs", "max_steps")
         if all(earlier.options.get(name) == getattr(opts, name) for name in lengths):
             return earlier.finished or max([steps, *self.found.saved])
@@ -270,15 +283,19 @@ class Job(StartingModel, Generic[OptionsT]):
 
     def interval(self, strategy: str, steps: float) -> int | None:
         """The steps between two logs, evaluations or saves, if there are any."""
-        if strategy == "steps":
-            return max(1, math.ceil(steps * self.steps)) if steps < 1 else int(steps)
-        return max(1, self.steps_per_epoch) if strategy == "epoch" else None
+        if strategy == "epoch":
+            return max(1, self.steps_per_epoch)
+        if strategy != "steps":
+            return None
+        if steps < 1:  # a share of the run
+            return max(1, math.ceil(steps * self.steps))
+        return int(steps)
 
     def learning_rate(self, step: int) -> float:
         return self.rules.learning_rate(step, self.steps)
 
     def rate_factor(self, step: int) -> float:
-        """The schedule: what each base rate is multiplied by in this step."""
+        """The factor by which the schedule multiplies each base learning rate in this step."""
         return self.learning_rate(step) / self.opts.learning_rate if self.opts.learning_rate else 0.0
 
     def sequences(self, step: int) -> np.ndarray:
@@ -291,7 +308,7 @@ class Job(StartingModel, Generic[OptionsT]):
         return self.train.batch(self.sequences(step)).rows
 
     def micro_batches(self, step: int, data_rank: int = 0) -> Iterator[MicroBatch]:
-        """The literal split, by the batch size, unless --micro_batch_tokens asks for another."""
+        """A step's micro-batches, split by the batch size unless --micro_batch_tokens is given."""
         if self.opts.micro_batch_tokens:
             return self.grouped_batches(step, data_rank)
         size = self.opts.per_device_train_batch_size
@@ -305,14 +322,15 @@ class Job(StartingModel, Generic[OptionsT]):
 
     @property
     def fills_micro_batches(self) -> bool:
-        """Whether their number follows from `micro_batch_tokens`, and not from the accumulation."""
+        """Whether `micro_batch_tokens`, and not the accumulation, decides the number of micro-batches."""
         is_asked = bool(self.opts.micro_batch_tokens or self.sizing.tokens)
         return is_asked and "micro_batch_tokens" in self.opts.layout.honours
 
     @property
     def micro_batch_tokens(self) -> int:
-        """The most that any micro-batch holds."""
-        opts, longest = self.opts, self.train.longest_batch
+        """The most tokens that any micro-batch holds."""
+        opts = self.opts
+        longest = self.train.longest_batch
         size = opts.per_device_train_batch_size
         if self.rules.pads_rows:
             return size * self.block_size
@@ -321,14 +339,14 @@ class Job(StartingModel, Generic[OptionsT]):
         return min(max(opts.micro_batch_tokens, longest(1)), longest(size * opts.gradient_accumulation_steps))
 
     def grouped_batches(self, step: int, data_rank: int = 0) -> Iterator[MicroBatch]:
-        """A step's micro-batches, even in tokens. Their number varies, but is the same on all ranks."""
+        """A step's micro-batches, balanced by tokens. Their number varies, but all ranks have as many."""
         if not self.groups_by_tokens:
             return self.micro_batches(step, data_rank)
         sequences = self.sequences(step)
         lengths = self.train.sequence_lengths[sequences]
         if self.fills_micro_batches:
             groups = batches.fewest_groups(lengths, self.micro_batch_tokens, self.data_parallel)
-        else:  # as many as the literal split has: nothing says that fuller ones would fit
+        else:  # as many as a split by the batch size gives, since fuller ones are not known to fit in memory
             rounds = -(-len(sequences) // (self.opts.per_device_train_batch_size * self.data_parallel))
             groups = batches.balanced_groups(lengths, rounds * self.data_parallel)
         targets = self.train.step_targets(sequences)
@@ -339,8 +357,10 @@ class Job(StartingModel, Generic[OptionsT]):
         split = self.validation if source is None else source
         assert split is not None
         size = self.opts.per_device_eval_batch_size
-        share = () if data_rank is None else (data_rank, self.data_parallel)
-        return split.micro_batches(self.held_out_sequences(split), size, *share)
+        sequences = self.held_out_sequences(split)
+        if data_rank is None:
+            return split.micro_batches(sequences, size)
+        return split.micro_batches(sequences, size, data_rank, self.data_parallel)
 
     def held_out_sequences(self, source: Split | None = None) -> np.ndarray:
         split = self.validation if source is None else source
@@ -352,9 +372,11 @@ class Job(StartingModel, Generic[OptionsT]):
 
     @cached_property
     def serving(self) -> Template:
-        """The template saved with the model. Running text teaches none, so none is added unasked."""
-        taught = self.has_examples or self.opts.template or self.template.name != "alpaca"  # the default
-        return self.template if taught else Template(self.tokenizer, "raw")
+        """The template saved with the model. Running text teaches none, so none is added by default."""
+        # "alpaca" is only the default for a tokenizer that has no template of its own.
+        if self.has_examples or self.opts.template or self.template.name != "alpaca":
+            return self.template
+        return Template(self.tokenizer, "raw")
 
     def empty_model(self) -> PreTrainedModel:
         """The model with shapes and no storage, for a script to shard and fill."""
@@ -365,7 +387,11 @@ class Job(StartingModel, Generic[OptionsT]):
 
     @property
     def frozen_dtype(self) -> str:
-        """Of the weights under an adapter. On a GPU, 16-bit ones are not doubled for 16-bit arithmetic."""
+        """The dtype of the frozen weights under an adapter.
+
+        On a GPU, weights that are stored in 16 bits are held in the compute dtype, so that their memory does
+        not double under --bf16 or --fp16.
+        """
         on_gpu = self.gpu_memory or torch.cuda.is_available() or torch.backends.mps.is_available()
         stays_small = on_gpu and not self.opts.torch_dtype and self.stored_dtype != "float32"
         return self.opts.arithmetic if stays_small else self.export_dtype

@@ -35,12 +35,13 @@ from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.kernels import attention, cuda, recomputing, rounding, shards
 
-# Of a block: training, evaluation and sampling each have their own, for each kind of layer.
+# The most compiled graphs of one block. Training, evaluation and sampling each need their own, for each
+# kind of layer.
 MOST_GRAPHS = 32
 
 if console.IN_NOTEBOOK:  # a saved notebook would keep each redrawing of the bar for loading weights
     disable_progress_bar()
-    enable_progress_bars()  # those of downloads, which may take minutes
+    enable_progress_bars()  # keep the bars of downloads, which may take minutes
 
 
 def best_device() -> torch.device:
@@ -53,12 +54,14 @@ def best_device() -> torch.device:
 
 def autocast(job: Job, device: torch.device) -> AbstractContextManager:
     dtype = torch.float16 if job.opts.fp16 else torch.bfloat16
+    enabled = job.opts.fp16 or job.opts.bf16
     # Cached 16-bit weights would outlive a checkpointed block. Only the plain path uses a weight twice.
-    return torch.autocast(device.type, dtype, job.opts.fp16 or job.opts.bf16, bool(job.verdict.reason))
+    is_on_plain_path = bool(job.verdict.reason)
+    return torch.autocast(device.type, dtype, enabled, is_on_plain_path)
 
 
 def rounded_weights(model: PreTrainedModel, job: Job) -> AbstractContextManager:
-    """Around a step's micro-batches: where memory allows, they share one 16-bit copy of each matrix."""
+    """Wrap a step's micro-batches in this, to share one 16-bit copy of each matrix if memory allows."""
     if not job.sizing.keeps_rounded:
         return nullcontext()
     return rounding.rounded_weights(model, getattr(torch, job.opts.arithmetic))
@@ -72,7 +75,7 @@ def weight_dtype(job: Job) -> torch.dtype:
 
 
 def is_read_by_tensor(job: Job) -> bool:
-    """Whether each starting weight can be had alone. If not, transformers must build the whole model."""
+    """Whether the starting weights can be read one at a time. If not, transformers builds the model."""
     if not job.opts.model_name_or_path:
         return family_of(job.config) is not None
     return not (has_own_code(job.skeleton) or job.quantization or is_seq2seq(job.config))
@@ -93,7 +96,8 @@ def initial_weights(job: Job) -> Source:
 def load_whole(job: Job, device: torch.device) -> PreTrainedModel:
     if job.opts.load_in_4bit:
         return load_in_four_bits(job, weight_dtype(job), device)
-    if not (family_of(job.config) and is_read_by_tensor(job)) and not quantized.bits_of(job.quantization):
+    can_be_filled = (family_of(job.config) and is_read_by_tensor(job)) or quantized.bits_of(job.quantization)
+    if not can_be_filled:
         return _unmapped(load_with_transformers(job, weight_dtype(job), device_map={"": device}).to(device))
     model = job.empty_model().to(weight_dtype(job))
     materialize(model, device, initial_weights(job))
@@ -103,17 +107,18 @@ def load_whole(job: Job, device: torch.device) -> PreTrainedModel:
 
 def load_in_four_bits(job: Job, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     """transformers reads and quantizes a matrix at a time. `dtype` is that of all other weights."""
-    arithmetic, settings = getattr(torch, job.opts.arithmetic), None
+    compute_dtype = getattr(torch, job.opts.arithmetic)
+    settings = None
     if not job.quantization:
         skipped = quantized.other_layers(job.skeleton, quantized.four_bit_layers(job.adapted))
-        settings = quantized.nf4(arithmetic, job.opts.use_bnb_nested_quant, skipped)
+        settings = quantized.nf4(compute_dtype, job.opts.use_bnb_nested_quant, skipped)
     model = _load_quantized(job, dtype, device, settings)
-    quantized.prepare_for_training(model, arithmetic)
+    quantized.prepare_for_training(model, compute_dtype)
     return _unmapped(model)
 
 
 def _unmapped(model: PreTrainedModel) -> PreTrainedModel:
-    """On the CPU, transformers leaves weights mapped to their file. Overwriting it would change them."""
+    """Copy the CPU weights, which transformers memory-maps: overwriting their file would change them."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_cpu:
             tensor.data = tensor.data.clone()
@@ -123,7 +128,7 @@ def _unmapped(model: PreTrainedModel) -> PreTrainedModel:
 def _load_quantized(
     job: Job, dtype: torch.dtype, device: torch.device, settings: Any = None
 ) -> PreTrainedModel:
-    """By bitsandbytes: with these settings, or as the checkpoint is."""
+    """Load through bitsandbytes, quantizing with `settings` or keeping the checkpoint's quantization."""
     config = job.training_config()
     if job.quantization:
         config.quantization_config = job.quantization
@@ -151,8 +156,9 @@ def build_settings(
 
 
 def load_with_transformers(job: Job, dtype: torch.dtype, **placement: Any) -> PreTrainedModel:
-    """Any architecture, whole."""
-    name, config = job.opts.model_name_or_path, job.training_config()
+    """Load the whole model through transformers, which works for any architecture."""
+    name = job.opts.model_name_or_path
+    config = job.training_config()
     if not name:
         torch.manual_seed(job.opts.seed)
         settings = build_settings(config, dtype, job.opts.trust_remote_code)
@@ -177,7 +183,7 @@ def _load_pretrained(
     require_unchanged_base(job)  # transformers has read the files by their paths
     if job.new_tokens:
         vocabulary.resize(model, job.new_tokens, job.sizes.vocab_size)
-    # Loading would let fixed tables train, such as Marian's sines of the positions.
+    # Loading makes fixed tables trainable, such as Marian's sinusoidal position embeddings.
     fixed = {name for name, parameter in job.skeleton.named_parameters() if not parameter.requires_grad}
     for name, parameter in model.named_parameters():
         if name in fixed:
@@ -201,7 +207,10 @@ def dtype_for_generation(config: PreTrainedConfig, flag: str | None) -> str:
 
 
 def has_bfloat16() -> bool:
-    """A card before Ampere, such as a T4, only emulates it. float16 would overflow in some such models."""
+    """Whether bfloat16 is native. A card before Ampere, such as a T4, only emulates it.
+
+    float16 is no substitute there, since some models that are stored in bfloat16 overflow in it.
+    """
     return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0)
 
 
@@ -219,13 +228,12 @@ def load_for_generation(
     if base_model and not adapter:
         raise adapters.no_adapter(name)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
-    device, config = device or best_device(), pretrained.load_config(base, trust_remote_code, base_revision)
+    device = device or best_device()
+    config = pretrained.load_config(base, trust_remote_code, base_revision)
     dtype = dtype or ("float32" if device.type == "cpu" else "auto")
     cuda.set_arithmetic(device)
-    settings = build_settings(config, dtype, trust_remote_code) | {
-        "device_map": {"": device},
-        "config": config,
-    }
+    settings = build_settings(config, dtype, trust_remote_code)
+    settings |= {"device_map": {"": device}, "config": config}
     if load_in_4bit and not getattr(config, "quantization_config", None):
         libraries.require("--load_in_4bit", "bitsandbytes")
         compute_dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
@@ -238,7 +246,8 @@ def load_for_generation(
 
 def prepare_for_sampling(model: PreTrainedModel) -> PreTrainedModel:
     """Put a model from `load_for_generation` on the fast path, where the sampler gains from that."""
-    core, adapter = unwrapped(model), getattr(model, "active_peft_config", None)
+    core = unwrapped(model)
+    adapter = getattr(model, "active_peft_config", None)
     # Other adapters need peft's own `forward`, which the fast path does not call.
     if adapter and (adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None)):
         return model
@@ -255,7 +264,8 @@ def prepare_for_sampling(model: PreTrainedModel) -> PreTrainedModel:
 def _from_pretrained(name: str, revision: str | None, strict: bool, **settings: Any) -> PreTrainedModel:
     libraries.require(f"loading {name} straight onto its device", "accelerate")
     settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    settings["use_kernels"] = False  # they would be swapped in at every train() and eval(), past all checks
+    # Kernels from the Hub would be swapped in at every train() and eval(), after all checks have run.
+    settings["use_kernels"] = False
     folder = hub.folder(name, revision)
     if (folder / "arrays").is_dir():  # a checkpoint of train_tpu.py, which lacks a multimodal model's towers
         kind = type(empty_model(settings["config"]))
@@ -269,9 +279,8 @@ def _from_pretrained(name: str, revision: str | None, strict: bool, **settings: 
             raise UserError(f"{name} needs another library: {first_line(error)}", "install it") from None
         raise quantized.refusal(name, f"reading it needs another library: {first_line(error)}") from None
     except (OSError, ValueError, SafetensorError):
-        with pretrained.loading(
-            "weights", name, "name a finished output folder, or download the model again"
-        ):
+        fix = "name a finished output folder, or download the model again"
+        with pretrained.loading("weights", name, fix):  # which turns the error into a message
             raise
     missing = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
     if missing and strict:
@@ -281,7 +290,10 @@ def _from_pretrained(name: str, revision: str | None, strict: bool, **settings: 
 
 @contextmanager
 def _without_adapter(name: str, folder: Path) -> Iterator[Path]:
-    """transformers would add an adapter that lies beside whole weights, which may have it merged already."""
+    """A view of the folder that hides any adapter beside the whole weights.
+
+    transformers would apply that adapter, although it may be merged into the weights already.
+    """
     if not (folder / adapters.CONFIG).exists():
         yield folder
         return
@@ -312,7 +324,7 @@ def materialize(
 ) -> None:
     """Give storage and values to the parameters that an empty model still has, whole or sharded.
 
-    Tied ones stay tied. With `offloads`, the shards stay on the host.
+    Tied parameters stay tied. With `offloads`, the shards stay on the host.
     """
     for name, parameter in list(model.named_parameters()):
         is_sharded = isinstance(parameter, DTensor)
@@ -327,7 +339,7 @@ def materialize(
 def fill_buffers(
     model: PreTrainedModel, device: torch.device, source: Source, only_empty: bool = False
 ) -> None:
-    """Some are stored with the weights, such as a router's bias. The others are computed."""
+    """Read the buffers that are stored with the weights, such as a router's bias. Compute the others."""
     stored = model.state_dict().keys()
     for name, buffer in list(model.named_buffers()):
         if name in stored and (buffer.is_meta or not only_empty):
@@ -339,7 +351,10 @@ def fill_buffers(
 
 @torch.no_grad()
 def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
-    """Its tables, and any other buffer that is not stored, in float32. As from_pretrained computes them."""
+    """Compute the rotary tables, and any other buffer that is not stored, as from_pretrained does.
+
+    Floating-point buffers are computed in float32.
+    """
     stored = model.state_dict(keep_vars=True).values()
 
     def visit(module: torch.nn.Module, owner: PreTrainedModel) -> None:
@@ -355,7 +370,7 @@ def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
             visit(child, owner)
 
     for tensor in stored:
-        tensor._is_hf_initialized = True  # transformers' initialisation passes these by
+        tensor._is_hf_initialized = True  # so that transformers does not initialise the stored tensors
     with guard_torch_init_functions():
         visit(model, model)
     for tensor in stored:
@@ -366,10 +381,10 @@ def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
 def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     """Set the model up for the fast path where that is right for it, and say which path it takes."""
     opts = job.opts
-    is_as_judged = fast_path.design_of(model.config) == fast_path.design_of(job.skeleton.config)
-    verdict = (
-        job.verdict if is_as_judged else fast_path.judge(empty_model(model.config, opts.trust_remote_code))
-    )
+    if fast_path.design_of(model.config) == fast_path.design_of(job.skeleton.config):
+        verdict = job.verdict
+    else:  # the script has changed the model's config
+        verdict = fast_path.judge(empty_model(model.config, opts.trust_remote_code))
     if is_seq2seq(model.config):
         return "padded rows of like length, with logits for the targets alone"
     if verdict.reason:
@@ -379,19 +394,21 @@ def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     kernel = attention.choose_kernel(model, device, dtype, first_batch.lengths, opts.torch_compile)
     fast_path.prepare(model, verdict, kernel)
     if opts.activation_offloading and not opts.torch_compile:
-        speedups.recompute_gates(model)  # first, since the chunks go around it
+        speedups.recompute_gates(model)  # first, since `chunk_mlps` wraps the forward that this sets
         recomputing.chunk_mlps(decoder_of(model))
     return f"fast path: no padding, {attention.DESCRIPTIONS[kernel]}, chunked loss on the targets"
 
 
 def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrainedModel:
     """Apply the memory and speed flags to a model that has its weights."""
-    opts, given, model = job.opts, model, unwrapped(model)
+    opts = job.opts
+    given = model  # perhaps inside peft's wrapper
+    model = unwrapped(model)
     cuda.set_arithmetic(device, opts.tf32)
     path = choose_path(model, job, device)
     if job.ranks.first:
-        arithmetic = opts.arithmetic + (" with TF32" if opts.tf32 else "")
-        console.say(f"{job.config.model_type} on {device.type} in {arithmetic}, {path}")
+        precision = f"{opts.arithmetic} with TF32" if opts.tf32 else opts.arithmetic
+        console.say(f"{job.config.model_type} on {device.type} in {precision}, {path}")
         if opts.lora_rank and lora.has_adapter(model):
             console.say(lora.describe(model, job.parameters))
         if opts.load_in_4bit:
@@ -400,7 +417,8 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
             console.say(f"{share:.0%} of the model's weights are held in 4 bits")
         if job.task_rules.learns_by_cross_entropy and (router_loss := routers.describe(model)):
             console.say(router_loss)
-        if frozen := sum(job.skeleton.get_parameter(name).numel() for name in beside_language(job.skeleton)):
+        frozen = sum(job.skeleton.get_parameter(name).numel() for name in beside_language(job.skeleton))
+        if frozen:
             trained = job.parameters - frozen
             console.say(f"the language model has {trained:,} parameters; the other {frozen:,} stay frozen")
     if opts.gradient_checkpointing:
@@ -408,17 +426,19 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     if opts.activation_offloading:
         recomputing.offload_inputs(decoder_of(model), device)
     if opts.torch_compile:
-        shape_config.use_duck_shape = False  # or a length that happens to equal a width would be tied to it
+        # With duck shapes, a sequence length that happens to equal a layer's width would be tied to it.
+        shape_config.use_duck_shape = False
         torch._dynamo.config.recompile_limit = MOST_GRAPHS
         # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
-        for block in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]:
+        blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for block in blocks or [model]:
             block.compile(dynamic=True)
     torch.manual_seed(opts.seed)  # so that weights which the script adds are the same on every rank and rerun
     return given.train()
 
 
 def turn_dropout_off(model: PreTrainedModel) -> None:
-    """An adapter's too. Rates that a layer keeps as plain numbers follow --dropout."""
+    """Zero every Dropout module, an adapter's too. Rates kept as plain numbers follow --dropout."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0

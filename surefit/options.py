@@ -39,26 +39,28 @@ SCORES = (
 
 
 class DataRules(NamedTuple):
-    """How a run gets its rows from its files. It keeps the rules that it began with: see releases.py."""
+    """How a run gets its rows from its files. A resumed run keeps its original rules: see releases.py."""
 
-    number: int = 4  # raise it, and add a switch, whenever the same files and flags would give other rows
-    skips_licences: bool = True
-    finds_splits: bool = True  # of a folder, by the names of its files
-    leaves_out_rows: bool = True  # that are hidden, marked, empty, out of reach, or held out too
-    leaves_out_sources: bool = True  # of a mix, that are all held out
-    leaves_out_unanswered: bool = True  # prompts, which a built-in reward cannot judge
+    # Raise this number, and add a switch, whenever the same files and flags would give other rows.
+    number: int = 4
+    skips_licences: bool = True  # licence files in a data folder are not data
+    finds_splits: bool = True  # a folder's splits are found by the names of its files
+    leaves_out_rows: bool = True  # drops rows that are hidden, marked, empty, out of reach, or held out too
+    leaves_out_sources: bool = True  # drops a source of a mix if all its rows are held out
+    leaves_out_unanswered: bool = True  # drops prompts with no answer, which a built-in reward cannot score
     reads_choices: bool = True
-    masks_history: bool = True  # of a pair
-    keeps_cue: bool = True  # the think markup of a generation prompt
-    keeps_sides_whole: bool = True  # for an encoder-decoder
-    takes_tokenizer_class: bool = True  # that the export will be loaded with
-    draws_samples: bool = True  # by the seed, and not from the start
-    holds_out_by_text: bool = True  # and not by tokens
-    holds_out_equal_rows: bool = True  # together
+    masks_history: bool = True  # the earlier turns of a preference pair are not learned
+    keeps_cue: bool = True  # the think markup of a generation prompt is kept
+    keeps_sides_whole: bool = True  # an encoder-decoder's source and target are not cut by default
+    takes_tokenizer_class: bool = True  # tokenizes with the class that the export will be loaded with
+    draws_samples: bool = True  # a limited number of rows is drawn by the seed, not taken from the start
+    holds_out_by_text: bool = True  # held-out rows are chosen by their text, not by their tokens
+    holds_out_equal_rows: bool = True  # equal rows are held out together
     groups_by_tokens: bool = True
-    keeps_tokens: bool = True  # whether its rows still give the tokens that they gave at its start
-    refuses_flaws: bool = True  # such as wrapped prompts, or a flag that has no effect
-    known_encoding: Callable[[Path], str | None] = lambda _: None  # of a file that the run has read before
+    keeps_tokens: bool = True  # the run's rows still give the tokens that they gave at its start
+    refuses_flaws: bool = True  # flaws such as wrapped prompts, or a flag that has no effect, are errors
+    # The encoding of a file that the run has read before.
+    known_encoding: Callable[[Path], str | None] = lambda _: None
 
 
 TODAY = DataRules()
@@ -66,25 +68,26 @@ TODAY = DataRules()
 
 @dataclass(frozen=True)
 class Task:
-    """What a script makes of a row, where that is not supervised tuning.
+    """How a script uses a row, if its task is not supervised tuning.
 
     A row's documents stay together: they are one sequence of the batch, and are left out together.
     """
 
-    columns: tuple[str, ...] = ()  # that each row must have
-    # Each document has the form of a supervised row. Without this, rows are read as supervised ones.
+    columns: tuple[str, ...] = ()  # the columns that each row must have
+    # Turns a row into documents, each in the form of a supervised row. With None, rows are supervised ones.
     documents: Callable[[dict[str, Any]], list[dict[str, Any]]] | None = None
-    frozen_models: int = 0  # further ones of the model's size that the script holds, for the planner
-    module: str = "surefit.tasks"  # whose `Rules` has the task's checks and estimates
-    samples: int = 0  # if rows are prompts: the answers that the model writes for each
-    sample_tokens: int = 0  # the most in one of those
-    # For an encoder-decoder: the settings of its template, and what makes a pair of a block of running text.
+    frozen_models: int = 0  # for the planner: how many more models of this size the script holds
+    module: str = "surefit.tasks"  # the module whose `Rules` has the task's checks and estimates
+    samples: int = 0  # if rows are prompts: how many answers the model samples for each
+    sample_tokens: int = 0  # the most tokens in one sampled answer
+    # For an encoder-decoder: the settings of its template, and the function that turns a block of running
+    # text into a source and a target.
     seq2seq: dict[str, Any] | None = None
     noise: Callable[..., tuple[Any, Any]] | None = None
 
 
 class Criterion(NamedTuple):
-    name: str  # as it is logged, less any "eval_"
+    name: str  # as it is logged, without the prefix "eval_"
     sign: int  # 1 if a lower value is better, and -1 if a higher one is
 
 
@@ -96,19 +99,22 @@ def criterion_of(flag: str, greater_is_better: bool | None = None) -> Criterion:
 
 
 def criterion_in(flags: Mapping[str, Any]) -> Criterion:
-    """What chooses a run's best step."""
+    """The number that chooses a run's best step."""
     return criterion_of(flags.get("metric_for_best_model") or "loss", flags.get("greater_is_better"))
 
 
 def judged_by(flags: Mapping[str, Any]) -> Criterion:
-    """A run is judged by the number that chooses its best step, or else its first --metric, or its loss."""
-    criterion, metrics = criterion_in(flags), flags.get("metric")
-    return criterion_of(metrics[0]) if criterion.name == "loss" and metrics else criterion
+    """The number that compares runs: the one that chooses the best step, the first --metric, or the loss."""
+    criterion = criterion_in(flags)
+    metrics = flags.get("metric")
+    if criterion.name == "loss" and metrics:
+        return criterion_of(metrics[0])
+    return criterion
 
 
 @dataclass(frozen=True)
 class Options:
-    TRAINS: ClassVar[bool] = True  # and so takes other trainers' flags
+    TRAINS: ClassVar[bool] = True  # a script that trains also recognizes other trainers' flags
 
     model_name_or_path: str | None = flag(
         None, "Model", "pretrained model: a Hub name or a folder", first=True
@@ -124,7 +130,9 @@ class Options:
     )
     dropout: float | None = flag(None, "Model", "every dropout rate (default: the model's own)", high=0.99)
     trust_remote_code: bool = flag(False, "Model", "run Python code that comes with the model")
-    model_revision: str | None = flag(None, "Model", "its branch, tag or commit on the Hub (default: main)")
+    model_revision: str | None = flag(
+        None, "Model", "the model's branch, tag or commit on the Hub (default: main)"
+    )
     eos_token: str | None = flag(None, "Model", "the token that ends a text, if not the tokenizer's own")
     resize_embeddings: bool = flag(False, "Model", "add rows for the new tokens of --tokenizer_name")
 
@@ -138,7 +146,9 @@ class Options:
         0, "Data", "share of the training data to hold out", high=99, first=True
     )
     dataset_name: str | None = flag(None, "Data", "a Hub dataset, in place of --train_file")
-    dataset_config_name: str | None = flag(None, "Data", "its configuration", alias="dataset_config")
+    dataset_config_name: str | None = flag(
+        None, "Data", "the Hub dataset's configuration", alias="dataset_config"
+    )
     text_column: str | None = flag(None, "Data", "column of running text", alias="dataset_text_field")
     prompt_column: str | None = flag(None, "Data", "column of prompts")
     response_column: str | None = flag(None, "Data", "column of responses")
@@ -166,7 +176,7 @@ class Options:
     dataset_train_split: str | None = flag(
         None, "Data", "the Hub dataset's split to train on (default: train)"
     )
-    dataset_test_split: str | None = flag(None, "Data", "and to evaluate on")
+    dataset_test_split: str | None = flag(None, "Data", "the Hub dataset's split to evaluate on")
     system_prompt: str | None = flag(None, "Data", "for rows that have none; the export's template keeps it")
     chat_template_path: str | None = flag(None, "Data", "a Jinja file, or a tokenizer whose template to use")
     chat_template_kwargs: str | None = flag(None, "Data", "the template's own variables, as a JSON object")
@@ -192,7 +202,7 @@ class Options:
     )
 
     optim: str = flag("adamw_torch", "Optimizer", "optimizer", choices=OPTIMIZERS, synonyms=_SAME_OPTIMIZERS)
-    # The Job fills in the defaults of the rate and the warm-up, from the table in surefit/schedule.py.
+    # The Job fills in the default learning rate and warm-up, from the table in surefit/schedule.py.
     learning_rate: float = flag(
         None,
         "Optimizer",
@@ -225,7 +235,7 @@ class Options:
     low_memory: bool = flag(
         False, "Memory", "bfloat16 weights, updated by Adafactor during the backward pass"
     )
-    tf32: bool = flag(False, "Memory", "float32 products in TF32, on GPUs that have it")
+    tf32: bool = flag(False, "Memory", "float32 matrix multiplications in TF32, on GPUs that have it")
     activation_offloading: bool = flag(
         False, "Memory", "for long rows: checkpoint into host memory, and run the MLPs in chunks"
     )
@@ -266,7 +276,7 @@ class Options:
     save_steps: float = flag(500, "Output", "steps between checkpoints, or their share", low=1, share=True)
     save_total_limit: int | None = flag(None, "Output", "keep only the newest N checkpoints", low=1)
     resume_from_checkpoint: str | None = flag(
-        None, "Output", "a checkpoint to go on from, of any layout", is_path=True
+        None, "Output", "a checkpoint to resume from, of any layout", is_path=True
     )
     eval_strategy: str = flag(
         "no",
@@ -302,14 +312,18 @@ class Options:
         None, "Output", "export the best step by this score or logged number (default: held-out loss)"
     )
     greater_is_better: bool | None = flag(
-        None, "Output", "of that number (default: unless it is a loss, a perplexity or bits per byte)"
+        None,
+        "Output",
+        "whether a higher value is best (default: true, except for a loss, a perplexity or bits per byte)",
     )
     early_stopping_patience: int | None = flag(
         None, "Output", "stop after this many evaluations without a new best", low=1
     )
 
     push_to_hub: bool = flag(False, "Output", "upload the export, with its card, when the run ends")
-    hub_model_id: str | None = flag(None, "Output", "its name there (default: that of --output_dir)")
+    hub_model_id: str | None = flag(
+        None, "Output", "the model's name on the Hub (default: that of --output_dir)"
+    )
     hub_private_repo: bool | None = flag(None, "Output", "false lets everyone read it (default: true)")
 
     ignore_check: tuple[str, ...] = flag((), "Checks", "train despite this check's error; repeatable")
@@ -343,23 +357,23 @@ class Options:
     remove_unused_columns: bool = flag(False, "Accepted", "other columns never reach the model")
     local_rank: int = flag(-1, "Accepted", "set by the deepspeed launcher", low=-1)
 
-    # These are no flags.
+    # These fields are not flags.
     layout: Layout = internal(layouts.ONE_DEVICE)
     given: frozenset[str] = internal(frozenset())  # the flags that the user typed
-    machines: int = internal(1)  # as a command given to diagnose.py tells its launcher
+    machines: int = internal(1)  # from the launcher's flags in a command given to diagnose.py
     source: Source | None = internal(None)
-    notes: tuple[str, ...] = internal(())  # of reading the command line
+    notes: tuple[str, ...] = internal(())  # remarks from reading the command line
     # If --model_name_or_path is an adapter, the Job moves it here, and puts its base in its place.
     adapter: str | None = internal(None)
     adapter_revision: str | None = internal(None)
-    trained_tokens: tuple[int, ...] = internal(())  # whose rows train beside a new adapter
+    trained_tokens: tuple[int, ...] = internal(())  # their embedding rows train beside a new adapter
     data_rules: DataRules = internal(TODAY)
 
     def __new__(cls, *_: Any, **named: Any) -> Self:
         """Note which fields a Python caller names, since naming a default can differ from leaving it out."""
         self = super().__new__(cls)
-        # `dataclasses.replace` names them all.
-        vars(self)["named"] = [name for name in named if "given" not in named]
+        # `dataclasses.replace` names every field, even `given`, so its names say nothing of the caller's.
+        vars(self)["named"] = [] if "given" in named else list(named)
         return self
 
     @property
@@ -379,12 +393,14 @@ class Options:
 
     @property
     def weights(self) -> dict[str, float]:
-        """Of --mix, by path."""
+        """The weights of --mix, by path."""
         weights: dict[str, float] = {}
-        for path, _, text in (each.rpartition("=") for each in self.mix):
+        for entry in self.mix:
+            path, _, text = entry.rpartition("=")
             is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d\d?)?%?", text)
             if not (path and is_number and float(text.rstrip("%"))):
-                message = f"--mix {path}{'=' * bool(path)}{text} has no weight above 0"
+                shown = entry if path else text
+                message = f"--mix {shown} has no weight above 0"
                 raise UsageError(message, "write --mix korean.txt=3 --mix english.txt=1")
             if path in weights:
                 raise UsageError(f"--mix names {path} twice", "name it once, with the sum of its weights")
@@ -402,8 +418,12 @@ class Options:
     @property
     def evaluation_flag(self) -> str | None:
         """A flag that asks for evaluation, and so needs validation data."""
-        asked = {"do_eval": self.do_eval, "eval_steps": self.eval_steps}
-        asked |= {"eval_strategy": self.eval_strategy != "no", "metric": bool(self.metric)}
+        asked = {
+            "do_eval": self.do_eval,
+            "eval_steps": self.eval_steps,
+            "eval_strategy": self.eval_strategy != "no",
+            "metric": bool(self.metric),
+        }
         return next((name for name, value in asked.items() if value), None)
 
     @property
@@ -420,22 +440,22 @@ class Options:
 
     def values(self) -> dict[str, Any]:
         """Every flag, as JSON can hold it."""
-        return json.loads(
-            json.dumps({name: getattr(self, name) for name in flags_of(type(self))}, default=str)
-        )
+        values = {name: getattr(self, name) for name in flags_of(type(self))}
+        return json.loads(json.dumps(values, default=str))
 
     def typed(self) -> dict[str, Any]:
         """The flags that the user gave."""
-        moved = {"model_name_or_path": self.adapter, "model_revision": self.adapter_revision}
-        values = vars(self) | (moved if self.adapter else {})
+        values = dict(vars(self))
+        if self.adapter:  # the user named the adapter, and the Job has put its base in its place
+            values |= {"model_name_or_path": self.adapter, "model_revision": self.adapter_revision}
         return {name: values[name] for name in flags_of(type(self)) if name in self.given}
 
     @property
     def is_a_copy(self) -> bool:
-        """Whether the script is a user's file, and none of ours."""
-        return bool(
-            self.source and Path(self.source.path).resolve() != commands.shipped_script(self.script).resolve()
-        )
+        """Whether the script is a user's own file, and not one that ships with surefit."""
+        if not self.source:
+            return False
+        return Path(self.source.path).resolve() != commands.shipped_script(self.script).resolve()
 
     def command(self) -> str:
         program = how_to_run(self.script).split()
@@ -444,7 +464,7 @@ class Options:
         return shlex.join(program + as_arguments(self.typed()))
 
     def with_flags(self, flags: dict[str, Any], layout: Layout) -> Self:
-        """Under another command line, where None removes a flag. Another layout means our script of it."""
+        """These options with other flags, where None removes one. Another layout uses our own script."""
         options, source = (type(self), self.source) if layout == self.layout else (Options, None)
         known = flags_of(options)
         given = {name: value for name, value in (self.typed() | flags).items() if name in known}
@@ -459,7 +479,12 @@ class Options:
 
     @property
     def arithmetic(self) -> str:
-        return "float16" if self.fp16 else "bfloat16" if self.bf16 or self.low_memory else "float32"
+        """The name of the compute dtype."""
+        if self.fp16:
+            return "float16"
+        if self.bf16 or self.low_memory:
+            return "bfloat16"
+        return "float32"
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -468,14 +493,15 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 def make_options(
     options: type[OptionsT], given: dict[str, Any], notes: Iterable[str] = (), **context: Any
 ) -> OptionsT:
-    """From the typed flags. `context` is for the fields that are no flags, such as the layout.
+    """Build and check options from the typed flags. `context` sets the other fields, such as the layout.
 
     A flag that cannot be honoured is refused, never ignored.
     """
-    # The two name the same thing, so the later one wins, as it does for a repeated flag.
-    earlier = [name for name in given if name in ("train_file", "dataset_name")][:-1]
-    earlier += ["dataset_config_name"] * ("dataset_name" in earlier)
-    given = {name: value for name, value in given.items() if name not in earlier}
+    # --train_file and --dataset_name both name the data, so the later one wins, as for a repeated flag.
+    overridden = [name for name in given if name in ("train_file", "dataset_name")][:-1]
+    if "dataset_name" in overridden:
+        overridden.append("dataset_config_name")
+    given = {name: value for name, value in given.items() if name not in overridden}
     if 0 < given.get("warmup_steps", 0) < 1:
         given["warmup_ratio"] = given.pop("warmup_steps")
     if given.get("fsdp") == "no_shard" and "fsdp" not in context.get("layout", options.layout).honours:
@@ -483,7 +509,8 @@ def make_options(
     notes = list(notes)
     if given.get("use_peft") is False and not given.get("lora_rank"):  # as TRL's configs turn LoRA off
         idle = [name for name in given if name.startswith("lora_") or name == "use_rslora"]
-        notes += [f"--use_peft is false, so these have no effect: --{', --'.join(idle)}"] * bool(idle)
+        if idle:
+            notes.append(f"--use_peft is false, so these have no effect: --{', --'.join(idle)}")
         given = {name: value for name, value in given.items() if name not in idle}
     opts = options(given=frozenset(given), notes=tuple(notes), **context, **given)
     if not (opts.model_name_or_path or opts.config_name) or not any(opts.data_names):
@@ -495,7 +522,9 @@ def make_options(
     opts = _with_criterion(opts)
     _refuse_foreign_to_layout(opts)
     implied = {name: value for name, value in _implied(opts).items() if name not in given}
-    opts = replace(_with_trl_defaults(opts) if opts.use_peft else opts, **implied)
+    if opts.use_peft:
+        opts = _with_trl_defaults(opts)
+    opts = replace(opts, **implied)
     flag_rules.check(opts, flag_rules.OF_TRAINING)
     refuse_revision_of_folder(opts.model_name_or_path, opts.model_revision)
     flag_rules.template_defaults(opts.chat_template_kwargs)
@@ -528,8 +557,9 @@ def _with_trl_defaults(opts: OptionsT) -> OptionsT:
 
 
 def _with_criterion(opts: OptionsT) -> OptionsT:
-    """--metric_for_best_model asks for the score that it names."""
-    name, named = opts.criterion.name, opts.metric_for_best_model or ""
+    """Add the score that --metric_for_best_model names to --metric, so that it is computed."""
+    name = opts.criterion.name
+    named = opts.metric_for_best_model or ""
     is_absent = name not in (criterion_of(each).name for each in opts.metric)
     if is_absent and "metric" in opts.layout.honours and (name in SCORES or ".py:" in named):
         return replace(opts, metric=(*opts.metric, name if name in SCORES else named))
@@ -550,9 +580,8 @@ def _refuse_foreign_to_layout(opts: Options) -> None:
         if getattr(opts, name, False) and name not in opts.layout.honours:
             others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
             fix = f"drop it, or use {others}"
-            if (
-                opts.task and opts.layout == layouts.FSDP
-            ):  # those scripts do only supervised tuning of decoders
+            # Those other scripts do only supervised tuning of decoders, so they cannot run a task.
+            if opts.task and opts.layout == layouts.FSDP:
                 fix = _FOR_A_TASK.get(name, "drop it")
             refused.append(UsageError(f"{opts.script} cannot honour --{name}", fix))
     if opts.optim == "adamw_8bit" and "adamw_8bit" not in opts.layout.honours:
@@ -573,7 +602,7 @@ def _as_in_training(name: str) -> Any:
 
 @dataclass(frozen=True)
 class DataFlags:
-    """For the scripts that read data and train no model."""
+    """The data flags, for the scripts that read data and train no model."""
 
     train_file: str | None = _as_in_training("train_file")
     mix: tuple[str, ...] = _as_in_training("mix")
@@ -595,6 +624,6 @@ class DataFlags:
         return bool(self.train_file or self.dataset_name or self.mix)
 
     def data(self, **others: Any) -> Options:
-        """As a trainer would have them."""
+        """These flags as a trainer's options, which the data code takes."""
         given = {name: value for name in flags_of(DataFlags) if (value := getattr(self, name))}
         return make_options(Options, given | {"config_name": "none"} | others)

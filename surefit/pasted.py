@@ -32,11 +32,11 @@ class Command:
     layout: Layout = layouts.ONE_DEVICE
     declared_options: type[Options] = Options
     machines: int = 1
-    ranks: int | None = None  # on each machine, if the launcher is told
+    ranks: int | None = None  # on each machine, if the launcher's flags give a number
     gpus: int | None = None  # on each machine, if a scheduler is asked for some
 
     def options(self, given: dict[str, Any], notes: list[str]) -> Options:
-        """From the script's flags, and the ranks that its launcher would start."""
+        """The options for the script's flags, with the number of ranks that its launcher would start."""
         if self.ranks and (self.ranks > 1 or self.layout.starts_ranks):
             given = {"nproc_per_node": self.ranks} | given
             is_alone = self.ranks * self.machines == 1  # a lone rank starts the rest
@@ -49,7 +49,7 @@ class Command:
 
 
 def _trainer_file(word: str) -> Path | None:
-    """A user's file that starts as a trainer does, or ours by its name or its installed command."""
+    """The trainer that a word names, if any: a user's copy, or ours by its file name or installed command."""
     path = Path(word)
     ours = re.fullmatch(r"(train_\w+)\.py|(?:.*/)?surefit-(train-[\w-]+)", word)
     if ours and not (path.suffix and os.path.isfile(path)):
@@ -82,9 +82,9 @@ def task_scripts() -> list[Command]:
 
 
 def read(argv: list[str], own: dict[str, int]) -> Command:
-    """The command's variables take effect in this process.
+    """Parse a pasted command. The environment variables that it sets take effect in this process.
 
-    `own` are the flags that may stand anywhere in it, each with the number of its values.
+    `own` maps the calling tool's flags, which may stand anywhere in the command, to their number of values.
     """
     words = _unquoted(argv)
     for at, word in enumerate(words):
@@ -104,9 +104,13 @@ def _with_script(path: Path, before: list[str], after: list[str], own: dict[str,
     words = iter(before)
     for word in words:
         name = Path(word).name
+        # A Slurm job or partition may have a launcher's name, as in `srun -J deepspeed`.
         is_value = bool(arguments) and re.fullmatch(r"-[JpAqC]|--(job.name|partition|account)", arguments[-1])
-        if (flag := word.partition("=")[0].replace("-", "_")[2:]) in own and word.startswith("--"):
-            command.flags += [word, *(next(words, "") for _ in range(own[flag] * ("=" not in word)))]
+        flag = word.partition("=")[0].replace("-", "_")[2:]
+        if flag in own and word.startswith("--"):
+            command.flags.append(word)
+            if "=" not in word:
+                command.flags += [next(words, "") for _ in range(own[flag])]
         elif assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word):
             os.environ[assignment[1]] = assignment[2]  # before the script can import torch
         elif name in _LAUNCHERS and not is_value:
@@ -129,9 +133,10 @@ def _with_script(path: Path, before: list[str], after: list[str], own: dict[str,
 
 
 def _unquoted(argv: list[str]) -> list[str]:
-    """A whole command may come as one argument."""
+    """Split up a whole command that was passed in quotes, as one argument."""
     for index, word in enumerate(argv):
-        if " --" in word and not (index and argv[index - 1].endswith("prompt")):
+        is_a_prompt = index > 0 and argv[index - 1].endswith("prompt")
+        if " --" in word and not is_a_prompt:
             try:
                 inner = shlex.split(word.replace("\\\n", " "))
             except ValueError:
@@ -145,7 +150,7 @@ def _unquoted(argv: list[str]) -> list[str]:
 
 
 def _known(arguments: list[str], *flags: str) -> argparse.Namespace:
-    """The launcher's other flags say where its ranks meet and log, which changes nothing that is checked."""
+    """Parse only these flags of a launcher. The others set its rendezvous and logs, which no check needs."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for names in flags:
         parser.add_argument(*names.split())
@@ -203,7 +208,7 @@ def _deepspeed(command: Command, arguments: list[str]) -> None:
 
 
 def _slots(text: str) -> dict[str, list[str]]:
-    """HOST:0,1@OTHER, where a bare name means all its GPUs."""
+    """Parse deepspeed's HOST:0,1@OTHER. A bare host name means all its GPUs, and gets an empty list."""
     parts = (part.partition(":") for part in text.split("@") if part)
     return {host: slots.split(",") if slots else [] for host, _, slots in parts}
 

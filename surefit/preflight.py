@@ -1,4 +1,4 @@
-"""The checks as the trainers run them: the same ones as diagnose.py, and a refusal on any error."""
+"""Run the checks of diagnose.py at the start of a trainer, and refuse the run on any error."""
 
 import gc
 import socket
@@ -29,9 +29,9 @@ from surefit.planning import sizing
 
 def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) -> Job[OptionsT]:
     """Read the data and run the checks that need no weights. Raises `Finished` if the run is over already."""
-    if not opts.given:  # no command line has made them
+    if not opts.given:  # the options were made in Python, not from a command line
         opts = from_python.as_flags(opts, sys._getframe(1).f_globals.get("__file__", ""))
-        gc.collect()  # an earlier call's model, which may fill the GPU
+        gc.collect()  # free the model of an earlier call, which may fill the GPU
     job = Job(opts, ranks, devices)
     checks.require_known_ids(job)
     if not _is_shared(hub.commits(), ranks):
@@ -48,6 +48,7 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
     job.notes = list(dict.fromkeys(Finding(*note) for own in notes for note in own))
 
     def examine() -> bool:
+        """Run the checks and show their findings. Returns whether the run is already finished."""
         claim = folder.Claim(job)
         if claim.decision == "finished":
             claim.check()
@@ -62,7 +63,9 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
         console.say(display.summary(job))
         display.show_first_batch(job)
         _judge(job, report)
-        if waiting := [skip["id"] for skip in report.skipped if skip["reason"] == NOT_DOWNLOADED]:
+        # Some checks need the weight files, which are downloaded only once the other checks have passed.
+        waiting = [skip["id"] for skip in report.skipped if skip["reason"] == NOT_DOWNLOADED]
+        if waiting:
             job.require_weight_files()
             _judge(job, checks.before_loading(job, waiting))
         return False
@@ -81,7 +84,10 @@ def _is_shared(value: object, ranks: Ranks) -> bool:
 
 
 def _download(job: Job) -> None:
-    """On every machine, while the others may still wait for hours. The Hub's lock lets one rank do it."""
+    """Download the weights on every machine now, while ranks can still wait hours for each other.
+
+    The Hub's lock lets only one rank of each machine do the work.
+    """
     if "missing-weights" not in job.opts.ignore_check:
         try:
             job.require_weight_files()
@@ -95,8 +101,8 @@ def check_loaded_model(
     model: PreTrainedModel = None,
     *others: PreTrainedModel,
 ) -> None:
-    """Judge the model's losses before the first update. Every rank calls it: a loss may need them all."""
-    job.ranks.wait()  # for a rank that loads from a slow disk, which NCCL would give ten minutes
+    """Check the model's losses before the first update. Every rank calls this: a loss may need them all."""
+    job.ranks.wait()  # a rank may load from a slow disk, and NCCL would time out after ten minutes
     if model is not None:
         if job.rules.splits_model and not job.rules.splits_layers and lora.has_adapter(model):
             fix = "use train_single.py or train_fsdp.py"
@@ -114,6 +120,7 @@ def check_loaded_model(
 
 
 def _judge(job: Job, report: Report) -> None:
+    """Show a report's findings, and refuse the run if any of them is an error."""
     errors = report.errors
     console.show_findings(console.without_repeats(each for each in report.findings if each not in errors))
     report.show_skipped()

@@ -19,14 +19,15 @@ from surefit.record import Record
 
 
 class StartingModel:
-    """Its config, its tokenizer, its weight files, and a skeleton: the model with shapes and no storage."""
+    """A model's config, tokenizer, weight files and skeleton (the model with shapes but no storage)."""
 
-    earlier: Record | None  # the record of the run that this one goes on from, if any
+    earlier: Record | None  # the record of the run that this one resumes, if any
 
     def __init__(self, opts: Options) -> None:
         self.opts = opts
         model = opts.model_name_or_path or opts.config_name or ""
-        config, tokenizer = opts.config_name or model, opts.tokenizer_name or model
+        config = opts.config_name or model
+        tokenizer = opts.tokenizer_name or model
         self.config = pretrained.load_config(config, opts.trust_remote_code, opts.revision_of(config))
         self.declared_config = copy.deepcopy(self.config)  # as its file has it
         self.sizes = self.config.get_text_config()
@@ -51,7 +52,7 @@ class StartingModel:
         if opts.eos_token is not None:
             pretrained.set_end_token(self.tokenizer, opts.eos_token)
         pretrained.require_end_token(self.tokenizer)
-        self.tokenized_with = len(self.tokenizer)  # tokens; a script may add some when it is too late
+        self.tokenized_with = len(self.tokenizer)  # to notice tokens that a script adds too late
         if is_seq2seq(self.config) and not opts.model_name_or_path:
             pretrained.follow_tokenizer(self.config, self.tokenizer)
 
@@ -59,30 +60,35 @@ class StartingModel:
         self.new_tokens: vocabulary.Spellings = {}
         if opts.resize_embeddings:
             self._add_new_tokens()
-        self.skeleton = weights.empty_model(
-            self.training_config(), self.opts.trust_remote_code
-        )  # to look at, never to change
+        # The skeleton is only for inspection, and must never be changed.
+        self.skeleton = weights.empty_model(self.training_config(), self.opts.trust_remote_code)
         self.parameters = self.skeleton.num_parameters()
         self._has_seen_weights = False
         self._weight_files: weights.TensorFiles | None = None
         self.follow_weight_files()
 
     def _require_right_script(self) -> None:
-        opts, is_wanted = self.opts, bool(self.opts.task and self.opts.task.seq2seq)
-        if is_seq2seq(self.config) != is_wanted:
-            kind, script = ("no", "train_single.py") if is_wanted else ("an", "train_seq2seq.py")
-            message = f"{opts.model_name_or_path or opts.config_name} is {kind} encoder-decoder"
-            fix = f"use {script}"
-            if opts.task and not is_wanted:
-                fix = f"choose a decoder-only model: {script} does only supervised tuning"
-            raise UserError(f"{message}, so {opts.script} cannot train it", fix, "architecture")
+        opts = self.opts
+        trains_seq2seq = bool(opts.task and opts.task.seq2seq)
+        if is_seq2seq(self.config) == trains_seq2seq:
+            return
+        name = opts.model_name_or_path or opts.config_name
+        if trains_seq2seq:
+            message = f"{name} is no encoder-decoder"
+            fix = "use train_single.py"
+        else:
+            message = f"{name} is an encoder-decoder"
+            fix = "use train_seq2seq.py"
+            if opts.task:
+                fix = "choose a decoder-only model: train_seq2seq.py does only supervised tuning"
+        raise UserError(f"{message}, so {opts.script} cannot train it", fix, "architecture")
 
     @cached_property
     def own_tokenizer(self) -> PreTrainedTokenizerBase:
-        """The model's, which --tokenizer_name may differ from."""
+        """The model's own tokenizer, which may differ from --tokenizer_name."""
         opts = self.opts
         if opts.model_name_or_path and opts.tokenizer_name not in (None, opts.model_name_or_path):
-            with suppress(UserError):  # it may have none
+            with suppress(UserError):  # the model may come without a tokenizer
                 return pretrained.load_tokenizer(
                     opts.model_name_or_path, opts.trust_remote_code, opts.model_revision
                 )
@@ -97,7 +103,7 @@ class StartingModel:
 
     @property
     def stored_skeleton(self) -> PreTrainedModel:
-        """With the embedding that the weight files have."""
+        """The skeleton with the embedding size of the weight files, before new tokens are added."""
         if not self.new_tokens:
             return self.skeleton
         config = self.training_config()
@@ -105,7 +111,7 @@ class StartingModel:
         return weights.empty_model(config, self.opts.trust_remote_code)
 
     def weight_files(self, download: bool = True) -> weights.TensorFiles | None:
-        """The starting model's. They are opened once and held, since the export reads them again."""
+        """The starting model's weight files. They are kept open, since the export reads them again."""
         name = self.opts.model_name_or_path
         if not name:
             return weights.TensorFiles([])
@@ -123,9 +129,15 @@ class StartingModel:
         )
 
     def follow_weight_files(self) -> None:
-        """Once they are here: a head of their own stays its own, whatever the config says."""
-        with suppress(UserError):  # `missing-weights` tells of files that cannot be read
-            if self._has_seen_weights or not (files := self.weight_files(download=False)):
+        """Untie the head if the weight files hold a separate one, whatever the config says.
+
+        This does nothing until the files are downloaded.
+        """
+        with suppress(UserError):  # the check `missing-weights` reports files that cannot be read
+            if self._has_seen_weights:
+                return
+            files = self.weight_files(download=False)
+            if not files:
                 return
             self._has_seen_weights = True
             if self.skeleton.all_tied_weights_keys and weights.has_own_head(self.skeleton, files):
@@ -138,7 +150,7 @@ class StartingModel:
 
     @cached_property
     def verdict(self) -> fast_path.Verdict:
-        """Which path the model takes. In a run, every rank is given the first one's."""
+        """Whether the model can train padding-free. In a run, every rank takes rank 0's verdict."""
         return fast_path.judge(self.skeleton)
 
     def training_config(self) -> PreTrainedConfig:
@@ -150,7 +162,9 @@ class StartingModel:
 
     @property
     def export_dtype(self) -> str:
-        return self.stored_dtype if self.opts.torch_dtype == "auto" else self.opts.torch_dtype or "float32"
+        if self.opts.torch_dtype == "auto":
+            return self.stored_dtype
+        return self.opts.torch_dtype or "float32"
 
 
 # From the flags that were typed to the options that hold. The result is `job.opts`.
@@ -159,35 +173,40 @@ class StartingModel:
 def resolve(opts: OptionsT, devices: int, start: StartingModel) -> tuple[OptionsT, Any]:
     """Add what the layout's own config and the starting model imply. Also returns the layout's `Rules`."""
     rules = import_module(opts.layout.module).Rules(opts, devices)
-    opts, implied = rules.opts, dict[str, Any]()
+    opts = rules.opts
     if not opts.lora_rank:
         return opts, rules
+    implied: dict[str, Any] = {}
     is_in_four_bits = quantized.bits_of(start.quantization) == 4
     if is_in_four_bits and not rules.partitions_weights and "load_in_4bit" not in opts.given:
         implied["load_in_4bit"] = True
     if opts.arithmetic == "float32" and not rules.casts_model:
-        # Frozen 16-bit weights make the arithmetic 16-bit, and float16 then needs its loss scaling.
+        # Frozen 16-bit weights make the compute dtype 16-bit, and float16 then needs loss scaling.
         dtype = start.stored_dtype if opts.torch_dtype == "auto" else opts.torch_dtype
         implied |= {"fp16": dtype == "float16", "bf16": dtype == "bfloat16"}
     if start.new_tokens:
         implied |= _for_new_tokens(opts, rules, start)
     opts = replace(opts, **implied)
-    if "load_in_4bit" in implied:  # the layout may decide by it
+    if "load_in_4bit" in implied:  # the layout's rules may depend on this flag
         rules = type(rules)(opts, devices)
     adapters.refuse_variants(opts, rules.partitions_weights)
     return opts, rules
 
 
 def _for_new_tokens(opts: Options, rules: Any, start: StartingModel) -> dict[str, Any]:
-    """Their rows must train beside the adapter: alone where that can be done, or else the whole tables."""
+    """The options that train the embeddings of new tokens beside the adapter.
+
+    Only the new rows train where that is possible. Otherwise the whole embedding and head do.
+    """
     if start.config.is_encoder_decoder:
         raise UsageError("an encoder-decoder's new tokens cannot train under LoRA", "tune all its weights")
     tables = vocabulary.tables_of(start.skeleton)
-    layers, whole = {name.split(".")[-2] for name in tables}, {*opts.lora_modules_to_save}
+    layers = {name.split(".")[-2] for name in tables}
+    whole = set(opts.lora_modules_to_save)
     is_zero3 = rules.partitions_weights and rules.casts_model
     has_bias = len(tables) > 2  # peft saves no rows of a bias
-    began_so = start.earlier.opts.lora_modules_to_save if start.earlier else ()
-    if is_zero3 or has_bias or layers & {*whole, *began_so}:
+    whole_before_resuming = start.earlier.opts.lora_modules_to_save if start.earlier else ()
+    if is_zero3 or has_bias or layers & {*whole, *whole_before_resuming}:
         return {"lora_modules_to_save": tuple(sorted(whole | layers))}
     if layers & {*opts.lora_target_modules}:
         raise UsageError("a table with new tokens cannot have an adapter too", "name other target modules")

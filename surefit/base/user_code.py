@@ -81,7 +81,7 @@ def _possible_imports(file: Path, folders: set[Path]) -> Iterator[Path]:
             continue
         level = getattr(node, "level", 0)  # the number of dots in a relative import
         package = getattr(node, "module", None) or ""
-        starts = file.parents[level - 1 : level] if level else folders
+        starts: Collection[Path] = file.parents[level - 1 : level] if level else folders
         for start, alias in product(starts, node.names):
             parts = f"{package}.{alias.name}".strip(".").split(".")
             if parts[0] == "surefit":
