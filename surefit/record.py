@@ -20,9 +20,9 @@ class Reading(NamedTuple):
 
     rules: int  # the number of its DataRules
     cuts: bool  # whether an example beyond the block size is cut, and not left out
-    day: str  # for a template that reads the clock
-    tokens: str | None = None  # a hash of them all
-    encodings: dict[str, str] | None = None  # of the files that are not Unicode, by their hashes
+    day: str  # the date, for a chat template that prints it
+    tokens: str | None = None  # a hash of all the tokens
+    encodings: dict[str, str] | None = None  # the encoding of each file that is not Unicode, by its hash
 
     @property
     def data_rules(self) -> DataRules:
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
 class Identity(TypedDict):
     fixed: dict[str, Any]  # what must hold for a checkpoint to make sense
     settings: dict[str, Any]  # what may change, but only on request
-    # A run that resumes takes these two over, so they are never compared.
+    # A resumed run inherits these two, so they are never compared.
     reading: dict[str, Any]
     defaults: dict[str, Any]  # of the learning rate and the warm-up
 
@@ -41,31 +41,31 @@ class Identity(TypedDict):
 class Record:
     identity: Identity
     format: int = FORMAT
-    vocabulary: str = ""  # a hash
+    vocabulary: str = ""  # a hash of the vocabulary
     options: dict[str, Any] = field(default_factory=dict)  # every flag, with "script" and "adapter"
     command: dict[str, Any] = field(default_factory=dict)  # the "script" and the "flags" that were typed
-    directory: str = "."  # to which the paths in its flags are relative
+    directory: str = "."  # the folder that the paths in its flags are relative to
     source: dict[str, Any] | None = None  # the "name" and the "hash" of its script and reward functions
     imported_code: dict[str, str] = field(default_factory=dict)  # the hashes of the user's other files
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub's models
     versions: dict[str, str] = field(default_factory=dict)  # of the libraries
     descent: list[dict[str, Any]] | None = None  # the runs before it, if they were recorded
-    passes: float = 0  # over the data, if they were recorded
+    passes: float = 0  # the number of passes over the data, if it was recorded
     reads_rows: bool = False  # whether its rows were pairs or prompts
-    trained_prompts: str | None = None  # their hashes in base64, if it has no file of its trained rows
-    wandb_id: str = ""  # which also tells it from every other run
+    trained_prompts: str | None = None  # the prompts' hashes in base64, if no file lists the trained rows
+    wandb_id: str = ""  # this also serves as the run's unique id
     resumed_from: str | None = None  # the checkpoint of --resume_from_checkpoint
     resumed_at: int = 0
     finished: int | None = None  # its last step, once its export is whole
-    exported: list[str] = field(default_factory=list)  # the names of the export
+    exported: list[str] = field(default_factory=list)  # the names of the export's files and folders
     written: dict[str, str] | None = None  # the fingerprints of the files of the export or the checkpoint
-    # These two are of a checkpoint.
+    # Only a checkpoint's record has these two.
     step: int = 0
-    only_as_best: bool = False
+    only_as_best: bool = False  # whether it was saved only as a candidate for the best step
 
     @staticmethod
     def read(path: Path) -> "Record | None":
-        """None unless a run of ours wrote this file."""
+        """The record in this file, or None if surefit did not write the file."""
         entries = storage.read_json(path)
         if "identity" not in entries:
             return None
@@ -120,7 +120,7 @@ def record_of(model_name: str) -> Record | None:
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """The checkpoint folders by step, oldest first."""
     found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return dict(sorted((int(path.name.split("-")[1]), path) for path in found if path.is_dir()))
 
@@ -133,7 +133,7 @@ class Found(NamedTuple):
     saved: dict[int, Path]  # the checkpoints that have a manifest
     has_progress: bool  # whether there is anything to lose
     has_export: bool
-    asked: Path | None
+    asked: Path | None  # the checkpoint that --resume_from_checkpoint names
     asked_record: Record | None
     is_asked_own: bool  # whether that checkpoint is in the output folder
 

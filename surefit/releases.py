@@ -43,7 +43,7 @@ _RULES[1] = _RULES[2]._replace(
     number=1,
     skips_licences=False,
     holds_out_equal_rows=False,
-    groups_by_tokens=False,  # which would change its dropout
+    groups_by_tokens=False,  # other micro-batches would get other dropout masks
 )
 READ_DIFFERENTLY = (
     "this run began in an earlier release, and keeps its block size, samples, split and rows. If its rows "
@@ -59,11 +59,11 @@ _CLOCK_SLACK = 5  # seconds
 
 
 def upgraded(entries: dict[str, Any]) -> dict[str, Any]:
-    """The entries of a run.json or a state.json, with those that its release did not write."""
+    """Complete the entries of a run.json or a state.json with those that its release did not write."""
     identity, options = entries["identity"], entries.get("options", {})
     rules = 1 if entries.get("began_in_release_0_1", True) else 2
     identity.setdefault("reading", {"rules": rules, "cuts": True, "day": date.today().isoformat()})
-    # A rate other than the default was typed. There was no warm-up by default.
+    # A learning rate that was not a default must have been typed. There was no warm-up by default.
     rate = identity["settings"]["--learning_rate"]
     default_rate = {"learning_rate": rate} if rate in _DEFAULT_RATES else {}
     identity.setdefault("defaults", default_rate | {"warmup_ratio": 0.0})
@@ -107,13 +107,18 @@ def is_an_upgrade(then: dict[str, Any], now: dict[str, Any], is_a_copy: bool) ->
         return True
     if is_a_copy or not then or then["name"] != now.get("name"):
         return False
+    # The hash of the script comes first, and those of the reward functions follow.
     script, rewards = then["hash"][:12], then["hash"][12:]
     return script in _SCRIPTS and rewards == now["hash"][12:]
 
 
 def seems_unchanged(file: Path, record: Path) -> bool:
-    """For a record that has only the names of its files. It was written after them."""
-    entries, name = storage.read_json(record), file.relative_to(record.parent).as_posix()
+    """Judge a file by its modification time, for an old record that lists names without hashes.
+
+    The record was written after the files that it lists.
+    """
+    entries = storage.read_json(record)
+    name = file.relative_to(record.parent).as_posix()
     if name == "README.md" and "files" not in entries and entries.get("card") != storage.hash_file(file):
         return False
     is_listed = name in entries.get("files", ()) or name.split("/")[0] in entries.get("exported", ())
@@ -121,7 +126,7 @@ def seems_unchanged(file: Path, record: Path) -> bool:
 
 
 def sampled_hash(weight_files: list[Path]) -> str:
-    """Of samples from all over a model's weights. Earlier runs know their base by this alone."""
+    """A hash of samples from all over a model's weights. Earlier releases identify a base by this alone."""
     samples = []
     for path in weight_files:
         with open(path, "rb") as file:
@@ -133,7 +138,7 @@ def sampled_hash(weight_files: list[Path]) -> str:
 def first_skeleton(
     declared: "PreTrainedConfig", config: "PreTrainedConfig", skeleton: "PreTrainedModel", trust: bool
 ) -> "PreTrainedModel":
-    """The model as release 0.1 built it from the `declared` config alone. Runs are known by its shapes."""
+    """The model as release 0.1 built it, from the `declared` config alone. Its shapes identify a run."""
     import torch
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
@@ -141,7 +146,7 @@ def first_skeleton(
     from surefit.architectures.weights import empty_model
 
     is_untied = getattr(declared, "tie_word_embeddings", None) != getattr(config, "tie_word_embeddings", None)
-    has_own_head = hasattr(config, "_has_own_head")  # which shows only once the weights are downloaded
+    has_own_head = hasattr(config, "_has_own_head")  # this is known only once the weights are downloaded
     if not (has_own_head or is_untied or is_multimodal(declared)):
         return skeleton
     if has_own_head or type(declared) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -157,7 +162,7 @@ def stored_name(
     first: "PreTrainedModel",
     skeleton: "PreTrainedModel",
 ) -> str | None:
-    """Where a checkpoint has this weight, which it lacks under its own name. None if it had no such weight.
+    """An old checkpoint's name for a weight that it lacks under today's name. None if it had no such weight.
 
     Release 0.1 built some multimodal models as their language model alone, tied what the config called tied,
     and left some experts without an adapter.

@@ -27,9 +27,9 @@ from surefit.planning import speed
 from surefit.record import MANIFEST
 
 MOST_OVERFLOWS = 50  # in a row; by then a dynamic loss scale has long reached its floor
-_NEEDED = ("loss", "grad_norm", "learning_rate")
+_NEEDED = ("loss", "grad_norm", "learning_rate")  # a script must log these
 _SECONDS = "seconds of a step"
-_OURS = ("step", "tokens", "tokens_per_second", "eval_loss", "perplexity")
+_OURS = ("step", "tokens", "tokens_per_second", "eval_loss", "perplexity")  # a script must not log these
 
 
 def or_earlier_result(train: Callable[[OptionsT], Result]) -> Callable[[OptionsT], Result]:
@@ -55,31 +55,35 @@ class Savable(Protocol):
 
 
 class Run:
-    """Entering takes the output folder and loads the newest whole checkpoint into `state`.
+    """A context manager. Entering claims the output folder, and loads the newest checkpoint that is whole.
 
     Every rank makes the same calls; only rank 0 prints and logs.
     """
 
     def __init__(self, job: Job, state: Savable) -> None:
-        self.job, self.state, self.ranks = job, state, job.ranks
-        self._optimizers = getattr(state, "optimizers", [])  # JAX has none of torch's
+        self.job = job
+        self.state = state
+        self.ranks = job.ranks
+        self._optimizers = getattr(state, "optimizers", [])  # a JAX state has no torch optimizers
         self.monitor: Monitor | None = None
-        self.step = 0  # the last one finished
-        self.stop_signal = 0  # the one that all ranks have agreed to stop on
+        self.step = 0  # the last step that has finished
+        self.stop_signal = 0  # the signal that all ranks have agreed to stop on
         self.history = History(None, validation_hash(job.validation), job.opts.criterion)
         self._of_step: dict[str, float] = {}  # the script's own numbers, of the last step
-        self._of_evaluation: dict[str, float] = {}  # and of the last evaluation
+        self._of_evaluation: dict[str, float] = {}  # the script's own numbers, of the last evaluation
         self._store = Store(job)
         self._stop_request = signals.StopRequest(speaks=self.ranks.first)
-        self._saved = self._overflows = 0
-        self._evaluated_earlier: int | None = None  # the step that it resumes at, if that is in the log
+        self._saved = 0  # the step of the last checkpoint
+        self._overflows = 0  # consecutive steps whose gradient overflowed
+        # The step at which this run starts or resumes, if that step's evaluation is known already.
+        self._evaluated_earlier: int | None = None
         self._resumed_from: Path | None = None
         self._peak_rate = speed.peak_tokens_per_second(job) if self.ranks.first else None
         self._last_save_time = time.monotonic()
-        self._save_is_overdue = False  # by --save_minutes; agreed on, since ranks' clocks differ
+        self._save_is_overdue = False  # by --save_minutes on rank 0's clock, since clocks differ
         self._is_exporting = False  # from then on, the weights may not be those of the last step
         self._cleanup = ExitStack()
-        self._leg = Leg(job) if os.environ.get(launch.SWEEP) else None
+        self._leg = Leg(job) if os.environ.get(launch.SWEEP) else None  # what sweep.py asks of this run
 
     @property
     def folder(self) -> Path:
@@ -109,13 +113,16 @@ class Run:
             if self.ranks.first:
                 self.monitor = Monitor(self.job, self.step, self._store.record)
             logged = self.monitor.rows if self.monitor else []
-            own = {name: value for row in logged if row["step"] == self.step for name, value in row.items()}
-            if "eval_loss" in (own := self.ranks.gather(own)[0]) and self.history.is_comparable:
+            of_step: dict[str, Any] = {}
+            for row in logged:
+                if row["step"] == self.step:
+                    of_step |= row
+            of_step = self.ranks.gather(of_step)[0]  # only rank 0 has the log
+            if "eval_loss" in of_step and self.history.is_comparable:
                 # A resumed run may have evaluated this step after its checkpoint was written.
-                numbers = {name: own[name] for name in own if name not in (*_NEEDED, *_OURS)}
-                self.history.note_evaluation(
-                    self.step, own["eval_loss"], numbers | self.history.numbers.get(self.step, {})
-                )
+                numbers = {name: value for name, value in of_step.items() if name not in (*_NEEDED, *_OURS)}
+                numbers |= self.history.numbers.get(self.step, {})
+                self.history.note_evaluation(self.step, of_step["eval_loss"], numbers)
                 self._evaluated_earlier = self.step
             if self._leg and self._leg.start and not self.step:  # another run has scored the starting model
                 self.log_held_out(self._leg.start["loss"], self._leg.start["numbers"])
@@ -125,12 +132,13 @@ class Run:
         return self
 
     def __exit__(self, _kind: type | None, error: BaseException | None, _traceback: Any) -> None:
-        self.job.first_look = None  # it holds the model, and caches may hold the job
+        self.job.first_look = None  # release the model, since caches may keep the job alive
         with self._cleanup:
             self._save_after(error, "metric")
             if self.monitor:
-                self.monitor.close(exit_code=int(error is not None and not isinstance(error, Finished)))
-        if self._leg and isinstance(error, Diverged):  # for a sweep, that is a result
+                has_failed = error is not None and not isinstance(error, Finished)
+                self.monitor.close(exit_code=1 if has_failed else 0)
+        if self._leg and isinstance(error, Diverged):  # in a sweep, divergence is a result, not an error
             self.say(error.message)
             self._leg.report_divergence(self.history)
             raise Finished(Result.of(self.folder))
@@ -186,12 +194,12 @@ class Run:
     @property
     def _is_eval_time(self) -> bool:
         opts = self.job.opts
-        is_edge = self.step in (0, self.job.steps, self._leg and self._leg.last_step)
-        return is_edge or self._is_time(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
+        is_start_or_end = self.step in (0, self.job.steps, self._leg and self._leg.last_step)
+        return is_start_or_end or self._is_time(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
 
     @property
     def should_evaluate(self) -> bool:
-        """When stopping, the checkpoint comes first: the resumed run makes up the evaluation."""
+        """A run that is stopping skips the evaluation to save sooner, and evaluates when it resumes."""
         is_new = self.step != self._evaluated_earlier and not self.stop_signal
         return self.job.validation is not None and self._is_eval_time and is_new
 
@@ -209,20 +217,19 @@ class Run:
 
     @property
     def should_sample(self) -> bool:
-        return (
-            bool(self.job.opts.sample_prompt)
-            and (self._is_eval_time or self.should_save)
-            and not self.stop_signal
-        )
+        if not self.job.opts.sample_prompt or self.stop_signal:
+            return False
+        return self._is_eval_time or self.should_save
 
     def log(self, step: int, metrics: Mapping[str, Any], tokens: int | None = None) -> None:
         """Record a step, or end the run if it has diverged, before anything of that step is saved.
 
         `metrics` holds `loss`, `grad_norm`, `learning_rate`, any `loss_scale`, and any other numbers.
-        `tokens` are for a step that trained on others than the data's.
+        `tokens` is the step's token count, if the step trained on other tokens than the data's.
         """
         extra = _numbers(metrics)
-        if lacking := [name for name in _NEEDED if name not in extra]:
+        lacking = [name for name in _NEEDED if name not in extra]
+        if lacking:
             raise UserError(
                 f"run.log was given no {lacking[0]!r}", f"keep {', '.join(_NEEDED)} in the metrics"
             )
@@ -231,7 +238,8 @@ class Run:
         job, opts = self.job, self.job.opts
         seconds = time.perf_counter() - self._started
         self._refuse_divergence(step, loss, grad_norm, loss_scale)
-        self.step, self._of_step = step, extra
+        self.step = step
+        self._of_step = extra
         if step == 1 and self.history.held_out:
             self._require_criterion()
         self._agree_on_stopping()
@@ -248,8 +256,10 @@ class Run:
             loss, grad_norm, tokens_per_step, seconds = (means.pop(name) for name in ours)
             row = {"step": step, "loss": loss, "grad_norm": grad_norm, "learning_rate": rate}
             row |= {"tokens": round(tokens_per_step), "tokens_per_second": tokens_per_step / seconds}
-            row |= {"loss_scale": loss_scale} if opts.fp16 else {}
-            row |= {"mfu": tokens_per_step / seconds / self._peak_rate} if self._peak_rate else {}
+            if opts.fp16:
+                row["loss_scale"] = loss_scale
+            if self._peak_rate:
+                row["mfu"] = tokens_per_step / seconds / self._peak_rate
             self.monitor.log_step(row, means, left)
 
     def _require_criterion(self) -> None:
@@ -263,7 +273,9 @@ class Run:
         fp16 = self.job.opts.fp16
         if not math.isfinite(loss) or not (fp16 or math.isfinite(grad_norm)):
             kept = "nothing of this step was saved, and earlier checkpoints are kept"
-            fix = "lower --learning_rate" + (", or use --bf16 in place of --fp16" if fp16 else "")
+            fix = "lower --learning_rate"
+            if fp16:
+                fix += ", or use --bf16 in place of --fp16"
             raise Diverged(f"step {step} diverged (loss {loss}, gradient norm {grad_norm}); {kept}", fix)
         self._overflows = 0 if math.isfinite(grad_norm) else self._overflows + 1
         if self._overflows and (loss_scale <= 1 or self._overflows >= MOST_OVERFLOWS):
@@ -278,8 +290,12 @@ class Run:
     def log_evaluation(
         self, summed_loss: float | list[float], extra: Mapping[str, Any] | None = None
     ) -> None:
-        """Summed over the validation data, or over each of `job.held_out`. `extra` is logged as it is."""
-        job, numbers = self.job, _numbers(extra or {})
+        """Record an evaluation. `extra` is logged as it is.
+
+        `summed_loss` is the sum over the validation data, or a list with the sum over each of `job.held_out`.
+        """
+        job = self.job
+        numbers = _numbers(extra or {})
         assert job.validation is not None
         if isinstance(summed_loss, list):
             names = [source.name for source in job.sources if source.validation is not None]
@@ -290,14 +306,17 @@ class Run:
         self.log_held_out(_per_target(summed_loss, job.validation), numbers)
 
     def log_held_out(self, loss: float, extra: Mapping[str, Any] | None = None) -> None:
-        """For a task, whose held-out loss is a mean of its own kind."""
-        job, numbers = self.job, _numbers(extra or {})
-        if lacking := [each for each in job.opts.metric if f"eval_{criterion_of(each).name}" not in numbers]:
+        """Record an evaluation whose loss is a mean already, for a task that averages in its own way."""
+        job = self.job
+        numbers = _numbers(extra or {})
+        lacking = [each for each in job.opts.metric if f"eval_{criterion_of(each).name}" not in numbers]
+        if lacking:
             raise UserError(f"this script does not compute --metric {lacking[0]}", "drop the flag")
         self._of_evaluation = numbers
         if self._of_step:
             self._require_criterion()
-        agreed = self.ranks.gather([loss, self._of_step | numbers])[0]  # all must agree on the best
+        # Every rank takes rank 0's numbers, since all must agree on the best step.
+        agreed = self.ranks.gather([loss, self._of_step | numbers])[0]
         self.history.note_evaluation(self.step, *agreed)
         if self._leg:
             self.history.parts[str(self.step)] = dict(job.scores_by_part)
@@ -305,15 +324,21 @@ class Run:
             self.monitor.log_evaluation(self.step, loss, numbers)
 
     def log_samples(self, next_token: Callable[[list[int]], int]) -> None:
-        """For a model that is split over devices, which the sampler cannot run: a token at a time."""
-        template, window, answers = self.job.serving, self.job.block_size - 1, []
+        """Answer --sample_prompt a token at a time, for a sharded model that the sampler cannot run."""
+        template = self.job.serving
+        window = self.job.block_size - 1
+        answers: list[str] = []
         for prompt in self.job.opts.sample_prompt:
             ids = template.prompt_ids(prompt)
             answer: list[int] = []
-            while len(answer) < SAMPLE_TOKENS and not set(answer[-1:]) & set(template.stop_ids):
+            while len(answer) < SAMPLE_TOKENS:
                 answer.append(next_token((ids + answer)[-window:]))
-            stopped = answer[-1] in template.stop_ids
-            answers.append(template.decode(answer[: len(answer) - stopped]).strip() + " […]" * (not stopped))
+                if answer[-1] in template.stop_ids:
+                    break
+            if answer[-1] in template.stop_ids:
+                answers.append(template.decode(answer[:-1]).strip())
+            else:
+                answers.append(template.decode(answer).strip() + " […]")
         self.show_samples(answers)
 
     def show_samples(self, answers: list[str]) -> None:
@@ -323,7 +348,7 @@ class Run:
     def save(self) -> None:
         self._keep_folder()
         name = f"checkpoint-{self.step}"
-        # Such a checkpoint is deleted when the next is written, unless it is the best.
+        # A checkpoint that the save schedule did not ask for is deleted at the next save, unless it is best.
         only_as_best = bool(self.should_save or self._leg) and not self._is_save_time
         ours = {"step": self.step, "history": self.history.as_saved(), "only_as_best": only_as_best}
         ranking = self.history.ranking if self.job.opts.keeps_best else []
@@ -345,7 +370,7 @@ class Run:
 
     @contextmanager
     def saving_on_error(self, check: str) -> Iterator[None]:
-        """For an error of this check that all ranks raise together, between two updates."""
+        """Save a checkpoint if this check raises. All ranks must raise together, between two updates."""
         try:
             yield
         except UserError as error:
@@ -404,17 +429,19 @@ class Run:
         return (held_out_loss or self._held_out_loss)()
 
     def _held_out_loss(self) -> float:
-        """Of supervised tuning."""
+        """The held-out loss of supervised tuning, as a mean over the target tokens."""
         loss, targets = 0.0, 0
         for batch in self.job.eval_batches():
-            loss, targets = loss + self.job.first_look.summed_loss(batch), batch.step_targets
+            loss += self.job.first_look.summed_loss(batch)
+            targets = batch.step_targets  # each batch carries the count for all the batches
         return loss / max(1, targets)
 
     def _load_best(self) -> int:
         """Go back to the best step that has a whole checkpoint, and return it."""
         for step in self.history.ranking:
             if step != self.step:
-                if not (path := self._store.whole_checkpoint(step)):
+                path = self._store.whole_checkpoint(step)
+                if not path:
                     continue
                 self.state.load(path, storage.read_json(path / MANIFEST))
             rank = "the best" if step == self.history.best else "the best that has a checkpoint"

@@ -1,4 +1,4 @@
-"""Move what a torch model and its optimizer really hold to and from the one checkpoint format.
+"""Save, load and export a torch model and its optimizer, in one checkpoint format for every layout.
 
 Files hold whole tensors under Hugging Face's names and layout, so they say nothing of how the run was
 spread over devices. A layout only has to say how one of its tensors becomes whole, and back.
@@ -36,8 +36,11 @@ class State:
     """
 
     def __init__(self, job: Job, model: PreTrainedModel, optimizer: Any, scaler: Any) -> None:
-        self.job, self.model, self.optimizer, self.scaler = job, unwrapped(model), optimizer, scaler
-        self.writes = True
+        self.job = job
+        self.model = unwrapped(model)
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.writes = True  # whether this rank writes tensors to disk
         self.config = export.config_of(job, self.model)
         self._skeleton = export.skeleton_of(job, self.config)
 
@@ -57,7 +60,8 @@ class State:
         self._first_settings: dict[int, dict[str, Any]] = {}
         self._find_groups()
         self._peft_types = {config.peft_type.value for config in getattr(model, "peft_config", {}).values()}
-        self._known_kinds: set[str] | None = None  # of the optimizers' state, once `check` has seen them
+        # The names of the optimizers' state, such as exp_avg, once `check` has seen them.
+        self._known_kinds: set[str] | None = None
 
     def _find_groups(self) -> None:
         """Map each parameter to its group and optimizer. Each save repeats this: the loop may add a group."""
@@ -70,10 +74,14 @@ class State:
                 self._first_settings.setdefault(id(group), _settings(group))
 
     def owner(self, parameter: torch.Tensor) -> Optimizer:
-        """The first optimizer also keeps the state of weights that the loop has yet to give it again."""
+        """The optimizer that keeps this parameter's state.
+
+        After a resume, the first optimizer also keeps the state of weights that the loop has not yet added
+        again.
+        """
         return self._owners.get(parameter, self.optimizers[0])
 
-    # What a layout changes
+    # A layout overrides these methods.
 
     def shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
         """The shape of the whole tensor, as files hold it."""
@@ -101,7 +109,8 @@ class State:
             return
         if isinstance(whole, torch.Tensor):
             group = self._groups.get(parameter, self.owner(parameter).defaults)
-            on_host = kind == "step" and not (group.get("fused") or group.get("capturable"))  # torch's rule
+            # torch keeps the step count on the CPU, unless the optimizer is fused or capturable.
+            on_host = kind == "step" and not (group.get("fused") or group.get("capturable"))
             whole = whole.to("cpu" if on_host else parameter.device, copy=True)
         self.owner(parameter).state[parameter][kind] = whole
 
@@ -116,9 +125,14 @@ class State:
     def try_optimizers(self) -> list[str] | None:
         """The names of the optimizers' state, such as exp_avg, or None if a trial step does not show them."""
         found = [readiness.kinds_of_optimizer_state(optimizer) for optimizer in self.optimizers]
-        return None if None in found else [kind for kinds in found for kind in kinds or ()]
+        names: list[str] = []
+        for kinds in found:
+            if kinds is None:
+                return None
+            names += kinds
+        return names
 
-    # What `Run` calls
+    # `Run` calls these methods.
 
     def check(self) -> None:
         """Refuse now what could not be saved, resumed or exported later."""
@@ -136,7 +150,10 @@ class State:
         idle = [name for name, parameter in trained.items() if not self.is_optimized(parameter)]
         readiness.warn_of_idle_weights(ranks, idle)
         kinds = ranks.on_each(self.try_optimizers)
-        self._known_kinds = None if None in kinds else {kind for own in kinds for kind in own or ()}
+        if None in kinds:
+            self._known_kinds = None
+        else:
+            self._known_kinds = {kind for own in kinds for kind in own or ()}
 
     def _check_model(self) -> None:
         tied = {*self.original, *self.original.values()}
@@ -164,12 +181,15 @@ class State:
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tensors of a checkpoint, and return what belongs in its manifest."""
         self._find_groups()
-        ranks, inside, outside = self.job.ranks, dict(self._changing(self.tensors)), self.outside()
-        numbers: dict[str, Any] = {}  # state that is no tensor
+        ranks = self.job.ranks
+        inside = dict(self._changing(self.tensors))
+        outside = self.outside()
+        numbers: dict[str, Any] = {}  # optimizer state that is not a tensor
         groups: dict[str, Any] = {}  # what has changed in each parameter's group
 
         def optimizer_tensors() -> Iterator[tuple[str, torch.Tensor]]:
-            yield from ((name, self.get(parameter, WEIGHT)) for name, parameter in outside.items())
+            for name, parameter in outside.items():
+                yield name, self.get(parameter, WEIGHT)
             for name, parameter in (inside | outside).items():
                 if changed := self._changed_settings(parameter):
                     groups[name] = changed
@@ -191,13 +211,18 @@ class State:
             dtype = "bfloat16" if self.job.opts.low_memory else "float32"
             export.on_disk(ranks, lambda: description.write(folder, self.job, dtype, self.config))
         for own_numbers, own_groups in ranks.gather([numbers, groups]):
-            numbers, groups = numbers | own_numbers, groups | own_groups
+            numbers = numbers | own_numbers
+            groups = groups | own_groups
         optimizers = {"optimizers": self._optimizer_names, "numbers": numbers, "groups": groups}
         return {"loss_scale": self.get_loss_scale(), "files": hashes} | optimizers
 
     def _changed_settings(self, parameter: torch.Tensor) -> dict[str, Any]:
-        """Some optimizers count their steps or estimate a rate in the group itself."""
-        if (group := self._groups.get(parameter)) is None:
+        """The settings of this parameter's group that have changed since the start.
+
+        Some optimizers count their steps, or estimate a learning rate, in the group itself.
+        """
+        group = self._groups.get(parameter)
+        if group is None:
             return {}
         first = self._first_settings[id(group)]
         return {name: value for name, value in _settings(group).items() if value != first.get(name)}
@@ -205,10 +230,13 @@ class State:
     @torch.no_grad()
     def load(self, folder: Path, manifest: dict[str, Any]) -> None:
         files = TensorFiles([folder / name for name in manifest["files"] if name.endswith(".safetensors")])
-        numbers, groups = manifest.get("numbers", {}), manifest.get("groups", {})
+        numbers = manifest.get("numbers", {})
+        groups = manifest.get("groups", {})
         kinds: dict[str, list[str]] = {}
-        for name, _, kind in (key.partition("/") for key in sorted([*files.shapes, *numbers]) if "/" in key):
-            kinds.setdefault(name, []).append(kind)
+        for key in sorted([*files.shapes, *numbers]):
+            if "/" in key:  # optimizer state is stored as NAME/KIND
+                parameter_name, _, kind = key.partition("/")
+                kinds.setdefault(parameter_name, []).append(kind)
         saved_kinds = {kind for own in kinds.values() for kind in own}
         foreign = [] if self._known_kinds is None else sorted(saved_kinds - self._known_kinds)
         if foreign and manifest.get("optimizers") != self._optimizer_names:
@@ -217,7 +245,8 @@ class State:
 
         tensors = dict(self._changing(self.tensors | self.copies))
         tensors |= {name: parameter for name, parameter in self.outside().items() if name in files.shapes}
-        read, job = files.reader(), self.job
+        read = files.reader()
+        job = self.job
 
         def stored_name(name: str) -> str | None:
             return releases.stored_name(name, files.shapes, manifest, job.first_skeleton, job.skeleton)
@@ -246,7 +275,8 @@ class State:
 
     @torch.no_grad()
     def export(self, folder: Path) -> None:
-        job, names = self.job, list(self.tensors)
+        job = self.job
+        names = list(self.tensors)
         if not self._has_adapter:
             weights = ((name, self._whole(name)) for name in names)
             export.write_model(folder, job, weights, self.writes, self.config)
@@ -259,7 +289,8 @@ class State:
 
         def exact(name: str) -> torch.Tensor:
             """A frozen weight as it was before it was rounded or quantized, unless it was changed since."""
-            tensor, plain_name = self.tensors[name], merging.name_when_merged(name) or ""
+            tensor = self.tensors[name]
+            plain_name = merging.name_when_merged(name) or ""
             if original and quantized.is_four_bit(tensor):
                 return original(plain_name)
             held = self._whole(name)
@@ -280,7 +311,8 @@ class State:
         exported = export.read_model(folder, self._skeleton)
         known = self._skeleton.state_dict()
         for name, tensor in (self.tensors | self.copies).items():
-            if (plain_name := merging.name_when_merged(name) or "") in known:
+            plain_name = merging.name_when_merged(name) or ""
+            if plain_name in known:
                 self.set(tensor, WEIGHT, exported(plain_name))
         for table, (rows, ids) in token_rows.by_table(self.model).items():
             self.set(self.tensors[rows], WEIGHT, exported(table)[ids])
@@ -294,7 +326,8 @@ class State:
         None if they were overwritten, or if they could be had only by loading the whole model again.
         A 4-bit run does load it again, since its own copy is too coarse.
         """
-        job, source = self.job, None
+        job = self.job
+        source: Source | None = None
         if job.opts.load_in_4bit or models.is_read_by_tensor(job):
             try:
                 job.require_weight_files().require_intact()
