@@ -1,4 +1,4 @@
-"""The final number or expression of a text, read whole. math-verify reads all LaTeX."""
+"""Read the final number or expression of a text, and compare two of them. math-verify parses LaTeX."""
 
 import logging
 import re
@@ -13,8 +13,8 @@ import regex
 
 from surefit.base import libraries
 
-SECONDS = 5  # for math-verify to read or compare one expression; an answer that takes longer is wrong
-LONGEST = 2000  # characters of a number, or of the end of a text in which an expression is looked for
+SECONDS = 5  # math-verify's limit to parse or compare one expression; an answer that takes longer is wrong
+LONGEST = 2000  # the most characters of a number, and of the end of a text that is searched for an expression
 
 _NUMBER = re.compile(
     r"(?P<minus>(?<![^\W가-힣])(?<!\))[-−]\$?)?(?=\.?\d)"
@@ -22,16 +22,18 @@ _NUMBER = re.compile(
     r"(?P<whole>[1-9]\d{0,2}(?:(?:[, ]\d{3})+|(?:\.\d{3}){2,}|\.\d{3}(?=,\d))(?!\d)|\d*)"  # 1,000 and 1 000
     r"(?:[.,](?P<decimals>\d+))?(?P<exponent>[eE][-+]?\d{1,3}\b)?(?:/(?P<divisor>[1-9]\d*))?"
 )
-_NOTATION = re.compile(r"\\[a-zA-Z]|[{}^√π]")  # which makes a number beside it part of an expression
-_UNIT = re.compile(r"(?<=\d)(?:\\?%| ?(?:[kcm]?m|[ксм]?м|ft)\^\{?[23]\}?)")  # 12 m² is 12, and no power
+# A number beside any of this notation is part of an expression.
+_NOTATION = re.compile(r"\\[a-zA-Z]|[{}^√π]")
+_UNIT = re.compile(r"(?<=\d)(?:\\?%| ?(?:[kcm]?m|[ксм]?м|ft)\^\{?[23]\}?)")  # 12 m² is 12, not a power
 _DELIMITED = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL)
 _END_OF_A_STATEMENT = re.compile(r"\n|####|[.!?:;]\s")
-_LABEL = re.compile(r"\\(?:text|mathrm|mbox)\{(?! ?(?:and|or) ?\})[^\d{}]{0,80}\}")  # beside a number, a unit
+# Beside a number, such text is a unit.
+_LABEL = re.compile(r"\\(?:text|mathrm|mbox)\{(?! ?(?:and|or) ?\})[^\d{}]{0,80}\}")
 _KOREAN_UNITS = {"십": 10, "백": 100, "천": 1000, "만": 10**4, "억": 10**8}
 _DIGITS = r"\d{1,4}(?:,\d{3})?"
 _WITH_UNIT = rf"{_DIGITS}(?:\.\d{{1,4}})?[십백천만억]{{1,2}}"
 _KOREAN_NUMBER = re.compile(rf"(?<![\d,.]){_WITH_UNIT}(?: ?{_WITH_UNIT}){{0,5}}(?: ?{_DIGITS}(?!\d))?")
-# A word of a sentence, and no name within a formula such as `xy + 1`, `\text{ cm}` or `2 or 3`.
+# A word of prose, as opposed to a name within a formula such as `xy + 1`, `\text{ cm}` or `2 or 3`.
 _WORD = regex.compile(
     r"(?<![\\\w{^*/+=-]|[*/^+-] )(?!(?:sin|cos|tan|log|ln|pi|sqrt)\b|(?<=[\d)}] )(?:and|or) [-\d(\\])"
     r"(?:[A-Za-z']{2,}|[aAI](?= \w))(?![\w(]|\s*[-+*/^=]\s|[-+*/^=]|[^{}]{0,40}\})"
@@ -41,14 +43,14 @@ _WORD = regex.compile(
 
 
 def _plain(text: str) -> str:
-    """Unicode's compatibility form alone would make 52 of 5², and 11/2 of 1½."""
+    """Normalize the notation of numbers. Unicode's NFKC alone would turn 5² into 52, and 1½ into 11/2."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", r"^{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
     text = unicodedata.normalize("NFKC", text).replace("⁄", "/")
     text = re.sub(r"[–−](?=\d)|(?<== )[-–−] (?=\d)", "-", text)
     text = re.sub(r"(?<=[\d)])\*\*(?=[\d(])", "^", text).replace("**", "")  # a power, or else bold type
     text = re.sub(r"</?[a-z_]+>", "\n", text)  # such as <answer>
-    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d)", ",", text)  # LaTeX's ways to part thousands
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d)", ",", text)  # LaTeX's thousands separators
     text = _KOREAN_NUMBER.sub(_in_digits, text)
     return _LABEL.sub(" ", text) if re.search(r"\d", text) else text
 
@@ -59,20 +61,22 @@ def _in_digits(korean: re.Match) -> str:
     for digits, unit in re.findall(r"([\d,.]*)([십백천만억]?)", korean[0]):
         value = Fraction(digits.replace(",", "") or 0)
         if unit in ("만", "억"):
-            total, group = total + (group + value) * _KOREAN_UNITS[unit], Fraction(0)
+            total += (group + value) * _KOREAN_UNITS[unit]
+            group = Fraction(0)
         else:
             group += value * _KOREAN_UNITS.get(unit, 1)
     return str(total + group)
 
 
 def _last_box(text: str) -> str:
-    """From the last box on, with those that are listed right before it. Without a box, the text's end."""
+    """The text from its last box on, with any boxes listed right before that. With no box, the text's end."""
     boxes = [found.start() for found in re.finditer(r"\\boxed", text)]
     if not boxes:
         return text[-LONGEST:]
-    while len(boxes) > 1 and re.search(
-        r"\}[\s$]*(,|and|or)[\s$]*$", text[max(0, boxes[-1] - 20) : boxes[-1]]
-    ):
+    while len(boxes) > 1:
+        before = text[max(0, boxes[-1] - 20) : boxes[-1]]
+        if not re.search(r"\}[\s$]*(,|and|or)[\s$]*$", before):
+            break
         boxes.pop()
     return text[boxes[-1] : boxes[-1] + LONGEST]
 
@@ -89,21 +93,25 @@ def _value(found: re.Match) -> Fraction | None:
 
 
 def _is_in_an_expression(found: re.Match) -> bool:
-    """By what stands between it and the words around it."""
+    """Whether mathematical notation stands between this number and the nearest words."""
     before = _END_OF_A_STATEMENT.split(found.string[max(0, found.start() - 80) : found.start()])[-1]
     after = _END_OF_A_STATEMENT.split(found.string[found.end() : found.end() + 80])[0]
-    return bool(_NOTATION.search(_WORD.split(before)[-1].rpartition("=")[2] + _WORD.split(after)[0]))
+    since_last_word = _WORD.split(before)[-1].rpartition("=")[2]
+    until_next_word = _WORD.split(after)[0]
+    return bool(_NOTATION.search(since_last_word + until_next_word))
 
 
 def final_number(text: str) -> Fraction | None:
     """The number in the last box, or else the last of all. If that is part of an expression, its value."""
     text = _UNIT.sub("", _plain(text))
-    if not (numbers := list(_NUMBER.finditer(text))):
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
         return None
     if "\\boxed" not in text and not _is_in_an_expression(numbers[-1]):
         return _value(numbers[-1])
     expression = next(iter(_parsed(_last_box(text))), None)
-    expression = getattr(expression, "rhs", None) if getattr(expression, "is_Equality", False) else expression
+    if getattr(expression, "is_Equality", False):
+        expression = getattr(expression, "rhs", None)
     # A power is not worked out, since 9^{9^9} would take all memory.
     if getattr(expression, "is_Number", False) and getattr(expression, "is_finite", False):
         return Fraction(str(expression))
@@ -113,11 +121,13 @@ def final_number(text: str) -> Fraction | None:
 def sole_number(reference: str) -> Fraction | None:
     """A reference's final number, unless its last statement has more, as in `(2, 6)` or `3ab`."""
     text = _UNIT.sub("", _plain(reference))
-    if not (numbers := list(_NUMBER.finditer(text))):
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
         return None
     if "\\boxed" in text or _is_in_an_expression(numbers[-1]):
         return final_number(reference)
-    before, after = _END_OF_A_STATEMENT.split(text[: numbers[-1].start()])[-1], text[numbers[-1].end() :]
+    before = _END_OF_A_STATEMENT.split(text[: numbers[-1].start()])[-1]
+    after = text[numbers[-1].end() :]
     if before.count("=") == 1:  # a calculation, and its result
         before = before.partition("=")[2]
     has_a_variable = re.match(r"(?![kcm]m\b|[km][gl]\b)[a-z]{1,3}\b| ?[-+*/] ?[a-z]\b", after)
@@ -128,21 +138,18 @@ def sole_number(reference: str) -> Fraction | None:
 
 
 def has_notation(text: str) -> bool:
-    return bool(
-        re.search(
-            r"\\([dt]?frac|sqrt|boxed|pi|cdot|times|infty|left|begin)(?![a-z])|[\w)}]\^[\w({-]|√",
-            _plain(text),
-        )
-    )
+    notation = r"\\([dt]?frac|sqrt|boxed|pi|cdot|times|infty|left|begin)(?![a-z])|[\w)}]\^[\w({-]|√"
+    return bool(re.search(notation, _plain(text)))
 
 
 def is_a_formula(text: str) -> bool:
-    """Whether it is mathematics alone, or a solution with its result in a box."""
+    """Whether the text is mathematics alone, or a solution with its result in a box."""
     return "\\boxed" in text or not _WORD.search(_plain(text))
 
 
 def _limit() -> int | None:
-    return SECONDS if threading.current_thread() is threading.main_thread() else None  # it needs a signal
+    """math-verify enforces its time limit with a signal, which only the main thread can receive."""
+    return SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
 def _parsed(text: str) -> list[Any]:
@@ -153,7 +160,10 @@ def _parsed(text: str) -> list[Any]:
         readings = [f"${formula}$"]
         number = _NUMBER.fullmatch(formula)
         if number and not re.fullmatch(r"-?\d*\.?\d+", formula) and (value := _value(number)) is not None:
-            readings = [f"${value}$", *readings] if number["decimals"] and "," in formula else [f"${value}$"]
+            if number["decimals"] and "," in formula:
+                readings = [f"${value}$", f"${formula}$"]
+            else:
+                readings = [f"${value}$"]
     return [each for reading in readings for each in _by_math_verify(reading)]
 
 
@@ -163,19 +173,19 @@ def _by_math_verify(text: str) -> list[Any]:
     import math_verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print each text that takes too long
-    # Its list of units would take `ab` from `3ab`.
+    # math-verify's list of units would strip `ab` from `3ab`.
     latex = math_verify.LatexExtractionConfig()
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
     return math_verify.parse(text, [latex, math_verify.ExprExtractionConfig()], parsing_timeout=_limit())
 
 
-@lru_cache(maxsize=1 << 16)  # each model's answer is held to the same reference
+@lru_cache(maxsize=1 << 16)  # every model's answer is compared with the same reference
 def _expected(reference: str) -> list[Any]:
     return _parsed(_last_box(_plain(reference)))
 
 
 def _bare_formula(text: str) -> str | None:
-    """The last formula, unless it stands between marks by which math-verify finds it."""
+    """The text's last formula, or None if it has delimiters by which math-verify finds it."""
     if "\\boxed" in text:
         box = re.match(r"\\boxed\{([^{}]*)\}", text) if text.count("\\boxed") == 1 else None
         number = box and _NUMBER.fullmatch(_WORD.sub("", box[1]).strip())  # perhaps with its unit
@@ -183,17 +193,22 @@ def _bare_formula(text: str) -> str | None:
     after_formulas = _DELIMITED.split(text)[-1]
     if after_formulas != text and not re.search(r"\d", after_formulas):
         return None
-    ending = " .,$=" if is_a_formula(text) else " .,$=!"  # a factorial, or an exclamation
-    parts = [part for each in _END_OF_A_STATEMENT.split(after_formulas) for part in _WORD.split(each)]
-    parts = [part.strip(ending) if not re.match(r"\s*\.\d", part) else part.strip() for part in parts]
+    # A final "!" is a factorial in a formula, and an exclamation mark in prose.
+    ending = " .,$=" if is_a_formula(text) else " .,$=!"
+    parts: list[str] = []
+    for statement in _END_OF_A_STATEMENT.split(after_formulas):
+        for part in _WORD.split(statement):
+            starts_with_a_decimal_point = re.match(r"\s*\.\d", part)
+            parts.append(part.strip() if starts_with_a_decimal_point else part.strip(ending))
     formulas = [part for part in parts if re.search(r"[\d\\π]", part)] or list(filter(None, parts))
     formula = formulas[-1] if formulas else f"\\text{{{text.strip()}}}"
     return re.sub(r"√([\d.]+|\w)", r"\\sqrt{\1}", formula).replace("π", "\\pi ")
 
 
 def are_equal(answer: str, reference: str) -> bool | None:
-    """Whether their final expressions are, or None if the reference has none."""
-    if not (expected := _expected(reference)):
+    """Whether the final expressions of the two texts are equal, or None if the reference has none."""
+    expected = _expected(reference)
+    if not expected:
         return None
     import math_verify
 

@@ -1,7 +1,7 @@
-"""Scorers: how good answers are, in any script. They serve generate.py, compare.py and --metric.
+"""Score a model's answers in any language, for generate.py, compare.py and --metric.
 
-A scorer gives a few numbers for each row, and makes the score from their sums. So any subset of the rows has
-a score too, which is what an interval needs.
+A scorer gives a few numbers for each row, and computes the score from their sums. So any subset of the rows
+has a score too, which a confidence interval needs.
 """
 
 import inspect
@@ -31,7 +31,7 @@ Rows = Sequence[Request]
 Answers = Sequence[Answer]
 BITS_PER_BYTE, VALID_JSON = "bits_per_byte", "valid_json"
 MOST_LABELS = MOST_FIELDS = 50
-# These scripts put no spaces between words, so each of their letters counts as one.
+# These writing systems put no spaces between words, so each of their letters counts as a word.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
 _BEFORE_A_RESULT = re.compile(r"(?i)\n|####|answer(?: is)?|ответ|답[은:]")
@@ -44,7 +44,7 @@ def ratio(sums: np.ndarray) -> np.ndarray:
 
 @dataclass
 class TrainerState:
-    """What a function of TRL's may read, to change its reward during a run."""
+    """The part of TRL's trainer state that a reward function may read, to change during a run."""
 
     global_step: int = 0  # the updates so far
     max_steps: int = 1
@@ -55,9 +55,9 @@ class Scorer(NamedTuple):
     name: str
     of_rows: Any = None  # (rows, answers) → [rows, numbers]; lm-eval's scores come with their numbers
     of_sums: Callable[[np.ndarray], np.ndarray] = ratio  # [..., numbers] → [...]
-    top: int = 100  # of a right answer, if there are only right and wrong ones
+    top: int = 100  # the score of a right answer, if answers are only right or wrong
     lower_is_better: bool = False
-    field: str | None = None  # of JSON answers, if it scores only that
+    field: str | None = None  # the field of JSON answers that it scores, if it scores only one
 
     def score(self, rows: Rows, answers: Answers) -> float:
         return float(self.of_sums(self.of_rows(rows, answers).sum(0)))
@@ -69,7 +69,7 @@ def words(text: str) -> list[str]:
 
 
 def normal(text: str) -> str:
-    """Whatever its case, its spacing, its Unicode form, and a full stop at its end."""
+    """Normalize a text's case, spacing and Unicode form, and drop a full stop at its end."""
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".。")
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)  # pandas writes the label 1 as 1.0
 
@@ -96,7 +96,8 @@ def is_an_array(text: str) -> bool:
 
 
 def _whole_if_possible(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def same_json(answer: str, reference: str) -> float | None:
@@ -104,9 +105,9 @@ def same_json(answer: str, reference: str) -> float | None:
     return None if expected is None else _canonical_json(answer) == expected
 
 
-@lru_cache(maxsize=1 << 16)  # each field's score asks again
+@lru_cache(maxsize=1 << 16)  # the scorer of each field parses the same texts
 def fields_of(text: str) -> dict[str, str]:
-    """The values of a JSON object, each as JSON. One within an inner object has a dotted name."""
+    """The fields of a JSON object, each value as JSON text. A nested field gets a dotted name."""
 
     def within(value: dict[str, Any], place: str) -> Iterator[tuple[str, str]]:
         for name, inner in value.items():
@@ -120,7 +121,7 @@ def fields_of(text: str) -> dict[str, str]:
 
 
 def json_fields(answer: str, reference: str) -> float | None:
-    """The share of the fields that are right. One that the answer adds is wrong."""
+    """The share of the fields that are right. A field that only the answer has counts as wrong."""
     ours, theirs = fields_of(answer), fields_of(reference)
     return len(ours.items() & theirs.items()) / len(ours | theirs) if theirs else None
 
@@ -128,7 +129,9 @@ def json_fields(answer: str, reference: str) -> float | None:
 def _same_field(name: str, answer: str, reference: str) -> float | None:
     """A field that the reference lacks is right if the answer lacks it too."""
     ours, theirs = fields_of(answer), fields_of(reference)
-    return bool(ours) and ours.get(name) == theirs.get(name) if theirs else None
+    if not theirs:
+        return None
+    return bool(ours) and ours.get(name) == theirs.get(name)
 
 
 def _is_json(answer: str, _reference: str) -> float:
@@ -137,7 +140,9 @@ def _is_json(answer: str, _reference: str) -> float:
 
 def _f1(shared: Callable[[list[str], list[str]], int], answer: str, reference: str) -> float:
     ours, theirs = words(answer), words(reference)
-    return 2 * shared(ours, theirs) / len(ours + theirs) if ours + theirs else exact_match(answer, reference)
+    if not ours and not theirs:
+        return exact_match(answer, reference)
+    return 2 * shared(ours, theirs) / (len(ours) + len(theirs))
 
 
 def _in_any_order(ours: list[str], theirs: list[str]) -> int:
@@ -197,7 +202,7 @@ def _from_sacrebleu(name: str) -> Scorer:
         return regex.sub(rf"{_UNSPACED}\p{{M}}*", r" \g<0> ", unicodedata.normalize("NFC", text))
 
     def of_rows(rows: Rows, answers: Answers) -> np.ndarray:
-        # It takes all first references, then all second ones, with None where a row has no more.
+        # sacrebleu takes all first references, then all second ones, with None where a row has no more.
         streams = list(zip_longest(*(map(spaced, row.references) for row in rows)))
         return np.array(
             metric._extract_corpus_statistics([spaced(each.final) for each in answers], streams), float
@@ -222,23 +227,30 @@ def _from_file(name: str, flag: str, state: TrainerState) -> Scorer:
                 return user_code.wait_for(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit, signals.Abandoned) as error:  # it may raise anything, exit, or hang
             frames = (each for each in traceback.extract_tb(error.__traceback__) if each.filename == file)
-            line = "".join([f" in line {frame.lineno}" for frame in frames][-1:])
+            line_numbers = [frame.lineno for frame in frames]
+            line = f" in line {line_numbers[-1]}" if line_numbers else ""
             if isinstance(error, signals.Abandoned):
                 message = (
                     f"the scorer {name} was still running{line}, {signals.GRACE} s after the signal to stop"
                 )
                 raise UserError(message, f"if it hangs, give it a time limit in {path}") from None
-            given = f"; it is given {', '.join(named)}" * bool(named)
-            raise UserError(f"the scorer {name} raised {error!r}{line}", f"mend {path}{given}") from None
+            fix = f"mend {path}"
+            if named:
+                fix += f"; it is given {', '.join(named)}"
+            raise UserError(f"the scorer {name} raised {error!r}{line}", fix) from None
 
     file = str(commands.shipped_path(path).resolve())
-    if not callable(function := getattr(called(user_code.import_file, Path(file)), function_name, None)):
+    module = called(user_code.import_file, Path(file))
+    function = getattr(module, function_name, None)
+    if not callable(function):
         raise UserError(f"{path} has no function {function_name!r}", f"write {flag} FILE.py:FUNCTION")
 
     def of_rows(rows: Rows, answers: Answers) -> np.ndarray:
         values = called(function, **_as_trl_gives(rows, answers), trainer_state=state)
         with suppress(TypeError, ValueError, RuntimeError):
-            numbers = [np.nan if value is None else float(value) for value in values]  # also of any tensor
+            numbers = [
+                np.nan if value is None else float(value) for value in values
+            ]  # `values` may be a tensor
             if len(numbers) == len(rows) and not isinstance(values, str) and not np.isinf(numbers).any():
                 return for_a_mean(numbers)
         message = f"the scorer {name} returned {repr(values)[:60]} for {len(rows):,} answers"
@@ -248,7 +260,10 @@ def _from_file(name: str, flag: str, state: TrainerState) -> Scorer:
 
 
 def _as_trl_gives(rows: Rows, answers: Answers) -> dict[str, Any]:
-    """Every column; and the whole answers, since such a function may look for their think tags."""
+    """The keyword arguments that TRL passes to a reward function, with every column of the rows.
+
+    The answers are passed whole, since such a function may look for their think tags.
+    """
     names = dict.fromkeys(name for row in rows for name in row.columns)
     given: dict[str, Any] = {"reference": [row.reference for row in rows]}
     given["references"] = [row.references for row in rows]
@@ -279,7 +294,7 @@ def load(name: str, flag: str = "--metric", state: TrainerState | None = None) -
 
 
 def tried(names: Sequence[str], rows: Rows) -> list[Scorer]:
-    """The scorers, after a trial on the references, so that a fault shows before any model loads."""
+    """Load the scorers and try them on the references, so that a fault shows before any model loads."""
     scorers = list(map(load, dict.fromkeys(names)))
     if len({scorer.name for scorer in scorers}) < len(scorers):
         raise UsageError("two scorers have one name", "rename one of the functions")
@@ -312,7 +327,7 @@ def suited_to(rows: Rows) -> tuple[list[str], str]:
         return sum(map(bool, map(test, references))) >= 0.95 * len(references)
 
     def ends_with_a_number(text: str) -> bool:
-        """And with nothing else that matters: `set volume 5` and `LIMIT 5` are no sums."""
+        """Whether the result is a bare number. `set volume 5` and `LIMIT 5` are not calculations."""
         result = _BEFORE_A_RESULT.split(text)[-1]
         return not regex.search(r"\p{L}", result) and mathematics.sole_number(text) is not None
 
@@ -324,7 +339,9 @@ def suited_to(rows: Rows) -> tuple[list[str], str]:
             message, "for several accepted answers, save JSON Lines; to score that text, add --metric"
         )
     if nearly_all(lambda text: (_canonical_json(text) or " ")[0] in "[{"):
-        return ["json", "json_fields"] if nearly_all(fields_of) else ["json"], "JSON"
+        if nearly_all(fields_of):
+            return ["json", "json_fields"], "JSON"
+        return ["json"], "JSON"
     if any(map(mathematics.has_notation, references)) and nearly_all(
         lambda text: mathematics.is_a_formula(text) or ends_with_a_number(text)
     ):
@@ -339,16 +356,20 @@ def suited_to(rows: Rows) -> tuple[list[str], str]:
 
 
 def chosen(names: Sequence[str], rows: Rows, labels: Sequence[str] = ()) -> list[Scorer]:
-    """Those of --metric, or else those that suit the references."""
+    """The scorers that --metric names, or else those that suit the references."""
     allowed = set(map(normal, labels))
-    if labels and (other := next((row for row in rows if normal(row.reference) not in allowed), None)):
-        message = f"{other.where}: the reference {other.reference[:60]!r} is not among --labels"
-        raise UserError(message, "add it there, or remove the row")
+    if labels:
+        for row in rows:
+            if normal(row.reference) not in allowed:
+                message = f"{row.where}: the reference {row.reference[:60]!r} is not among --labels"
+                raise UserError(message, "add it there, or remove the row")
     if not names:
         names, kind = suited_to(rows)
         console.say(f"the references are {kind}, so the score is {', '.join(names)}; --metric sets another")
     scorers = tried(names, rows)
-    return scorers + _of_each_field(rows) if "json_fields" in names else scorers
+    if "json_fields" in names:
+        scorers += _of_each_field(rows)
+    return scorers
 
 
 def _of_each_field(rows: Rows) -> list[Scorer]:
