@@ -1,1 +1,1 @@
-"""The output folder: whose it is, its checkpoints, the export and the logs."""
+"""A run's output folder: which run owns it, its checkpoints, the exported model and the logs."""

@@ -1,4 +1,4 @@
-"""The export's model card: what it was made from, how it did, and how to prompt it."""
+"""Write the export's model card: what the model was made from, how it did, and how to prompt it."""
 
 import re
 import shlex
@@ -45,16 +45,23 @@ def write(
     own_loss: float | None,
     earlier: list[Stage],
 ) -> None:
-    """`step` is the exported one, `rows` are those of metrics.jsonl, and `own_loss` is the export's own."""
-    opts, is_adapter = job.opts, (folder / adapters.CONFIG).exists()
+    """`step` is the exported step, and `rows` are those of metrics.jsonl.
+
+    `own_loss` is the held-out loss of the weights as they were exported, if it was measured.
+    """
+    opts = job.opts
+    is_adapter = (folder / adapters.CONFIG).exists()
     base = _inline(shortened(opts.model_name_or_path)) if opts.model_name_or_path else "random weights"
     if commit := hub.commit_of(opts.model_name_or_path, opts.model_revision):
         base += f" at commit `{commit}`"
-    base += f", with the adapter {_inline(shortened(opts.adapter))}" if opts.adapter else ""
+    if opts.adapter:
+        base += f", with the adapter {_inline(shortened(opts.adapter))}"
     method = ("QLoRA" if opts.load_in_4bit else "LoRA") + f" of rank {opts.lora_rank}"
     method += "; this is the adapter alone" if is_adapter else ", merged"
     logged = {row["step"]: row["loss"] for row in rows if row.get("loss") is not None}
-    held_out = history.held_out | ({} if own_loss is None else {step: own_loss})
+    held_out = dict(history.held_out)
+    if own_loss is not None:
+        held_out[step] = own_loss
     data = _inline(" ".join(map(shortened, opts.mix or opts.data_names)))
     facts = {
         "Base": base,
@@ -68,7 +75,8 @@ def write(
         facts["Held-out loss"] += f", of these {job.export_dtype} weights"
     elif step in held_out and opts.load_in_4bit:
         facts["Held-out loss"] += ", with the base in 4 bits"
-    for name in (criterion_of(each).name for each in opts.metric):
+    for metric in opts.metric:
+        name = criterion_of(metric).name
         facts[f"Held-out {_inline(name)}"] = _first_and_last(history.series(name), step)
     parts = [
         _metadata(job, is_adapter),
@@ -77,7 +85,7 @@ def write(
         f"Trained with surefit {__version__}:",
         _code(_command(opts), "sh"),
         "The run's output folder keeps a copy of that script, `training_script.py`." if opts.source else "",
-        *_descent(earlier),
+        *_earlier_runs(earlier),
         "## Loading",
         _code(_loading(job, is_adapter), "python"),
         "## Prompting",
@@ -94,43 +102,53 @@ def shortened(path: str) -> str:
 
 
 def public(stage: Stage) -> Stage:
+    """The stage with its paths shortened, for other people to read."""
     names = {name: shortened(stage[name]) for name in ("base", "adapter") if stage[name]}
     return stage | names | {"data": list(map(shortened, stage["data"]))}
 
 
-def _descent(earlier: list[Stage]) -> list[str]:
-    def told(stage: Stage) -> str:
+def _earlier_runs(earlier: list[Stage]) -> list[str]:
+    if not earlier:
+        return []
+    items = []
+    for stage in earlier:
         start = _inline(stage["adapter"] or stage["base"]) if stage["base"] else "Random weights"
-        commit = f" at commit {_inline(stage['commit'])}" if stage["commit"] and not stage["adapter"] else ""
+        if stage["commit"] and not stage["adapter"]:
+            start += f" at commit {_inline(stage['commit'])}"
         data = f"{_inline(' '.join(stage['data']))} (hash {_inline(stage['data_hash'])})"
-        return f"1. {start}{commit}, trained by {_inline(stage['script'])} on {data}"
-
-    return ["## Earlier runs", "\n".join(map(told, earlier))] if earlier else []
+        items.append(f"1. {start}, trained by {_inline(stage['script'])} on {data}")
+    return ["## Earlier runs", "\n".join(items)]
 
 
 def _loading(job: Job, is_adapter: bool) -> str:
+    """Python code that loads the export and generates with it."""
     name = job.opts.hub_model_id if "/" in (job.opts.hub_model_id or "") else shortened(job.opts.output_dir)
-    kind, library = auto_class(job.config).__name__, "transformers"
+    kind = auto_class(job.config).__name__
+    library = "transformers"
     if is_adapter and not is_multimodal(job.config):
-        kind, library = kind.replace("Auto", "AutoPeft"), "peft"
-    trust = ", trust_remote_code=True" * job.opts.trust_remote_code
+        kind = kind.replace("Auto", "AutoPeft")
+        library = "peft"
+    trust = ", trust_remote_code=True" if job.opts.trust_remote_code else ""
+    answer = "output[0, inputs.input_ids.shape[1] :]"
     if isinstance(job.serving, Seq2SeqTemplate):
         source = job.serving.settings.get("source_prefix", "") + "YOUR TEXT"
-        inputs, answer = f'tokenizer({source!r}, return_tensors="pt")', "output[0]"
-    else:
+        inputs = f'tokenizer({source!r}, return_tensors="pt")'
+        answer = "output[0]"
+    elif job.serving is job.template:
         turns = '[{"role": "user", "content": "YOUR PROMPT"}]'
         inputs = (
             f'tokenizer.apply_chat_template(\n    {turns}, add_generation_prompt=True, return_tensors="pt"\n)'
         )
-        inputs = inputs if job.serving is job.template else 'tokenizer("YOUR TEXT", return_tensors="pt")'
-        answer = "output[0, inputs.input_ids.shape[1] :]"
+    else:
+        inputs = 'tokenizer("YOUR TEXT", return_tensors="pt")'
     lines = [
         f"from {library} import {kind}\nfrom transformers import AutoTokenizer, GenerationConfig\n",
         f"name = {name!r}  # this model's folder, or its name on the Hub",
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
         f'model = {kind}.from_pretrained(name, device_map="auto"{trust})',
         f"inputs = {inputs}",
-        "settings = GenerationConfig.from_pretrained(name, max_new_tokens=100)",  # peft would take the base's
+        # The generation config is loaded by name, because peft would use the base model's.
+        "settings = GenerationConfig.from_pretrained(name, max_new_tokens=100)",
         "output = model.generate(**inputs.to(model.device), generation_config=settings)",
         f"print(tokenizer.decode({answer}, skip_special_tokens=True))",
     ]
@@ -138,7 +156,10 @@ def _loading(job: Job, is_adapter: bool) -> str:
 
 
 def without_paths(opts: Options, values: dict[str, Any]) -> dict[str, Any]:
-    """Flags, for what other people will read. A prompt may start with a slash too, and stays as it is."""
+    """Shorten the paths among these flags' values, for other people to read.
+
+    A prompt may start with a slash too, so only flags that may hold a path are shortened.
+    """
     described = flags_of(type(opts))
 
     def public(name: str, value: Any) -> Any:
@@ -175,46 +196,53 @@ def _metadata(job: Job, is_adapter: bool) -> str:
 
 def _first_and_last(losses: dict[int, float], last: int) -> str:
     steps = sorted(step for step in losses if step <= last)
-    told = (f"{losses[step]:.4f} at step {step:,}" for step in dict.fromkeys(steps[:1] + steps[-1:]))
-    return ", ".join(told) or "not measured"
+    if len(steps) > 2:
+        steps = [steps[0], steps[-1]]
+    return ", ".join(f"{losses[step]:.4f} at step {step:,}" for step in steps) or "not measured"
 
 
 def _prompting(job: Job) -> list[str]:
     template = job.serving
     if isinstance(template, Seq2SeqTemplate):
         prefix = template.settings.get("source_prefix")
-        told = f"Put {_inline(prefix)} before each source." if prefix else "Give it the source as it is."
+        how = f"Put {_inline(prefix)} before each source." if prefix else "Give it the source as it is."
         languages = [
             _inline(template.settings[name])
             for name in ("source_lang", "target_lang")
             if name in template.settings
         ]
-        return [told, "It translates from {} to {}.".format(*languages) if languages else ""]
+        if languages:
+            return [how, "It translates from {} to {}.".format(*languages)]
+        return [how]
     stops = " or ".join(_inline(template.decode([stop])) for stop in template.stop_ids)
     if template is not job.template:
         return [f"It continues text, and ends with {stops}."]
     try:
         prompt = template.decode(template.prompt_ids("YOUR PROMPT"))
-    except UserError:  # the template wants more than one turn
+    except UserError:  # the template needs more than one turn
         return [f"Use the tokenizer's chat template. An answer ends with {stops}."]
-    system = " It adds the system prompt of training, if you give none." * bool(template.system_prompt)
+    how = "Use the tokenizer's chat template, with `add_generation_prompt=True`."
+    if template.system_prompt:
+        how += " It adds the system prompt of training, if you give none."
     return [
-        f"Use the tokenizer's chat template, with `add_generation_prompt=True`.{system} A prompt becomes:",
+        f"{how} A prompt becomes:",
         _code(prompt, "text"),
         f"An answer ends with {stops}.",
     ]
 
 
 def _fence(text: str, shortest: int) -> str:
-    """More backticks than the text has in a row."""
+    """A run of backticks that is longer than any in the text, so that the text cannot close it."""
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _inline(text: str) -> str:
-    """As inline code, whatever backticks and line breaks the text holds."""
+    """The text as Markdown inline code, whatever backticks and line breaks it holds."""
     text = console.visible(text).replace("\n", "\\n")
-    fence, gap = _fence(text, 1), " " * ("`" in text)
-    return f"{fence}{gap}{text}{gap}{fence}"
+    fence = _fence(text, 1)
+    if "`" in text:
+        text = f" {text} "
+    return f"{fence}{text}{fence}"
 
 
 def _code(text: str, language: str) -> str:

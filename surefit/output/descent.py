@@ -1,6 +1,7 @@
-"""The runs that led to a model, oldest first.
+"""A model's lineage: the runs that led to it, oldest first. Each run is summed up as a `Stage`.
 
-run.json holds them with their paths. The export holds them without, so that they travel with the model.
+run.json holds the stages with their full paths. The export holds a copy without private paths, so that the
+lineage travels with the model.
 """
 
 from pathlib import Path
@@ -17,15 +18,16 @@ Stage = dict[str, Any]
 def stage_of(record: Record) -> Stage:
     options = record.options
 
-    def found(name: str | None) -> str | None:
+    def resolved(name: str | None) -> str | None:
         path = Path(record.directory, name or "")
         return str(path.resolve()) if name and path.exists() else name
 
-    base, revision = options.get("model_name_or_path"), options.get("model_revision") or "main"
+    base = options.get("model_name_or_path")
+    revision = options.get("model_revision") or "main"
     return {
-        "base": found(base),
+        "base": resolved(base),
         "commit": record.commits.get(f"{base}@{revision}"),
-        "adapter": found(options.get("adapter")),
+        "adapter": resolved(options.get("adapter")),
         "script": (record.source or {}).get("name") or options.get("script"),
         "data": options.get("mix") or [options.get("train_file") or options.get("dataset_name")],
         "data_hash": record.data_hash,
@@ -33,12 +35,12 @@ def stage_of(record: Record) -> Stage:
 
 
 def of(record: Record, seen: frozenset[str] = frozenset()) -> list[Stage]:
-    """The runs before this one. If it has not recorded them, they are looked up."""
+    """The runs that came before the run of `record`. If the record lacks them, they are looked up."""
     return before(stage_of(record), seen) if record.descent is None else record.descent
 
 
 def before(stage: Stage, seen: frozenset[str] = frozenset()) -> list[Stage]:
-    """The runs that made the model which this one started from."""
+    """The runs that made the model which `stage` started from. `seen` guards against a cycle."""
     name = stage["adapter"] or stage["base"]
     if not name or name in seen:
         return []

@@ -1,4 +1,7 @@
-"""A model's folder without its weights: the starting folder's own files, with what training changed."""
+"""Write all of a model's folder but the weights: its configs, tokenizer, own code and licence.
+
+These are the base model's own files, edited only where training changed something.
+"""
 
 import copy
 import json
@@ -17,10 +20,10 @@ from surefit.architectures.parts import decoder_start
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.job import Job
 
-Files = dict[str, bytes]  # by name
+Files = dict[str, bytes]  # each file's contents, by its name
 Settings = dict[str, Any]
 CARD, BASE_CARD = "README.md", "README.base.md"
-# An export holds these, the model's own code, and nothing else that lay beside the base.
+# An export takes these files and the model's own code, and nothing else that lay in the base's folder.
 _OF_THE_MODEL = (
     "config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json",
     "video_preprocessor_config.json", "audio_tokenizer_config.json",
@@ -30,10 +33,10 @@ _OF_THE_TOKENIZER = (
     "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "tekken.json",
     "chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja",
 )  # fmt: skip
-# Where the base lay when an older transformers saved it, and a note of our own.
+# Keys that are dropped: the base's paths, which older transformers saved, and a note that surefit adds.
 _SAVED_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "_has_own_head")
-# Of the base's generation config, beside its token ids. Its other settings would change or forbid the answers
-# that were trained and evaluated.
+# What is kept of the base's generation config, beside its token ids. Its other settings would change or
+# forbid the answers that were trained and evaluated.
 _KEPT_SETTINGS = ("max_length", "max_new_tokens", "use_cache", "cache_implementation", "transformers_version")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _FOR_READERS = re.compile(
@@ -44,7 +47,7 @@ _FOR_READERS = re.compile(
 
 
 def is_for_readers(name: str) -> bool:
-    """A model card or a licence, which no loader reads."""
+    """Whether the file is a model card or a licence, which people read and loaders do not."""
     return bool(_FOR_READERS.fullmatch(name))
 
 
@@ -57,7 +60,11 @@ def _is_of_the_tokenizer(name: str, job: Job) -> bool:
 
 
 def _read(name: str, job: Job) -> Files:
-    if pretrained.is_shape(name) or not (folder := hub.folder(name, job.opts.revision_of(name))).is_dir():
+    """The files of this model or tokenizer that an export may take."""
+    if pretrained.is_shape(name):
+        return {}
+    folder = hub.folder(name, job.opts.revision_of(name))
+    if not folder.is_dir():
         return {}
     files = {}
     for path in sorted([*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]):
@@ -73,9 +80,11 @@ def _own_code(folder: Path, files: Files) -> set[Path]:
     classes = json.dumps(
         [_settings(files, name).get("auto_map") for name in files if name.endswith("config.json")]
     )
-    waiting, found = re.findall(r'"(\w+)\.\w+"', classes), set[Path]()
+    waiting = re.findall(r'"(\w+)\.\w+"', classes)
+    found: set[Path] = set()
     while waiting:
-        if (path := folder / f"{waiting.pop()}.py").is_file() and path not in found:
+        path = folder / f"{waiting.pop()}.py"
+        if path.is_file() and path not in found:
             found.add(path)
             waiting += get_relative_imports(path)
     return found
@@ -83,24 +92,28 @@ def _own_code(folder: Path, files: Files) -> set[Path]:
 
 @cache
 def starting_files(job: Job) -> Files:
-    """Read before step 1 and kept, since the folder may be gone by the end."""
+    """The files that the run starts from. They are read before step 1, since their folder may go away."""
     opts = job.opts
     model = opts.model_name_or_path or opts.config_name or ""
-    config, tokenizer = opts.config_name or model, opts.tokenizer_name or model
-    of = {name: _read(name, job) for name in {model, config, tokenizer}}
-    # Random weights owe nothing to the model whose config they borrow, but need its code.
-    own = {name: text for name, text in of[model].items() if opts.model_name_or_path or name.endswith(".py")}
-    files = {name: text for name, text in own.items() if not _is_of_the_tokenizer(name, job)}
-    # The base's card may hold terms that still apply. Two kinds of README have none, and may be private:
-    # a local one without a card's header, and a card of our own.
+    config = opts.config_name or model
+    tokenizer = opts.tokenizer_name or model
+    files_of = {name: _read(name, job) for name in {model, config, tokenizer}}
+    files = {name: text for name, text in files_of[model].items() if not _is_of_the_tokenizer(name, job)}
+    if not opts.model_name_or_path:
+        # Random weights owe nothing to the model whose config they borrow, but they need its code.
+        files = {name: text for name, text in files.items() if name.endswith(".py")}
+    # The base's card may hold terms that still apply. Two kinds of README have no terms and may be private,
+    # so they are left out: a local one without a card's header, and a card that surefit wrote.
     card = files.pop(CARD, b"")
     is_card = re.match(rb"\W*?---\r?\n", card) or (card and hub.commit_of(model, opts.revision_of(model)))
     if is_card and b"Trained with surefit" not in card:
         files.setdefault(BASE_CARD, card)
-    for name, text in of[tokenizer].items():
+    for name, text in files_of[tokenizer].items():
         if _is_of_the_tokenizer(name, job) or name.endswith(".py"):
             files[name] = text
-    return files | {name: text for name, text in of[config].items() if name == "config.json"}
+    if "config.json" in files_of[config]:
+        files["config.json"] = files_of[config]["config.json"]
+    return files
 
 
 def files_for(job: Job, dtype: str, config: PreTrainedConfig) -> Files:
@@ -116,9 +129,9 @@ def _served_tokenizer(job: Job) -> PreTrainedTokenizerBase:
 
 
 def write(folder: Path, job: Job, dtype: str, config: PreTrainedConfig | None = None) -> None:
-    """All files but the weights, set for serving and not for training."""
+    """Write all files but the weights, with settings for serving rather than for training."""
     files = files_for(job, dtype, config or job.config)
-    if pretrained.state_of(job.tokenizer) != job.tokenizer_as_loaded:  # the script has changed it
+    if pretrained.state_of(job.tokenizer) != job.tokenizer_as_loaded:  # the script has edited the tokenizer
         files = {name: text for name, text in files.items() if not _is_of_the_tokenizer(name, job)}
         _served_tokenizer(job).save_pretrained(folder)
     for name, text in files.items():
@@ -127,12 +140,13 @@ def write(folder: Path, job: Job, dtype: str, config: PreTrainedConfig | None = 
 
 
 def _settings(files: Files, name: str) -> Settings:
-    with suppress(ValueError):  # transformers, too, goes on without a generation config that it cannot read
+    with suppress(ValueError):  # transformers also ignores a generation config that it cannot parse
         return json.loads(files.get(name, b"{}"))
     return {}
 
 
 def _edited(files: Files, name: str, settings: Settings) -> bytes:
+    """The JSON file with these settings. If they have not changed, the file keeps its exact bytes."""
     settings = {key: value for key, value in settings.items() if key not in _SAVED_PATHS}
     if name in files and settings == _settings(files, name):
         return files[name]
@@ -150,9 +164,8 @@ def _set_up_tokenizer(files: Files, job: Job, template: Any) -> None:
             del files[name]
         named = template if isinstance(template, dict) else {"default": template}
         for name, source in named.items():
-            files["chat_template.jinja" if name == "default" else f"{TEMPLATES}/{name}.jinja"] = (
-                source.encode()
-            )
+            file = "chat_template.jinja" if name == "default" else f"{TEMPLATES}/{name}.jinja"
+            files[file] = source.encode()
         if "chat_template" in settings:
             listed = [{"name": name, "template": source} for name, source in named.items()]
             settings["chat_template"] = listed if isinstance(template, dict) else template
@@ -161,17 +174,19 @@ def _set_up_tokenizer(files: Files, job: Job, template: Any) -> None:
 
 
 def _config(job: Job, files: Files, dtype: str, config: PreTrainedConfig) -> Settings:
-    """The base's config.json with our changes, in its own spelling, which serving tools understand."""
-    config, tokenizer = copy.deepcopy(config), job.tokenizer
+    """The base's config.json with the run's changes. Its keys keep the spelling that serving tools know."""
+    config = copy.deepcopy(config)
+    tokenizer = job.tokenizer
     if type(job.skeleton).__name__ not in (config.architectures or ()):
         config.architectures = [type(job.skeleton).__name__]
-    # `pipeline` would decode by these, and not by the generation config.
+    # transformers' `pipeline` would decode by these settings instead of the generation config.
     for task in (getattr(config, "task_specific_params", None) or {}).values():
         for name in set(task) - {"prefix"}:
             del task[name]
     text_config = config.get_text_config()
     config.dtype = dtype
-    for part in (getattr(config, name, None) for name in config.sub_configs):
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
         if getattr(part, "dtype", None):
             part.dtype = dtype  # type: ignore[union-attr]
     if getattr(text_config, "use_cache", None) is False:
@@ -184,13 +199,13 @@ def _config(job: Job, files: Files, dtype: str, config: PreTrainedConfig) -> Set
         text_config.bos_token_id = tokenizer.bos_token_id
     if "config.json" not in files:
         return json.loads(config.to_json_string())
-    before, after = (
-        json.loads(each.to_json_string(use_diff=False)) for each in (job.declared_config, config)
-    )
+    before = json.loads(job.declared_config.to_json_string(use_diff=False))
+    after = json.loads(config.to_json_string(use_diff=False))
     return _with_changes(_settings(files, "config.json"), before, after)
 
 
 def _with_changes(written: Settings, before: Settings, after: Settings) -> Settings:
+    """Apply the changes from `before` to `after` to the settings that were `written` in the base's file."""
     settings = {name: value for name, value in written.items() if name in after or name not in before}
     for name, value in after.items():
         if value == before.get(name):
@@ -202,7 +217,8 @@ def _with_changes(written: Settings, before: Settings, after: Settings) -> Setti
             settings = _with_changes(settings, before[name], value)
         elif is_part and value | {"dtype": None} == before[name] | {"dtype": None}:
             continue
-        elif name == "dtype" and "torch_dtype" in written:  # this and the next are transformers 4's spellings
+        # The next two branches keep the spellings of transformers 4.
+        elif name == "dtype" and "torch_dtype" in written:
             settings |= {each: value for each in ("dtype", "torch_dtype") if each in written}
         elif name == "rope_parameters" and name not in written and "rope_theta" in (value or ()):
             scaling = None if value.get("rope_type", "default") == "default" else value
@@ -213,7 +229,7 @@ def _with_changes(written: Settings, before: Settings, after: Settings) -> Setti
 
 
 def _special(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> list[int]:
-    """A stop id that is an ordinary token was meant for another tokenizer."""
+    """The special tokens among these stop ids. An ordinary token's id was meant for another tokenizer."""
     return [i for i in ids if i in tokenizer.added_tokens_decoder]
 
 
@@ -222,9 +238,10 @@ def _one_or_more(ids: list[int]) -> int | list[int]:
 
 
 def _generation_config(job: Job, files: Files) -> Settings:
-    tokenizer, of_base = job.tokenizer, _settings(files, "generation_config.json")
+    tokenizer = job.tokenizer
+    of_base = _settings(files, "generation_config.json")
     settings = {name: value for name, value in of_base.items() if name in _KEPT_SETTINGS + _TOKEN_IDS}
-    settings["do_sample"] = False  # or `pipeline` would sample
+    settings["do_sample"] = False  # otherwise transformers' `pipeline` would sample
     of_config = getattr(job.config, "eos_token_id", None) or getattr(job.sizes, "eos_token_id", None)
     inherited = pretrained.as_list(
         settings.get("eos_token_id", of_config if job.opts.model_name_or_path else None)
@@ -236,13 +253,14 @@ def _generation_config(job: Job, files: Files) -> Settings:
     for name, value in (("bos_token_id", tokenizer.bos_token_id), ("pad_token_id", pad)):
         if value is not None and (settings.get(name) is None or job.opts.tokenizer_name):
             settings[name] = value
-    if isinstance(template := job.template, Seq2SeqTemplate):
+    template = job.template
+    if isinstance(template, Seq2SeqTemplate):
         settings["decoder_start_token_id"] = decoder_start(job.config, template.around["target"][1])
         settings["forced_bos_token_id"] = next(iter(template.answer_start), None)
         # transformers would stop after 20 tokens, or after as many as the base's task needed.
-        limits = settings.pop("max_new_tokens", None) or 0, settings.get("max_length") or 20
+        max_new_tokens = settings.pop("max_new_tokens", None) or 0
         longest = 1 + int(job.train.targets.max(initial=0))  # with the decoder's start token
-        settings["max_length"] = max(*limits, longest)
+        settings["max_length"] = max(max_new_tokens, settings.get("max_length") or 20, longest)
     if settings.get("use_cache") is False or "generation_config.json" not in files:
         settings["use_cache"] = True
     return settings

@@ -58,7 +58,9 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
     """
     files: list[Shard] = []
     held: dict[str, torch.Tensor] = {}
-    size, failure, broken = 0, "", None
+    size = 0
+    failure = ""
+    diverged: list[str] | None = None  # the name and dtype of the first tensor that is not finite
     some_only_gather = not all(ranks.gather(writes))
 
     def flush() -> None:
@@ -73,7 +75,7 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
     for name, tensor in tensors:
         if writes and not failure:
             if _has_diverged(tensor.detach()):
-                broken = broken or [name, str(tensor.dtype)]
+                diverged = diverged or [name, str(tensor.dtype)]
             tensor = tensor.detach().to("cpu").contiguous()
             is_shared = any(tensor.data_ptr() == other.data_ptr() for other in held.values())
             held[name] = tensor.clone() if is_shared else tensor  # safetensors refuses shared memory
@@ -82,33 +84,35 @@ def write_shards(folder: Path, stem: str, tensors: Tensors, ranks: Ranks, writes
             size = 0
             if held:
                 flush()
-            # Or the others would queue all their collectives now, and NCCL would time them out.
+            # Ranks that do not write would otherwise queue all their collectives, and NCCL would time out.
             if some_only_gather:
                 ranks.wait()
     if held:
         flush()
-    reports = ranks.gather([files, failure, broken])
-    for _, failure, broken in reports:
-        if broken:
-            raise not_finite(*broken)
-        if failure:
-            raise WriteFailed(failure)
-    files = [file for report in reports for file in report[0]]
-    count = len(files)
-    stems = [f"{stem}-{number + 1:05}-of-{count:05}" if count > 1 else stem for number in range(count)]
-    by_name = {f"{own}.safetensors": file for own, file in zip(stems, files, strict=True)}
+    reports = ranks.gather([files, failure, diverged])
+    shards: list[Shard] = []
+    for rank_files, rank_failure, rank_diverged in reports:
+        if rank_diverged:
+            raise not_finite(*rank_diverged)
+        if rank_failure:
+            raise WriteFailed(rank_failure)
+        shards += rank_files
+    by_name: dict[str, Shard] = {}
+    for number, shard in enumerate(shards, start=1):
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        by_name[f"{stem}{suffix}.safetensors"] = shard
     on_disk(ranks, lambda: _name_shards(folder, stem, by_name))
     return {name: digest for name, (_, _, digest) in by_name.items()}
 
 
 def _has_diverged(tensor: torch.Tensor) -> bool:
-    if not tensor.ndim:  # a lone infinity is a bound that is not set, as in Gemma 4's towers
+    if not tensor.ndim:  # an infinite scalar is a bound that is not set, as in Gemma 4's towers
         return math.isnan(tensor)
     return bool(tensor.numel()) and not all(map(math.isfinite, torch.aminmax(tensor)))
 
 
 def _save_and_hash(tensors: dict[str, torch.Tensor], path: Path) -> str:
-    """The file is its header and then the tensors' bytes, so only the header need be read back."""
+    """A safetensors file is a header and then the tensors' bytes, so only the header is read back to hash."""
     save_file(tensors, path, {"format": "pt"})
     with open(path, "rb", buffering=0) as file:
         length = file.read(8)
@@ -120,7 +124,7 @@ def _save_and_hash(tensors: dict[str, torch.Tensor], path: Path) -> str:
 
 
 def on_disk(ranks: Ranks, write: Callable[[], object]) -> None:
-    """Let rank 0 write, and have all ranks learn of a failure."""
+    """Call `write` on rank 0. If it fails, every rank raises the error."""
 
     def attempt() -> str | None:
         try:
@@ -138,6 +142,7 @@ def on_disk(ranks: Ranks, write: Callable[[], object]) -> None:
 
 
 def _name_shards(folder: Path, stem: str, files: dict[str, Shard]) -> None:
+    """Give the shards their final names, and write an index if there are several."""
     places: dict[str, str] = {}
     for final, (file, names, _) in files.items():
         if not (folder / file).exists():
@@ -156,7 +161,8 @@ def _name_shards(folder: Path, stem: str, files: dict[str, Shard]) -> None:
 
 def config_of(job: Job, model: PreTrainedModel) -> PreTrainedConfig:
     """The starting config, with what the script has changed in the model's, such as its vocabulary size."""
-    before, after = (vars(each.config.get_text_config()) for each in (job.skeleton, model))
+    before = vars(job.skeleton.config.get_text_config())
+    after = vars(model.config.get_text_config())
     changes = {
         name: value
         for name, value in after.items()
@@ -166,7 +172,7 @@ def config_of(job: Job, model: PreTrainedModel) -> PreTrainedConfig:
         return job.config
     config = copy.deepcopy(job.config)
     vars(config.get_text_config()).update(changes)
-    if "tie_word_embeddings" in changes:  # a multimodal config says it twice
+    if "tie_word_embeddings" in changes:  # a multimodal config has this setting at its top level too
         config.tie_word_embeddings = changes["tie_word_embeddings"]
     return config
 
@@ -178,7 +184,7 @@ def skeleton_of(job: Job, config: PreTrainedConfig) -> PreTrainedModel:
 def write_model(
     folder: Path, job: Job, weights: Tensors, writes: bool, config: PreTrainedConfig | None = None
 ) -> None:
-    """The starting folder with these weights in `--torch_dtype`, checked against the architecture."""
+    """Write the base's folder with these weights in `--torch_dtype`, and check that no weight is missing."""
     config = config or job.config
     skeleton = skeleton_of(job, config)
     source = TensorFiles([]) if job.quantization else job.require_weight_files()
@@ -186,14 +192,14 @@ def write_model(
     is_mixed = not {"BF16", "F16"}.isdisjoint(source.dtypes.values())
 
     def rounded(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """What the model or its authors keep in float32 beside 16-bit weights stays so."""
+        """Round to the export's dtype. What the architecture or the base keeps in float32 stays float32."""
+        if not tensor.is_floating_point():
+            return tensor
         is_exact = any(re.search(pattern, name) for pattern in skeleton._keep_in_fp32_modules_strict or ())
         is_exact |= is_mixed and source.dtypes.get(stored.key_of(name) or "") == "F32"
         dtype = torch.float32 if is_exact else getattr(torch, job.export_dtype)
-        if not tensor.is_floating_point():
-            return tensor
         # With a 16-bit base, rounding to the nearest number would undo every small update.
-        if job.stored_dtype != "float32" and dtype != torch.float32 == tensor.dtype:
+        if job.stored_dtype != "float32" and tensor.dtype == torch.float32 and dtype != torch.float32:
             return round_at_random(tensor, dtype, generator_for(name, job.opts.seed))
         return tensor.to(dtype)
 
@@ -202,7 +208,7 @@ def write_model(
             fix = "the checkpoints are intact; check any edit to how the model is wrapped"
             raise UserError(f"the export is not whole: {gap}", fix)
 
-    # What transformers does not load, such as layers that draft tokens, is there for the servers that do.
+    # Tensors that transformers does not load, such as layers that draft tokens, are kept for servers that do.
     unused = [
         key for key in stored.unused if config is job.config and not _is_computed(key, source.shapes[key])
     ]
@@ -214,7 +220,7 @@ def write_model(
         unused = []
     read = source.reader()
     carried = ((key, read(key)) for key in unused if job.ranks.first or not job.rules.splits_layers)
-    # Our own checkpoints have the names of transformers 5, which no other tool knows.
+    # surefit's own checkpoints use the tensor names of transformers 5, which no other tool knows.
     is_published = bool(source.shapes) and not Path(job.opts.model_name_or_path or "", MANIFEST).exists()
     trained = ((name, rounded(name, tensor)) for name, tensor in weights)
     tensors = chain(as_stored(skeleton, trained, stored.rules if is_published else None), carried)
@@ -227,7 +233,9 @@ def round_at_random(tensor: torch.Tensor, dtype: torch.dtype, generator: torch.G
     """Stochastic rounding: up or down, to the nearer value more often, so that the mean is kept."""
     result = tensor.to(dtype, memory_format=torch.contiguous_format)
     chances = torch.rand(min(tensor.numel(), ROUNDED_AT_ONCE), generator=generator).to(tensor.device)
-    for exact, nearest in zip(*(x.reshape(-1).split(ROUNDED_AT_ONCE) for x in (tensor, result)), strict=True):
+    exact_parts = tensor.reshape(-1).split(ROUNDED_AT_ONCE)
+    nearest_parts = result.reshape(-1).split(ROUNDED_AT_ONCE)
+    for exact, nearest in zip(exact_parts, nearest_parts, strict=True):
         error = exact - nearest
         other = torch.nextafter(nearest, (error.sign() * torch.inf).to(dtype))
         goes_further = chances[: len(exact)] < error / (other.float() - nearest)
@@ -244,7 +252,7 @@ def _model_files(folder: Path) -> TensorFiles:
 
 
 def _is_computed(key: str, shape: Sequence[int]) -> bool:
-    """Causal masks and rotary tables, which older releases stored."""
+    """Whether this is a causal mask or a rotary table, which older releases of transformers stored."""
     return key.endswith(("inv_freq", "masked_bias", "position_ids")) or (len(shape) == 4 and shape[0] == 1)
 
 
@@ -259,14 +267,14 @@ def first_gap(skeleton: PreTrainedModel, shapes: Shapes) -> str | None:
     return None
 
 
-# Write a run's adapter as a folder that peft and generate.py open.
-
-
 def write_adapter(
     folder: Path, job: Job, model: PreTrainedModel, whole: Source, config: PreTrainedConfig
 ) -> None:
-    """With its tokenizer and template. Every rank calls it, since `whole` may be a collective."""
-    if job.rules.splits_model:  # no rank has all of it
+    """Write the run's adapter, tokenizer and chat template as a folder that peft and generate.py open.
+
+    Every rank calls this, since `whole` may be a collective.
+    """
+    if job.rules.splits_model:  # no rank holds the whole adapter
         return
     (settings,) = model.peft_config.values()
     in_full = tuple(f".{name}." for name in settings.modules_to_save or ())
@@ -277,7 +285,7 @@ def write_adapter(
         if merging.is_of_adapter(name)
         or tensor.requires_grad
         or name in stored
-        or any(part in f".{name}" for part in in_full)  # their buffers
+        or any(part in f".{name}" for part in in_full)  # the buffers of the modules that train in full
     }
 
     def save() -> None:
@@ -287,6 +295,6 @@ def write_adapter(
             base = None  # that path may now hold another model, which the adapter must not be put on
         adapters.save_adapter(folder, model, tensors, base, commit)
         description.write(folder, job, job.export_dtype, config)
-        (folder / "config.json").unlink()  # or it would pass for a whole model
+        (folder / "config.json").unlink()  # with this file, the folder would pass for a whole model
 
     on_disk(job.ranks, save)

@@ -1,4 +1,4 @@
-"""The output folder: whose it is, which checkpoint to go on from, and what may be deleted."""
+"""Decide what a run does with its output folder: which checkpoint it resumes from, and what it deletes."""
 
 import os
 import re
@@ -44,15 +44,17 @@ def refusal(message: str, fix: str) -> UserError:
 
 def decide(wanted: Record, steps: int, found: Found) -> Decision:
     """`wanted` is the record that the run would write, and `steps` is its length."""
-    opts, asked = wanted.opts, found.asked
+    opts = wanted.opts
+    asked = found.asked
     record = None if opts.overwrite_output_dir else found.record
-    # The same command started the folder's run.
+    # A rerun repeats the command that started the folder's run.
     is_rerun = (
         record
         and (not asked or record.resumed_from == str(asked))
         and not differences(record, wanted, "settings")
     )
-    has_own_checkpoints = is_rerun and found.saved  # by then, the one that is asked for may have been pruned
+    # A rerun prefers its own checkpoints, since the one that the flag names may have been pruned by now.
+    has_own_checkpoints = is_rerun and found.saved
     if asked and not has_own_checkpoints and (error := unusable(asked, found.asked_record, wanted, steps)):
         return error
     if record and found.has_progress and (error := _of_another_run(record, wanted, steps, found)):
@@ -88,6 +90,7 @@ def _has_same_ending(record: Record, wanted: Record, steps: int) -> bool:
 
 
 def _of_another_run(record: Record, wanted: Record, steps: int, found: Found) -> UserError | None:
+    """The refusal, if the folder holds a run that the wanted one does not continue."""
     folder, saved, asked = found.folder, found.saved, found.asked
     changed = differences(record, wanted, "fixed")
     reached = max([record.finished or 0, *saved])
@@ -105,6 +108,7 @@ def _of_another_run(record: Record, wanted: Record, steps: int, found: Found) ->
 
 
 def _of_another_script(record: Record, wanted: Record, folder: Path) -> UserError | None:
+    """The refusal, if the folder's finished model was trained by other code."""
     other = other_script(record, wanted)
     is_a_copy = Path(wanted.command["script"]).is_absolute()
     if not other or releases.is_an_upgrade(record.source or {}, wanted.source or {}, is_a_copy):
@@ -114,7 +118,7 @@ def _of_another_script(record: Record, wanted: Record, folder: Path) -> UserErro
 
 
 def other_script(record: Record, wanted: Record) -> str | None:
-    """The script that wrote this record, unless it is the one that is running."""
+    """Describe the code that wrote this record, or return None if the same code is running now."""
     for name, earlier in record.imported_code.items():
         if wanted.imported_code.get(name, earlier) != earlier:
             return f"code that used {name} as it was before a change"
@@ -130,10 +134,10 @@ def other_script(record: Record, wanted: Record) -> str | None:
 
 
 def lock(folder: Path) -> BaseFileLock:
-    """Held until it is released. The system lets go when the process dies, however it dies."""
+    """Lock the folder. The operating system releases the lock when the process dies, however it dies."""
     held = FileLock(folder / LOCK, thread_local=False)
     try:
-        held.acquire(timeout=2)  # the ranks of a run that was just killed take a moment to go
+        held.acquire(timeout=2)  # the ranks of a run that was just killed take a moment to exit
     except Timeout:
         fix = f"wait for it to end, or {ELSEWHERE}"
         if cluster.is_one_of_several():
@@ -154,9 +158,10 @@ def is_whole(checkpoint: Path) -> bool:
 
 
 def newest_model(name: str) -> str:
-    """What to generate with: of a run that is not finished, its newest whole checkpoint."""
+    """The model to generate with: `name`, or its newest whole checkpoint if `name` is an unfinished run."""
     folder = Path(name)
-    if (record := Record.read(folder / RUN)) and not record.finished:
+    record = Record.read(folder / RUN)
+    if record and not record.finished:
         if newest := next(filter(is_whole, reversed(checkpoints(folder).values())), None):
             console.say(f"the run in {name} is not finished; using its newest whole checkpoint, {newest}")
             folder = newest
@@ -169,7 +174,7 @@ def newest_model(name: str) -> str:
 
 
 def prune(folder: Path, newest: int, keep: int | None, ranking: Sequence[int] = ()) -> None:
-    """Called once checkpoint `newest` is whole. It is kept, and so is the best one of `ranking`."""
+    """Delete old checkpoints once checkpoint `newest` is whole. It stays, as does the best of `ranking`."""
     found = {step: path for step, path in checkpoints(folder).items() if step <= newest}
     best = next((step for step in ranking if step in found), newest)
     others = [path for step, path in found.items() if step not in (best, newest)]
@@ -183,11 +188,17 @@ def prune(folder: Path, newest: int, keep: int | None, ranking: Sequence[int] = 
 
 
 class Claim:
-    """A job's claim to its output folder, which is read once. Only `prepare` changes any file."""
+    """What a job finds in its output folder, which is read once, and what it decides to do there.
+
+    Only `prepare` changes any file.
+    """
 
     def __init__(self, job: Job) -> None:
-        self.job, self.folder, self.overwrites = job, job.output_dir, job.opts.overwrite_output_dir
-        self.found, self.wanted = Found.of(job.opts, self.folder), record_for(job)
+        self.job = job
+        self.folder = job.output_dir
+        self.overwrites = job.opts.overwrite_output_dir
+        self.found = Found.of(job.opts, self.folder)
+        self.wanted = record_for(job)
         self.decision = decide(self.wanted, job.steps, self.found)
 
     def check(self) -> None:
@@ -210,7 +221,8 @@ class Claim:
 
     def _foreign_files(self) -> list[str]:
         """Files that this run would replace, or that would be loaded with its export, and are not its own."""
-        exported, record = description.starting_files(self.job), self.found.record
+        exported = description.starting_files(self.job)
+        record = self.found.record
 
         def is_foreign(path: Path) -> bool:
             name = path.name
@@ -219,15 +231,18 @@ class Claim:
             if name in (RUN, METRICS, PLOT):
                 return not record
             if name == SAMPLES and self.job.opts.writes_its_answers:
-                return bool(path.stat().st_size) and not (record and b'{"step"' in path.read_bytes()[:8])
+                if not path.stat().st_size:
+                    return False
+                return not (record and b'{"step"' in path.read_bytes()[:8])
+            if description.is_for_readers(name):
+                return False
             is_needed = _WEIGHTS.fullmatch(name) or name in exported or description.is_known(name)
-            is_needed = is_needed and not description.is_for_readers(name)
             return bool(is_needed) and not ownership.is_unchanged(path, self.folder / RUN)
 
         return sorted(path.name for path in self.folder.glob("*") if is_foreign(path))
 
     def change_of_script(self) -> Iterator[Finding]:
-        """If this run goes on from what another script trained, or an unknown one."""
+        """Say so if this run resumes from what another script, or an unknown one, has trained."""
         where, record = self.found.asked, self.found.asked_record
         if self.decision == "finished":
             where, record = self.folder, self.found.record
@@ -242,7 +257,10 @@ class Claim:
             yield Finding("output-dir", "note", f"{where} does not say which script trained it")
 
     def prepare(self) -> tuple[Record, Path | None]:
-        """With the lock held: clear what must go, and return the run's record and where it resumes."""
+        """Clear what must go, and return the run's record and the checkpoint that it resumes from.
+
+        The caller holds the folder's lock.
+        """
         folder, asked = self.folder, self.found.asked
         for path in folder.iterdir():
             if _LEFTOVER.fullmatch(path.name):
@@ -258,7 +276,8 @@ class Claim:
         checkpoint = Record.read(start / MANIFEST) if start else None
         named = self.found.asked_record
         if asked and (not checkpoint or (named and checkpoint.step < named.step)):
-            start, checkpoint = asked, self._go_back_to(asked)
+            start = asked
+            checkpoint = self._go_back_to(asked)
         is_at_asked = start and start.resolve() == asked
         record = replace(
             self.wanted,
@@ -271,7 +290,7 @@ class Claim:
         return record, start
 
     def _delete(self, record: Record) -> None:
-        replace(record, finished=None).write(self.folder)  # in case of a kill half way
+        replace(record, finished=None).write(self.folder)  # a half-deleted run must not look finished
         for path in self.found.saved.values():
             ownership.make_room(path, path / MANIFEST)
         for name in [*record.exported, METRICS, PLOT]:

@@ -8,12 +8,12 @@ from surefit.base.commands import how_to_run
 from surefit.base.errors import Finding
 from surefit.options import Criterion, criterion_of
 
-WELL_ABOVE = 0.03  # of the lowest held-out loss; a run that has levelled off wanders less
+WELL_ABOVE = 0.03  # as a share of the lowest held-out loss; a run that has levelled off wanders less
 BY_LOSS = Criterion("loss", 1)
 
 
 class History:
-    """`validation` names the held-out data. Evaluations on other data are dropped."""
+    """`validation` identifies the held-out data. Saved evaluations on other data are dropped."""
 
     def __init__(
         self,
@@ -21,19 +21,28 @@ class History:
         validation: str | None = None,
         criterion: Criterion = BY_LOSS,
     ) -> None:
-        saved, self.validation, self.criterion = saved or {}, validation, criterion
+        saved = saved or {}
+        self.validation = validation
+        self.criterion = criterion
         self.is_comparable = saved.get("validation", validation) == validation
         self.held_out: dict[int, float] = {}
         self.numbers: dict[int, dict[str, float]] = {}  # what else was logged at each evaluated step
-        for step, loss in saved.get("held_out", ()) if self.is_comparable else ():
-            self.note_evaluation(step, loss, saved.get("numbers", {}).get(str(step), {}))
-        self.parts: dict[str, dict[str, list[float]]] = saved.get("parts", {})  # for sweep.py, by step
-        self._unlogged: dict[str, list[float]] = saved.get("unlogged", {})  # each one's sum and count
+        if self.is_comparable:
+            for step, loss in saved.get("held_out", ()):
+                self.note_evaluation(step, loss, saved.get("numbers", {}).get(str(step), {}))
+        # By step, the scores of each part of the held-out rows, which sweep.py compares.
+        self.parts: dict[str, dict[str, list[float]]] = saved.get("parts", {})
+        self._unlogged: dict[str, list[float]] = saved.get("unlogged", {})  # each number's sum and count
 
     def as_saved(self) -> dict[str, Any]:
         held_out = [[step, loss if math.isfinite(loss) else None] for step, loss in self.held_out.items()]
-        saved = {"held_out": held_out, "numbers": self.numbers, "parts": self.parts}
-        return saved | {"validation": self.validation, "unlogged": self._unlogged}
+        return {
+            "held_out": held_out,
+            "numbers": self.numbers,
+            "parts": self.parts,
+            "validation": self.validation,
+            "unlogged": self._unlogged,
+        }
 
     def note_step(self, numbers: Mapping[str, float]) -> None:
         for name, value in numbers.items():
@@ -42,7 +51,7 @@ class History:
                 self._unlogged[name] = [total + value, count + 1]
 
     def take_means(self) -> dict[str, float]:
-        """Of the steps since the last call."""
+        """Each number's mean over the steps since the last call."""
         sums, self._unlogged = self._unlogged, {}
         return {name: total / count for name, (total, count) in sums.items()}
 
@@ -50,12 +59,15 @@ class History:
         self, step: int, loss: float | None, numbers: Mapping[str, Any] | None = None
     ) -> None:
         self.held_out[step] = loss if loss is not None and math.isfinite(loss) else math.inf
-        finite = ((name, x) for name, x in (numbers or {}).items() if x is not None and math.isfinite(x))
-        self.numbers[step] = dict(finite)
+        self.numbers[step] = {
+            name: value
+            for name, value in (numbers or {}).items()
+            if value is not None and math.isfinite(value)
+        }
 
     def series(self, name: str) -> dict[int, float]:
         """A logged number, by step. If both `eval_NAME` and `NAME` were logged, this is `eval_NAME`."""
-        if name in ("loss", "perplexity"):  # they rank alike
+        if name in ("loss", "perplexity"):  # both rank the steps in the same order
             return self.held_out
         key = f"eval_{name}" if any(f"eval_{name}" in own for own in self.numbers.values()) else name
         return {step: own[key] for step, own in self.numbers.items() if key in own}
@@ -63,8 +75,10 @@ class History:
     @property
     def ranking(self) -> list[int]:
         """Evaluated steps, best first. As in transformers, the starting model does not compete."""
-        values, sign = self.series(self.criterion.name), self.criterion.sign
-        return sorted(filter(None, values), key=lambda step: (sign * values[step], self.held_out[step], step))
+        values = self.series(self.criterion.name)
+        sign = self.criterion.sign
+        trained = [step for step in values if step != 0]
+        return sorted(trained, key=lambda step: (sign * values[step], self.held_out[step], step))
 
     @property
     def best(self) -> int | None:
@@ -75,7 +89,7 @@ class History:
         return sum(step > self.best for step in self.held_out) if self.best else 0
 
     def far_better_than(self, step: int) -> int | None:
-        """The step of the lowest held-out loss, if this one's is well above it."""
+        """The step with the lowest held-out loss, if the loss at `step` is well above that."""
         if step not in self.held_out:
             return None
         lowest = min(self.held_out, key=self.held_out.__getitem__)
@@ -88,12 +102,18 @@ def described(name: str) -> str:
 
 
 def no_gain(history: History, step: int, metrics: Sequence[str]) -> Finding | None:
-    """Judge by the number that chooses the best step; or else by the first --metric; or else by the loss."""
-    own = [history.criterion] * (history.criterion != BY_LOSS)
-    for name, sign in (*own, *map(criterion_of, metrics[:1]), BY_LOSS):
+    """Warn if the model of this step is no better than at the run's first evaluation.
+
+    The measure is the number that chooses the best step, or else the first --metric, or else the loss.
+    """
+    criteria = [*map(criterion_of, metrics[:1]), BY_LOSS]
+    if history.criterion != BY_LOSS:
+        criteria.insert(0, history.criterion)
+    first = min(history.held_out, default=step)
+    for name, sign in criteria:
         values = history.series(name)
-        # A score that a resume added says nothing of the steps before it.
-        if step in values and (first := min(history.held_out)) in values and first < step:
+        # A score that was first measured after a resume says nothing of the steps before that.
+        if step in values and first in values and first < step:
             if sign * round(values[step], 4) < sign * round(values[first], 4):
                 return None
             message = (

@@ -1,4 +1,8 @@
-"""What makes two runs the same run."""
+"""What makes two runs the same run, so that one may resume from the other's checkpoints.
+
+The "fixed" part of an identity can never change on a resume. The "settings" can, if the user asks for that
+with --resume_from_checkpoint.
+"""
 
 import json
 import os
@@ -27,16 +31,17 @@ _SETTINGS = (
 )  # fmt: skip
 ROWS = "set of training rows that are not held out"
 _HASHED = ("data", ROWS, "tokenizer", "template", "architecture", "teacher")
-# Each is recorded twice: by samples, which all stored runs have, and by all its bytes.
+# Each of these is recorded twice: by a hash of samples, which all stored runs have, and of all its bytes.
 _WEIGHTS = ("model", "frozen model", "starting adapter")
 _WHOLE = "whole "
 
 
 def teachers_of(opts: Options) -> list[str]:
-    """The run's teacher, if it has one, and its base if it is an adapter."""
-    if not (name := getattr(opts, "teacher_model_name_or_path", None)):
+    """The run's teacher, if it has one, and the teacher's base if the teacher is an adapter."""
+    name = getattr(opts, "teacher_model_name_or_path", None)
+    if not name:
         return []
-    with suppress(UserError):  # the `teacher` check tells of one that cannot be found
+    with suppress(UserError):  # the `teacher` check reports a teacher that cannot be found
         if settings := adapters.settings_of(name):
             return [name, adapters.base_of(name, settings, None)[0]]
     return [name]
@@ -47,21 +52,21 @@ def _whole_hash(weight_files: list[Path]) -> str:
 
 
 def _weights(model: str | None, hashed: Callable[[list[Path]], str] = _whole_hash) -> str | None:
-    """A Hub name, or a hash of a folder's weights: a folder can be moved, or trained anew."""
+    """A Hub model's name, or a hash of a folder's weights, since a folder can be moved or overwritten."""
     if not model or not os.path.isdir(model):
         return model
     patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
     found = sorted(path for pattern in patterns for path in Path(model).glob(pattern))
-    return hashed([path for path in found if os.access(path, os.R_OK)])  # `missing-weights` tells of others
+    # The `missing-weights` check reports the files that cannot be read.
+    return hashed([path for path in found if os.access(path, os.R_OK)])
 
 
 def _adapter(opts: Options) -> int | str:
     """The rank, with the flags that differ from those of a plain --lora_rank."""
     targets = set(opts.lora_target_modules)
+    alpha = opts.lora_alpha
     others = {
-        "lora_alpha": opts.lora_alpha != SCALING * opts.lora_rank
-        and opts.lora_alpha
-        and float(opts.lora_alpha),
+        "lora_alpha": float(alpha) if alpha and alpha != SCALING * opts.lora_rank else None,
         "lora_target_modules": tuple(sorted(targets)) if targets != {ALL_LINEAR} else (),
         "use_peft": opts.use_peft and not opts.lora_target_modules,
         "lora_modules_to_save": tuple(sorted(opts.lora_modules_to_save)),
@@ -80,7 +85,8 @@ def tokens_hash(split: Split) -> str:
 
 
 def identity(job: Job) -> Identity:
-    opts, parts = job.opts, job.train.cache.key
+    opts = job.opts
+    parts = job.train.cache.key
     model = _weights(opts.model_name_or_path, releases.sampled_hash)
     if opts.model_revision not in (None, "main"):
         model = f"{model}@{opts.model_revision}"
@@ -95,12 +101,12 @@ def identity(job: Job) -> Identity:
         "checkpoint kind": "JAX" if opts.layout.on_jax else "torch",
         "columns": [name for name in columns if name],
         "--block_size": job.block_size,
-        "frozen model": model if opts.lora_rank else None,  # a LoRA checkpoint does not hold it
+        "frozen model": model if opts.lora_rank else None,  # a LoRA checkpoint does not hold the base
     }
     for name in ("seed", "packing", "train_on_prompt", "max_train_samples", "validation_split_percentage"):
         fixed[f"--{name}"] = getattr(opts, name)
     fixed |= {"--encoding": opts.encoding, "--optim": opts.optim, "--lora_rank": _adapter(opts)}
-    # Training rows that are held out too are left out, so other validation data can change them.
+    # A training row that is also held out is not trained on, so other validation data can change this set.
     numbers = (np.unique(source.cache.rows["number"][source.rows]) for source in job.train.sources)
     fixed[ROWS] = storage.hash_parts(numbers)
     fixed["starting adapter"] = _weights(opts.adapter, releases.sampled_hash)
@@ -114,15 +120,15 @@ def identity(job: Job) -> Identity:
     if teachers := teachers_of(opts):
         settings["teacher"] = list(map(_weights, teachers))
     values = opts.values()
-    own = [name for name in values if name not in flags_of(Options)]  # the script's
-    settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *own)}
+    of_the_script = [name for name in values if name not in flags_of(Options)]
+    settings |= {f"--{name}": values[name] for name in (*_SETTINGS, *of_the_script)}
     encodings = {file.name: file.seen for cache in job.caches for file in cache.tally.flaws("encoding")}
     reading = job.reading._replace(tokens=tokens_hash(job.train), encodings=encodings)
     return Identity(fixed=fixed, settings=settings, reading=reading._asdict(), defaults=job.defaults)
 
 
 def record_for(job: Job) -> Record:
-    """As far as the job decides it. What it takes over from an earlier run is added when it starts."""
+    """The part of the record that the job decides. `Claim.prepare` adds what an earlier run hands on."""
     opts, code = job.opts, job.code
     # A copy of a script is known by its whole path.
     script = os.path.abspath(opts.source.path) if opts.source and opts.is_a_copy else opts.script
@@ -143,8 +149,9 @@ def record_for(job: Job) -> Record:
 
 
 def differences(earlier: Record, wanted: Record, part: Literal["fixed", "settings"]) -> list[str]:
-    """In a part of their identity. An entry that the earlier one lacks is not compared."""
-    found, then = [], earlier.identity[part]
+    """Describe each change in this part of the identity. An entry that the earlier run lacks is skipped."""
+    found = []
+    then = earlier.identity[part]
     for key, value in wanted.identity[part].items():
         if key in then and then[key] != value:
             name = key.removeprefix(_WHOLE)

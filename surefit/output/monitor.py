@@ -1,4 +1,7 @@
-"""Where a run's numbers go: the terminal, metrics.jsonl, loss.png and trackers. None of them can stop it."""
+"""Log a run's numbers to the terminal, metrics.jsonl, loss.png, Weights & Biases and TensorBoard.
+
+If a file or a tracker fails, there is a warning and training continues.
+"""
 
 import json
 import math
@@ -21,9 +24,11 @@ from surefit.record import METRICS, Record
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    if not (folder / METRICS).is_file():
+        return []
     rows = []
-    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).is_file() else []:
-        with suppress(ValueError):  # a kill can tear the last line
+    for line in (folder / METRICS).read_bytes().splitlines():
+        with suppress(ValueError):  # a killed run may have written half of its last line
             rows.append(json.loads(line))
     return rows
 
@@ -31,7 +36,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 class Result(NamedTuple):
     """What a script's `train` returns."""
 
-    folder: Path  # of the model
+    folder: Path  # where the model was exported
     metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
 
     @staticmethod
@@ -44,10 +49,10 @@ class Monitor:
         self.job = job
         self.failed: set[str] = set()
         self.seconds_per_step = 0.0
-        self._picture: Any = None  # a notebook's output that shows the plot
+        self._picture: Any = None  # the notebook output that shows the plot
         self._next_plot = 0.0
-        # What was logged after the checkpoint will be logged again.
-        self.rows = [row for row in read_metrics(job.output_dir) if 0 < start >= row["step"]]
+        # Rows from after the checkpoint are dropped, because those steps will be logged again.
+        self.rows = [row for row in read_metrics(job.output_dir) if start > 0 and row["step"] <= start]
         self.rewrite()
         self.wandb: Any = None
         self.tensorboard: Any = None
@@ -67,6 +72,7 @@ class Monitor:
 
     @contextmanager
     def _optional(self, what: str) -> Iterator[None]:
+        """Turn an error into a warning, which is not repeated until `what` has worked again."""
         try:
             yield
             self.failed.discard(what)
@@ -82,7 +88,7 @@ class Monitor:
 
     def _start_wandb(self, record: Record) -> None:
         with self._optional("wandb"):
-            # Nobody may be there to log in, and an upload may never end. wandb would wait for ever.
+            # Without these limits, wandb would wait for ever for a login or for a stalled upload.
             os.environ.setdefault("WANDB_LOGIN_TIMEOUT", "30")
             os.environ.setdefault("WANDB_FINISH_TIMEOUT", "120")
             import wandb
@@ -94,7 +100,7 @@ class Monitor:
                 resume="allow",
                 dir=str(self.job.output_dir),
                 config=without_paths(self.job.opts, record.options),
-                # Its metadata holds the command line, and the paths of the script and the working folder.
+                # wandb's metadata holds the command line and the paths of the script and the working folder.
                 settings=wandb.Settings(console="off", x_disable_meta=True),
             )
             # wandb drops rows whose own step goes back, as it does after a resume.
@@ -108,7 +114,7 @@ class Monitor:
             self.tensorboard = SummaryWriter(self.job.output_dir / TENSORBOARD, purge_step=logged_again_from)
 
     def _log_to_tensorboard(self, row: dict[str, Any]) -> None:
-        """Under transformers' tags, so that the runs of both share their charts."""
+        """Use transformers' tags, so that surefit's runs and the Trainer's share their charts."""
         kind = "eval" if "eval_loss" in row else "train"
         for name, value in row.items():
             if name != "step" and value is not None:
@@ -124,21 +130,24 @@ class Monitor:
 
     def log_step(self, row: dict[str, Any], extra: Mapping[str, float], left: str) -> None:
         norm = row["grad_norm"]
+        speed = f"{row['tokens_per_second']:,.0f} tokens/s"
+        if "mfu" in row:
+            speed += f" (MFU {row['mfu']:.0%})"
         parts = [
             f"step {row['step']}/{self.job.steps}",
             f"loss {row['loss']:.4f}",
             *_described(extra),
             f"grad norm {norm:.3g}" if math.isfinite(norm) else "overflow, step skipped",
             f"rate {row['learning_rate']:.2e}",
-            f"{row['tokens_per_second']:,.0f} tokens/s"
-            + (f" (MFU {row['mfu']:.0%})" if "mfu" in row else ""),
+            speed,
         ]
-        if not console.out.is_interactive:  # where the bar shows it
+        if not console.out.is_interactive:  # otherwise the progress bar shows the time left
             parts.append(left)
         self.log({**row, **extra}, "  ".join(parts))
 
     def log_evaluation(self, step: int, loss: float, extra: Mapping[str, float]) -> None:
-        row, parts = {**extra, "step": step, "eval_loss": loss}, [f"step {step}", f"eval loss {loss:.4f}"]
+        row = {**extra, "step": step, "eval_loss": loss}
+        parts = [f"step {step}", f"eval loss {loss:.4f}"]
         if self.job.task_rules.learns_by_cross_entropy:
             row["perplexity"] = math.exp(loss) if loss < 700 else math.inf
             parts.append(f"perplexity {row['perplexity']:,.2f}")
@@ -160,9 +169,11 @@ class Monitor:
         if self.tensorboard:
             with self._optional(TENSORBOARD):
                 self._log_to_tensorboard(row)
-        if console.IN_NOTEBOOK and (start := time.monotonic()) >= self._next_plot:
+        start = time.monotonic()
+        if console.IN_NOTEBOOK and start >= self._next_plot:
             self.plot()
-            self._next_plot = start + 20 * (time.monotonic() - start)  # a twentieth of the time at most
+            # Plotting takes at most a twentieth of the run's time.
+            self._next_plot = start + 20 * (time.monotonic() - start)
 
     def plot(self) -> None:
         with self._optional(PLOT):
@@ -195,7 +206,7 @@ class Monitor:
     def close(self, exit_code: int) -> None:
         if console.out.is_interactive:
             self.bar.stop()
-        if exit_code:  # a finished run has its plot
+        if exit_code:  # a finished run has drawn its plot already
             self.plot()
         if self.wandb:
             with self._optional("wandb"):

@@ -1,4 +1,4 @@
-"""The last lines of a run: did the model change, does it stop, and did it get better."""
+"""Print the last lines of a run: whether the model changed, whether it stops, and whether it got better."""
 
 import math
 import shlex
@@ -21,7 +21,7 @@ from surefit.output.history import BY_LOSS, History, no_gain
 from surefit.output.monitor import read_metrics
 from surefit.record import RUN, Record, checkpoints, with_tuples
 
-IMPROBABLE = 0.1
+IMPROBABLE = 0.1  # a model that gives its stop token a lower probability has not learned to stop
 _FOR_COMPARING = (
     "encoding", "skip_bad_rows", "chat_template_kwargs", "load_in_4bit", "trust_remote_code",
     "max_new_tokens",
@@ -31,7 +31,7 @@ _FOR_COMPARING = (
 class FirstLook(NamedTuple):
     """The loss on the first rows before training, to compare the trained model with."""
 
-    summed_loss: Callable[[MicroBatch], float]  # the script's own, which every rank must call
+    summed_loss: Callable[[MicroBatch], float]  # the script's own loss function, which every rank must call
     batch: MicroBatch
     loss: float
 
@@ -44,12 +44,12 @@ class FirstLook(NamedTuple):
 def _stop_chance(job: Job, look: FirstLook) -> float | None:
     """The probability of a stop token where the batch has one as its label, as a geometric mean."""
     stops = job.template.stop_ids
-    documents = [
-        (ids, np.where(np.isin(labels, stops), labels, IGNORED)) for ids, labels in look.batch.documents()
-    ]
     # An encoder-decoder's labels also say where its source ends, so they cannot be changed.
     if job.config.is_encoder_decoder or not (job.has_examples and np.isin(look.batch.labels, stops).any()):
         return None
+    documents = [
+        (ids, np.where(np.isin(labels, stops), labels, IGNORED)) for ids, labels in look.batch.documents()
+    ]
     only_stops = MicroBatch.of(documents)
     return math.exp(-look.summed_loss(only_stops) / only_stops.step_targets)
 
@@ -60,32 +60,44 @@ def tell(job: Job, history: History, step: int, rounded_loss: float | None) -> N
     if not job.ranks.first:
         return
     if summary:
-        command = f"{how_to_run('diagnose.py')} {shlex.quote(str(job.output_dir))}"
-        console.say(summary + f"\nfor a closer look: {command}" * (not job.config.is_encoder_decoder))
-    base, flags = job.opts.adapter or job.opts.model_name_or_path, job.task_rules.flags_for_comparing(job)
+        if not job.config.is_encoder_decoder:
+            summary += f"\nfor a closer look: {how_to_run('diagnose.py')} {shlex.quote(str(job.output_dir))}"
+        console.say(summary)
+    base = job.opts.adapter or job.opts.model_name_or_path
+    flags = job.task_rules.flags_for_comparing(job)
     if base and flags:
         command = compare_command(base, str(job.output_dir), flags)
         console.say(f"to see whether it is better than its base: {command}")
     if rounded_loss is not None:
         _tell_of_rounding(job.export_dtype, history, step, rounded_loss)
-    console.show_findings(filter(None, [no_gain(history, step, job.opts.metric)]))
+    if finding := no_gain(history, step, job.opts.metric):
+        console.show_findings([finding])
     if job.task_rules.learns_by_cross_entropy and step == job.steps:
         losses = {row["step"]: row["loss"] for row in read_metrics(job.output_dir) if "loss" in row}
         record = Record.read(job.output_dir / RUN)
         console.show_findings(undertraining(losses, history, max(job.passes), record, job.output_dir))
-    # A score may go on rising after the loss has turned.
+    # A score may keep rising after the loss has begun to rise, so only a run judged by its loss is warned.
     is_by_loss = history.criterion == BY_LOSS and not job.opts.metric
     if is_by_loss and (lowest := history.far_better_than(step)):
         then, now = history.held_out[lowest], history.held_out[step]
-        told = f"held-out loss was {then:.4f} at step {lowest}, and is {now:.4f} in the model of step {step}"
-        console.warn(told + _advice(job, lowest))
+        message = f"held-out loss was {then:.4f} at step {lowest}, "
+        message += f"and is {now:.4f} in the model of step {step}"
+        if lowest in checkpoints(job.output_dir) and not job.opts.load_best_model_at_end:
+            message += f"; the same command with --load_best_model_at_end exports checkpoint-{lowest}"
+        else:
+            message += "; that step has no checkpoint, which --load_best_model_at_end keeps in a new run"
+        console.warn(message)
 
 
 def compare_command(base: str, model: str, flags: Mapping[str, Any]) -> str:
-    """`flags` are the run's. compare.py leaves out trained rows, so it may be given the training file."""
-    split = flags.get("validation_split_percentage") and flags.get("train_file")
-    held_out = split if split and suffix(Path(split)) in ROW_FILES else "TEST_FILE"
+    """The compare.py command for a run with these `flags`.
+
+    compare.py leaves out the rows that were trained on, so it may be given the training file.
+    """
+    split_file = flags.get("train_file") if flags.get("validation_split_percentage") else None
+    held_out = split_file if split_file and suffix(Path(split_file)) in ROW_FILES else "TEST_FILE"
     best = criterion_in(flags).name
+    # The metric that chose the best step comes first.
     metrics = sorted(flags.get("metric", ()), key=lambda name: criterion_of(name).name != best)
     own = {name: flags[name] for name in _FOR_COMPARING if flags.get(name)} | {"metric": tuple(metrics)}
     if metrics and criterion_of(metrics[0]).name == best and flags.get("greater_is_better") is not None:
@@ -94,28 +106,24 @@ def compare_command(base: str, model: str, flags: Mapping[str, Any]) -> str:
     return f"{how_to_run('compare.py')} {shlex.join(words)}"
 
 
-def _advice(job: Job, best_step: int) -> str:
-    if best_step in checkpoints(job.output_dir) and not job.opts.load_best_model_at_end:
-        return f"; the same command with --load_best_model_at_end exports checkpoint-{best_step}"
-    return "; that step has no checkpoint, which --load_best_model_at_end keeps in a new run"
-
-
 def _describe(job: Job, history: History, step: int) -> str:
     parts = []
-    if (look := job.first_look) and job.task_rules.learns_by_cross_entropy:
+    look = job.first_look
+    if look and job.task_rules.learns_by_cross_entropy:
         loss = look.summed_loss(look.batch) / look.batch.step_targets
-        change = f"from {look.loss:.3f} to {loss:.3f}"
-        is_same = abs(loss - look.loss) < 1e-6
-        parts.append("the model has not changed" if is_same else f"the loss on its first rows went {change}")
-        if (chance := _stop_chance(job, look)) is not None:
+        if abs(loss - look.loss) < 1e-6:
+            parts.append("the model has not changed")
+        else:
+            parts.append(f"the loss on its first rows went from {look.loss:.3f} to {loss:.3f}")
+        chance = _stop_chance(job, look)
+        if chance is not None:
             stops = "it stops" if chance >= IMPROBABLE else "it does not yet stop"
             parts.append(f"{stops} where their answers end (probability {chance:.2g})")
-    if (first := min(history.held_out, default=step)) < step and step in history.held_out:
+    first = min(history.held_out, default=step)
+    if first < step and step in history.held_out:
         then, now = history.held_out[first], history.held_out[step]
-        parts.append(
-            f"held-out loss {'fell' if round(now, 3) < round(then, 3) else 'did not fall, but went'} from "
-            f"{then:.3f} to {now:.3f}"
-        )
+        verb = "fell" if round(now, 3) < round(then, 3) else "did not fall, but went"
+        parts.append(f"held-out loss {verb} from {then:.3f} to {now:.3f}")
     for name, _ in map(criterion_of, job.opts.metric):
         scores = history.series(name)
         if step in scores and first in scores and first < step:
@@ -126,23 +134,22 @@ def _describe(job: Job, history: History, step: int) -> str:
 
 
 def _tell_of_rounding(dtype: str, history: History, step: int, rounded: float) -> None:
-    told = f"rounded to {dtype}, the export has a held-out loss of {rounded:.3f}"
-    first, trained = (
-        history.held_out.get(each, rounded) for each in (min(history.held_out, default=0), step)
-    )
+    message = f"rounded to {dtype}, the export has a held-out loss of {rounded:.3f}"
+    first = history.held_out.get(min(history.held_out, default=0), rounded)
+    trained = history.held_out.get(step, rounded)
     if rounded - trained > max(0.01, 0.05 * (first - trained)):
-        console.warn(f"{told}, and the run had {trained:.3f}: this model needs --torch_dtype float32")
+        console.warn(f"{message}, and the run had {trained:.3f}: this model needs --torch_dtype float32")
     else:
-        console.say(told)
+        console.say(message)
 
 
-# Whether a supervised run ended too soon, or at too low a rate. Its log is the only evidence.
+# Judge from its log alone whether a supervised run ended too soon, or had too low a learning rate.
 
 
 FEWEST_STEPS, FEWEST_LOGGED = 20, 6  # a shorter run is a trial, and has no curve to judge
-FAST = 0.25  # of the loss, from the middle third of a run to its last
-HARDLY = 0.1  # of the first loss, in two passes or more
-LEARNED_LOSS, LEARNED_SCORE = 0.05, 95  # beyond either, little is left to gain
+FAST = 0.25  # a loss falls fast if it drops by this share from the middle third of a run to the last
+HARDLY = 0.1  # a loss has hardly fallen if it drops by less than this share in two passes or more
+LEARNED_LOSS, LEARNED_SCORE = 0.05, 95  # with a lower loss or a higher score, little is left to gain
 
 
 def undertraining(
@@ -152,7 +159,8 @@ def undertraining(
     values = np.array(list(losses.values()), float)
     if len(values) < FEWEST_LOGGED or max(losses) < FEWEST_STEPS or not np.isfinite(values).all():
         return []
-    step, (name, sign) = max(losses), judged_by(record.options if record else {})
+    step = max(losses)
+    name, sign = judged_by(record.options if record else {})
     first, middle, last = (third.mean() for third in np.array_split(values, 3))
     has_top_score = name in SCORES and sign < 0 and history.series(name).get(step, 0) >= LEARNED_SCORE
     if last < LEARNED_LOSS or has_top_score:
@@ -179,7 +187,7 @@ def undertraining(
 
 
 def _falls_fast(losses: Sequence[float] | np.ndarray) -> bool:
-    """From the middle third to the last, and by more than the batches differ from each other."""
+    """Whether the loss falls fast from the middle third to the last, and by more than the batches' noise."""
     if len(losses) < FEWEST_LOGGED:
         return False
     _, middle, last = np.array_split(losses, 3)
@@ -190,7 +198,8 @@ def _falls_fast(losses: Sequence[float] | np.ndarray) -> bool:
 def _next_step(record: Record | None, home: Path) -> str:
     if not (record and record.command):  # it may be another trainer's run
         return f"train longer, or find a better rate with {how_to_run('sweep.py')} SCRIPT FLAGS"
-    script, options = record.command["script"], record.options
+    script = record.command["script"]
+    options = record.options
     flags = with_tuples(record.command["flags"])
     for name in ("resume_from_checkpoint", "overwrite_output_dir"):
         flags.pop(name, None)

@@ -1,4 +1,7 @@
-"""Which files a run wrote, and whether they are unchanged since. Only those are ever replaced or deleted."""
+"""Track which files a run wrote, and whether they have changed since.
+
+surefit replaces or deletes only files that it wrote and that are unchanged.
+"""
 
 import os
 import re
@@ -14,7 +17,7 @@ _OF_THE_SYSTEM = re.compile(r"\.DS_Store|\.directory|\._.*|\.nfs\w+|\.fuse_hidde
 
 
 def fingerprint(path: Path) -> str:
-    """A hash of the whole file up to 16 MiB. For a larger one, of its size and of samples from all over."""
+    """A hash of the whole file if it has at most 16 MiB, or else of its size and evenly spaced samples."""
     size = path.stat().st_size
     with open(path, "rb") as file:
         starts = range(0, size, max(SAMPLE_BYTES, size // SAMPLES))
@@ -24,20 +27,24 @@ def fingerprint(path: Path) -> str:
 
 
 def _files(path: Path) -> list[Path]:
-    """The file, or all below the folder, less those that file managers and file systems leave."""
+    """This file, or all files below this folder, but for those that file managers and file systems leave."""
     found = path.rglob("*") if path.is_dir() else [path]
     return [each for each in found if each.is_file() and not _OF_THE_SYSTEM.fullmatch(each.name)]
 
 
 def fingerprints(folder: Path, names: Iterable[str] = ("",)) -> dict[str, str]:
-    """For the `written` entry of a record."""
+    """The fingerprints of the files under these names, for the `written` entry of a record."""
     files = (file for name in names for file in _files(folder / name))
     return {file.relative_to(folder).as_posix(): fingerprint(file) for file in files}
 
 
 def is_unchanged(path: Path, record: Path) -> bool:
-    """Whether this file, or everything in this folder, is as the run.json or state.json `record` has it."""
-    if not (entries := Record.read(record)):
+    """Whether this file, or every file in this folder, matches its fingerprint in `record`.
+
+    `record` is the path of a run.json or a state.json.
+    """
+    entries = Record.read(record)
+    if not entries:
         return False
 
     def is_ours(file: Path) -> bool:
@@ -57,7 +64,7 @@ def set_aside(path: Path, reason: str) -> None:
 
 
 def make_room(path: Path, record: Path) -> None:
-    """Free this name. What is there is deleted only if `record` shows that it is ours."""
+    """Free this path. What is there is deleted if `record` shows that the run wrote it, or else renamed."""
     if is_unchanged(path, record):
         storage.remove(path)
     elif path.exists():

@@ -33,7 +33,8 @@ def check_export(skeleton: PreTrainedModel, own_shapes: list[Shapes], speaks: bo
     holders = Counter(name for own in own_shapes for name in own)
     if twice := [name for name, _ in skeleton.named_parameters() if holders[name] > 1]:
         raise UserError(f"two stages hold {twice[0]}", "give each layer to one stage")
-    if (added := sorted(shapes.keys() - skeleton.state_dict().keys())) and speaks:
+    added = sorted(shapes.keys() - skeleton.state_dict().keys())
+    if added and speaks:
         console.warn(f"{added[0]} is not part of this architecture: it is saved, but transformers ignores it")
 
 
@@ -47,15 +48,15 @@ def check_ties(skeleton: PreTrainedModel, tensors: dict[str, Any]) -> None:
 
 
 def agree_on_tied_copies(ranks: Ranks, copies: dict[str, Any], groups: dict[Any, dict[str, Any]]) -> None:
-    """Two stages hold a tied weight, and must treat it as one: frozen on either, it is frozen on both."""
+    """Make two pipeline stages treat their copies of a tied weight alike. If one is frozen, both are."""
 
     def treatment(parameter: Any) -> str | None:
         settings = {name: value for name, value in groups.get(parameter, {}).items() if name != "params"}
         return repr(settings) if parameter.requires_grad else None
 
-    told = ranks.gather({name: treatment(parameter) for name, parameter in copies.items()})
-    for name in sorted({name for own in told for name in own}):
-        treatments = {own[name] for own in told if name in own}
+    by_rank = ranks.gather({name: treatment(parameter) for name, parameter in copies.items()})
+    for name in sorted({name for own in by_rank for name in own}):
+        treatments = {own[name] for own in by_rank if name in own}
         if None in treatments:
             if name in copies:
                 copies[name].requires_grad_(False)
@@ -78,7 +79,7 @@ def check_config(config: PreTrainedConfig) -> None:
 
 
 def warn_of_idle_weights(ranks: Ranks, idle: list[str]) -> None:
-    """Trainable weights that no optimizer has. That is no error, since the loop may add them to one later."""
+    """Warn of trainable weights that no optimizer has. They are no error: the loop may add them later."""
     idle = [name for own in ranks.gather(idle) for name in own]
     if idle and ranks.first:
         console.warn(
@@ -88,7 +89,10 @@ def warn_of_idle_weights(ranks: Ranks, idle: list[str]) -> None:
 
 
 def check_tokenizer(job: Job) -> None:
-    """The model's type may decide a tokenizer's class, and classes split text differently."""
+    """Check that the exported tokenizer gives the ids that the run trains on.
+
+    The model's type may decide which class loads a tokenizer, and classes split text differently.
+    """
     with tempfile.TemporaryDirectory() as folder:
         description.write(Path(folder), job, job.export_dtype)
         served = pretrained.load_tokenizer(folder, job.opts.trust_remote_code)
@@ -102,14 +106,15 @@ def check_tokenizer(job: Job) -> None:
     if job.opts.data_rules.takes_tokenizer_class:
         fix = "copy the tokenizer's files beside the model's config.json, and drop --tokenizer_name"
         raise UserError(message, fix, "round-trip")
-    console.warn(f"{message}; load it with PreTrainedTokenizerFast")  # a run that has begun must resume
+    # This is only a warning, because a run that has already begun must be able to resume.
+    console.warn(f"{message}; load it with PreTrainedTokenizerFast")
 
 
-# Learn what an optimizer keeps, before the run depends on saving it.
+# Find out what state an optimizer keeps, before the run depends on saving that state.
 
 
 def is_plain_value(value: Any) -> bool:
-    """Whether it comes back from JSON as it went in, lists for tuples aside."""
+    """Whether the value comes back from JSON unchanged, except that tuples become lists."""
     try:
         json.dumps(value)
     except TypeError:
@@ -118,13 +123,15 @@ def is_plain_value(value: Any) -> bool:
 
 
 def kinds_of_optimizer_state(optimizer: torch.optim.Optimizer) -> set[str] | None:
-    """The names under which it keeps state, if a trial shows them. Refuses state that cannot be saved."""
-    name, chosen = type(optimizer).__name__, [_samples(group["params"]) for group in optimizer.param_groups]
+    """The keys of the optimizer's state, if a trial step shows them. Refuses state that cannot be saved."""
+    name = type(optimizer).__name__
+    chosen = [_samples(group["params"]) for group in optimizer.param_groups]
     try:
         states = _trial_step(optimizer, chosen)
     except Exception as error:  # each optimizer fails in its own way
         if not any(isinstance(parameter, DTensor) for group in chosen for parameter in group):
-            return None  # it may need the loop's own calls; if not, step 1 shows the same error
+            # The optimizer may need calls that only the loop makes. If not, step 1 shows the same error.
+            return None
         raise UserError(
             f"{name} cannot update sharded weights: {first_line(error)}",
             "give it tensor_parallel.unmixed(groups); or use an elementwise optimizer, or optim.Adafactor",
@@ -141,7 +148,7 @@ def kinds_of_optimizer_state(optimizer: torch.optim.Optimizer) -> set[str] | Non
 
 
 def _samples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The smallest of each sort that an optimizer may treat in its own way."""
+    """The smallest trained parameter of each ndim and type, since an optimizer may treat each kind apart."""
     trained = sorted((p for p in parameters if p.requires_grad and p.numel()), key=lambda p: -p.numel())
     return list({(parameter.ndim, type(parameter)): parameter for parameter in trained}.values())
 
@@ -154,9 +161,11 @@ def _trial_step(
     parameters = [parameter for group in chosen for parameter in group]
     originals = [shard_of(parameter).local.to("cpu", copy=True) for parameter in parameters]
     gradients = [parameter.grad for parameter in parameters]
-    attributes, state = dict(vars(optimizer)), dict(optimizer.state)
+    attributes = dict(vars(optimizer))
+    state = dict(optimizer.state)
     groups = [dict(group) for group in optimizer.param_groups]
-    try:  # all in place, since a wrapper shares its groups and state with the optimizer inside it
+    # Every change is made in place, since a wrapper shares its groups and state with the optimizer inside it.
+    try:
         for group, own in zip(optimizer.param_groups, chosen, strict=True):
             group["params"] = own
         optimizer.state.update({p: copy.deepcopy(state[p]) for p in parameters if p in state})

@@ -15,10 +15,14 @@ FILE = "schedulers.pt"
 
 
 def _live(optimizers: Sequence[Any]) -> list[LRScheduler]:
-    """An optimizer does not know its scheduler, so all objects are searched. A notebook may hold others."""
+    """The schedulers of these optimizers. A notebook may also hold those of other optimizers.
+
+    An optimizer does not know its scheduler, so all of Python's objects are searched.
+    """
     every = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
     found = [each for each in every if getattr(each, "optimizer", None) in optimizers]
-    inner = [part for each in found for part in getattr(each, "_schedulers", ())]  # saved with the outer one
+    # A scheduler inside another one is saved with the outer one.
+    inner = [part for each in found for part in getattr(each, "_schedulers", ())]
     return sorted((each for each in found if each not in inner), key=_identity)
 
 
@@ -29,14 +33,17 @@ def _identity(scheduler: LRScheduler) -> tuple:
 
 
 def save(folder: Path, optimizers: Sequence[Any]) -> None:
-    if schedulers := _live(optimizers):
-        rates = ([group["lr"] for group in each.optimizer.param_groups] for each in schedulers)
-        states = [(type(each).__name__, each.state_dict(), next(rates)) for each in schedulers]
+    states = []
+    for scheduler in _live(optimizers):
+        rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+        states.append((type(scheduler).__name__, scheduler.state_dict(), rates))
+    if states:
         torch.save(states, folder / FILE)
 
 
 def restore(checkpoint: Path, optimizers: Sequence[Any]) -> None:
-    schedulers, path = _live(optimizers), checkpoint / FILE
+    schedulers = _live(optimizers)
+    path = checkpoint / FILE
     states = torch.load(path, weights_only=True) if path.exists() else []
     if [name for name, _, _ in states] != [type(each).__name__ for each in schedulers]:
         if schedulers:
@@ -48,4 +55,4 @@ def restore(checkpoint: Path, optimizers: Sequence[Any]) -> None:
             raise UserError(message, "resume with the script that wrote it")
         scheduler.load_state_dict(state)
         for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate  # many schedulers compute each rate from the one before
+            group["lr"] = rate  # many schedulers compute each learning rate from the one before

@@ -1,4 +1,4 @@
-"""A run's hold on its output folder: run.json, and checkpoints and an export that appear whole or never."""
+"""Lock a run's output folder, and write run.json, checkpoints and the export so that none appears in part."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,9 @@ class Store:
     _lock: BaseFileLock
 
     def __init__(self, job: Job) -> None:
-        self.job, self.ranks = job, job.ranks
-        self._script = b""  # as it was when the run started
+        self.job = job
+        self.ranks = job.ranks
+        self._script = b""  # the training script's text, as it was when the run started
         self._trained_rows = trained_rows.TrainedRows()
 
     @property
@@ -36,7 +37,7 @@ class Store:
         return self.job.output_dir
 
     def take(self, cleanup: ExitStack) -> Path | None:
-        """Lock the folder until `cleanup` ends, and return the checkpoint to go on from."""
+        """Lock the folder until `cleanup` ends, and return the checkpoint to resume from."""
         checkpoint = self.ranks.on_first(lambda: self._take(cleanup))
         return Path(checkpoint) if checkpoint else None
 
@@ -46,9 +47,10 @@ class Store:
             self._hold(self.folder)
             cleanup.callback(lambda: self._lock.release())
             claim = folder.Claim(self.job)
-            claim.check()  # again: another run may have come and gone since the preflight
-            description.files_for(self.job, self.job.export_dtype, self.job.config)  # or fail now
-            models.require_unchanged_base(self.job)  # or those files may be of another model
+            claim.check()  # another run may have used the folder since the preflight checked it
+            # If the export's files cannot be made, fail now rather than after training.
+            description.files_for(self.job, self.job.export_dtype, self.job.config)
+            models.require_unchanged_base(self.job)  # those files must belong to the model that trains
             is_new = claim.overwrites or not claim.found.saved
             if is_new and "round-trip" not in self.job.opts.ignore_check:
                 readiness.check_tokenizer(self.job)
@@ -65,7 +67,8 @@ class Store:
 
     def _hold(self, place: Path) -> None:
         self._lock = folder.lock(place)
-        (place / folder.LOCK).touch()  # if it cannot be locked, it still shows whether the folder is the same
+        # Even where locks do not work, this file shows later whether the folder is still the same one.
+        (place / folder.LOCK).touch()
         self._lock_file = (place / folder.LOCK).stat()
 
     def keep_folder(self) -> bool:
@@ -76,7 +79,7 @@ class Store:
         lost = self.folder
         self._lock.release()
         there = Record.read(lost / RUN)
-        if there and there.wandb_id == self.record.wandb_id:  # only the lock has gone
+        if there and there.wandb_id == self.record.wandb_id:  # only the lock file is gone
             self._hold(lost)
             return False
         # Another run may have taken the name since, or the whole disk may be gone.
@@ -110,7 +113,7 @@ class Store:
                 storage.remove(partial)
 
     def commit_checkpoint(self, partial: Path, manifest: dict[str, Any], ranking: Sequence[int]) -> None:
-        """On rank 0. Older checkpoints are pruned, but for the best one of `ranking`."""
+        """On rank 0. Put the checkpoint in place, and prune older ones but for the best of `ranking`."""
         final = self.folder / f"checkpoint-{manifest['step']}"
         manifest = self.record.for_a_checkpoint() | manifest
         storage.seal(partial, MANIFEST, manifest | {"written": ownership.fingerprints(partial)})
@@ -119,21 +122,25 @@ class Store:
         folder.prune(self.folder, manifest["step"], self.job.opts.save_total_limit, ranking)
 
     def whole_checkpoint(self, step: int) -> Path | None:
-        """In this folder, or beside the checkpoint that the run was resumed from."""
+        """Find this step's checkpoint in the run's folder, or beside the one that the run resumed from."""
 
         def find() -> str | None:
-            homes, start = [self.folder], self.record.resumed_from
-            # Later ones there are of the run that this one branched from.
+            homes = [self.folder]
+            start = self.record.resumed_from
+            # Later checkpoints in that folder belong to the run that this one branched from.
             if start and step <= self.record.resumed_at:
                 homes.append(Path(start).parent)
-            paths = (home / f"checkpoint-{step}" for home in homes)
-            return next((str(path) for path in paths if path.exists() and folder.is_whole(path)), None)
+            for home in homes:
+                path = home / f"checkpoint-{step}"
+                if path.exists() and folder.is_whole(path):
+                    return str(path)
+            return None
 
         found = self.ranks.on_first(find)
         return Path(found) if found else None
 
     def describe_export(self, partial: Path) -> list[descent.Stage]:
-        """On rank 0. Add the script and the descent, and return the runs before this one."""
+        """On rank 0. Add the script and the model's lineage to the export, and return the earlier runs."""
         runs = [card.public(stage) for stage in (*descent.of(self.record), descent.stage_of(self.record))]
         storage.write_json(partial / descent.FILE, {"runs": runs})
         if self._script:
@@ -147,17 +154,19 @@ class Store:
             there = self.folder / path.name
             is_the_user_s = there.exists() and not ownership.is_unchanged(there, record)
             if is_the_user_s and description.is_for_readers(path.name):
-                path.unlink()  # their own README or licence stays
+                path.unlink()  # the user's own README or licence stays
         for path in partial.rglob("*"):
             storage.sync(path)
-        names, written = sorted(path.name for path in partial.iterdir()), ownership.fingerprints(partial)
+        names = sorted(path.name for path in partial.iterdir())
+        written = ownership.fingerprints(partial)
         earlier = [
             name for name in self.record.exported if ownership.is_unchanged(self.folder / name, record)
         ]
-        # The config goes first and comes last, so that parts of two exports cannot be loaded as a model.
+        # The config is removed first and added last, so that parts of two exports cannot load as one model.
         for name in sorted({*names, *earlier}, key=lambda name: name not in _CONFIGS):
             ownership.make_room(self.folder / Path(name).name, record)
-        if _CONFIGS[1] in names:  # even unasked, as when the base was gone; a rerun may then merge it
+        # Record that only the adapter was written, as when the base was gone, so that a rerun merges it.
+        if "adapter_config.json" in names:
             self.record.options["merge_adapter"] = False
         self._update_record(exported=names, written=written)
         for name in sorted(names, key=lambda name: name in _CONFIGS):

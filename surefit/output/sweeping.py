@@ -1,4 +1,4 @@
-"""A run's side of sweep.py, which has it train a part of the way, report, and exit without an export."""
+"""What a run does when sweep.py starts it: train a part of the way, report, and exit without an export."""
 
 import json
 import math
@@ -15,16 +15,17 @@ from surefit.output.identity import identity, validation_hash
 
 
 class Leg:
-    """What sweep.py asks of this process."""
+    """One stretch of a run's training, as sweep.py asks for it in an environment variable."""
 
     def __init__(self, job: Job) -> None:
         asked = json.loads(os.environ[launch.SWEEP])
-        self.job, self._report = job, Path(asked["report"])
+        self.job = job
+        self._report = Path(asked["report"])
         self.start: dict[str, Any] | None = asked["start"]  # the starting model's evaluation, once known
         self.last_step = math.ceil(asked["share"] * job.steps)
         opts = job.opts
         every = job.interval(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
-        # An extra evaluation would compete for the best step, so one of the run's own serves if it is near.
+        # An extra evaluation would compete for the best step, so stop at the nearest scheduled evaluation.
         if opts.keeps_best and every and every <= self.last_step < job.steps:
             self.last_step = round(self.last_step / every) * every
 
@@ -34,14 +35,15 @@ class Leg:
             raise UserError("the data, the model or the script has changed since the sweep began", fix)
 
     def _shared_identity(self) -> str:
-        """What all runs of the sweep must have in common."""
-        job, own = self.job, identity(self.job)
+        """A hash of what all runs of the sweep must have in common."""
+        job = self.job
+        own = identity(job)
         del own["settings"]["--learning_rate"]
         code = [job.code and job.code.hash, job.imported_code]
         return storage.hash_value([own["fixed"], own["settings"], validation_hash(job.validation), code])
 
     def report(self, history: History, step: int, loss_by_part: Sequence[float] = ()) -> None:
-        """On the evaluation of this step."""
+        """Write the evaluation of this step for sweep.py to read."""
         name = self.job.opts.judged_by.name
         if step not in history.series(name):
             fix = "keep the script's evaluation, or judge by another --metric"
@@ -61,7 +63,10 @@ class Leg:
         self.job.ranks.on_first(lambda: storage.write_json(self._report, report))
 
     def loss_by_part(self, held_out_loss: Callable[[], float]) -> list[float]:
-        """Of each part of the held-out rows, for sweep.py to tell a lead from chance. A score has its own."""
+        """The loss on each part of the held-out rows, from which sweep.py tells a real lead from chance.
+
+        The list is empty if the run is judged by a score, because `History.parts` holds that score's parts.
+        """
         losses: list[float] = []
         if self.job.opts.judged_by.name not in ("loss", "perplexity"):
             return losses

@@ -1,7 +1,7 @@
 """Hashes of the rows that a model and its ancestors were trained on, so that no score counts those rows.
 
-A run stores them as it starts. Anyone who has a row can test it against them, so the file is for its owner
-alone, and is no part of the export.
+A run stores the hashes as it starts. Anyone who has a row can test it against them, so only the file's owner
+may read it, and it is no part of the export.
 """
 
 import base64
@@ -34,7 +34,7 @@ from surefit.output.identity import data_hash
 from surefit.record import MANIFEST, Record, home_of, record_of
 
 FILE = "trained_rows.npz"
-FIRST_PASSAGES = 64  # by which a text file is known again, under another name or with more text
+FIRST_PASSAGES = 64  # these identify a text file, even if it is renamed or text is appended
 
 
 def _hashes(values: Iterable[int] = ()) -> np.ndarray:
@@ -43,8 +43,8 @@ def _hashes(values: Iterable[int] = ()) -> np.ndarray:
 
 @dataclass
 class TrainedRows:
-    rows: np.ndarray = field(default_factory=_hashes)  # with those of text files: see `_of_a_text_file`
-    prompts: np.ndarray = field(default_factory=_hashes)  # of DPO and GRPO, where any answer counts as seen
+    rows: np.ndarray = field(default_factory=_hashes)  # also stands for text files: see `_of_a_text_file`
+    prompts: np.ndarray = field(default_factory=_hashes)  # from DPO and GRPO, where any answer counts as seen
     unknown: list[str] = field(default_factory=list)  # for each run whose rows are missing, the reason
 
     def __or__(self, other: "TrainedRows") -> "TrainedRows":
@@ -63,7 +63,10 @@ def hash_of_path(path: Path) -> int:
 
 
 def of_job(job: Job, checkpoint: Path | None) -> TrainedRows:
-    """A run that resumes has its ancestors' rows already, whatever has become of their folders."""
+    """The rows of this run and its ancestors.
+
+    A run that resumes has stored its ancestors' rows already, so it does not need their folders.
+    """
     opts = job.opts
     own = _of_split(job.train, opts, str(job.output_dir))
     if checkpoint and (checkpoint.parent / FILE).exists():
@@ -76,8 +79,12 @@ def of_job(job: Job, checkpoint: Path | None) -> TrainedRows:
 def of_model(
     name: str, revision: str | None = None, trust_remote_code: bool = False, later: tuple[str, ...] = ()
 ) -> TrainedRows:
-    """A model that surefit did not train gives no rows. `later` are the models that have led to this one."""
-    home, record = home_of(name), record_of(name)
+    """The rows that a model was trained on. A model that surefit did not train gives none.
+
+    `later` are the ancestors that the search has already passed through, which guards against a cycle.
+    """
+    home = home_of(name)
+    record = record_of(name)
     if not (home and record):
         return _of_a_lone_model(name, revision, trust_remote_code)
     if not (home / FILE).exists():
@@ -106,14 +113,14 @@ def _of_split(split: Split, opts: Options, run: str) -> TrainedRows:
 
 
 def _of_a_text_file(path: Path, opts: Options) -> Iterator[int]:
-    """Its path and its first passages stand for all of it, so that a large corpus is not read again."""
+    """The file's path and first passages stand for all of it, so that a large corpus is not read again."""
     yield hash_of_path(path)
     passages = (passage for piece in sound_examples([path], opts) for passage in in_passages(piece))
     yield from (request_of(passage).hash for passage in islice(passages, FIRST_PASSAGES))
 
 
 def _of_a_lone_model(name: str, revision: str | None, trust_remote_code: bool) -> TrainedRows:
-    """One without its run's folder: an upload, a copy of some of its files, or another tool's work."""
+    """For a model without its run's folder: an upload, a copy of some files, or another tool's work."""
     with suppress(UserError):  # a model that cannot be found is refused when it is opened
         is_a_checkpoint = Record.read(Path(name, MANIFEST))
         if is_a_checkpoint or pretrained.local_file(name, descent.FILE, revision):
@@ -123,7 +130,7 @@ def _of_a_lone_model(name: str, revision: str | None, trust_remote_code: bool) -
     return TrainedRows()
 
 
-# For a run that has no file of hashes, its data is read again, if that is still as it was.
+# A run that has no file of hashes has its data read again, provided that the data has not changed.
 
 
 class RunData(NamedTuple):
@@ -133,11 +140,12 @@ class RunData(NamedTuple):
 
 
 def data_of(model_name: str, record: Record, trust_remote_code: bool) -> RunData:
-    """As its run had it."""
+    """Read the data of a model's run, and split it as that run did."""
     model = Path(model_name).expanduser()
     folders = (path.parent for path in sorted(model.glob("**/tokenizer_config.json"), reverse=True))
     tokenizer = adapters.load_tokenizer(str(next(folders, model)), trust_remote_code)
-    opts, reading = replace(record.opts, overwrite_cache=False), record.reading
+    opts = replace(record.opts, overwrite_cache=False)
+    reading = record.reading
     if seq2seq.has_settings(tokenizer):
         template: Template = seq2seq.Seq2SeqTemplate(tokenizer, {})
     else:
@@ -171,8 +179,9 @@ def _read_again(name: str, record: Record, trust_remote_code: bool, later: tuple
 
 
 def _is_as_it_was(parent: str, record: Record) -> bool:
-    """Whether the model that a run started from can still tell of its own training."""
-    if record.descent is None:  # then only its place is known. A folder was recorded by a hash
+    """Whether the model that a run started from is still there, so that its own rows can be looked up."""
+    if record.descent is None:
+        # Only the parent's location is known. The identity has a Hub model's name, but a folder's hash.
         is_of_the_hub = parent in (record.identity["settings"]["model"] or "")
         return is_of_the_hub or os.path.isdir(parent)
     if not record.descent:

@@ -27,7 +27,8 @@ _WEIGHTS = re.compile(
 
 
 @contextmanager
-def _asking(problem: str, fix: str = "") -> Iterator[None]:
+def _as_user_error(problem: str, fix: str = "") -> Iterator[None]:
+    """Turn any failure of a request to the Hub into a `UserError`."""
     try:
         yield
     except UserError:
@@ -49,9 +50,9 @@ def wanted(opts: Options) -> tuple[str, bool]:
 
 
 def repository(name: str, private: bool, creates: bool = False) -> str:
-    """Its full name, if the user may write to it. Only creating it proves that for a new one."""
+    """The repository's full name, if the user may write to it. For a new one, only creating it is proof."""
     api = HfApi()
-    with _asking(f"cannot write to {name} on the Hub"):
+    with _as_user_error(f"cannot write to {name} on the Hub"):
         user = api.whoami()
         name = name if "/" in name else f"{user['name']}/{name}"
         owners = {each["name"].lower() for each in (user, *user.get("orgs", ()))}
@@ -73,7 +74,7 @@ def repository(name: str, private: bool, creates: bool = False) -> str:
 
 
 def _files(home: Path) -> dict[str, Path | bytes]:
-    """The export's, less the script and the adapter beside a merged model."""
+    """The files to upload: the export, without the script and without the adapter beside a merged model."""
     record = Record.read(home / RUN)
     if not (record and record.finished):
         raise UserError(f"{home} holds no finished run", "let the run end, or name its --output_dir", "hub")
@@ -88,24 +89,25 @@ def _files(home: Path) -> dict[str, Path | bytes]:
 
 
 def _is_outdated(name: str, home: Path) -> bool:
-    """Left from an earlier model, such a file would be loaded with the new one, or give it other terms."""
+    """Whether an earlier upload's file must go: it would load with the new model, or give it other terms."""
     if description.is_for_readers(name):
         return not (home / name).exists()  # the user's own README or licence stays
     return bool(_WEIGHTS.fullmatch(name)) or description.is_known(name)
 
 
 def upload(home: Path, name: str, private: bool) -> None:
-    """In one commit, so that the repository never holds half of a model."""
-    files, api = _files(home), HfApi()
-    again = shlex.join(
-        ["python", "-m", "surefit.output.upload", str(home), name, *["--public"] * (not private)]
-    )
-    fix = f"the model is safe in {home}; to repeat the upload: {again}"
+    """Upload in one commit, so that the repository never holds half of a model."""
+    files = _files(home)
+    api = HfApi()
+    command = ["python", "-m", "surefit.output.upload", str(home), name]
+    if not private:
+        command.append("--public")
+    fix = f"the model is safe in {home}; to repeat the upload: {shlex.join(command)}"
     try:
         name = repository(name, private, creates=True)
     except UserError as error:
         raise UserError(error.message, f"{error.fix}; {fix}", "hub") from None
-    with _asking(f"the upload to {name} failed", fix):
+    with _as_user_error(f"the upload to {name} failed", fix):
         there = {file.rfilename for file in api.model_info(name).siblings or ()}
         outdated = sorted(name for name in there - set(files) if _is_outdated(name, home))
         changes: list = [
@@ -113,7 +115,10 @@ def upload(home: Path, name: str, private: bool) -> None:
             *(CommitOperationAdd(*each) for each in files.items()),
         ]
         api.create_commit(name, changes, commit_message="Upload a model trained with surefit")
-    console.say(f"uploaded to {api.endpoint}/{name}" + ", which is private" * private)
+    message = f"uploaded to {api.endpoint}/{name}"
+    if private:
+        message += ", which is private"
+    console.say(message)
 
 
 if __name__ == "__main__":
