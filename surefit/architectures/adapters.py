@@ -20,22 +20,27 @@ from surefit.base import libraries, storage
 from surefit.base.errors import UsageError, UserError
 from surefit.options import LORA_FLAGS, Options, OptionsT
 
-CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."  # peft puts this before the name of each tensor that it saves
 
 
 def settings_of(name: str, revision: str | None = None) -> dict[str, Any] | None:
-    """Its adapter_config.json, if this folder or Hub name is an adapter and no whole model."""
-    if not (path := pretrained.local_file(name, CONFIG, revision)) or hub.has_whole_model(name, revision):
+    """The contents of adapter_config.json, if this folder or Hub name is an adapter and not a whole model."""
+    path = pretrained.local_file(name, CONFIG, revision)
+    if not path or hub.has_whole_model(name, revision):
         return None
     libraries.require(f"the adapter {name}", "peft")
-    if "peft_type" not in (settings := storage.read_json(path)):
+    settings = storage.read_json(path)
+    if "peft_type" not in settings:
         raise UserError(f"{path} is not the config of a peft adapter", "save or download the adapter again")
     return settings
 
 
 def base_of(name: str, settings: dict[str, Any], base_model: str | None) -> tuple[str, str | None]:
     """The model that an adapter was trained on, and its revision."""
-    base, fix = base_model or settings.get("base_model_name_or_path"), "name its base with --base_model"
+    base = base_model or settings.get("base_model_name_or_path")
+    fix = "name its base with --base_model"
     if not base or os.path.realpath(base) == os.path.realpath(name):
         raise UserError(f"{name} is an adapter, and does not say of which model", fix)
     revision = None if base_model or os.path.isdir(base) else settings.get("revision")
@@ -53,23 +58,24 @@ def tokenizer_of(name: str, revision: str | None = None) -> str | None:
     """Where an adapter's own tokenizer is, if it has one. Release 0.1 left it in the run's folder."""
     if pretrained.local_file(name, "tokenizer_config.json", revision):
         return name
-    parent = Path(name).resolve().parent
-    is_of_a_run = (
-        os.path.isdir(name) and Path(name).resolve().name == "adapter" and (parent / "run.json").exists()
-    )
-    return str(parent) if is_of_a_run else None
+    folder = Path(name).resolve()
+    if os.path.isdir(name) and folder.name == "adapter" and (folder.parent / "run.json").exists():
+        return str(folder.parent)
+    return None
 
 
 def load_tokenizer(
     name: str, trust_remote_code: bool, revision: str | None = None, base_model: str | None = None
 ) -> PreTrainedTokenizerBase:
-    """Of a model or an adapter. Many adapters come without one."""
-    if not (settings := settings_of(name, revision)):
+    """Load the tokenizer of a model or an adapter. Many adapters have none, and get their base's."""
+    settings = settings_of(name, revision)
+    if not settings:
         return pretrained.load_tokenizer(name, trust_remote_code, revision)
     base, base_revision = base_of(name, settings, base_model)
     config = pretrained.load_config(base, trust_remote_code, base_revision)
-    home, revision = (own, revision) if (own := tokenizer_of(name, revision)) else (base, base_revision)
-    return pretrained.load_tokenizer(home, trust_remote_code, revision, config)
+    if own_tokenizer := tokenizer_of(name, revision):
+        return pretrained.load_tokenizer(own_tokenizer, trust_remote_code, revision, config)
+    return pretrained.load_tokenizer(base, trust_remote_code, base_revision, config)
 
 
 def no_adapter(name: str | None) -> UsageError:
@@ -77,14 +83,15 @@ def no_adapter(name: str | None) -> UsageError:
 
 
 def with_its_base(opts: OptionsT) -> OptionsT:
-    """If the model is an adapter, options whose model is its base, and whose LoRA settings are its own."""
+    """If the model is an adapter, return options that name its base and have the adapter's LoRA settings."""
     name, revision = opts.model_name_or_path, opts.model_revision
-    if not name or not (settings := settings_of(name, revision)):
+    settings = settings_of(name, revision) if name else None
+    if not name or not settings:
         if opts.base_model:
             raise no_adapter(name)
-        idle = [flag for flag in LORA_FLAGS if getattr(opts, flag) != getattr(Options, flag)]
-        if idle and not opts.lora_rank:
-            raise UsageError(f"--{idle[0]} needs an adapter", "add --lora_rank 16, or --use_peft")
+        changed = [flag for flag in LORA_FLAGS if getattr(opts, flag) != getattr(Options, flag)]
+        if changed and not opts.lora_rank:
+            raise UsageError(f"--{changed[0]} needs an adapter", "add --lora_rank 16, or --use_peft")
         return opts
 
     merge = "merge it into its base first, as docs/serving.md shows"
@@ -94,8 +101,11 @@ def with_its_base(opts: OptionsT) -> OptionsT:
         raise UserError(f"{name} is an adapter, which {who} cannot train", fix)
     if settings["peft_type"] != "LORA":
         raise UserError(f"{name} is a {settings['peft_type']} adapter, and only LoRA trains here", merge)
-    own = {"lora_rank": settings.get("r", 8), "lora_alpha": settings.get("lora_alpha", 8)}
-    own["use_rslora"] = bool(settings.get("use_rslora"))
+    own = {
+        "lora_rank": settings.get("r", 8),
+        "lora_alpha": settings.get("lora_alpha", 8),
+        "use_rslora": bool(settings.get("use_rslora")),
+    }
     _refuse_other_settings(name, settings, own, opts.typed())
     base, base_revision = base_of(name, settings, opts.base_model)
     return replace(
@@ -111,31 +121,44 @@ def with_its_base(opts: OptionsT) -> OptionsT:
 
 
 def _refuse_other_settings(name: str, settings: dict, own: dict[str, Any], typed: dict[str, Any]) -> None:
-    """The command that made an adapter may be used again to go on with it."""
+    """Refuse LoRA flags that contradict the adapter's own settings.
+
+    Flags that agree are allowed, so that the command that made an adapter can also train it further.
+    """
     own = own | {"lora_r": own["lora_rank"]}
-    others = [flag for flag, value in own.items() if typed.get(flag, value) != value]
+    differing = [flag for flag, value in own.items() if typed.get(flag, value) != value]
     for flag, key in (("lora_target_modules", "target_modules"), ("lora_modules_to_save", "modules_to_save")):
-        listed = [settings[key]] if isinstance(settings.get(key), str) else settings.get(key) or []
-        listed = [*listed, *(settings.get("target_parameters") or ()), "all-linear"]
-        others += [flag for each in typed.get(flag, ()) if not any(x.endswith(each) for x in listed)]
-    if others:
-        message = f"{name} is an adapter with settings of its own, and --{others[0]} differs from them"
+        listed = settings.get(key)
+        if isinstance(listed, str):
+            listed = [listed]
+        modules = [*(listed or ()), *(settings.get("target_parameters") or ()), "all-linear"]
+        for wanted in typed.get(flag, ()):
+            if not any(module.endswith(wanted) for module in modules):
+                differing.append(flag)
+    if differing:
+        message = f"{name} is an adapter with settings of its own, and --{differing[0]} differs from them"
         raise UsageError(message, "drop the flag, or start a new adapter from a merged model")
 
 
 def refuse_variants(opts: Options, is_partitioned: bool) -> None:
-    """Some of peft's variants compute with the base's weights, or change them, as the adapter is added."""
-    settings = settings_of(opts.adapter, opts.adapter_revision) or {} if opts.adapter else {}
-    start = str(settings.get("init_lora_weights", True)).lower()
-    changes_base = start not in ("true", "false", "gaussian", "eva", "orthogonal")
+    """Refuse the variants of LoRA that this run cannot train.
+
+    Some of them compute with the base's weights, or change them, as peft adds the adapter.
+    """
+    if not opts.adapter:
+        return
+    settings = settings_of(opts.adapter, opts.adapter_revision) or {}
+    initialization = str(settings.get("init_lora_weights", True)).lower()
+    changes_base = initialization not in ("true", "false", "gaussian", "eva", "orthogonal")
     if settings.get("layer_replication"):
         raise UserError(f"{opts.adapter} repeats its base's layers", "it can generate here, but not train")
     if changes_base and opts.load_in_4bit:
-        message = f"{opts.adapter} ({start}) changes its base's weights, which cannot be done in 4 bits"
+        message = (
+            f"{opts.adapter} ({initialization}) changes its base's weights, which cannot be done in 4 bits"
+        )
         raise UserError(message, "drop --load_in_4bit")
-    if is_partitioned and (
-        changes_base or settings.get("use_dora") or settings.get("trainable_token_indices")
-    ):
+    needs_whole_weights = changes_base or settings.get("use_dora") or settings.get("trainable_token_indices")
+    if is_partitioned and needs_whole_weights:
         message = f"{opts.adapter} needs its base's whole weights, which this run shards"
         flag = "--fsdp no_shard" if "fsdp" in opts.layout.honours else "--deepspeed ds_configs/zero2.json"
         raise UserError(message, f"add {flag}")
@@ -159,7 +182,10 @@ def read_tensors(name: str, revision: str | None) -> dict[str, torch.Tensor]:
 
 
 def _vocabulary_size(model: PreTrainedModel, config: Any, tensors: dict[str, torch.Tensor]) -> int:
-    """An adapter that was trained with added tokens brings its own embedding, or their rows."""
+    """The number of embedding rows that the adapter needs.
+
+    An adapter that was trained with added tokens brings its own embedding, or the rows of those tokens.
+    """
     path = PREFIX + path_of(model, model.get_input_embeddings())
     for name in ("weight", "base_layer.weight", token_rows.PEFT_NAMES["weight"]):
         if f"{path}.{name}" in tensors:
@@ -170,7 +196,8 @@ def _vocabulary_size(model: PreTrainedModel, config: Any, tensors: dict[str, tor
 
 
 def fit_vocabulary(model: PreTrainedModel, config: Any, tensors: dict[str, torch.Tensor]) -> None:
-    if (size := _vocabulary_size(model, config, tensors)) != model.config.get_text_config().vocab_size:
+    size = _vocabulary_size(model, config, tensors)
+    if size != model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(size, mean_resizing=False)
 
 
@@ -178,8 +205,8 @@ def require_rows(name: str, revision: str | None, base: PreTrainedModel, tokeniz
     """Refuse an adapter whose added tokens lost their rows. `base` needs no weights."""
     rows = base.config.get_text_config().vocab_size
     # No text is tokenized to padding or to Gemma 3's image token, so those two need no rows.
-    idle = {tokenizer.pad_token_id, getattr(tokenizer, "image_token_id", None)} - {tokenizer.eos_token_id}
-    added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if i not in idle}
+    unused = {tokenizer.pad_token_id, getattr(tokenizer, "image_token_id", None)} - {tokenizer.eos_token_id}
+    added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if i not in unused}
     if max(added, default=0) >= rows:
         rows = _vocabulary_size(base, read_config(name, revision), read_tensors(name, revision))
     if lost := [token for i, token in added.items() if i >= rows]:
@@ -191,11 +218,15 @@ def require_rows(name: str, revision: str | None, base: PreTrainedModel, tokeniz
 
 
 def _as_saved(name: str, adapter: str = "default") -> str:
+    """The name under which peft saves a tensor, which leaves out the name of the adapter."""
     return re.sub(rf"(?<=magnitude_vector)\.{adapter}\.weight|\.{adapter}(?=\.|$)", "", name)
 
 
 def _load(adapted: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], list[str]]:
-    """The adapter's weights that peft finds no tensor for, and the tensors that it finds no place for."""
+    """Load the tensors through peft.
+
+    Return the adapter's weights that got no tensor, and the tensors that peft found no place for.
+    """
     from peft import set_peft_model_state_dict
 
     with warnings.catch_warnings(action="ignore"):
@@ -208,16 +239,21 @@ def _load(adapted: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], li
 
 
 def lost_by_peft(adapted: Any) -> list[str]:
-    """peft renames an adapter's tensors as if they were an old model's, and garbles a few."""
+    """The adapter's weights that peft would fail to load from its own file. peft renames an adapter's tensors
+    as if they were an old model's, and garbles a few of the names.
+    """
     from peft import get_peft_model_state_dict
 
     return _load(adapted, get_peft_model_state_dict(adapted, save_embedding_layers=False))[0]
 
 
 def fill(adapted: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
-    """peft would only warn of an adapter that does not fit, and leave the model as it was."""
+    """Load the tensors into the adapter, and raise an error if they do not fit. peft would only warn, and
+    leave the model as it was.
+    """
     try:
         missing, unexpected = _load(adapted, tensors)
+        # Load directly the tensors whose names peft has garbled: see `lost_by_peft`.
         garbled = {key: tensors[_as_saved(key)] for key in missing if _as_saved(key) in tensors}
         adapted.load_state_dict(garbled, strict=False)
         gaps = [f"it lacks {key}" for key in missing if key not in garbled]
@@ -230,7 +266,7 @@ def fill(adapted: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
 
 
 def attach(model: PreTrainedModel, name: str, revision: str | None) -> Any:
-    """For generating: any kind of adapter that peft knows, unmerged."""
+    """Wrap a model in an unmerged adapter of any kind that peft knows, for generation."""
     from peft import get_peft_model
 
     config, tensors = read_config(name, revision), read_tensors(name, revision)
@@ -250,11 +286,12 @@ def save_adapter(
     base: str | None,
     revision: str | None = None,
 ) -> None:
-    """peft's own writer cannot gather ZeRO-3's shards."""
+    """Write an adapter folder in peft's layout. peft's own writer cannot gather ZeRO-3's shards."""
     ((adapter, config),) = model.peft_config.items()
     config = copy.copy(config)
     config.base_model_name_or_path = os.path.abspath(base) if base and os.path.isdir(base) else base
-    config.revision, config.inference_mode = revision, True
+    config.revision = revision
+    config.inference_mode = True
     config.save_pretrained(folder)
     named = {
         PREFIX + _as_saved(token_rows.name_in_peft(model, name), adapter): tensor

@@ -1,4 +1,4 @@
-"""What a config says of a model's sizes, the parts of four older architectures, and the named shapes."""
+"""Read a model's sizes from its config, name the parts of four older architectures, and list named shapes."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Family:
-    """Where the parts are, below the base model. Projections are named from within a block."""
+    """The names of a model's parts, relative to its base model. Projections are named relative to a block."""
 
     blocks: str
     final_norm: str
@@ -78,13 +78,14 @@ SHAPES = {
 
 
 def is_native(config: "PreTrainedConfig") -> bool:
-    """Whether its code is transformers' own."""
+    """Whether the model's code is part of transformers, and not remote code."""
     return type(config).__module__.startswith("transformers.")
 
 
 def family_of(config: "PreTrainedConfig") -> Family | None:
-    is_usual = is_native(config) and not getattr(config, "add_cross_attention", False)
-    return FAMILIES.get(config.model_type) if is_usual else None
+    if not is_native(config) or getattr(config, "add_cross_attention", False):
+        return None
+    return FAMILIES.get(config.model_type)
 
 
 def name_on_disk(config: "PreTrainedConfig", name: str) -> str:
@@ -92,7 +93,7 @@ def name_on_disk(config: "PreTrainedConfig", name: str) -> str:
 
 
 def layer_configs(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
-    """Sizes that differ from layer to layer, as Gemma 4's heads do, can be read only from these."""
+    """One config for each layer if their sizes differ, as Gemma 4's heads do. Otherwise, just the model's."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
@@ -106,7 +107,9 @@ def head_size(config: "PreTrainedConfig") -> int:
 
 def mlp_size(config: "PreTrainedConfig") -> int:
     size = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
-    return max(size) if isinstance(size, list) else size or 4 * config.hidden_size
+    if isinstance(size, list):
+        return max(size)
+    return size or 4 * config.hidden_size
 
 
 def attention_dropout(config: "PreTrainedConfig") -> float:

@@ -36,7 +36,7 @@ _LOGIN = "log in with `hf auth login`, or set HF_TOKEN"
 
 class Snapshot(NamedTuple):
     folder: Path  # in the Hub's cache, named after the commit
-    files: Collection[str]  # all that the commit has
+    files: Collection[str]  # every file of the commit, downloaded or not
     failure: Exception | None = None  # why the Hub gave no list of files, if only the cache is used
 
 
@@ -60,19 +60,23 @@ def matches(file: str, patterns: Collection[str]) -> bool:
 
 
 def folder(name: str, revision: str | None = None) -> Path:
-    """With the config, the tokenizer and the other small files. `weight_files` adds the weights."""
+    """The local folder with the config, the tokenizer and other small files.
+
+    `weight_files` adds the weights.
+    """
     return Path(name) if os.path.exists(name) else _snapshot(name, revision).folder
 
 
 def commit_of(name: str | None, revision: str | None = None) -> str | None:
-    """None unless the name has been found on the Hub, or in its cache."""
+    """The commit that a name stands for. None unless the name has been found on the Hub, or in its cache."""
     return _commits.get(f"{name}@{revision or 'main'}")
 
 
 def has_whole_model(name: str, revision: str | None = None) -> bool:
-    """Whether it has a config and weights, downloaded or not."""
+    """Whether the folder or Hub repository has a config and weights, downloaded or not."""
     files = {path.name for path in folder(name, revision).glob("*")}
-    files.update(() if os.path.exists(name) else _snapshot(name, revision).files)
+    if not os.path.exists(name):
+        files.update(_snapshot(name, revision).files)
     return "config.json" in files and any({whole, f"{whole}.index.json"} & files for whole in _WEIGHTS)
 
 
@@ -85,8 +89,9 @@ def weight_files(
     listed = snapshot.files if snapshot else ()
     for whole in _ADAPTER_WEIGHTS if adapter else _WEIGHTS:
         index = storage.read_json(home / f"{whole}.index.json").get("weight_map", {})
-        is_whole = whole in listed or (home / whole).is_file()
-        if files := [whole] if is_whole else sorted(set(index.values())):
+        is_one_file = whole in listed or (home / whole).is_file()
+        files = [whole] if is_one_file else sorted(set(index.values()))
+        if files:
             break
     for file in files:
         if file in listed:
@@ -110,7 +115,7 @@ def _resolve(name: str, revision: str) -> Snapshot:
     cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     reference = cache / "refs" / revision
     try:
-        # Unlike a download, this call does not retry, so a machine with no network goes on at once.
+        # Unlike a download, this call does not retry, so a machine with no network gets to its cache at once.
         info = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except HFValidationError:
         message = f"{name} does not exist, and is not a Hub name"
@@ -122,7 +127,8 @@ def _resolve(name: str, revision: str) -> Snapshot:
         wanted = name if revision == "main" else f"revision {revision} of {name}"
         raise _refusal(f"{wanted} is neither a folder nor downloaded", name, error) from None
 
-    commit, files = str(info.sha), {file.rfilename for file in info.siblings or ()}
+    commit = str(info.sha)
+    files = {file.rfilename for file in info.siblings or ()}
     for file in sorted(files):
         if os.path.dirname(file) in ("", TEMPLATES) and matches(file, _DESCRIPTION):
             try:
@@ -134,7 +140,8 @@ def _resolve(name: str, revision: str) -> Snapshot:
     if revision != commit:
         with suppress(OSError):  # a shared cache may be read-only
             reference.parent.mkdir(parents=True, exist_ok=True)
-            reference.write_text(commit)  # last, so that an offline run never finds half of a commit
+            # The reference is written last, so that an offline run never finds a half-downloaded commit.
+            reference.write_text(commit)
     return Snapshot(cache / "snapshots" / commit, files)
 
 
@@ -152,9 +159,11 @@ def _refusal(problem: str, name: str, error: BaseException, check: str = "") -> 
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, GatedRepoError):
-        cause, fix = "it is gated", f"accept its terms at https://huggingface.co/{name}, then {_LOGIN}"
+        cause = "it is gated"
+        fix = f"accept its terms at https://huggingface.co/{name}, then {_LOGIN}"
     elif isinstance(error, RevisionNotFoundError):
-        cause, fix = "the Hub has no such revision", "check --model_revision"
+        cause = "the Hub has no such revision"
+        fix = "check --model_revision"
     elif isinstance(error, RepositoryNotFoundError):
         cause = "the Hub shows no such model"
         fix = f"check the name; if the model is private, get access to it, then {_LOGIN}"
@@ -162,9 +171,11 @@ def _refusal(problem: str, name: str, error: BaseException, check: str = "") -> 
         cause = f"the Hub refuses access ({status})"
         fix = "give your token the right to read this repository, at https://huggingface.co/settings/tokens"
     elif isinstance(error, OfflineModeIsEnabled):
-        cause, fix = "HF_HUB_OFFLINE is set", "check the name, or unset that variable"
+        cause = "HF_HUB_OFFLINE is set"
+        fix = "check the name, or unset that variable"
     elif status:
-        cause, fix = f"the Hub answers with error {status}", "run the same command again later"
+        cause = f"the Hub answers with error {status}"
+        fix = "run the same command again later"
     else:
         cause = f"the transfer from the Hub failed ({first_line(error)})"
         fix = "check the network and the free disk space, then run the same command again"

@@ -21,9 +21,10 @@ ALL_LINEAR = "all-linear"
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """peft's initialisation, seeded by name, so that it is the same in every layout."""
-    generator, empty = generator_for(name, seed), torch.empty(shape, dtype=torch.float32)
-    if ".lora_embedding_B." in name:  # for an embedding, it is the other factor that starts at zero
+    """peft's initialisation, seeded by the weight's name, so that every layout starts alike."""
+    generator = generator_for(name, seed)
+    empty = torch.empty(shape, dtype=torch.float32)
+    if ".lora_embedding_B." in name:  # an embedding's A starts at zero, where a linear layer's B does
         return empty.normal_(generator=generator)
     bound = shape[1] ** -0.5 if ".lora_A." in name else 0
     return empty.uniform_(-bound, bound, generator=generator)
@@ -44,7 +45,8 @@ def add_adapter(model: PreTrainedModel, opts: Options, to_be_filled: bool = Fals
     from peft import get_peft_model
 
     embedding = next(model.get_input_embeddings().parameters())
-    frozen_dtype, is_empty = embedding.dtype, embedding.is_meta
+    frozen_dtype = embedding.dtype
+    is_empty = embedding.is_meta
     towers = [model.get_submodule(name) for name in _towers(model)]
     if opts.adapter:
         config = adapters.read_config(opts.adapter, opts.adapter_revision)
@@ -52,15 +54,17 @@ def add_adapter(model: PreTrainedModel, opts: Options, to_be_filled: bool = Fals
         tensors = adapters.read_tensors(opts.adapter, opts.adapter_revision)
         adapters.fit_vocabulary(model, config, tensors)
     else:
-        config, tensors = _new_config(model, opts), {}
-    indices, config.trainable_token_indices = config.trainable_token_indices, None
+        config = _new_config(model, opts)
+        tensors = {}
+    # `token_rows` trains single tokens' rows more cheaply than peft, so peft is not told of them.
+    token_indices = config.trainable_token_indices
+    config.trainable_token_indices = None
     tensors = {token_rows.name_from_peft(name): tensor for name, tensor in tensors.items()}
-    rows = {
-        name.removeprefix(adapters.PREFIX): tensors.pop(name)
-        for name in [*tensors]
-        if token_rows.ROWS in name
-    }
-    config.lora_dropout = 0.0  # peft refuses any if experts are adapted, so it is put in afterwards
+    rows = {}
+    for name in list(tensors):
+        if token_rows.ROWS in name:
+            rows[name.removeprefix(adapters.PREFIX)] = tensors.pop(name)
+    config.lora_dropout = 0.0  # peft refuses dropout if experts are adapted, so `_set_dropout` adds it later
     try:
         with warnings.catch_warnings(action="ignore"):
             adapted = get_peft_model(model, config)
@@ -81,18 +85,21 @@ def add_adapter(model: PreTrainedModel, opts: Options, to_be_filled: bool = Fals
         _give_values(adapted, tensors, opts)
     _unwrap_copies(model, frozen_dtype)
     _untie(model)
-    if indices:
-        config.trainable_token_indices = token_rows.add(model, indices, rows)
+    if token_indices:
+        config.trainable_token_indices = token_rows.add(model, token_indices, rows)
     _set_dropout(model, config, opts.lora_dropout or 0.0)
-    # Such as a resized embedding: it does not train, but the adapter is nothing without it.
+    # An adapter may bring frozen tensors that it cannot do without, such as a resized embedding.
     model.stored_with_adapter = {name.removeprefix(adapters.PREFIX) for name in tensors}
     for _, layer in merging.adapted_layers(model).values():
-        if layer.get_base_layer() in towers:  # text never reaches it
+        if layer.get_base_layer() in towers:  # text never reaches this layer, so it would get no gradient
             layer.requires_grad_(False)
 
 
 def planned(skeleton: PreTrainedModel, opts: Options) -> PreTrainedModel:
-    """The model with its adapter, and no storage. It refuses at once what would fail later."""
+    """A copy of the skeleton with its adapter, on the meta device.
+
+    An adapter that could not be merged at the end of the run is refused now.
+    """
     model = copy.deepcopy(skeleton)
     with torch.device("meta"):
         add_adapter(model, opts)
@@ -107,28 +114,34 @@ def has_adapter(model: torch.nn.Module) -> bool:
 
 
 def describe(model: PreTrainedModel, parameters: int) -> str:
-    """`parameters` are those of the plain model."""
+    """One line about the adapter. `parameters` counts those of the model without the adapter."""
     (config,) = model.peft_config.values()
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     count = sum(getattr(p, "ds_numel", p.numel()) for p in trained.values())
-    whole = _kinds(name for name in trained if not merging.is_of_adapter(name))
-    rows = list(token_rows.by_table(model).values())
-    return (
+    line = (
         f"LoRA of rank {config.r} and alpha {config.lora_alpha:g} on {_kinds(merging.adapted_layers(model))}"
-        + (f", and all of {whole}" if whole else "")
-        + (f", and {len(rows[0][1]):,} tokens' rows" if rows else "")
-        + f": {count:,} trainable parameters, {count / parameters:.2%} of the model's {parameters:,}"
     )
+    if fully_trained := _kinds(name for name in trained if not merging.is_of_adapter(name)):
+        line += f", and all of {fully_trained}"
+    if tables := list(token_rows.by_table(model).values()):
+        _, token_ids = tables[0]
+        line += f", and {len(token_ids):,} tokens' rows"
+    return f"{line}: {count:,} trainable parameters, {count / parameters:.2%} of the model's {parameters:,}"
 
 
 def _kinds(names: Iterable[str]) -> str:
-    """Modules or their weights, by the last word of each."""
-    modules = (re.sub(r"\.(weight|bias)$", "", name) for name in names)
-    last_words = (re.search(r"(experts\.)?\w+$", name) for name in modules)
-    return ", ".join(dict.fromkeys(word[0] for word in last_words if word and not word[0].isdigit()))
+    """List the kinds of these modules or weights by the last word of each name, as in "q_proj, v_proj"."""
+    kinds = []
+    for name in names:
+        module = re.sub(r"\.(weight|bias)$", "", name)
+        last_word = re.search(r"(experts\.)?\w+$", module)
+        if last_word and not last_word[0].isdigit():
+            kinds.append(last_word[0])
+    return ", ".join(dict.fromkeys(kinds))
 
 
 def _towers(model: PreTrainedModel) -> list[str]:
+    """The names of the modules that text never reaches, such as those of a vision tower."""
     return sorted({name.rpartition(".")[0] for name in beside_language(model)})
 
 
@@ -160,7 +173,10 @@ def _new_config(model: PreTrainedModel, opts: Options) -> Any:
 
 
 def _default_targets(model: PreTrainedModel, opts: Options) -> list[str]:
-    """TRL leaves them to peft, which knows the usual two or three of many architectures."""
+    """All linear layers.
+
+    With --use_peft, peft chooses, as in TRL: it knows the usual two or three layers of many architectures.
+    """
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as usual
 
     named = [name for name, _ in model.named_modules()]
@@ -174,7 +190,7 @@ def _is_pattern(target: str) -> bool:
 
 
 def _matching(target: str, names: Iterable[str]) -> list[str]:
-    """By peft's rule: the end of a name, or a regular expression for all of it."""
+    """The names that match by peft's rule: a target is the end of a name, or a regex for the whole name."""
     try:
         pattern = re.compile(target if _is_pattern(target) else rf"(.*\.)?{re.escape(target)}")
     except re.error as error:
@@ -200,33 +216,44 @@ def _find_targets(model: PreTrainedModel, targets: list[str]) -> tuple[str | lis
             left_out = [name for name in linear if not _takes_adapter(model, name)]
             parameters += {".".join(name.split(".")[-2:]) for name in experts}
             head = path_of(model, model.get_output_embeddings())
-            modules += [target] if len(targets) == 1 else [name for name in linear if name != head]
+            if len(targets) == 1:
+                modules.append(target)
+            else:  # peft understands "all-linear" only when it stands alone
+                modules += [name for name in linear if name != head]
         elif found := _matching(target, named):
             modules += found if _is_pattern(target) and len(targets) > 1 else [target]
         elif found := _matching(target, experts):
             parameters += found if _is_pattern(target) else [target]
-        elif experts and target in ("gate_proj", "up_proj", "w1", "w2", "w3"):  # as their files name them
+        elif experts and target in ("gate_proj", "up_proj", "w1", "w2", "w3"):
+            # Checkpoints store the experts under these names, and transformers fuses them as it loads.
             fused = "down_proj" if target == "w2" else "gate_up_proj"
-            parameters += [f"experts.{fused}"]
+            parameters.append(f"experts.{fused}")
         else:
             raise _no_match(model, "--lora_target_modules", target)
+    # peft takes "all-linear" or a regular expression as one string, and names as a list.
     is_one_string = len(modules) == 1 and (modules == [ALL_LINEAR] or _is_pattern(modules[0]))
-    return modules[0] if is_one_string else modules, sorted(set(parameters)), left_out
+    target_modules: str | list[str] = modules[0] if is_one_string else modules
+    return target_modules, sorted(set(parameters)), left_out
 
 
 def _takes_adapter(model: PreTrainedModel, name: str) -> bool:
     from peft import LoraConfig
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 
-    try:  # Mamba's fused kernels read some weights and never call their layers
+    # Mamba's fused kernels read some weights and never call their layers. peft refuses those layers, and
+    # only this private function of peft tells which they are.
+    try:
         _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
     except ValueError:
         return False
-    return _is_product(model.get_submodule(name))
+    return _is_plain_linear(model.get_submodule(name))
 
 
-def _is_product(layer: Any) -> bool:
-    """Some subclasses of a linear layer are not: a router returns its choices too, or it works in groups."""
+def _is_plain_linear(layer: Any) -> bool:
+    """Whether the layer only multiplies by its weight.
+
+    Some subclasses of Linear do more: a router also returns its choices, and others work in groups.
+    """
     if type(layer).__module__.startswith(("torch.", "bitsandbytes.")) or isinstance(layer, Conv1D):
         return True
     empty = copy.copy(layer)
@@ -234,7 +261,7 @@ def _is_product(layer: Any) -> bool:
         empty._parameters = torch.nn.Linear(layer.in_features, layer.out_features)._parameters
         try:
             return empty.forward(torch.empty(1, 3, layer.in_features)).shape == (1, 3, layer.out_features)
-        except Exception:  # each fails in its own way
+        except Exception:  # each such subclass fails in its own way
             return False
 
 
@@ -247,10 +274,13 @@ def _no_match(model: PreTrainedModel, flag: str, target: str) -> UserError:
         for name, module in model.named_modules()
         if isinstance(module, kinds) and hasattr(module, "weight") and name not in towers
     ]
-    for module in fused_experts(model) if is_target else ():
-        names += [f"experts.{name}" for name, _ in module.named_parameters() if "bias" not in name]
+    fix = "name some of those"
+    if is_target:
+        for module in fused_experts(model):
+            names += [f"experts.{name}" for name, _ in module.named_parameters() if "bias" not in name]
+        fix += f", or {ALL_LINEAR}"
     message = f"{flag} {target} matches nothing in this {model.config.model_type}, which has {_kinds(names)}"
-    return UserError(message, "name some of those" + f", or {ALL_LINEAR}" * is_target)
+    return UserError(message, fix)
 
 
 @torch.no_grad()
@@ -263,32 +293,39 @@ def _give_values(adapted: Any, tensors: dict[str, torch.Tensor], opts: Options) 
 
 
 def _unwrap_copies(model: PreTrainedModel, frozen_dtype: torch.dtype) -> None:
-    """peft trains a copy of each of `modules_to_save`. In the original's place, it needs no special care."""
+    """Replace each of peft's private wrappers for `modules_to_save` with the trained copy inside it.
+
+    In the original module's place, the copy needs no special care from the rest of the package.
+    """
     for name, wrapper in list(model.named_modules()):
         if hasattr(wrapper, "modules_to_save"):
             (trained,) = wrapper.modules_to_save.values()
             model.set_submodule(name, trained)
-            if isinstance(trained, torch.nn.Embedding):  # or its float32 would become the whole stream's
+            # The copy is float32. An embedding's output is cast back, or the residual stream would be too.
+            if isinstance(trained, torch.nn.Embedding):
                 trained.register_forward_hook(lambda _, __, output: output.to(frozen_dtype))
 
 
 def _untie(model: PreTrainedModel) -> None:
-    """An adapter changes the embedding and the head apart, and so they can no longer be one weight."""
-    pair = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (getattr(layer, "base_layer", layer) for layer in pair)
+    """Untie the embedding and the head if either is adapted, since they can then no longer be one weight."""
+    outer_embedding, outer_head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = getattr(outer_embedding, "base_layer", outer_embedding)
+    head = getattr(outer_head, "base_layer", outer_head)
     if head.weight is embedding.weight:
-        if (embedding, head) == pair:
+        if embedding is outer_embedding and head is outer_head:  # neither is adapted
             return
         with gathered([head.weight]):
             own = head.weight.detach().clone()
         head.weight = torch.nn.Parameter(own, requires_grad=False)
-    if model.all_tied_weights_keys.pop(f"{path_of(model, pair[1])}.weight", None):
+    if model.all_tied_weights_keys.pop(f"{path_of(model, outer_head)}.weight", None):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def _set_dropout(model: PreTrainedModel, config: Any, rate: float) -> None:
+    """Put dropout into peft's layers directly, since peft's config refuses it if experts are adapted."""
     layers = [layer for _, layer in merging.adapted_layers(model).values()]
     linear = [layer for layer in layers if not hasattr(layer, "parameter_name")]
-    for layer in linear if rate else ():
-        layer.lora_dropout["default"] = torch.nn.Dropout(rate)
+    if rate:
+        for layer in linear:
+            layer.lora_dropout["default"] = torch.nn.Dropout(rate)
     config.lora_dropout = rate if len(linear) == len(layers) else 0.0

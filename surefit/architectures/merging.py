@@ -20,18 +20,18 @@ def is_of_adapter(name: str) -> bool:
 
 
 def name_when_merged(name: str) -> str | None:
-    """None for the adapter's own tensors."""
+    """A tensor's name in the merged model, or None for the adapter's own tensors."""
     return None if is_of_adapter(name) else re.sub(r"\.base_layer(?=\.)", "", name)
 
 
 def adapted_layers(model: torch.nn.Module) -> dict[str, tuple[str, Any]]:
     """peft's layers and their paths, by the plain name of the weight that each adapts."""
-    named = model.named_modules(remove_duplicate=False)
-    return {
-        name_when_merged(f"{path}.{getattr(layer, 'parameter_name', 'weight')}") or "": (path, layer)
-        for path, layer in named
-        if hasattr(layer, "base_layer")
-    }
+    layers = {}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        if hasattr(layer, "base_layer"):
+            weight_name = getattr(layer, "parameter_name", "weight")  # a wrapper of experts names its weight
+            layers[name_when_merged(f"{path}.{weight_name}") or ""] = (path, layer)
+    return layers
 
 
 def why_unmergeable(model: torch.nn.Module, tied: Collection[str]) -> str | None:
@@ -53,9 +53,11 @@ def why_unmergeable(model: torch.nn.Module, tied: Collection[str]) -> str | None
 
 def merged(model: PreTrainedModel, names: list[str], whole: Source) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights of the plain model, one at a time, with the adapter added in at its own scale."""
-    layers, tables = adapted_layers(model), token_rows.by_table(model)
+    layers = adapted_layers(model)
+    tables = token_rows.by_table(model)
     for name in names:
-        if not (plain_name := name_when_merged(name)):
+        plain_name = name_when_merged(name)
+        if not plain_name:
             continue
         weight = whole(name)
         if plain_name in layers:
@@ -73,17 +75,21 @@ def _with_adapter(weight: torch.Tensor, path: str, layer: Any, whole: Source) ->
     def own(name: str) -> torch.Tensor:
         return whole(f"{path}.{name}").to(weight.device, torch.float32)
 
-    # peft knows how each kind of layer lays its factors out. It is shown whole float32 ones, never shards.
+    # peft's `get_delta_weight` knows how each kind of layer lays out its factors, but the layer itself may
+    # hold only shards. So the method is called on a copy whose private attributes hold whole float32 factors.
     view = copy.copy(layer)
-    for side in ("lora_A", "lora_B") if layer.lora_A else ():
-        vars(view)[side] = {adapter: SimpleNamespace(weight=own(f"{side}.{adapter}.weight"))}
-    for side in ("lora_embedding_A", "lora_embedding_B") if layer.lora_embedding_A else ():
-        vars(view)[side] = {adapter: own(f"{side}.{adapter}")}
+    if layer.lora_A:
+        for factor in ("lora_A", "lora_B"):
+            vars(view)[factor] = {adapter: SimpleNamespace(weight=own(f"{factor}.{adapter}.weight"))}
+    if layer.lora_embedding_A:
+        for factor in ("lora_embedding_A", "lora_embedding_B"):
+            vars(view)[factor] = {adapter: own(f"{factor}.{adapter}")}
     view.get_param = lambda: weight
-    change, base = view.get_delta_weight(adapter), layer.get_base_layer()
+    change = view.get_delta_weight(adapter)
+    base = layer.get_base_layer()
     weight = weight + (change.T if is_transposed(base) else change)
     if layer.use_dora[adapter]:  # each output's weights get the length that was learned for them
-        inputs = 0 if isinstance(base, Conv1D) or is_transposed(base) else 1
-        lengths = own(f"lora_magnitude_vector.{adapter}.weight").reshape(-1).unsqueeze(inputs)
-        weight *= lengths / weight.norm(dim=inputs, keepdim=True)
+        input_dim = 0 if isinstance(base, Conv1D) or is_transposed(base) else 1
+        lengths = own(f"lora_magnitude_vector.{adapter}.weight").reshape(-1).unsqueeze(input_dim)
+        weight *= lengths / weight.norm(dim=input_dim, keepdim=True)
     return weight

@@ -1,4 +1,6 @@
-"""Find the parts of any transformers model: its class, its decoder, its blocks, and what is not language."""
+"""Find the parts of any transformers model: its class, its decoder, its blocks, and any vision or audio
+tower.
+"""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +24,7 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 
 
 def is_seq2seq(config: PreTrainedConfig) -> bool:
-    """An encoder-decoder from text to text."""
+    """Whether the model is an encoder-decoder from text to text."""
     is_known = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     return config.is_encoder_decoder and (
         is_known or "AutoModelForSeq2SeqLM" in getattr(config, "auto_map", ())
@@ -37,21 +39,24 @@ def decoder_start(config: PreTrainedConfig, target: Any) -> Any:
 
 
 def has_own_code(model: PreTrainedModel) -> bool:
-    """If so, the user has trusted that code, or the model would not have been built."""
+    """Whether the model runs remote code. If so, the user has trusted that code, or it could not be built."""
     return not type(model).__module__.startswith("transformers.")
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
-    """For a multimodal checkpoint, AutoModelForCausalLM may give a class with other weights, or none."""
+    """The class to load with.
+
+    For a multimodal checkpoint, AutoModelForCausalLM may give a class with other weights, or no class at all.
+    """
     if is_seq2seq(config):
         return AutoModelForSeq2SeqLM
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def build(config: PreTrainedConfig, **settings: Any) -> PreTrainedModel:
-    """From a config alone."""
+    """Build a model from its config alone, with no checkpoint."""
     model = auto_class(config).from_config(config, **settings)
-    if getattr(config, "_has_own_head", False):
+    if getattr(config, "_has_own_head", False):  # the config ties the head, but the files hold a separate one
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         del model.all_tied_weights_keys[f"{path_of(model, head)}.weight"]
@@ -59,7 +64,7 @@ def build(config: PreTrainedConfig, **settings: Any) -> PreTrainedModel:
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
-    """From token ids to the last hidden states: no head, and no tower for images or sound."""
+    """The part that turns token ids into the last hidden states, without the head or any tower."""
     inner = model.base_model.get_decoder()
     inner = inner.base_model if isinstance(inner, PreTrainedModel) else model.base_model
     if hasattr(inner, "lm_head"):  # Llama 4 does not name its base model
@@ -75,7 +80,8 @@ def blocks_of(model: PreTrainedModel) -> torch.nn.ModuleList:
 
 
 def is_compiled(model: torch.nn.Module) -> bool:
-    """Whether --torch_compile has compiled it, or its blocks."""
+    """Whether --torch_compile has compiled the model, or its blocks."""
+    # `Module.compile` leaves no public mark, so torch's private attribute is read.
     return any(module._compiled_call_impl for module in model.modules())
 
 
@@ -101,8 +107,10 @@ def recurrent_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Layers that carry state along the sequence. Mamba, delta nets and their kin all own a convolution."""
     found: list[torch.nn.Module] = []
     for child in model.children():
-        owns_convolution = any(isinstance(each, torch.nn.Conv1d) for each in child.children())
-        found += [child] if owns_convolution else recurrent_layers(child)
+        if any(isinstance(each, torch.nn.Conv1d) for each in child.children()):
+            found.append(child)
+        else:
+            found += recurrent_layers(child)
     return found
 
 
@@ -121,14 +129,18 @@ def fused_experts(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def unwrapped(model: PreTrainedModel) -> PreTrainedModel:
-    """Both wrappers share their layers with the model, but rename its weights and its `base_model`."""
+    """The model inside a wrapper of torch.compile or peft.
+
+    Both wrappers share their layers with the model, but rename its weights and its `base_model`.
+    """
     model = getattr(model, "_orig_mod", model)  # torch.compile
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # peft
 
 
 def gathered(parameters: Iterable[torch.Tensor], modifier_rank: int | None = 0) -> AbstractContextManager:
-    """Whole for a while, if ZeRO-3 has partitioned them."""
-    if not (partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]):
+    """A context in which these parameters are whole, even if ZeRO-3 has partitioned them."""
+    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not partitioned:
         return nullcontext()
     import deepspeed
 

@@ -1,4 +1,4 @@
-"""Configs and tokenizers by name, with errors that a user can act on."""
+"""Load configs and tokenizers by name, with errors that a user can act on."""
 
 import copy
 import json
@@ -24,6 +24,7 @@ from surefit.base.errors import UserError, first_line
 
 @contextmanager
 def loading(what: str, name: str, fix: str) -> Iterator[None]:
+    """Turn any failure to load into a UserError."""
     try:
         yield
     except UserError:
@@ -39,7 +40,7 @@ def is_shape(name: str) -> bool:
 
 
 def local_file(name: str, file: str, revision: str | None = None) -> Path | None:
-    """One of a model's small files, if it has it."""
+    """The path of one of a model's small files, or None if the model lacks that file."""
     if is_shape(name):
         return None
     path = hub.folder(name, revision) / file
@@ -51,7 +52,7 @@ def load_config(name: str, trust_remote_code: bool, revision: str | None = None)
         return AutoConfig.for_model(**SHAPES[name])
     with loading("config", name, "give a Hub name, or a folder that holds a config.json"):
         config = AutoConfig.from_pretrained(hub.folder(name, revision), trust_remote_code=trust_remote_code)
-        config.get_text_config()  # which some configs cannot name
+        config.get_text_config()  # some configs cannot name their text config, and must fail here
     if not hasattr(config, "auto_map"):  # a model's own code is looked for in the folder
         config.name_or_path = name  # transformers chooses the tokenizer class of a few models by Hub name
     return config
@@ -65,7 +66,11 @@ def stored_dtype(config: PreTrainedConfig) -> str:
 def load_tokenizer(
     name: str, trust_remote_code: bool, revision: str | None = None, config: PreTrainedConfig | None = None
 ) -> PreTrainedTokenizerBase:
-    """`config` is for a folder that has none, as an adapter's, since it may decide the tokenizer's class."""
+    """Load a tokenizer.
+
+    The model's config may decide its class, so pass `config` for a folder that has none, such as an
+    adapter's.
+    """
     fix = "pass --tokenizer_name with a Hub name, or a folder that holds the tokenizer's files"
     if is_shape(name):
         raise UserError(f"{name} is a shape, and has no tokenizer", fix)
@@ -82,25 +87,27 @@ def load_tokenizer(
 
 def decides_tokenizer_class(config: PreTrainedConfig) -> bool:
     """Whether transformers gives any tokenizer beside this config the model's class, as it does for Qwen2."""
+    # This list is private to transformers. Training needs it to use the class that the export will get.
     return config.model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
 
 def load_chat_template(name: str | None, trust_remote_code: bool) -> str | None:
-    """Of --chat_template_path: a Jinja file, or a tokenizer's folder or Hub name."""
+    """Read --chat_template_path, which is a Jinja file, or a tokenizer's folder or Hub name."""
     if not name:
         return None
     with loading("chat template", name, "give a Jinja file in UTF-8, or a tokenizer that has a template"):
         if not (os.path.isfile(name) or name.endswith((".jinja", ".j2"))):
             return load_tokenizer(name, trust_remote_code).get_chat_template()
         source = Path(name).expanduser().read_text("utf-8-sig")
-        source = json.loads(source)["chat_template"] if name.endswith(".json") else source
+        if name.endswith(".json"):
+            source = json.loads(source)["chat_template"]
         if "messages" not in source:
             raise ValueError("it never uses `messages`")
         return source
 
 
 def state_of(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
-    """What a script may change in it."""
+    """A snapshot of the tokenizer's settings that a script may change."""
     settings = (tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.model_max_length)
     return [len(tokenizer), tokenizer.padding_side, *copy.deepcopy(settings)]
 
@@ -122,15 +129,21 @@ def require_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-    """For an encoder-decoder with random weights, whose config may have been written for other ids."""
-    start, pad = getattr(config, "decoder_start_token_id", None), tokenizer.pad_token_id
+    """Give the config the tokenizer's special ids and size.
+
+    This is for an encoder-decoder with random weights, whose config may have been written for other ids.
+    """
+    start = getattr(config, "decoder_start_token_id", None)
+    pad = tokenizer.pad_token_id
     starts_with_end = pad is None or start == config.eos_token_id  # as BART does; T5 starts with padding
     config.decoder_start_token_id = tokenizer.eos_token_id if starts_with_end else pad
-    config.pad_token_id, config.eos_token_id = pad, tokenizer.eos_token_id
+    config.pad_token_id = pad
+    config.eos_token_id = tokenizer.eos_token_id
     config.vocab_size = len(tokenizer)
 
 
 def for_training(config: PreTrainedConfig, dropout: float | None) -> PreTrainedConfig:
+    """A copy of the config with no key/value cache and, if `dropout` is given, with that rate everywhere."""
     config = copy.deepcopy(config)
     text_config = config.get_text_config()
     text_config.use_cache = False
@@ -142,14 +155,15 @@ def for_training(config: PreTrainedConfig, dropout: float | None) -> PreTrainedC
 
 
 def load_generation_config(name: str | None, revision: str | None = None) -> GenerationConfig:
-    if name and (path := local_file(name, "generation_config.json", revision)):
-        with suppress(OSError, ValueError):  # transformers, too, goes on without one that it cannot read
+    path = local_file(name, "generation_config.json", revision) if name else None
+    if path:
+        with suppress(OSError, ValueError):  # transformers also ignores a file that it cannot read
             return GenerationConfig.from_pretrained(path.parent)
     return GenerationConfig()
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
-    """For positions that are rows of a table, as GPT-2's and GPT-J's are. Computed ones go on for ever."""
+    """The most positions, if they are rows of a table, as in GPT-2 and GPT-J. Computed ones have no limit."""
     sizes = config.get_text_config()
     is_computed = getattr(sizes, "rope_parameters", None) or getattr(sizes, "alibi", False)
     return None if is_computed else trained_positions(config)
@@ -161,4 +175,6 @@ def trained_positions(config: PreTrainedConfig) -> int | None:
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)

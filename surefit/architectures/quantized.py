@@ -1,4 +1,4 @@
-"""Quantized weights: those of a checkpoint, which must not be read as plain numbers, and 4-bit layers."""
+"""Handle quantized weights: checkpoints that must not be read as plain numbers, and 4-bit layers."""
 
 import inspect
 from typing import Any
@@ -16,7 +16,10 @@ _PACKED = ("qweight", "weight_packed", "SCB", "absmax", "weight_scale", "weight_
 
 
 def take_settings(config: PreTrainedConfig) -> dict[str, Any] | None:
-    """Remove them from the config, since the model that trains and is exported is not quantized."""
+    """Remove the quantization settings from the config, and return them.
+
+    The model that is trained and exported is not quantized.
+    """
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
     return next(filter(None, found), None)
 
@@ -28,7 +31,10 @@ def refusal(name: str, cause: str) -> UserError:
 
 def bits_of(settings: dict[str, Any] | None) -> int | None:
     """4 or 8, if bitsandbytes quantized the checkpoint."""
-    return next((bits for bits in (4, 8) if (settings or {}).get(f"load_in_{bits}bit")), None)
+    for bits in (4, 8):
+        if settings and settings.get(f"load_in_{bits}bit"):
+            return bits
+    return None
 
 
 def dequantizing(name: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +47,7 @@ def dequantizing(name: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def undeclared(files: TensorFiles) -> str | None:
-    """A tensor that shows quantization, for files whose config says nothing of it."""
+    """The name of a tensor that shows quantization, for files whose config does not declare any."""
     for key, dtype in files.dtypes.items():
         is_matrix = len(files.shapes[key]) > 1 and key.endswith("weight")
         if key.endswith(_PACKED) or (is_matrix and dtype not in ("F64", "F32", "F16", "BF16")):
@@ -50,24 +56,26 @@ def undeclared(files: TensorFiles) -> str | None:
 
 
 def four_bit_layers(model: PreTrainedModel, stored: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Those that --load_in_4bit quantizes, by name, in a model that may have its adapter already."""
+    """The layers that --load_in_4bit quantizes, by name. The model may have its adapter already."""
     # Mamba multiplies by two of its weights without calling their layers.
-    exact = [*(model._keep_in_fp32_modules or ()), "dt_proj", "x_proj"]
-    exact += (stored or {}).get("llm_int8_skip_modules") or []
+    skipped = [*(model._keep_in_fp32_modules or ()), "dt_proj", "x_proj"]
+    skipped += (stored or {}).get("llm_int8_skip_modules") or []
     head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
     is_adapted = hasattr(model, "peft_config")
-    return {
-        name.removesuffix(".base_layer"): layer
-        for name, layer in model.named_modules(remove_duplicate=False)
-        if type(layer) in (torch.nn.Linear, Conv1D)
-        and layer is not head
-        and not (is_adapted and (layer.weight.requires_grad or ".lora_" in name))
-        and should_convert_module(name.removesuffix(".base_layer"), exact)
-    }
+    layers: dict[str, Any] = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if type(layer) not in (torch.nn.Linear, Conv1D) or layer is head:
+            continue
+        if is_adapted and (layer.weight.requires_grad or ".lora_" in name):
+            continue
+        plain_name = name.removesuffix(".base_layer")
+        if should_convert_module(plain_name, skipped):
+            layers[plain_name] = layer
+    return layers
 
 
 def other_layers(model: PreTrainedModel, chosen: dict[str, Any]) -> list[str]:
-    """As patterns for transformers, which must be told what to leave as it is."""
+    """Patterns for all layers but the chosen ones, since transformers must be told what not to quantize."""
     layers = model.named_modules(remove_duplicate=False)
     return [f"{name}$" for name, layer in layers if hasattr(layer, "weight") and name not in chosen]
 
@@ -86,8 +94,9 @@ def prepare_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for layer in model.modules():
         if is_four_bit(getattr(layer, "weight", None)):
             layer.weight.module = layer
-            layer.compute_dtype = dtype  # a quantized checkpoint names its own
-            # Or one evaluation on such a CPU repacks the weights for good, and no gradient passes them again.
+            layer.compute_dtype = dtype  # a quantized checkpoint may have named another
+            # With this private switch of bitsandbytes on, one evaluation on a CPU with AVX512-BF16 repacks
+            # the weights for good, and no gradient passes through them again.
             layer.support_avx512bf16_for_cpu = False
 
 
@@ -104,6 +113,7 @@ def plain_shape(weight: Any) -> tuple[int, ...]:
 
 def is_transposed(layer: torch.nn.Module) -> bool:
     """GPT-2 stores its matrices the other way round from the quantized layers that take their place."""
+    # transformers notes the class that it replaced only in this private attribute.
     return getattr(layer, "source_cls", None) is Conv1D
 
 

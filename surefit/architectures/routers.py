@@ -8,11 +8,15 @@ from transformers.utils import ModelOutput
 
 
 def _setting(config: PreTrainedConfig, *names: str) -> float:
+    """The first of these config fields that is set, or 0. Architectures give one setting different names."""
     text_config = config.get_text_config()
     if getattr(text_config, "is_heterogeneous", False):
         text_config = text_config.per_layer_config[-1]
-    holders = (text_config, getattr(text_config, "ffn_config", None))
-    return next(filter(None, (getattr(holder, name, None) for holder in holders for name in names)), 0)
+    for holder in (text_config, getattr(text_config, "ffn_config", None)):
+        for name in names:
+            if value := getattr(holder, name, None):
+                return value
+    return 0
 
 
 def coefficient(config: PreTrainedConfig) -> float:
@@ -20,7 +24,7 @@ def coefficient(config: PreTrainedConfig) -> float:
 
 
 def experts_per_token(config: PreTrainedConfig) -> int:
-    """0 for a dense model."""
+    """How many experts each token is sent to, or 0 for a dense model."""
     if not _setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"):
         return 0
     names = (
@@ -42,13 +46,14 @@ def asks_for_loss(config: PreTrainedConfig) -> bool:
 
 
 def balancing_loss(model: PreTrainedModel, logits: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    """By the model's own formula, from each layer's router logits [tokens, experts]."""
+    """The weighted load-balancing loss, from each layer's router logits [tokens, experts]."""
+    # The formula differs among architectures, and exists only as a private function of the model's module.
     formula = inspect.getmodule(type(model)).load_balancing_loss_func  # type: ignore[union-attr]
     return coefficient(model.config) * formula(logits, logits[0].shape[-1], experts_per_token(model.config))
 
 
 def loss_in(output: ModelOutput, config: PreTrainedConfig) -> torch.Tensor | None:
-    """What the model's own forward has added to its loss."""
+    """The weighted router loss that the model's own forward has added to its loss, if any."""
     unweighted = getattr(output, "aux_loss", None)
     return coefficient(config) * unweighted if isinstance(unweighted, torch.Tensor) else None
 

@@ -19,7 +19,10 @@ PEFT_NAMES = {ROWS: "token_adapter.trainable_tokens_delta", "weight": "token_ada
 
 
 def add(model: PreTrainedModel, indices: Any, stored: dict[str, Tensor]) -> dict[str, list[int]]:
-    """`indices` are peft's: a list for the embedding, or one by layer. Returns them by the layers' paths."""
+    """Make some rows of the embedding and the head trainable, and return their ids by each layer's path.
+
+    `indices` are in peft's form: one list for the embedding, or a list for each layer's name.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     named = indices if isinstance(indices, dict) else {path_of(model, embedding): indices}
     by_path = {}
@@ -29,39 +32,50 @@ def add(model: PreTrainedModel, indices: Any, stored: dict[str, Tensor]) -> dict
         if layer is head and head.weight is embedding.weight:
             if ids and ids != getattr(embedding, "row_ids", None):
                 raise UserError("the adapter trains other rows of the head than of the embedding", "merge it")
-            ids, owner = getattr(embedding, "row_ids", []), embedding
+            ids = getattr(embedding, "row_ids", [])
+            owner = embedding
         elif ids and not layer.weight.requires_grad:
-            by_path[path], owner = ids, layer
+            by_path[path] = ids
+            owner = layer
             values = stored.get(f"{path}.{ROWS}", layer.weight.detach()[ids])
             layer.register_parameter(ROWS, torch.nn.Parameter(values.to(layer.weight.device).float().clone()))
         else:
             continue
         if ids:
-            vars(layer).update(row_ids=ids, rows_owner=owner)  # not as a submodule
+            vars(layer).update(
+                row_ids=ids, rows_owner=owner
+            )  # setattr would register the owner as a submodule
             layer.register_forward_hook(hook)
     return by_path
 
 
 def _with_new_vectors(layer: Any, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
-    places = inputs[0].new_full([len(layer.weight)], -1)
-    places[layer.row_ids] = torch.arange(len(layer.row_ids), device=places.device)
-    own, small = places[inputs[0]], copy.copy(layer)  # its class may scale the vectors, as Gemma's does
-    small._parameters, small.padding_idx = {"weight": layer.trained_rows}, None
-    new = type(layer).forward(small, own.clamp(min=0)).to(vectors.dtype)
-    return torch.where(own[..., None] < 0, vectors, new)
+    """The embedding's forward hook, which puts in the trained vector of each token that has one."""
+    row_of_id = inputs[0].new_full([len(layer.weight)], -1)  # -1 for a token with no trained row
+    row_of_id[layer.row_ids] = torch.arange(len(layer.row_ids), device=row_of_id.device)
+    rows = row_of_id[inputs[0]]
+    # A copy of the layer looks the rows up, since its class may scale the vectors, as Gemma's does.
+    small = copy.copy(layer)
+    small._parameters = {"weight": layer.trained_rows}
+    small.padding_idx = None
+    new = type(layer).forward(small, rows.clamp(min=0)).to(vectors.dtype)
+    return torch.where(rows[..., None] < 0, vectors, new)
 
 
 def with_new_logits(head: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-    if not (ids := getattr(head, "row_ids", None)):
+    """The head's forward hook, which computes the trained tokens' logits again from their trained rows."""
+    ids = getattr(head, "row_ids", None)
+    if not ids:
         return logits
     with torch.autocast(logits.device.type, enabled=False):
-        rows, bias = head.rows_owner.trained_rows, None if head.bias is None else head.bias[ids].float()
+        rows = head.rows_owner.trained_rows
+        bias = None if head.bias is None else head.bias[ids].float()
         new = F.linear(inputs[0].float(), rows.float(), bias).to(logits.dtype)
     return logits.index_copy(-1, torch.tensor(ids, device=logits.device), new)
 
 
 def by_table(model: torch.nn.Module) -> dict[str, tuple[str, list[int]]]:
-    """For each weight that has trained rows, their name and their ids."""
+    """For each weight that has trained rows: the name of the parameter that holds them, and their ids."""
     owners = ((path, layer) for path, layer in model.named_modules() if ROWS in layer._parameters)
     return {f"{path}.weight": (f"{path}.{ROWS}", vars(layer)["row_ids"]) for path, layer in owners}
 

@@ -1,4 +1,4 @@
-"""A tiny twin of a model: the same architecture and layers, at sizes that cost nothing."""
+"""Build a tiny twin of a model: a copy of its architecture and layers, at sizes that cost nothing to run."""
 
 import copy
 import re
@@ -23,7 +23,7 @@ def make_twin(
     heads: int | None = None,
     layers: int | None = None,
 ) -> PreTrainedModel:
-    """With random weights. Raises Skip if the config cannot be shrunk so that the model still runs."""
+    """Build a twin with random weights. Raises Skip if the config cannot be shrunk to a model that runs."""
     try:
         small = twin_config(config, heads, layers)
         if empty_model(small, trust_remote_code).num_parameters() > MOST_PARAMETERS:
@@ -46,51 +46,67 @@ def make_twin(
 
 def miniature(model: PreTrainedModel, heads: int = 4, all_layers: bool = False) -> PreTrainedModel:
     """A twin for comparisons, with no dropout, and no deeper than it takes to have every kind of layer."""
-    config, kinds = for_training(model.config, 0.0), kinds_of_layers(model)
+    config = for_training(model.config, 0.0)
+    kinds = kinds_of_layers(model)
     is_trusted = has_own_code(model)
-    prefix = max([FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
-    # Some kinds are counted from the end, and so appear in a shorter model as well.
-    for layers in (count for count in sorted({prefix, 12, 24}) if count < len(kinds) and not all_layers):
-        with suppress(Skip):
-            shallow = make_twin(config, is_trusted, heads, layers)
-            if all(map(kinds_of_layers(shallow).__contains__, kinds)):
-                return shallow
+    if not all_layers:
+        # The first layers up to this depth include every kind. But some kinds are placed by counting from the
+        # end, and so appear in a shorter model as well, which is why two fixed depths are tried too.
+        depth = max([FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
+        for layers in sorted({depth, 12, 24}):
+            if layers >= len(kinds):
+                break
+            with suppress(Skip):
+                shallow = make_twin(config, is_trusted, heads, layers)
+                shallow_kinds = kinds_of_layers(shallow)
+                if all(kind in shallow_kinds for kind in kinds):
+                    return shallow
     return make_twin(config, is_trusted, heads)
 
 
 def kinds_of_layers(model: PreTrainedModel) -> list[Any]:
-    """For each block, its parts and their switches, and what the config lists for it. No sizes."""
+    """For each block, a value that is equal for blocks of the same kind.
+
+    The value lists the block's modules, their switches, and the config's entries for the block, but no sizes.
+    """
     blocks = blocks_of(model)
     settings = vars(model.config.get_text_config()).values()
     lists = [value for value in settings if isinstance(value, list) and len(value) == len(blocks)]
 
     def switches(module: torch.nn.Module) -> dict[str, Any]:
-        own = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
-        return {name: value for name, value in own.items() if isinstance(value, bool | str | None)}
+        return {
+            name: value
+            for name, value in vars(module).items()
+            if not name.startswith("_") and name != "training" and isinstance(value, bool | str | None)
+        }
 
-    return [
-        [
-            (name, type(module), switches(module))
-            for name, module in block.named_modules()
-            if not name[-1:].isdigit()
-        ]
-        + [each[index] if isinstance(each[index], str) else bool(each[index]) for each in lists]
-        for index, block in enumerate(blocks)
-    ]
+    kinds = []
+    for index, block in enumerate(blocks):
+        kind: list[Any] = []
+        for name, module in block.named_modules():
+            if not name[-1:].isdigit():  # the length of a list of modules is a size
+                kind.append((name, type(module), switches(module)))
+        for by_layer in lists:
+            entry = by_layer[index]
+            kind.append(entry if isinstance(entry, str) else bool(entry))
+        kinds.append(kind)
+    return kinds
 
 
 def _roughen(model: PreTrainedModel) -> None:
-    """Zero biases, closed gates and flat attention would hide a fault."""
+    """Randomize the weights further: zero biases, closed gates and flat attention would hide a fault."""
     for parameter in model.parameters():
         if parameter.ndim > 1:
             parameter.normal_(0, 0.3 if parameter.shape[1] == 1 else 0.1)  # a convolution has few inputs
-        else:  # in proportion, since some scales start small for a reason
+        else:  # the noise is in proportion to the values, since some scales start small for a reason
             parameter.add_(0.1 * torch.randn_like(parameter) * (parameter.abs().max().item() or 1))
-    # Blocks that add little to a strong stream do not magnify each other's rounding.
+    # Small norms and a large embedding make each block add little to the residual stream, so that the blocks
+    # do not magnify each other's rounding errors.
     for name, parameter in blocks_of(model).named_parameters():
         if "norm" in name:
             parameter.mul_(0.5)
-    if isinstance(embedding := model.get_input_embeddings(), torch.nn.Embedding):
+    embedding = model.get_input_embeddings()
+    if isinstance(embedding, torch.nn.Embedding):
         embedding.weight.mul_(5)
 
 
@@ -108,11 +124,14 @@ _WIDTH = r"(attention_)?hidden_size|d_model|n_embd|(word_|ple_)?emb(ed|edding)?_
 
 
 def _widths(heads: int, settings: Settings) -> dict[str, int]:
-    """Small values by the pattern of a field's name. The first that matches counts."""
+    """Small widths, each under a pattern for the names of its fields.
+
+    The first pattern that matches counts.
+    """
     width = heads * HEAD_SIZE
-    expansion = (
-        1 if settings.get("mamba_d_ssm") else settings.get("mamba_expand") or settings.get("expand") or 2
-    )
+    expansion = settings.get("mamba_expand") or settings.get("expand") or 2
+    if settings.get("mamba_d_ssm"):
+        expansion = 1
     mamba_heads = "num_heads" if "state_size" in settings else r"mamba_(n|num)_heads"
     return {
         _WIDTH + "|mamba_d_ssm|out_hidden_size": width,
@@ -126,10 +145,14 @@ def _widths(heads: int, settings: Settings) -> dict[str, int]:
 
 
 def _miniature(heads: int, settings: Settings) -> dict[str, Any]:
-    """Counts, and every length or limit beyond which a model acts otherwise: a short probe must pass them."""
+    """Further small values for a miniature, in the form of `_widths`.
+
+    These are counts, and every length or limit beyond which a model behaves differently, since a short test
+    input must exceed those.
+    """
     own_heads = _heads(settings)
     shared = settings.get("num_key_value_heads") or settings.get("num_kv_heads")
-    # Positions that are rows of a table must stay, or the probe would not fit.
+    # A table of position embeddings keeps its length, or the test input would not fit.
     trained_length = "(original_)?max_position_embeddings" if settings.get("rope_parameters") else ""
     return {
         _HEADS + r"|linear_num_(value_)?heads|index(er)?_(n|num)_heads": heads,
@@ -151,17 +174,25 @@ def _heads(settings: Settings) -> int:
 
 
 def _shrunk(settings: Settings, heads: int | None, outer: Settings | None = None) -> Settings:
-    """`outer` is the config that these settings belong to, if they are not one of their own."""
+    """Shrink every field of a config.
+
+    With `heads`, shrink to a miniature. For a nested dictionary, `outer` is the config around it, whose sizes
+    apply unless the dictionary has a width of its own.
+    """
     whole = settings if outer is None or any(re.fullmatch(_WIDTH, str(name)) for name in settings) else outer
-    rules = _widths(heads or _heads(whole), whole) | (_miniature(heads, whole) if heads else {})
+    rules = _widths(heads or _heads(whole), whole)
+    if heads:
+        rules |= _miniature(heads, whole)
 
     def small(name: str, value: Any) -> Any:
         if isinstance(value, dict):
             return _shrunk(value, heads, whole)
-        if name in ("mrope_section", "short_factor", "long_factor") and value:  # by rotary frequency
+        if name in ("mrope_section", "short_factor", "long_factor") and value:  # lists of rotary frequencies
             share = settings.get("partial_rotary_factor") or whole.get("partial_rotary_factor") or 1
-            count = int(HEAD_SIZE * share) // 2
-            return [count, *[0] * (len(value) - 1)] if name == "mrope_section" else value[-count:]
+            frequencies = int(HEAD_SIZE * share) // 2
+            if name == "mrope_section":
+                return [frequencies] + [0] * (len(value) - 1)
+            return value[-frequencies:]
         if isinstance(value, list):
             return [small(name, each) for each in value]
         if heads and value and type(value) in (int, float) and re.search("soft_?cap", name):
@@ -171,7 +202,9 @@ def _shrunk(settings: Settings, heads: int | None, outer: Settings | None = None
         if heads and re.search(r"token_(id|index)$", name):
             return value if value < VOCABULARY else VOCABULARY - 1 - value % 64
         size = next((size for pattern, size in rules.items() if re.fullmatch(pattern, name)), value)
-        return 2 * size if name == "head_dim" and value > (whole.get(name) or value) else size
+        if name == "head_dim" and value > (whole.get(name) or value):
+            return 2 * size  # a layer whose heads are larger than the others' keeps larger heads
+        return size
 
     return {name: small(str(name), value) for name, value in settings.items()}
 
@@ -179,16 +212,18 @@ def _shrunk(settings: Settings, heads: int | None, outer: Settings | None = None
 def twin_config(
     config: PreTrainedConfig, heads: int | None = None, layers: int | None = None
 ) -> PreTrainedConfig:
-    """Narrow, with the counts and the vocabulary that edits and ranks go by.
+    """A narrow copy of the config. It keeps the counts and the vocabulary, since a script's edits and the
+    split among ranks depend on them.
 
-    With `heads`, a miniature: it has that many heads, few experts, a small vocabulary and short windows.
+    With `heads`, the result is a miniature: it has that many heads, few experts, a small vocabulary and short
+    windows.
     """
     settings = _shrunk(copy.deepcopy(config.to_dict()), heads)
     settings.pop("quantization_config", None)
     if layers:
         _keep_first_layers(settings.get("text_config") or settings, config.get_text_config(), layers)
     twin = type(config).from_dict(settings)
-    twin.name_or_path = config.name_or_path  # where a model's own code is
+    twin.name_or_path = config.name_or_path  # transformers looks for a model's remote code there
     return twin
 
 

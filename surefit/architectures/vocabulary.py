@@ -1,4 +1,4 @@
-"""A tokenizer that extends the model's own, and the embedding rows for its new tokens."""
+"""Fit a model to a tokenizer that extends its own, by adding embedding rows for the new tokens."""
 
 from typing import Any
 
@@ -12,26 +12,38 @@ Spellings = dict[int, list[int]]  # for each new id, the old ids that its text u
 
 
 def moved_ids(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> list[tuple[int, str, str]]:
-    """Ids that mean another token now, with both. An extension has none; it may rename reserved tokens."""
-    now, reserved = {i: token for token, i in given.get_vocab().items()}, set(own.added_tokens_decoder)
-    pairs = ((i, token, now.get(i, token)) for token, i in own.get_vocab().items() if i not in reserved)
-    return sorted(pair for pair in pairs if pair[1] != pair[2])
+    """The ids that now mean another token, each with its old and its new token.
+
+    A tokenizer that only extends the model's own has none. It may rename reserved tokens.
+    """
+    given_tokens = {i: token for token, i in given.get_vocab().items()}
+    reserved = set(own.added_tokens_decoder)
+    moved = []
+    for old_token, i in own.get_vocab().items():
+        new_token = given_tokens.get(i, old_token)
+        if i not in reserved and new_token != old_token:
+            moved.append((i, old_token, new_token))
+    return sorted(moved)
 
 
 def new_tokens(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase, rows: int) -> Spellings:
-    """Those that the model has never seen, even if it has spare rows for them."""
+    """The spelling of each token that the model has never seen, even if the model has a spare row for it."""
     known = {i for i in own.get_vocab().values() if i < rows}
     added = given.added_tokens_decoder
     return {
-        i: [piece for piece in _spelling(own, token, i in added) if piece in known]
+        i: [piece for piece in _spelling(own, token, is_plain_text=i in added) if piece in known]
         for token, i in given.get_vocab().items()
         if i not in known
     }
 
 
 def _spelling(own: Any, token: str, is_plain_text: bool) -> list[int]:
-    """By its merges alone, since a byte-level token may hold part of a letter, and so is no text."""
-    if not (backend := getattr(own, "backend_tokenizer", None)):
+    """Split a new token into the old tokenizer's ids.
+
+    Only the merges are applied, since a byte-level token may hold part of a letter, and so is not text.
+    """
+    backend = getattr(own, "backend_tokenizer", None)
+    if not backend:
         return own.encode(token, add_special_tokens=False)
     words = [token]
     if is_plain_text and backend.pre_tokenizer:
@@ -48,7 +60,11 @@ def tables_of(model: PreTrainedModel) -> list[str]:
 def grown(
     model: PreTrainedModel, name: str, table: torch.Tensor, spellings: Spellings, rows: int
 ) -> torch.Tensor:
-    """A new token is read as the mean of its old pieces, and predicted where its first piece was."""
+    """The weight `table`, grown to `rows` rows.
+
+    In the embedding, a new token gets the mean of its old pieces' rows. In the head, it gets its first
+    piece's row, so that it is predicted where that piece was.
+    """
     head = model.get_output_embeddings()
     is_of_head = name.startswith(f"{path_of(model, head)}.")
     if is_of_head and (name.endswith("bias") or head.weight is not model.get_input_embeddings().weight):
@@ -61,9 +77,16 @@ def grown(
 
 
 def resized(source: Source, model: PreTrainedModel, spellings: Spellings) -> Source:
-    """`model` has the new size, and `source` the old."""
-    tables, rows = tables_of(model), model.config.get_text_config().vocab_size
-    return lambda name: grown(model, name, source(name), spellings, rows) if name in tables else source(name)
+    """Grow the weights of `source`, which have the old vocabulary, to the new vocabulary of `model`."""
+    tables = tables_of(model)
+    rows = model.config.get_text_config().vocab_size
+
+    def read(name: str) -> torch.Tensor:
+        if name in tables:
+            return grown(model, name, source(name), spellings, rows)
+        return source(name)
+
+    return read
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Weights on disk, read one tensor at a time, so that no process needs room for a whole model."""
+"""Read weights from disk one tensor at a time, so that no process needs room for a whole model."""
 
 import copy
 import math
@@ -36,6 +36,7 @@ _DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", tor
 
 
 # Convert between a model's tensors and those in its files, a few at a time, by transformers' own rules.
+# Those rules are private to transformers (`core_model_loading`), whose public loader reads a whole model.
 # Files may use other names, hold each expert apart, or fuse what the model keeps apart.
 
 
@@ -43,7 +44,9 @@ class Conversion:
     """How the tensors with these names and shapes fill a model."""
 
     def __init__(self, model: PreTrainedModel, stored: Shapes) -> None:
-        self._model, self._stored, expected = model, stored, model.state_dict()
+        self._model = model
+        self._stored = stored
+        expected = model.state_dict()
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -62,11 +65,12 @@ class Conversion:
                 self.unused.append(key)
         self.rules = [rule for rule in rules if rule.was_used()]
 
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of what the files give, by the model's names
+        # A conversion of meta tensors shows which of the model's weights the files give, and in what shapes.
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self._group_of: dict[str, str] = {}
         for first in self._groups:
             try:
-                made = self._convert(first, lambda key: torch.empty(*[stored[key]], device="meta"))
+                made = self._convert(first, lambda key: torch.empty(stored[key], device="meta"))
             except (RuntimeError, ValueError):  # such as experts of unequal shapes; they count as missing
                 continue
             self.shapes |= {name: tuple(tensor.shape) for name, tensor in made.items()}
@@ -86,7 +90,7 @@ class Conversion:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def key_of(self, name: str | None) -> str | None:
-        """The stored tensor that becomes this one as it is."""
+        """The name of the stored tensor that becomes this weight with no conversion, if there is one."""
         key, pattern = self._groups.get(name or "", [(None, None)])[0]
         return None if pattern else key
 
@@ -110,9 +114,12 @@ class Conversion:
 
 
 def as_stored(model: PreTrainedModel, tensors: Tensors, rules: list[Any] | None = None) -> Tensors:
-    """Undo the `rules` of a Conversion, or else the usual ones. A block's tensors must come together."""
+    """Give tensors the names and layout that files have, by undoing a Conversion's `rules` or the usual ones.
+
+    The tensors of each block must be next to each other, since they are converted together.
+    """
     writer = copy.copy(model)
-    writer._weight_conversions = rules
+    writer._weight_conversions = rules  # `revert_weight_conversion` reads only this private attribute
     for _, together in groupby(tensors, lambda pair: _block(pair[0])):
         yield from _reverted(writer, together)
 
@@ -123,7 +130,9 @@ def _reverted(writer: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[str, 
 
 
 def _block(name: str) -> str:
-    return numbered[0] if (numbered := re.match(r".*?\.\d+\.", name)) else name
+    """The prefix that the names of one block's tensors share. Outside the blocks, the whole name."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name
 
 
 # Build a model with no weights, and read its weights from files.
@@ -142,7 +151,7 @@ def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> Pr
 
 
 def give_storage(parameter: torch.nn.Parameter, device: torch.device) -> None:
-    """In place, so that all that refers to the parameter still does."""
+    """Allocate memory for a meta parameter in place, so that every reference to the parameter stays valid."""
     real = torch.nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
     vars(real).update(vars(parameter))
     torch.utils.swap_tensors(parameter, real)
@@ -156,10 +165,11 @@ def refuse_resizing(*_: object, **__: object) -> NoReturn:
 
 
 class _HeldFile:
-    """Kept open, so that it can still be read after it is deleted, or another file takes its name."""
+    """A file that is kept open, so that it stays readable after it is deleted or another takes its name."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path.absolute(), os.open(path, os.O_RDONLY)
+        self.path = path.absolute()
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = _stamp(self._descriptor)
 
@@ -169,7 +179,7 @@ class _HeldFile:
 
     @property
     def is_intact(self) -> bool:
-        """Not if it was overwritten, or deleted from another machine of a network disk."""
+        """False if the file was overwritten, or deleted by another machine that shares a network disk."""
         return _stamp(self._descriptor) == self._stamp
 
     def readable_path(self) -> Path:
@@ -226,7 +236,10 @@ class TensorFiles:
             file.readable_path()
 
     def reader(self) -> Source:
-        """The oldest kind of .bin can only be read whole, so a reader keeps the last one while it lives."""
+        """A function that reads a tensor by its name.
+
+        The oldest kind of .bin file can only be read whole, so the function caches the last one that it read.
+        """
         legacy = lru_cache(maxsize=1)(_legacy)
 
         def read(name: str) -> torch.Tensor:
@@ -239,22 +252,25 @@ class TensorFiles:
         return read
 
     def key_for(self, model: PreTrainedModel, name: str) -> str | None:
-        """Where a weight stands, if it is stored as one tensor."""
+        """The name of a weight in the files, if the weight is stored as one tensor."""
         conversion = Conversion(model, self.shapes)
         return conversion.key_of(conversion.holder(name))
 
 
 def _legacy(path: Path) -> dict[str, torch.Tensor]:
-    """Some published models, ruGPT-3 among them, exist only as .bin. `weights_only` runs none of its code."""
+    """Read a .bin file, since some published models, ruGPT-3 among them, exist only in that format.
+
+    With `weights_only`, no code in the file is run.
+    """
     with open(path, "rb") as file:
         mappable = file.read(2) == b"PK"
     return torch.load(path, "cpu", weights_only=True, mmap=mappable)
 
 
 def orbax_weights(folder: Path) -> dict[str, torch.Tensor]:
-    """Of a checkpoint of train_tpu.py."""
+    """Read the weights in a checkpoint of train_tpu.py."""
     libraries.require(f"the JAX checkpoint {folder.parent}", "jax", "orbax")
-    os.environ["JAX_PLATFORMS"] = "cpu"  # its run may be holding the TPU
+    os.environ["JAX_PLATFORMS"] = "cpu"  # the run that wrote the checkpoint may still hold the TPU
     import orbax.checkpoint as ocp
 
     with ocp.PyTreeCheckpointer() as checkpointer:
@@ -266,14 +282,15 @@ def orbax_weights(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def starting_weights(model: PreTrainedModel, files: TensorFiles, seed: int) -> Source:
-    """What the files lack is random, and the same in every layout."""
+    """The weights that a run starts from. Those that the files lack are random, and alike in every layout."""
     read = files.reader()
     conversion = Conversion(model, files.shapes)
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
 
     def source(key: str) -> torch.Tensor:
         key = model.all_tied_weights_keys.get(key, key)
-        if (holder := conversion.holder(key)) and conversion.shapes[holder] == shapes[key]:
+        holder = conversion.holder(key)
+        if holder and conversion.shapes[holder] == shapes[key]:
             return conversion.read(holder, read)
         return _random(model.config.get_text_config(), key, shapes[key], seed)
 
@@ -285,7 +302,10 @@ def has_own_head(model: PreTrainedModel, files: TensorFiles) -> bool:
     conversion = Conversion(model, files.shapes)
     pairs = [pair for pair in model.all_tied_weights_keys.items() if set(pair) <= conversion.shapes.keys()]
     read = files.reader()
-    return any(not torch.equal(*(conversion.read(name, read) for name in pair)) for pair in pairs)
+    for first, second in pairs:
+        if not torch.equal(conversion.read(first, read), conversion.read(second, read)):
+            return True
+    return False
 
 
 def generator_for(name: str, seed: int) -> torch.Generator:
