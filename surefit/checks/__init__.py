@@ -1,4 +1,7 @@
-"""The checks of a run. To add one, write a function with `@check(ID)` in one of the modules below."""
+"""Run the checks that a training run must pass before it starts.
+
+To add a check, write a function with `@check(ID)` in one of the modules that `GENERAL` lists.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -11,10 +14,10 @@ from surefit.checks.findings import Check, Report, checks_in
 from surefit.job import Job
 
 GENERAL = checks_in(data, rows, tokenizer, model, settings, hardware, probe)
-# Any script takes the ids of any other, so that one set of flags serves for all.
+# Every script accepts the ids of the other scripts' checks, so that one set of flags serves for all.
 _OF_OTHER_SCRIPTS = ("deepspeed-config", "rehearsal", "pairs", "rewards", "teacher")
 IDS = tuple(dict.fromkeys([*(check.id for check in GENERAL), *_OF_OTHER_SCRIPTS]))
-# A run that was allowed to start despite these errors may resume.
+# These errors become warnings for a run that was allowed to start despite them, so that it can resume.
 _OF_THE_ROWS = ("answers", "labels", "unread-fields", "never-stops", "prompt-mismatch", "markup", "encoding")
 # Ignoring these errors would destroy another run, or leave nothing that can run.
 BINDING = ("output-dir", "truncation", "parallel-layout", "quantized-model", "setup")
@@ -36,8 +39,12 @@ def require_known_ids(job: Job) -> None:
 
 
 def probes_for(job: Job) -> list[str]:
-    applies = {"fp16-overflow": job.opts.fp16, "precision-loss": job.opts.arithmetic != "float32"}
-    applies["architecture"] = False  # it has run before the loading too
+    """The ids of the checks that need this job's loaded model, to list as skipped if it is not loaded."""
+    applies = {
+        "fp16-overflow": job.opts.fp16,
+        "precision-loss": job.opts.arithmetic != "float32",
+        "architecture": False,  # a check with this id has already run, before loading
+    }
     return [name for name in _checks_of(job, after_loading=True) if applies.get(name, True)]
 
 
@@ -51,10 +58,11 @@ def after_loading(loaded: probe.Probe) -> Report:
 
 
 def run(checks: Iterable[Check], subject: Any, job: Job) -> Report:
-    """With the notes from reading the data, and with errors lowered where the job asks for that."""
+    """Run the checks, add the notes from reading the data, and lower the errors that the job ignores."""
     report = Report()
     for check in checks:
-        found = findings.run(check.id, check, *(job.by_source() if check.each_source else [subject]))
+        subjects = job.by_source() if check.each_source else [subject]
+        found = findings.run(check.id, check, *subjects)
         notes = [note for note in job.notes if note.id == check.id]
         report.add(Report([_as_asked(finding, job) for finding in notes + found.findings], found.skipped))
     return report

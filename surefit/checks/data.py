@@ -1,4 +1,4 @@
-"""Checks of the data and its cache."""
+"""Checks of the data as a whole: its files, its encoding, its lengths, its repeats and its held-out rows."""
 
 import re
 import shlex
@@ -32,9 +32,8 @@ _TEXT_FLAWS = {
 @check("stale-cache", each_source=True)
 def stale_cache(job: Job) -> Iterator[Finding]:
     folders = {path.parent for split in job.splits for path in split.cache.files}
-    if foreign := sorted(
-        path for folder in folders for path in folder.glob("*cache*") if is_foreign_cache(path)
-    ):
+    foreign = sorted(path for folder in folders for path in folder.glob("*cache*") if is_foreign_cache(path))
+    if foreign:
         yield warning(
             f"{foreign[0]} is another tool's token cache; "
             "surefit never opens it, but that tool would reuse it",
@@ -69,7 +68,8 @@ def encoding(job: Job) -> Iterator[Finding]:
 @check("truncation", each_source=True)
 def truncation(job: Job) -> Iterator[Finding]:
     for split, name in zip(job.splits, ("training", "validation"), strict=False):
-        fix, rows = _way_to_fit(job, split), len(first_of_rows(split.cache, split.rows))
+        fix = _way_to_fit(job, split)
+        rows = len(first_of_rows(split.cache, split.rows))
         if not split.targets.sum():
             if split.document_lengths.max() <= job.block_size:
                 fix = "no token is labelled: check the labels and the text"
@@ -84,13 +84,14 @@ def truncation(job: Job) -> Iterator[Finding]:
 
 
 def _shortened_rows(job: Job, split: Split, fix: str) -> Iterator[tuple[np.ndarray, Finding]]:
-    """The documents that are cut or left out, for each cause."""
+    """For each cause, the documents that are cut or left out, and a finding that says what became of them."""
     size = job.block_size
     is_long = np.isin(split.unlearned, split.rows[split.document_lengths > size])
     yield split.unlearned[~is_long], note("have no target, and are left out")
     if not job.reading.cuts:
         harm = f"have a document of more than {size:,} tokens, which is left out whole"
-        yield split.too_long(size), error(harm, fix) if split.loses_many(size) else note(harm, fix)
+        tell = error if split.loses_many(size) else note
+        yield split.too_long(size), tell(harm, fix)
         return
     filled = np.union1d(split.unlearned[is_long], split.rows[split.cache.rows["unreached"][split.rows] > 0])
     yield filled, warning(f"have a prompt that fills --block_size {size}, and its answer is left out", fix)
@@ -99,16 +100,21 @@ def _shortened_rows(job: Job, split: Split, fix: str) -> Iterator[tuple[np.ndarr
 
 
 def _way_to_fit(job: Job, split: Split) -> str:
-    longest, is_known = int(split.document_lengths.max()), not split.cache.tally.count(CUT_SHORT)
-    if job.positions and max(longest, job.block_size + (not is_known)) > job.positions:
-        cutting = "" if job.reading.cuts else f"; --block_size {job.positions} cuts them"
-        return f"shorten the rows to the model's {job.positions} positions, or use another model{cutting}"
+    """The advice for rows that are longer than --block_size."""
+    longest = int(split.document_lengths.max())
+    # If tokenizing cut a row short, its true length is not known, except that it is beyond the block size.
+    is_known = not split.cache.tally.count(CUT_SHORT)
+    needed = max(longest, job.block_size if is_known else job.block_size + 1)
+    if job.positions and needed > job.positions:
+        fix = f"shorten the rows to the model's {job.positions} positions, or use another model"
+        if not job.reading.cuts:
+            fix += f"; --block_size {job.positions} cuts them"
+        return fix
     if not job.reading.cuts:
         fix = "no more fits in memory: lower --per_device_train_batch_size, or add --gradient_checkpointing"
-        return (
-            fix
-            + "; --max_source_length cuts a long source, and keeps its row" * job.config.is_encoder_decoder
-        )
+        if job.config.is_encoder_decoder:
+            fix += "; --max_source_length cuts a long source, and keeps its row"
+        return fix
     return f"--block_size {longest} fits every row" if is_known else "raise --block_size"
 
 
@@ -116,8 +122,10 @@ def _way_to_fit(job: Job, split: Split) -> str:
 def duplicates(job: Job) -> Iterator[Finding]:
     train = job.train
     rows = first_of_rows(train.cache, train.rows)
-    repeats = np.delete(rows, np.unique(train.cache.rows["alike"][rows], return_index=True)[1])
-    near = len(repeats) - len(rows) + len(np.unique(train.cache.documents["hash"][rows]))
+    _, first_copies = np.unique(train.cache.rows["alike"][rows], return_index=True)
+    repeats = np.delete(rows, first_copies)
+    exact = len(rows) - len(np.unique(train.cache.documents["hash"][rows]))
+    near = len(repeats) - exact
     if len(repeats):
         share = len(repeats) / len(rows)
         loosely = f", {near:,} of them but for case or white space" if near > 0 else ""
@@ -131,7 +139,8 @@ def duplicates(job: Job) -> Iterator[Finding]:
 
 @check("eval-leakage", each_source=True)
 def eval_leakage(job: Job) -> Iterator[Finding]:
-    train, held = job.train, job.validation
+    train = job.train
+    held = job.validation
     named = [
         path
         for path in train.cache.files
@@ -142,10 +151,12 @@ def eval_leakage(job: Job) -> Iterator[Finding]:
         yield warning(message, "name the training files alone in --train_file")
     if held is None:
         return
-    # The head of a text file is no copy of its tail.
+    # A text file that is split between training and validation is on both sides, but is no copy of itself.
     rows = np.setdiff1d(held.rows, train.rows) if job.opts.validation_split_percentage else held.rows
-    rows, trained = first_of_rows(held.cache, rows), train.cache.rows[first_of_rows(train.cache, train.rows)]
-    own, total = held.cache.rows[rows], len(first_of_rows(held.cache, held.rows))
+    rows = first_of_rows(held.cache, rows)
+    trained = train.cache.rows[first_of_rows(train.cache, train.rows)]
+    own = held.cache.rows[rows]
+    total = len(first_of_rows(held.cache, held.rows))
     is_leaked = np.isin(own["alike"], trained["alike"], kind="sort")
     is_leaked |= np.isin(
         held.cache.documents["hash"][rows], train.cache.documents["hash"][train.rows], kind="sort"

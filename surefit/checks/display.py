@@ -42,7 +42,8 @@ def summary(job: Job) -> str:
     if job.new_tokens and job.opts.model_name_or_path:
         added = counted(len(job.new_tokens), "new token")
         lines.append(f"{added}, each starting from the rows of its old pieces; the first losses will be high")
-    if isinstance(mix := job.train, Mix):
+    mix = job.train
+    if isinstance(mix, Mix):
         for source, share, tokens, passes in zip(
             job.sources, mix.shares, mix.tokens, job.passes, strict=True
         ):
@@ -79,7 +80,8 @@ def lengths(job: Job) -> str:
         return f"tokens per document: {values.max():,}"
     p50, p90, p99 = np.percentile(values, [50, 90, 99], method="higher")
     heights, _ = np.histogram(values, 20)
-    bars = "".join(" ▁▂▃▄▅▆▇█"[-(-8 * height // heights.max())] for height in heights)
+    eighths = -(-8 * heights // heights.max())  # rounded up, so that only an empty bin is blank
+    bars = "".join(" ▁▂▃▄▅▆▇█"[height] for height in eighths)
     return (
         f"tokens per document: p50 {p50:,}, p90 {p90:,}, p99 {p99:,}; "
         f"{values.min():,} {bars} {values.max():,}"
@@ -87,7 +89,7 @@ def lengths(job: Job) -> str:
 
 
 def _decode(job: Job, ids: np.ndarray) -> str:
-    """An id that the tokenizer lacks is shown as a number; decoding would drop it."""
+    """Decode the ids. One that the tokenizer lacks is shown as a number, since decoding would drop it."""
     size = len(job.tokenizer)
     return "".join(
         job.template.decode(list(run)) if known else "".join(f"<id {i}>" for i in run)
@@ -108,15 +110,20 @@ def first_batch(job: Job) -> list[dict[str, Any]]:
 
 
 def show_first_batch(job: Job, most: int = SHOWN_DOCUMENTS) -> None:
-    documents = job.train.batch(job.sequences(1)[:: job.copies]).documents()
-    shown, room = list[list[tuple[str, bool]]](), SHOWN_DOCUMENTS * SHOWN_CHARACTERS
-    of_a_row = len(documents) // len(job.sequences(1)[:: job.copies]) if documents and job.opts.task else 1
+    sequences = job.sequences(1)[:: job.copies]
+    documents = job.train.batch(sequences).documents()
+    # A task's row may be several documents, such as the two sides of a pair. Those are shown together.
+    of_a_row = len(documents) // len(sequences) if documents and job.opts.task else 1
+    shown: list[list[tuple[str, bool]]] = []
+    room = SHOWN_DOCUMENTS * SHOWN_CHARACTERS
     for ids, labels in documents[: max(of_a_row, most - most % of_a_row)]:
         runs = [(_shortened(text), learned) for text, learned in _runs(job, ids, labels != IGNORED)]
         if job.opts.writes_its_answers:
             runs[-1] = (f"(a sample of up to {int((labels != IGNORED).sum()):,} tokens)", True)
-        if len(runs) > SHOWN_RUNS:
-            runs[2 : -2 if runs[-1][1] else -3] = [(" […more turns…] ", False)]
+        if len(runs) > SHOWN_RUNS:  # keep the first turn and the last
+            _, ends_learned = runs[-1]
+            last_turn = -2 if ends_learned else -3
+            runs[2:last_turn] = [(" […more turns…] ", False)]
         room -= sum(len(text) for text, _ in runs)
         if room >= 0 or len(shown) < of_a_row:
             shown.append(runs)
@@ -126,7 +133,10 @@ def show_first_batch(job: Job, most: int = SHOWN_DOCUMENTS) -> None:
     for number, runs in enumerate(shown, 1):
         line = Text(f"{number}. ")
         for text, learned in runs:
-            line.append(f"⟦{text}⟧" if learned else text, "green" if learned else "dim")
+            if learned:
+                line.append(f"⟦{text}⟧", "green")
+            else:
+                line.append(text, "dim")
         line.highlight_words(job.tokenizer.all_special_tokens, "bold magenta")
         console.out.print(line)
     console.say()
@@ -141,7 +151,9 @@ def _shortened(text: str) -> str:
 
 def _runs(job: Job, ids: np.ndarray, learned: np.ndarray) -> list[tuple[str, bool]]:
     """Stretches of learned and of masked text, cut from one decoding so that no letter or space is lost."""
-    text, at, runs = _decode(job, ids), 0, []
+    text = _decode(job, ids)
+    runs = []
+    at = 0
     for end in [*(np.flatnonzero(learned[1:] != learned[:-1]) + 1), len(ids)]:
         upto = len(text) if end == len(ids) else len(_decode(job, ids[:end]))
         runs.append((text[at:upto], bool(learned[end - 1])))

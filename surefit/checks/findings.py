@@ -1,4 +1,4 @@
-"""The frame of every check: how one is declared, what it yields, how it is run, and the report."""
+"""How a check is declared and run, the findings that it yields, and the report that collects them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -23,7 +23,7 @@ class Check:
 
 
 def check(name: str, each_source: bool = False, after_loading: bool = False) -> Callable[[Function], Check]:
-    """Make a function that yields findings a check. Put this above any other decorator.
+    """Declare a function that yields findings as a check. Put this above any other decorator.
 
     `name` is its id in reports and for --ignore_check.
     """
@@ -31,7 +31,7 @@ def check(name: str, each_source: bool = False, after_loading: bool = False) -> 
 
 
 def checks_in(*modules: ModuleType) -> list[Check]:
-    """In the order in which they are written."""
+    """The checks of these modules, in the order in which they are written."""
     values = (value for module in modules for value in vars(module).values())
     return [value for value in values if isinstance(value, Check)]
 
@@ -83,8 +83,9 @@ def skipped(names: Iterable[str], reason: str) -> Report:
 
 
 def run(name: str, function: Function, *subjects: Any) -> Report:
-    """What a check finds in the subjects. If it cannot run, it is listed as skipped."""
-    report, findings = Report(), list[Finding]()
+    """Report what a check finds in the subjects. A check that cannot run is listed as skipped."""
+    report = Report()
+    findings: list[Finding] = []
     try:
         for subject in subjects:
             findings.extend(function(subject))
@@ -94,6 +95,6 @@ def run(name: str, function: Function, *subjects: Any) -> Report:
         findings.append(mistake.finding())
     except Failed as failure:
         findings.append(error(first_line(failure), ""))
-    # A finding that has an id already, as those of a layout do, keeps it.
+    # A finding that already has an id, as a layout's findings do, keeps that id.
     report.findings = [replace(finding, id=finding.id or name) for finding in findings]
     return report

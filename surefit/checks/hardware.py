@@ -1,4 +1,4 @@
-"""Checks of the machine against the run."""
+"""Check that this machine's GPUs, memory and disk can carry the run."""
 
 import os
 import re
@@ -20,8 +20,10 @@ from surefit.record import checkpoints
 
 @check("precision-unsupported")
 def precision_unsupported(job: Job) -> Iterator[Finding]:
-    opts, gpus = job.opts, own_gpus(job)
-    if opts.arithmetic == "bfloat16" and (old := [gpu for gpu in gpus if not gpu.bf16]):
+    opts = job.opts
+    gpus = own_gpus(job)
+    old = [gpu for gpu in gpus if not gpu.bf16]
+    if opts.arithmetic == "bfloat16" and old:
         name = "bf16" if opts.bf16 else "low_memory"
         message = f"GPU {old[0].index} ({old[0].name}) has no bfloat16, which --{name} needs"
         yield error(message, f"use --fp16 in place of --{name}, with --lora_rank if memory is short")
@@ -44,9 +46,10 @@ def has_kernels(gpu: machine.Gpu) -> bool:
         )
     for kind, major, minor, suffix in re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(built)):
         target = (int(major), int(minor))
-        # Machine code runs on later cards of its own generation, and PTX on any later card. "a" is for one.
-        is_kin = target[0] == gpu.capability[0] or (kind == "compute" and not suffix)
-        if target == gpu.capability or (target < gpu.capability and is_kin and suffix != "a"):
+        # Machine code runs on later cards of its own generation, and PTX ("compute") on any later card.
+        # A target with the suffix "a" runs only on exactly that card.
+        is_compatible = target[0] == gpu.capability[0] or (kind == "compute" and not suffix)
+        if target == gpu.capability or (target < gpu.capability and is_compatible and suffix != "a"):
             return True
     return not built
 
@@ -66,13 +69,14 @@ def _no_kernels(gpu: machine.Gpu) -> Finding:
 
 
 def _slow_float32(job: Job) -> Iterator[Finding]:
-    opts, gpus = job.opts, own_gpus(job)
+    opts = job.opts
+    gpus = own_gpus(job)
     is_chosen = opts.arithmetic != "float32" or {"bf16", "tf32"} & opts.given
     if gpus and torch.cuda.is_available() and all(gpu.bf16 for gpu in gpus) and not is_chosen:
         message = (
             f"this run computes in float32, which leaves the tensor cores of the {gpus[0].name} idle: "
-            "by the data sheets, products are 2 (GeForce) to 16 (A100) times slower than in bfloat16, "
-            "and activations take up to twice the memory"
+            "by the data sheets, matrix multiplications are 2 (GeForce) to 16 (A100) times slower than in "
+            "bfloat16, and activations take up to twice the memory"
         )
         fix = "add --bf16, or --tf32 for a model that needs more digits; --bf16 false keeps float32"
         yield warning(message, fix)
@@ -84,22 +88,24 @@ def gpu_findings(gpus: list[machine.Gpu]) -> Iterator[Finding]:
         message = f"this machine has a {gpus[0].name}, but torch {torch.__version__} {cause}"
         fix = "install a CUDA build of torch that suits the driver; to use the CPU, set CUDA_VISIBLE_DEVICES="
         yield error(message, fix)
-    elif strangers := [gpu for gpu in gpus if not has_kernels(gpu)]:
-        yield _no_kernels(strangers[0])
+    elif unsupported := [gpu for gpu in gpus if not has_kernels(gpu)]:
+        yield _no_kernels(unsupported[0])
     parent = psutil.Process().parent()  # the first process of a container has none
     siblings = parent.children() if parent and "RANK" in os.environ else []
     ours = {os.getpid(), *(process.pid for process in siblings)}
     for gpu in gpus:
         others = {pid: size for pid, size in gpu.holders.items() if pid not in ours}
-        # In a container the holders may be hidden. Our own CUDA context takes well under a tenth.
-        if (held := sum(others.values()) if gpu.holders else gpu.used) > 0.1 * gpu.total:
+        # In a container, the processes that hold memory may be hidden. This process's own CUDA context then
+        # counts as held too, but takes well under a tenth of the GPU.
+        held = sum(others.values()) if gpu.holders else gpu.used
+        if held > 0.1 * gpu.total:
             who = ", ".join(map(machine.process_name, others)) or "a process that is hidden from here"
             message = f"{who} holds {gib(held)} of the {gib(gpu.total)} of GPU {gpu.index}"
             yield warning(message, "end it, or pick other cards with CUDA_VISIBLE_DEVICES")
 
 
 def tpu_findings() -> list[Finding]:
-    """Warnings: a run that needs the TPU is refused earlier, before JAX starts."""
+    """These are only warnings, because a run that needs the TPU is refused earlier, before JAX starts."""
     return [warning(held, machine.ONE_PROCESS_PER_TPU) for held in machine.tpu_holders()]
 
 
@@ -114,7 +120,7 @@ def layout(job: Job) -> Iterator[Finding]:
     """Each layout has its own checks, whose findings have their own ids."""
     yield from job.rules.check(job)
     yield from job.rules.check_machine(job)
-    # Live ranks have found their GPUs, and a plan is for machines that are not here.
+    # Running ranks have already found their GPUs, and a plan is for other machines than this one.
     if job.opts.layout.starts_ranks and job.gpu_memory is None and not cluster.is_rank():
         cluster.check_ranks(job.devices // job.opts.machines)
 
@@ -132,7 +138,8 @@ def memory(job: Job) -> Iterator[Finding]:
 
 @check("host-memory")
 def host_memory(job: Job) -> Iterator[Finding]:
-    needed, available = job.rules.host_bytes(job, on_gpus(job)) * local_ranks(job), machine.host_memory()
+    needed = job.rules.host_bytes(job, on_gpus(job)) * local_ranks(job)
+    available = machine.host_memory()
     if needed > 0.85 * available:
         # With --gpu_memory the plan is for another machine, whose host memory is not known.
         tell = error if needed > available and not job.gpu_memory else warning
@@ -148,19 +155,22 @@ def host_memory(job: Job) -> Iterator[Finding]:
 def disk_space(job: Job) -> Iterator[Finding]:
     opts = job.opts
     trained = planner.trainable_parameters(job)
-    adapter = 4 * trained * bool(opts.lora_rank)  # once more, in peft's layout
+    adapter = 4 * trained if opts.lora_rank else 0  # an adapter is stored a second time, in peft's layout
     checkpoint = trained * (2 if opts.low_memory else 4) + planner.moment_bytes(job) * trained + adapter
-    export = job.parameters * (4 if job.export_dtype == "float32" else 2) * opts.merge_adapter + adapter
+    export = adapter
+    if opts.merge_adapter:
+        export += job.parameters * (4 if job.export_dtype == "float32" else 2)
     every = job.interval(opts.save_strategy, opts.save_steps)
     saves = -(-job.steps // every) if every else 0
-    if opts.save_minutes:  # how many there will be is not known; without a limit, count on the first
+    if opts.save_minutes:  # the number of saves is not known; without a limit, count on at least one
         saves = job.steps if opts.save_total_limit else max(1, saves)
     kept = min(saves, opts.save_total_limit or saves)
-    if opts.keeps_best:  # beside the newest, and perhaps between two that are due
+    if opts.keeps_best:  # the best checkpoint is kept beside the newest, and may be saved at any step
         kept = max(kept, 2) if opts.save_total_limit else kept + 1
         saves = job.steps
-    # An old checkpoint goes only when the new one is whole.
-    needed = kept * checkpoint + max(export, checkpoint * (saves > kept))
+    # An old checkpoint is deleted only when the new one is whole, so for a moment there is one more.
+    being_written = checkpoint if saves > kept else 0
+    needed = kept * checkpoint + max(export, being_written)
     try:
         free = shutil.disk_usage(machine.existing_parent(job.output_dir)).free
     except OSError as cause:

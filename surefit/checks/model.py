@@ -28,7 +28,7 @@ def can_probe(job: Job) -> bool:
 
 
 def _plans_without_weights(job: Job) -> bool:
-    """A plan needs only the config, and downloads no more."""
+    """Whether this is a plan for a model that is not here. A plan downloads only the config."""
     return bool(job.card and not job.weight_files(download=False))
 
 
@@ -50,9 +50,10 @@ def architecture(job: Job) -> Iterator[Finding]:
     if flaw := job.verdict.flaw:
         message = f"this {job.config.model_type} cannot learn to predict the next token: {flaw}"
         yield error(message, "use a decoder such as Llama, Qwen or Gemma")
-    if job.opts.lora_rank and (lost := job.adapted.lost_by_peft):
+    if job.opts.lora_rank and job.adapted.lost_by_peft:
         message = (
-            f"this peft cannot load an adapter of this {job.config.model_type} whole: it skips some {lost}"
+            f"this peft cannot load an adapter of this {job.config.model_type} whole: "
+            f"it skips some {job.adapted.lost_by_peft}"
         )
         fix = "serve the merged model, or name other --lora_target_modules; surefit itself loads all of it"
         yield warning(message, fix)
@@ -74,8 +75,9 @@ def quantized_model(job: Job) -> Iterator[Finding]:
         message = f"{name} is quantized ({method}): it is dequantized as it loads, and so is the export"
         yield note(message)
     elif name:
-        with suppress(UserError):  # `missing-weights` tells of it
-            if key := quantized.undeclared(files := _files(job)):
+        with suppress(UserError):  # the `missing-weights` check reports files that cannot be read
+            files = _files(job)
+            if key := quantized.undeclared(files):
                 cause = f"its config does not say how: it stores {key} as {files.dtypes[key]}"
                 yield quantized.refusal(name, cause).finding()
 
@@ -86,10 +88,10 @@ def missing_weights(job: Job) -> Iterator[Finding]:
     if not models.is_read_by_tensor(job):  # transformers reports gaps when it loads
         if not can_probe(job):
             raise Skip("the trainer checks this model's weights as it loads them")
-    elif not quantized.undeclared(files) and (
-        missing := Conversion(job.stored_skeleton, files.shapes).missing()
-    ):
-        yield models.missing_weights(job.opts.model_name_or_path or "", missing).finding()
+    elif not quantized.undeclared(files):
+        missing = Conversion(job.stored_skeleton, files.shapes).missing()
+        if missing:
+            yield models.missing_weights(job.opts.model_name_or_path or "", missing).finding()
 
 
 def is_fresh(job: Job) -> bool:
@@ -105,16 +107,19 @@ def is_fresh(job: Job) -> bool:
 
 def vocabulary_conflict(job: Job) -> Finding | None:
     """Compare `--tokenizer_name` with the model's own tokenizer. An extension is no conflict."""
-    if job.own_tokenizer is job.tokenizer or not (
-        moved := vocabulary.moved_ids(job.own_tokenizer, job.tokenizer)
-    ):
+    if job.own_tokenizer is job.tokenizer:
+        return None
+    moved = vocabulary.moved_ids(job.own_tokenizer, job.tokenizer)
+    if not moved:
         return None
     first, own, given = moved[0]
+    fix = "drop --tokenizer_name"
+    if job.new_tokens:
+        fix += ", or extend the model's own with train_tokenizer.py --add_tokens"
     return error(
         f"{len(moved):,} ids mean another token in {job.opts.tokenizer_name} than in the model's own "
         f"tokenizer: id {first} is {given!r}, not {own!r}",
-        "drop --tokenizer_name"
-        + ", or extend the model's own with train_tokenizer.py --add_tokens" * bool(job.new_tokens),
+        fix,
     )
 
 
@@ -127,22 +132,24 @@ def other_vocabulary(job: Job) -> Iterator[Finding]:
 
 @check("untrained-tokens")
 def untrained_tokens(job: Job) -> Iterator[Finding]:
-    files, model = _files(job), job.stored_skeleton
+    """Find added tokens, such as chat markers, that the data uses and the model has never trained."""
+    files = _files(job)
+    model = job.stored_skeleton
     counts = np.sum([source.cache.counts for source in job.train.sources], 0)
-    ends = job.adapted.get_input_embeddings(), job.adapted.get_output_embeddings()
-    if job.opts.adapter and all(layer.weight.requires_grad for layer in ends):
+    embedding = job.adapted.get_input_embeddings()
+    head = job.adapted.get_output_embeddings()
+    if job.opts.adapter and embedding.weight.requires_grad and head.weight.requires_grad:
         raise Skip("the adapter brings its own embedding")
     added = job.tokenizer.added_tokens_decoder
     used = [
         i
         for i in added
         if i < min(len(counts), job.sizes.vocab_size) and counts[i] and added[i].content.strip()
-        if i not in job.new_tokens and i not in getattr(ends[0], "row_ids", ())
+        if i not in job.new_tokens and i not in getattr(embedding, "row_ids", ())
     ]
     table = model.get_input_embeddings().weight
-    key = files.key_for(
-        model, next(name for name, parameter in model.named_parameters() if parameter is table)
-    )
+    table_name = next(name for name, parameter in model.named_parameters() if parameter is table)
+    key = files.key_for(model, table_name)
     if not key or files.shapes[key] != table.shape:
         raise Skip("the embedding table is not in the weight files")
     if is_fresh(job):
@@ -153,20 +160,22 @@ def untrained_tokens(job: Job) -> Iterator[Finding]:
     scale = (typical - typical.mean(0)).norm(dim=1).median()
 
     def is_untrained(i: int) -> bool:
-        # Never seen as input, a row decays towards zero. Tied to the head, it gets the same push as every
-        # other unseen token, and they bunch together. Resizing fills new rows with the mean.
+        # The row of a token that is never an input decays towards zero. If the head is tied, all unseen
+        # tokens get the same gradient, and their rows bunch together. Resizing fills new rows with the mean.
         others = torch.cat([rows[[j for j in unused if j != i]].float(), typical.mean(0, keepdim=True)])
         # SmolLM2's untrained markers lie within 0.03 of the others, and Granite 4's trained ones from 0.06.
         return bool(min(rows[i].float().norm(), (others - rows[i].float()).norm(dim=1).min()) < 0.05 * scale)
 
-    if names := [
-        added[i].content for i in used if i != getattr(job.sizes, "eos_token_id", None) and is_untrained(i)
-    ]:
-        told = f"the data uses {', '.join(names[:5])}, whose embedding rows the model never trained"
-        fix = "use --template alpaca, or start from the instruction-tuned model"
-        if all(layer.weight.requires_grad for layer in ends):
-            yield warning(f"{told}; it must learn them from this data", fix)
-            return
-        both = " ".join(path_of(job.adapted, layer).rpartition(".")[2] for layer in ends)
-        fix = fix if job.opts.adapter else f"add --lora_modules_to_save {both}, or {fix}"
-        yield error(f"{told}; LoRA freezes them, so it never will", fix)
+    eos_id = getattr(job.sizes, "eos_token_id", None)
+    names = [added[i].content for i in used if i != eos_id and is_untrained(i)]
+    if not names:
+        return
+    message = f"the data uses {', '.join(names[:5])}, whose embedding rows the model never trained"
+    fix = "use --template alpaca, or start from the instruction-tuned model"
+    if embedding.weight.requires_grad and head.weight.requires_grad:
+        yield warning(f"{message}; it must learn them from this data", fix)
+        return
+    if not job.opts.adapter:
+        both = " ".join(path_of(job.adapted, layer).rpartition(".")[2] for layer in (embedding, head))
+        fix = f"add --lora_modules_to_save {both}, or {fix}"
+    yield error(f"{message}; LoRA freezes them, so it never will", fix)

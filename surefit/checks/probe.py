@@ -20,9 +20,10 @@ from surefit.job import Job
 from surefit.output.identity import vocabulary_hash
 from surefit.record import MANIFEST, RUN, Record
 
-WINDOWS, WINDOW = 6, 48  # short, because in a long window a model learns even foreign ids from their repeats
+# The windows are short, because in a long one a model learns even another tokenizer's ids from their repeats.
+WINDOWS, WINDOW = 6, 48
 FIRST_BATCH_TOKENS = 2048
-MOST_COMPARED = 5e8  # parameters
+MOST_COMPARED = 5e8  # the most parameters for which `precision-loss` loads a float32 copy
 # Ordinary text, to tell a wrong tokenizer from data that is merely new to the model.
 _ORDINARY = (
     "It was late in the evening when they came back to the house, and nobody had thought to close the door.",
@@ -33,10 +34,12 @@ _ORDINARY = (
 
 @dataclass(frozen=True)
 class Probe:
+    """The loaded model and its loss function, as the checks that run after loading get them."""
+
     job: Job
     summed_loss: Callable[[MicroBatch], float]
     model: PreTrainedModel = None  # if it is a torch module, an overflow can be traced to its layer
-    others: tuple[PreTrainedModel, ...] = ()  # that the script has loaded, such as a teacher
+    others: tuple[PreTrainedModel, ...] = ()  # other models that the script has loaded, such as a teacher
 
     @property
     def vocabulary_size(self) -> int:
@@ -45,7 +48,7 @@ class Probe:
         return config.get_text_config().vocab_size
 
     def mean_loss(self, windows: list[np.ndarray]) -> float:
-        """In batches no larger than training's, which is what the device is known to hold."""
+        """The loss per token. Batches are no larger than in training, which the device is known to hold."""
         size = max(1, self.job.block_size // WINDOW)
         batches = [
             MicroBatch.of([(w, w) for w in windows[at : at + size]]) for at in range(0, len(windows), size)
@@ -69,9 +72,12 @@ def why_not_runnable(job: Job) -> str | None:
 
 
 def require_forward(probe: Probe) -> None:
-    """Refuse a model that cannot run. If its tiny twin failed, the shrinking alone may have been why."""
+    """Refuse a model that cannot run a forward pass.
+
+    If the small copy of its architecture failed, the shrinking alone may have been why, so try the real one.
+    """
     job = probe.job
-    if job.verdict.has_twin and not job.opts.lora_rank:  # a twin has no adapter, and no 4-bit layer
+    if job.verdict.has_twin and not job.opts.lora_rank:  # the small copy has no adapter and no 4-bit layer
         return
     try:
         probe.mean_loss([np.arange(1, 3)])
@@ -80,7 +86,9 @@ def require_forward(probe: Probe) -> None:
             raise
         if job.verdict.has_twin:
             message = f"this {job.config.model_type} does not run with this adapter: {first_line(cause)}"
-            fix = "name other --lora_target_modules" + ", or drop --load_in_4bit" * job.opts.load_in_4bit
+            fix = "name other --lora_target_modules"
+            if job.opts.load_in_4bit:
+                fix += ", or drop --load_in_4bit"
             raise UserError(message, fix, "architecture") from None
         message = f"this {job.config.model_type} does not run on token ids alone: {first_line(cause)}"
         raise UserError(message, "use a decoder such as Llama, Qwen or Gemma", "architecture") from None
@@ -88,16 +96,15 @@ def require_forward(probe: Probe) -> None:
 
 @check("architecture", after_loading=True)
 def leak_between_documents(probe: Probe) -> Iterator[Finding]:
-    """The twin has proved the model's own layers, but the script may have patched them since."""
+    """The model's own layers passed this test on a small copy, but the script may have patched them since."""
     job = probe.job
     if probe.model is None or job.verdict.reason:
         return
     ids = np.arange(3, 11) % probe.vocabulary_size
     unlearned = np.full(len(ids), IGNORED)
     # A model that sees a copy of a document just before it predicts that document far better.
-    after_a_copy, after_another = (
-        probe.summed_loss(MicroBatch.of([(first, unlearned), (ids, ids)])) for first in (ids, ids * 0)
-    )
+    after_a_copy = probe.summed_loss(MicroBatch.of([(ids, unlearned), (ids, ids)]))
+    after_another = probe.summed_loss(MicroBatch.of([(np.zeros_like(ids), unlearned), (ids, ids)]))
     rounding = 1e-4 if job.opts.arithmetic == "float32" and not job.opts.tf32 else 0.03
     if abs(after_a_copy - after_another) > rounding * after_another:
         message = "a document's loss depends on the document before it in the batch"
@@ -134,7 +141,8 @@ def fp16_overflow(probe: Probe) -> Iterator[Finding]:
 @check("precision-loss", after_loading=True)
 def precision_loss(probe: Probe) -> Iterator[Finding]:
     """Compare the first loss with that of transformers' own forward pass, in float32 on the CPU."""
-    job, opts = probe.job, probe.job.opts
+    job = probe.job
+    opts = job.opts
     if opts.arithmetic == "float32" or not opts.model_name_or_path or opts.writes_its_answers:
         return
     if opts.adapter or opts.load_in_4bit or job.quantization or job.new_tokens:
@@ -149,18 +157,23 @@ def precision_loss(probe: Probe) -> Iterator[Finding]:
         plain = models.load_with_transformers(job, torch.float32).eval()
         exact = forward.summed_loss(plain, forward.to_device(batch, plain.device)).item() / batch.step_targets
     if loss - exact > max(0.1, 0.03 * exact):
-        flag = "--low_memory" if opts.low_memory else "--fp16" if opts.fp16 else "--bf16"
         message = (
             f"on the first batch the loss is {loss:.2f} in {opts.arithmetic}, and {exact:.2f} in float32"
         )
-        fix = f"unless the script changes the model, it needs more digits: drop {flag}"
-        fix += ", or try --fp16 or --tf32" * (flag == "--bf16")
+        fix = "unless the script changes the model, it needs more digits: "
+        if opts.low_memory:
+            fix += "drop --low_memory"
+        elif opts.fp16:
+            fix += "drop --fp16"
+        else:
+            fix += "drop --bf16, or try --fp16 or --tf32"
         yield warning(message, fix)
 
 
 def _windows(job: Job) -> list[np.ndarray]:
-    """Stretches from all over the training data."""
-    train, random = job.train, np.random.RandomState(0)
+    """Short stretches of tokens from all over the training data."""
+    train = job.train
+    random = np.random.RandomState(0)
     windows: list[np.ndarray] = []
     if train.cache.kind == "examples":  # without the template, which is new to any base model
         for ids in job.template.encode([text for *_, text in train.cache.survey.samples]):
@@ -177,10 +190,9 @@ def _windows(job: Job) -> list[np.ndarray]:
 
 
 def _as_known(job: Job, ids: Any) -> np.ndarray:
-    """With new tokens spelled as they used to be, since no model can predict those yet."""
-    return np.array(
-        [piece for i in ids for piece in job.new_tokens.get(i) or [i]][: min(WINDOW, job.block_size)]
-    )
+    """The ids with each new token replaced by its old pieces, since no model can predict new tokens yet."""
+    pieces = [piece for i in ids for piece in job.new_tokens.get(i) or [i]]
+    return np.array(pieces[: min(WINDOW, job.block_size)])
 
 
 def _trained_here_with_this_tokenizer(job: Job) -> bool:
@@ -201,9 +213,10 @@ def _mismatch_in_source(probe: Probe, job: Job) -> Iterator[Finding]:
         raise Skip(UNTRAINED)
     chance = math.log(probe.vocabulary_size)
     if _trained_here_with_this_tokenizer(job) and job.has_examples and not vocabulary_conflict(job):
-        return  # a tuned model may be at a loss with text outside its template, which is what this measures
+        return  # this check measures text outside the template, which a tuned model may predict badly
     windows = [_as_known(job, window) for window in _windows(job)]
-    loss, conflict = probe.mean_loss(windows), vocabulary_conflict(job)
+    loss = probe.mean_loss(windows)
+    conflict = vocabulary_conflict(job)
     if not math.isfinite(loss):
         raise Skip("the model's loss is not finite")
     if loss < 0.6 * chance and not conflict:

@@ -14,7 +14,7 @@ from surefit.data.tally import FEWEST_ROWS, NEARLY_ALL, TOKENIZED, Flaw
 from surefit.job import Job
 
 _END_MARKER = re.compile(r"<\|(im_end|end|eot|eot_id|endoftext|end_of_text)\|>|<end_of_turn>|</s>|<eos>")
-_ANSWER_FLAWS = {  # from which share of the rows each is a warning, and what it is
+_ANSWER_FLAWS = {  # for each flaw, the share of the rows from which it is reported, and its description
     "null-answer": (0.02, "have the answer {!r}, as a missing value is written"),
     "answer-is-prompt": (0.5, "have their own prompt as the answer"),
     "answer-in-prompt": (0.5, "have a prompt that ends with the answer, such as {!r}"),
@@ -31,8 +31,9 @@ _LABEL_FLAWS = {
 
 
 def flaws(job: Job, kind: str) -> Iterator[Flaw]:
-    """Those of the training data, and then those of the validation data."""
-    for cache in {id(each.cache): each.cache for split in job.splits for each in split.sources}.values():
+    """The flaws of this kind in the training data, and then those in the validation data."""
+    caches = {id(source.cache): source.cache for split in job.splits for source in split.sources}
+    for cache in caches.values():
         yield from cache.tally.flaws(kind)
 
 
@@ -48,19 +49,23 @@ def _first(job: Job, kind: str) -> list[Flaw]:
 def unread_fields(job: Job) -> Iterator[Finding]:
     kept = set(job.opts.keep_column)
     meaningful = [flaw for flaw in _first(job, "meaningful") if flaw.name not in kept]
+    # If the labels are several classes, a label of 0 is just one of them.
     classes = {flaw.name for flaw in meaningful if flaw.seen == "label" and any(flaws(job, "classes"))}
-    meaningful = [flaw for flaw in meaningful if flaw.name not in classes]  # 0 is then one class of several
+    meaningful = [flaw for flaw in meaningful if flaw.name not in classes]
     for flaw in meaningful:
-        what = f"have {flaw.name!r}" + " 0" * (flaw.seen == "label")
+        what = f"have {flaw.name!r}"
+        if flaw.seen == "label":
+            what += " 0"
         field = flaw.name.rpartition(".")[2] if "[]." in flaw.name else flaw.name
         fix = f"{MEANINGFUL[flaw.seen]}; to train without it, add --ignore_field {shlex.quote(field)}"
         yield warning(flaw.told(f"{what}, which is not read"), fix)
     others = {flaw.name for flaw in flaws(job, "unread")} - {flaw.name for flaw in meaningful} - kept
     if names := sorted(others):
         yield note(f"these fields are not read: {listed(names)}")
-    for flaw in _first(job, "marked-unlearned") if job.opts.train_on_prompt else ():
-        told = flaw.told("have answers that are not to be learned, and --train_on_prompt would learn them")
-        yield error(told, "drop that flag")
+    if job.opts.train_on_prompt:
+        for flaw in _first(job, "marked-unlearned"):
+            what = "have answers that are not to be learned, and --train_on_prompt would learn them"
+            yield error(flaw.told(what), "drop that flag")
     for flaw in _first(job, "role"):
         told = flaw.told(f"have turns of the role {flaw.name!r}, which are never learned")
         fix = "if that is a slip, write user or assistant; or add --ignore_check unread-fields"
@@ -85,7 +90,8 @@ def labels(job: Job) -> Iterator[Finding]:
 
 @check("never-stops", each_source=True)
 def never_stops(job: Job) -> Iterator[Finding]:
-    cache, template = job.train.cache, job.template
+    cache = job.train.cache
+    template = job.template
     if cache.kind == "text":
         yield from _unknown_end_marker(job)
     if cache.kind != "ids" or cache.tally.count("learned-stop"):
@@ -103,7 +109,8 @@ def never_stops(job: Job) -> Iterator[Finding]:
 
 def _unknown_end_marker(job: Job) -> Iterator[Finding]:
     """In running text, the author may end each answer with a token that does not stop this model."""
-    counts, stops = job.train.cache.counts, job.template.stop_ids
+    counts = job.train.cache.counts
+    stops = job.template.stop_ids
     of_stops = sum(int(counts[stop]) for stop in stops if stop < len(counts))
     for number, token in job.tokenizer.added_tokens_decoder.items():
         is_common = number < len(counts) and counts[number] >= max(FEWEST_ROWS, 2 * of_stops)
@@ -128,14 +135,17 @@ def prompt_mismatch(job: Job) -> Iterator[Finding]:
 def answers(job: Job) -> Iterator[Finding]:
     if job.train.cache.kind != "examples" or job.opts.writes_its_answers:
         return
-    cache, has_found = job.train.cache, False
+    cache = job.train.cache
+    has_found = False
     for kind, (warn_from, what) in _ANSWER_FLAWS.items():
         for flaw in _first(job, kind):
             if flaw.count >= max(2, warn_from * flaw.rows):
                 has_found = True
                 yield _bad_answers(flaw.count, flaw.rows, flaw.told(what.format(flaw.seen)))
-    ((answer, count),), rows = cache.survey.answers.most_common(1), cache.tally.count(TOKENIZED)
-    has_questions = len(np.unique(cache.rows["prompt"])) > 1  # or the rows are `duplicates`
+    answer, count = cache.survey.answers.most_common(1)[0]
+    rows = cache.tally.count(TOKENIZED)
+    # If the prompts are all the same too, the `duplicates` check reports the rows.
+    has_questions = len(np.unique(cache.rows["prompt"])) > 1
     if count >= max(FEWEST_ROWS, 0.9 * rows) and has_questions and not has_found:
         yield _bad_answers(count, rows, f"{count:,} of {rows:,} rows have the same answer, {answer[:40]!r}")
 
@@ -149,10 +159,10 @@ def _bad_answers(count: int, rows: int, message: str) -> Finding:
 def markup(job: Job) -> Iterator[Finding]:
     for flaw in _first(job, "wrapped"):
         told = flaw.told(f"hold {flaw.seen!r} already, and the {job.template.name} template wraps them again")
-        is_common = flaw.count >= 0.3 * flaw.rows  # a few may be questions about templates
-        fix = "--template raw" if is_common else "take the markers out, unless the prompts are about them"
-        tell = error if is_common else warning
-        yield tell(told, fix)
+        if flaw.count >= 0.3 * flaw.rows:
+            yield error(told, "--template raw")
+        else:  # a few rows may be questions about templates
+            yield warning(told, "take the markers out, unless the prompts are about them")
     for flaw in _first(job, "escapes"):
         if flaw.count >= 0.3 * flaw.rows:
             told = flaw.told(
@@ -160,8 +170,8 @@ def markup(job: Job) -> Iterator[Finding]:
             )
             yield warning(told, "they were escaped twice: decode them, or export the data again")
     for flaw in _first(job, "not-text"):
-        is_table = "table" in flaw.seen  # a guess, since lines of prose may hold equally many commas
-        fix = "name it .csv or .tsv, or name its columns" if is_table else "save it as plain text"
         message = f"{flaw.where} looks like {flaw.seen}, and would be read as running text"
-        tell = warning if is_table else error
-        yield tell(message, fix)
+        if "table" in flaw.seen:  # only a guess, since lines of prose may hold equally many commas
+            yield warning(message, "name it .csv or .tsv, or name its columns")
+        else:
+            yield error(message, "save it as plain text")

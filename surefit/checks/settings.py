@@ -17,7 +17,8 @@ from surefit.output import folder, upload
 from surefit.output.identity import tokens_hash
 from surefit.schedule import warmup_steps
 
-SIGHTINGS = 300  # of the median new token, for an extension to win; an estimate from docs/figures.md
+# How often the median new token must be seen for an extended tokenizer to win. See docs/figures.md.
+SIGHTINGS = 300
 
 
 @check("flags")
@@ -25,7 +26,7 @@ def flags(job: Job) -> Iterator[Finding]:
     yield from map(note, job.opts.notes)
     yield from _idle_flags(job)
     if job.opts.metric and job.sources:
-        in_training.scoring(job)  # which tries the scorers
+        in_training.scoring(job)  # this tries the scorers, and raises an error if one cannot work
 
 
 def _idle_flags(job: Job) -> Iterator[Finding]:
@@ -44,22 +45,26 @@ def _idle_flags(job: Job) -> Iterator[Finding]:
 def new_tokens(job: Job) -> Iterator[Finding]:
     if not (job.new_tokens and job.opts.model_name_or_path and job.own_tokenizer is not job.tokenizer):
         return
-    learned = sorted(job.new_tokens.keys() - job.tokenizer.added_tokens_decoder.keys())  # not markers
+    # Added tokens are markers, and are left out.
+    learned = sorted(job.new_tokens.keys() - job.tokenizer.added_tokens_decoder.keys())
     seen = np.zeros(job.vocabulary_size)
     for source, passes in zip(job.train.sources, job.passes, strict=True):
         counts = source.cache.counts[: len(seen)]
         seen[: len(counts)] += counts * passes * source.lengths.sum() / max(1, len(source.cache.ids))
-    if learned and (usual := np.median(seen[learned])) < SIGHTINGS:
+    if not learned:
+        return
+    usual = np.median(seen[learned])
+    if usual < SIGHTINGS:
         # The first merges are the commonest, and each is seen more often once the later ones are gone.
         enough = int((seen[learned] >= SIGHTINGS).sum()) // 100 * 100
         fewer = (
             f"extend the tokenizer with --add_tokens {enough}" if enough else "keep the model's own tokenizer"
         )
+        longer = f"{SIGHTINGS / usual:,.1f} times as long" if usual else "on text that has them"
         yield warning(
             f"the run is too short for {len(learned):,} new tokens: it sees half of them at most {usual:.0f} "
             f"times, and they need about {SIGHTINGS} to beat the old spelling",
-            f"{fewer}, or train "
-            + (f"{SIGHTINGS / usual:,.1f} times as long" if usual else "on text that has them"),
+            f"{fewer}, or train {longer}",
         )
 
 
@@ -67,19 +72,20 @@ def new_tokens(job: Job) -> Iterator[Finding]:
 def context_length(job: Job) -> Iterator[Finding]:
     if not job.positions or job.block_size <= job.positions:
         return
-    computed = pretrained.position_limit(job.config) is None
-    outcome = "it runs, but was never trained that far" if computed else "it has nothing for later ones"
-    tell = warning if computed else error
-    yield tell(
-        f"--block_size {job.block_size} is beyond the model's {job.positions} positions: {outcome}",
-        f"--block_size {job.positions}",
-    )
+    message = f"--block_size {job.block_size} is beyond the model's {job.positions} positions"
+    fix = f"--block_size {job.positions}"
+    if pretrained.position_limit(job.config) is None:  # its positions are computed, and not looked up
+        yield warning(f"{message}: it runs, but was never trained that far", fix)
+    else:
+        yield error(f"{message}: it has nothing for later ones", fix)
 
 
 @check("schedule")
 def schedule(job: Job) -> Iterator[Finding]:
-    opts, rate = job.opts, job.opts.learning_rate
+    opts = job.opts
+    rate = opts.learning_rate
     if rate >= 1 or rate == 0:
+        # A learning rate such as 2e5 has probably lost its minus sign.
         meant = f"{rate:.0e}".replace("e+0", "e-") if rate >= 10 else f"{job.default_rate:g}"
         harm = "would destroy the weights in one step" if rate else "would change nothing"
         yield error(f"--learning_rate {rate:g} {harm}", f"did you mean --learning_rate {meant}?")
@@ -105,7 +111,8 @@ def schedule(job: Job) -> Iterator[Finding]:
 
 
 def _rate_for_method(job: Job) -> Iterator[Finding]:
-    opts, rate = job.opts, job.opts.learning_rate
+    opts = job.opts
+    rate = opts.learning_rate
     fix = f"--learning_rate {job.default_rate:g}, which is the default for this run"
     is_high = rate >= 1e-3 and rate > job.default_rate  # a small T5's default is 1e-3
     if opts.lora_rank and rate <= job.default_rate / 40:
@@ -116,6 +123,7 @@ def _rate_for_method(job: Job) -> Iterator[Finding]:
 
 
 def edited_scaler() -> Iterator[Finding]:
+    """Warn if torch's GradScaler was edited to accept float16 gradients, which the original refuses."""
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float16))
     scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
     with torch.enable_grad():
@@ -165,7 +173,10 @@ def output_dir(job: Job) -> Iterator[Finding]:
 def hub(job: Job) -> Iterator[Finding]:
     if job.opts.push_to_hub:
         name, private = upload.wanted(job.opts)
-        yield note(f"the export will go to {upload.repository(name, private)}" + ", in private" * private)
+        message = f"the export will go to {upload.repository(name, private)}"
+        if private:
+            message += ", in private"
+        yield note(message)
 
 
 def _change_of_reading(job: Job) -> Iterator[Finding]:
