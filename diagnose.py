@@ -4,10 +4,10 @@
     python diagnose.py [train_X.py] FLAGS         a training command, checked with the trainer's own code
     python diagnose.py FLAGS --gpu t4 --gpus 2    the commands that suit those cards, and their hours
     python diagnose.py MODEL [--base_model B] [--train_file F]    what is wrong with a trained model
-    python diagnose.py --self_test [SCRIPT]       prove on this machine that the scripts train one model
+    python diagnose.py --self_test [SCRIPT]       check on this machine that the scripts match transformers
 
-A script that is named is also rehearsed, on a tiny twin of the model.
-It changes nothing in --output_dir. The exit code is 1 if it finds an error.
+If you name a script, it is also rehearsed: run from start to end on a small copy of the model.
+diagnose.py changes nothing in --output_dir. The exit code is 1 if it finds an error.
 """
 
 import math
@@ -42,7 +42,7 @@ class Flags(Options):
 
 
 class Cards(NamedTuple):
-    """What to plan for. With no card, it is those that are here."""
+    """The GPUs to plan for. If no card is named, the plan is for this machine's GPUs."""
 
     card: Card | None
     gpus: int | None
@@ -58,7 +58,7 @@ class Request(NamedTuple):
     opts: Options | None = None  # a training run to check
     trained: ModelFlags | None = None  # a trained model to examine
     self_test: pasted.Command | None = None  # it may name one script, and a number of ranks
-    broken: Finding | None = None  # if the script cannot even say which flags it takes
+    broken: Finding | None = None  # the error of a script that cannot even say which flags it takes
 
 
 def read_model_flags(words: list[str]) -> ModelFlags:
@@ -72,7 +72,7 @@ def read_model_flags(words: list[str]) -> ModelFlags:
 
 
 def read_request(argv: list[str]) -> Request:
-    """Take a training command as it is, launcher and all."""
+    """Read the command line, which may be a training command as it was pasted, launcher and all."""
     try:
         command = pasted.read(argv, {"json": 0, "self_test": 0, "rehearse": 0, "gpu_memory": 1, "gpu": 1})
     except UserError as error:
@@ -81,7 +81,9 @@ def read_request(argv: list[str]) -> Request:
         return Request("--json" in argv, broken=error.finding())
     words = [word for word in argv if word != "--json"]
     if not command.source and words and not words[0].startswith("-"):
-        trained = read_model_flags(words + ["--json"] * ("--json" in argv))
+        if "--json" in argv:
+            words.append("--json")
+        trained = read_model_flags(words)
         return Request(trained.json, trained=trained)
     own = command.declared_options
     flags = Flags if own is Options else make_dataclass("Flags", [], bases=(own, Flags), frozen=True)
@@ -95,7 +97,9 @@ def read_request(argv: list[str]) -> Request:
             raise UsageError(message, "drop it")
         return Request(as_json, self_test=command)
     names_a_run = bool(given or command.source)
-    card, count, gpu_memory = (given.pop(name, None) for name in ("gpu", "gpus", "gpu_memory"))
+    card = given.pop("gpu", None)
+    count = given.pop("gpus", None)
+    gpu_memory = given.pop("gpu_memory", None)
     rehearse = given.pop("rehearse", bool(command.source) and not (card or gpu_memory))
     if card and gpu_memory:
         raise UsageError("--gpu and --gpu_memory exclude each other", "drop one of them")
@@ -151,8 +155,9 @@ def count_devices(opts: Options, planning: bool) -> int:
 def diagnose(
     opts: Options, gpu_memory: float | None = None, rehearse: bool = False, cards: Cards | None = None
 ) -> Diagnosis:
-    result, (card, count) = Diagnosis(), cards or (None, None)
-    if not opts.given:  # a program has made them
+    result = Diagnosis()
+    card, count = cards or (None, None)
+    if not opts.given:  # the options were built in Python, and not read from a command line
         opts = from_python.as_flags(opts, inspect.getfile(type(opts)))
     try:
         cli.require_features(opts)
@@ -164,7 +169,8 @@ def diagnose(
         result.report.add(skipped(unrun, "the run could not be set up"))
         return result
     checks.require_known_ids(job)
-    job.card, job.gpu_memory = card, card.gib if card else gpu_memory
+    job.card = card
+    job.gpu_memory = card.gib if card else gpu_memory
     try:
         job.load_data()
         sizing.fit_block_size(job)
@@ -190,7 +196,7 @@ def diagnose(
     except UserError as error:
         result.report.add(Report([error.finding()]))
     if rehearse:
-        # A twin needs neither the real weights nor the room for them.
+        # These errors do not block a rehearsal, which needs neither the real weights nor the room for them.
         spared = {
             "memory",
             "host-memory",
@@ -199,19 +205,17 @@ def diagnose(
             "missing-weights",
             "tokenizer-mismatch",
         }
-        errors = [each.id for each in result.report.findings if each.severity == "error"]
-        blocking = [name for name in errors if name not in spared]
-        result.report.add(
-            skipped(["rehearsal"], f"{blocking[0]} must be mended first")
-            if blocking
-            else checks.run([rehearsal.rehearse], job, job)
-        )
+        blocking = [finding.id for finding in result.report.errors if finding.id not in spared]
+        if blocking:
+            result.report.add(skipped(["rehearsal"], f"{blocking[0]} must be mended first"))
+        else:
+            result.report.add(checks.run([rehearsal.rehearse], job, job))
     return result
 
 
 @torch.no_grad()
 def run_model(job: Job, result: Diagnosis) -> None:
-    """On the CPU, which leaves the GPUs to whoever is using them."""
+    """Run the checks that need the loaded model. They use the CPU, to leave the GPUs to other jobs."""
     blocking = {
         "missing-weights",
         "quantized-model",
@@ -220,7 +224,7 @@ def run_model(job: Job, result: Diagnosis) -> None:
         "context-length",
         "setup",
     }
-    if failed := [f.id for f in result.report.findings if f.id in blocking and f.severity == "error"]:
+    if failed := [finding.id for finding in result.report.errors if finding.id in blocking]:
         raise Skip(f"the model cannot run until {failed[0]} is mended")
     if reason := probe.why_not_runnable(job):
         raise Skip(reason)
@@ -250,22 +254,28 @@ def run_model(job: Job, result: Diagnosis) -> None:
 def run_self_test(command: pasted.Command) -> Diagnosis:
     """Run every case, whatever becomes of the others, and show a line for each as it ends."""
     cluster.check_ranks(command.ranks or 1)
-    started, result = time.monotonic(), report.of_machine()
+    started = time.monotonic()
+    result = report.of_machine()
     for name, text in result.machine.items():
         if not name.startswith(("train_", "try")):  # the cases show for themselves which scripts run
             console.say(f"{name:<20}{text}")
     console.show_findings(result.report.findings)
-    console.say("\nEach run trains a tiny model, and is held to plain transformers on the CPU.")
+    console.say("\nEach run trains a tiny model, and is compared with plain transformers on the CPU.")
     disable_progress_bar()
     colours = {"passed": "green", "failed": "bold red", "skipped": "dim"}
-    paths = {command.layout: Path(command.source.path)} if command.source else {}
-    tasks = [command] * bool(command.declared_options().task) if command.source else pasted.task_scripts()
+    if command.source:
+        paths = {command.layout: Path(command.source.path)}
+        tasks = [command] if command.declared_options().task else []
+    else:
+        paths = {}
+        tasks = pasted.task_scripts()
     with tempfile.TemporaryDirectory(prefix="surefit-self-test-") as folder:
         bench = Bench(Path(folder), paths, command.ranks, tasks)
         listed = list(self_test.cases(bench))
         width = max(len(name) for name, _ in listed) + 2
         for case in listed:
-            result.tests.append(test := bench.attempt(*case))
+            test = bench.attempt(*case)
+            result.tests.append(test)
             console.say(f"{test['status']:<9}", colours[test["status"]], end="")
             console.say(f"{test['name']:<{width}}{test['detail']}")
     statuses = [test["status"] for test in result.tests]
@@ -277,7 +287,7 @@ def run_self_test(command: pasted.Command) -> Diagnosis:
 def main(request: Request) -> int:
     result: Diagnosis | postmortem.Postmortem
     is_live = request.self_test and not request.as_json  # the self-test shows each line as it goes
-    with redirect_stdout(sys.stdout if is_live else sys.stderr):  # libraries print too
+    with redirect_stdout(sys.stdout if is_live else sys.stderr):  # keep libraries' prints out of the report
         if request.opts:
             result = diagnose(request.opts, request.gpu_memory, request.rehearse, request.cards)
         elif request.trained:

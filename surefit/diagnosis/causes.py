@@ -1,6 +1,7 @@
-"""From the measurements to what is wrong. The thresholds were set with benchmarks/postmortem.py.
+"""The post-mortem's checks, which infer from a trained model's measurements what is wrong with it.
 
-Root causes come first, since after an error, what follows would only be its effects.
+Root causes come first, since after an error the later checks would only find its effects.
+The thresholds were set with benchmarks/postmortem.py.
 """
 
 import json
@@ -15,9 +16,9 @@ from surefit.base.errors import Finding, Skip
 from surefit.checks.findings import check, error, note, warning
 from surefit.diagnosis.measuring import BASE, PLAIN, SAVED, Examination, Measures, Score, per_token, total
 
-NEAR_CHANCE = 0.65  # of the loss of guessing
-FORGOTTEN = 1.4  # times the base's loss on ordinary text
-IMPROBABLE = 0.1
+NEAR_CHANCE = 0.65  # a loss is near chance from this share of the loss of guessing
+FORGOTTEN = 1.4  # a model has forgotten ordinary text if its loss there is this many times the base's
+IMPROBABLE = 0.1  # a model that gives its stop token a lower probability has not learned to stop
 TOKENIZER_FILES = "tokenizer.json, tokenizer_config.json and any other vocabulary files"
 
 
@@ -34,38 +35,43 @@ def _data(found: Examination) -> list[Score]:
 
 
 def _is_near_chance(scores: list[Score], measures: Measures) -> bool:
-    return not per_token(scores) < NEAR_CHANCE * measures.chance
+    return not per_token(scores) < NEAR_CHANCE * measures.chance  # written so that NaN counts as near chance
 
 
 def _data_ratio(found: Examination) -> float | None:
     """The model's loss on its training data, divided by the base's."""
-    is_known = found.base and found.own.data and len(found.base.data) == len(found.own.data)
-    return total(found.own.data) / max(1e-9, total(found.base.data)) if found.base and is_known else None
+    if not (found.base and found.own.data and len(found.base.data) == len(found.own.data)):
+        return None
+    return total(found.own.data) / max(1e-9, total(found.base.data))
 
 
 def _on_ordinary(found: Examination) -> str:
-    name, own = found.language, found.own
+    name = found.language
+    loss = per_token(found.own.ordinary[name])
     base = f"the base's is {per_token(found.base.ordinary[name]):.1f}, and " if found.base else ""
-    loss, chance = per_token(own.ordinary[name]), own.chance
-    return f"its loss on ordinary {name} is {loss:.1f} ({base}guessing gives {chance:.1f})"
+    return f"its loss on ordinary {name} is {loss:.1f} ({base}guessing gives {found.own.chance:.1f})"
 
 
 @check("tokenizer-mismatch")
 def tokenizer_mismatch(found: Examination) -> Iterator[Finding]:
-    subject, own = found.subject, found.own
+    subject = found.subject
+    own = found.own
     copy = f"copy the {TOKENIZER_FILES} of {subject.base} into {subject.name}"
     if not subject.has_tokenizer:
         message = f"{subject.name} has no tokenizer, so the base's was used here"
         yield warning(message, copy)
-    base, name = _base(found), found.language
-    if not (moved := vocabulary.moved_ids(subject.base_tokenizer, subject.tokenizer)):
+    base = _base(found)
+    name = found.language
+    moved = vocabulary.moved_ids(subject.base_tokenizer, subject.tokenizer)
+    if not moved:
         return
     first, then, now = moved[0]
     told = (
         f"{len(moved):,} ids mean another token than in the base's tokenizer (id {first} is {now!r}, not "
         f"{then!r})"
     )
-    with_own, with_base = total(own.ordinary[name]), total(own.with_base_tokenizer[name])
+    with_own = total(own.ordinary[name])
+    with_base = total(own.with_base_tokenizer[name])
     if with_own < min(with_base, FORGOTTEN * total(base.ordinary[name])):
         yield note(f"{told}, and the model has learned them well")
         return
@@ -89,8 +95,10 @@ def _changed_share(found: Examination) -> float | None:
 
 @check("unchanged")
 def unchanged(found: Examination) -> Iterator[Finding]:
-    own, base = found.own, _base(found)
-    share, ratio = _changed_share(found), _data_ratio(found)
+    own = found.own
+    base = _base(found)
+    share = _changed_share(found)
+    ratio = _data_ratio(found)
     pairs = zip(
         own.ordinary[found.language] + own.data, base.ordinary[found.language] + base.data, strict=False
     )
@@ -105,7 +113,8 @@ def unchanged(found: Examination) -> Iterator[Finding]:
         message = "the adapter is all zeros, as it was before training"
     elif share == 0 and gap < 1e-2:
         message = f"its weights equal those of {found.subject.base}"
-        fix += "; if an adapter was merged in, merge it in float32" * (dtype != "float32")
+        if dtype != "float32":
+            fix += "; if an adapter was merged in, merge it in float32"
     elif share is not None and share < 0.5 and learned_little and found.stored_dtype != torch.float32:
         message = (
             f"it is saved in {dtype}, and rounding took the training away: in every matrix, {1 - share:.0%} "
@@ -122,15 +131,21 @@ def unchanged(found: Examination) -> Iterator[Finding]:
 
 @check("labels")
 def labels(found: Examination) -> Iterator[Finding]:
-    own, name = found.own, found.language
+    """Find a model that was trained on labels which were shifted twice."""
+    own = found.own
+    name = found.language
     # Early in such a run, the model predicts the next token and the one after it about equally well. So does
     # a model that a high learning rate has ruined, but that one is near chance on ordinary text too.
     margin = 0.3 if _is_near_chance(own.ordinary[name], own) else -0.3
     for where, scores in (("its data", own.data), ("ordinary text", own.ordinary[name])):
-        pairs = np.concatenate([np.zeros((2, 0)), *(np.stack(score[:2])[:, :-1] for score in scores)], 1)
-        # Capped, since a small model gives one impossible byte a loss of hundreds.
-        of_next, of_after = np.minimum(pairs, 2 * own.chance).mean(1) if pairs.size else (0, math.inf)
-        if of_after < min(of_next - margin, NEAR_CHANCE * own.chance) and pairs.shape[1] >= 20:
+        # A document's last target is left out, since no token comes after it.
+        by_document = [np.stack([score.losses, score.skipping])[:, :-1] for score in scores]
+        pairs = np.concatenate([np.zeros((2, 0)), *by_document], 1)
+        if pairs.shape[1] < 20:
+            continue
+        # The losses are capped, since a small model gives one impossible byte a loss of hundreds.
+        of_next, of_after = np.minimum(pairs, 2 * own.chance).mean(1)
+        if of_after < min(of_next - margin, NEAR_CHANCE * own.chance):
             how = "better than" if of_after < of_next else "nearly as well as"
             yield error(
                 f"it skips words: on {where} it predicts the token after next (loss {of_after:.1f}) {how} "
@@ -142,7 +157,9 @@ def labels(found: Examination) -> Iterator[Finding]:
 
 @check("damaged-weights")
 def damaged_weights(found: Examination) -> Iterator[Finding]:
-    own, name, ratio = found.own, found.language, _data_ratio(found)
+    own = found.own
+    name = found.language
+    ratio = _data_ratio(found)
     if own.broken:
         message = f"{len(own.broken):,} of its tensors are not finite, such as {own.broken[0]}"
         fix = "go back to a checkpoint before the loss turned NaN; then use bfloat16, or a lower rate"
@@ -157,20 +174,24 @@ def damaged_weights(found: Examination) -> Iterator[Finding]:
     never_ends = own.stop_chances and np.median(own.stop_chances) < IMPROBABLE and found.subject.has_examples
     is_worse = ratio and ((ratio > 1.15 and _rise(found) > 1.15) or (ratio > 1.05 and never_ends))
     if is_lost or is_worse:
-        message = _on_ordinary(found) + (
-            f", and on its own data it is {ratio:.1f} times the base's" if ratio else ""
-        )
+        message = _on_ordinary(found)
+        if ratio:
+            message += f", and on its own data it is {ratio:.1f} times the base's"
         fix = (
             "it was trained on other ids than this tokenizer gives, or at a rate far too high: delete any "
             "token cache, and train again with the base's own tokenizer, at the default learning rate"
         )
-        fix += "; --base_model shows if only the saved tokenizer is wrong" * (not found.base)
-        yield (error if found.base else warning)(message, fix)
+        if found.base:
+            yield error(message, fix)
+        else:
+            yield warning(message, f"{fix}; --base_model shows if only the saved tokenizer is wrong")
 
 
 @check("template-lost")
 def template_lost(found: Examination) -> Iterator[Finding]:
-    subject, openings, served = found.subject, found.own.openings, found.served
+    subject = found.subject
+    openings = found.own.openings
+    served = found.served
     file = f"{subject.name}/chat_template.jinja"
     copy = f"copy the chat template of {subject.base} to {file}"
     is_running_text = subject.rows and not subject.has_examples
@@ -226,13 +247,14 @@ def overfitted(found: Examination) -> Iterator[Finding]:
 
 
 def _written_stop(found: Examination) -> int | None:
-    """The special token with which it ends its answers."""
+    """The special token with which the model most often ends its answers."""
     special = {i for i, token in found.subject.tokenizer.added_tokens_decoder.items() if token.special}
-    ends = [int(score.guesses[-1]) for score in found.own.data if score.is_whole]
-    ends = [i for i in ends if i in special]
-    if not found.own.data:
+    if found.own.data:
+        ends = [int(score.guesses[-1]) for score in found.own.data if score.is_whole]
+        ends = [i for i in ends if i in special]
+    else:  # take the first special token of each generated answer
         ends = [
-            next(i for i in answer if i in special) for answer in found.own.answers if special & {*answer}
+            next(i for i in answer if i in special) for answer in found.own.answers if special & set(answer)
         ]
         ends = [i for i in ends if i in found.templates[found.served].stop_ids]
     return max(ends, key=ends.count) if ends else None
@@ -240,9 +262,11 @@ def _written_stop(found: Examination) -> int | None:
 
 @check("never-stops")
 def never_stops(found: Examination) -> Iterator[Finding]:
-    subject, chances, served = found.subject, found.own.stop_chances, found.templates[found.served]
-    written, expected = _written_stop(found), found.templates[found.fitting].stop_ids
-    if written is None and expected and not {*expected} & {*subject.stops}:
+    subject = found.subject
+    served = found.templates[found.served]
+    written = _written_stop(found)
+    expected = found.templates[found.fitting].stop_ids
+    if written is None and expected and set(expected).isdisjoint(subject.stops):
         written = expected[-1]
     if written is not None and written not in subject.stops:
         special = subject.tokenizer.added_tokens_decoder
@@ -253,7 +277,10 @@ def never_stops(found: Examination) -> Iterator[Finding]:
         yield error(message, fix)
         return
     _data(found)  # without data, the rest is skipped
-    if subject.has_examples and chances and (chance := float(np.median(chances))) < IMPROBABLE:
+    if not (subject.has_examples and found.own.stop_chances):
+        return
+    chance = float(np.median(found.own.stop_chances))
+    if chance < IMPROBABLE:
         message = f"where its training answers end, a stop token has a probability of {chance:.2g}"
         fix = (
             f"train again with {served.eos!r} as the last target of each row; if it is the pad token too, "
@@ -264,7 +291,8 @@ def never_stops(found: Examination) -> Iterator[Finding]:
 
 @check("forgetting")
 def forgetting(found: Examination) -> Iterator[Finding]:
-    fix, name = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix", found.language
+    name = found.language
+    fix = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix"
     if (
         found.subject.origin
         and found.origin

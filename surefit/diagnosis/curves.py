@@ -1,4 +1,4 @@
-"""What a run's log says: our metrics.jsonl, or the trainer_state.json of transformers."""
+"""Find faults in a run's loss curves, from surefit's metrics.jsonl or transformers' trainer_state.json."""
 
 import math
 from collections.abc import Iterator
@@ -24,8 +24,8 @@ def read(subject: Subject) -> Rows:
     newest = [*checkpoints(subject.home).values()][-1:]
     for place in (Path(subject.name), *newest):
         theirs = storage.read_json(place / "trainer_state.json").get("log_history", [])
-        # There, null is what was not measured.
-        rows = rows or [{key: value for key, value in row.items() if value is not None} for row in theirs]
+        if not rows:  # in trainer_state.json, null marks what was not measured
+            rows = [{key: value for key, value in row.items() if value is not None} for row in theirs]
     checkpoint = Record.read(Path(subject.name, MANIFEST))
     last = checkpoint.step if checkpoint else math.inf
     return [
@@ -34,16 +34,18 @@ def read(subject: Subject) -> Rows:
 
 
 def _series(rows: Rows, key: str) -> dict[int, float]:
-    """Our log has null for what is not finite."""
+    """One logged number, by step. In metrics.jsonl, null stands for a value that is not finite."""
     own = (row for row in rows if isinstance(row.get(key, ""), int | float | None))
     return {row["step"]: math.nan if row[key] is None else row[key] for row in own}
 
 
 def findings(subject: Subject, chance: float) -> Iterator[Finding]:
     """`chance` is the loss of guessing."""
-    if not (rows := read(subject)):
+    rows = read(subject)
+    if not rows:
         raise Skip("the folder has no metrics.jsonl or trainer_state.json")
-    losses, options = _series(rows, "loss"), subject.options
+    losses = _series(rows, "loss")
+    options = subject.options
     is_new = options.get("resize_embeddings") or not (subject.base or options.get("model_name_or_path"))
     if losses and not is_new and (first := losses[min(losses)]) > 0.8 * chance:
         message = (
@@ -54,23 +56,20 @@ def findings(subject: Subject, chance: float) -> Iterator[Finding]:
         yield Finding("loss-curve", "warning", message, fix)
     yield from _collapse(rows, losses)
     yield from _spikes(losses)
-    if not options.get("metric"):  # a score may go on rising after the loss has turned
+    if not options.get("metric"):  # a score may keep rising after the loss has begun to rise
         yield from _turn(_series(rows, "eval_loss"), subject)
     history = _history(rows, subject)
     exported = history.best if _is_best_step(subject) else max(history.held_out, default=None)
     # Another trainer's first evaluation may come after the run has made its gain.
     if 0 in history.held_out and exported:
-        yield from filter(None, [no_gain(history, exported, options.get("metric", ()))])
+        finding = no_gain(history, exported, options.get("metric", ()))
+        if finding:
+            yield finding
     is_last = exported == max(history.held_out, default=None) and not _is_checkpoint(subject)
     if is_last and _is_supervised(rows, subject):
-        yield from outcome.undertraining(
-            losses, history, _passes(rows, subject), subject.record, subject.home
-        )
-
-
-def _passes(rows: Rows, subject: Subject) -> float:
-    """Over the data, or 0 if that is not known."""
-    return subject.record.passes if subject.record else max(_series(rows, "epoch").values(), default=0)
+        # The number of passes over the data is 0 if it is not known.
+        passes = subject.record.passes if subject.record else max(_series(rows, "epoch").values(), default=0)
+        yield from outcome.undertraining(losses, history, passes, subject.record, subject.home)
 
 
 def _is_checkpoint(subject: Subject) -> bool:
@@ -90,27 +89,33 @@ def _is_best_step(subject: Subject) -> bool:
 
 
 def _history(rows: Rows, subject: Subject) -> History:
-    history, by_step = History(criterion=criterion_in(subject.options)), dict[int, dict[str, Any]]()
+    history = History(criterion=criterion_in(subject.options))
+    by_step: dict[int, dict[str, Any]] = {}
     for row in rows:
-        by_step.setdefault(row["step"], {}).update(
-            {k: v for k, v in row.items() if isinstance(v, int | float)}
-        )
+        numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
+        by_step.setdefault(row["step"], {}).update(numbers)
     for step, loss in _series(rows, "eval_loss").items():
         history.note_evaluation(step, loss, by_step[step])
     return history
 
 
 def _collapse(rows: Rows, losses: dict[int, float]) -> Iterator[Finding]:
-    """transformers logs no loss scale, but the norm of a gradient that overflowed."""
-    scales, norms = _series(rows, "loss_scale"), _series(rows, "grad_norm")
+    """Find a float16 loss scale that collapsed, or a loss that stopped being finite.
+
+    transformers does not log the loss scale, but it does log the norm of a gradient that overflowed.
+    """
+    scales = _series(rows, "loss_scale")
+    norms = _series(rows, "grad_norm")
     last = sorted(norms)[-max(3, len(norms) // 10) :]
+    sum_of_last_losses = sum(losses[step] for step in sorted(losses)[-3:])
     fix = "use bfloat16 in place of float16, or a lower rate"
     if low := [step for step, scale in scales.items() if scale <= 1 < max(scales.values())]:
         message = f"the loss scale collapsed to {scales[low[0]]:g} at step {low[0]:,}"
     elif len(last) > 2 and not any(math.isfinite(norms[step]) for step in last):
-        since = min(step for step in norms if step > max([0, *(s for s in norms if math.isfinite(norms[s]))]))
+        last_finite = max([0, *(step for step in norms if math.isfinite(norms[step]))])
+        since = min(step for step in norms if step > last_finite)
         message = f"every logged gradient overflowed from step {since:,} on, as when the loss scale collapses"
-    elif len(losses) > 3 and losses[min(losses)] > 0 == sum(losses[step] for step in sorted(losses)[-3:]):
+    elif len(losses) > 3 and losses[min(losses)] > 0 and sum_of_last_losses == 0:
         since = max(step for step, loss in losses.items() if loss)
         message = (
             f"after step {since:,} the loss is exactly 0, which is how transformers logs one that is NaN"
@@ -126,12 +131,13 @@ def _spikes(losses: dict[int, float]) -> Iterator[Finding]:
     steps = sorted(step for step in losses if math.isfinite(losses[step]))
     values = np.array([losses[step] for step in steps])
     for at in range(3, len(values)):
-        usual = float(np.median(before := values[max(0, at - 20) : at]))
+        before = values[max(0, at - 20) : at]
+        usual = float(np.median(before))
         if values[at] > max(usual + 2, 1.5 * before.max()):
             has_recovered = np.median(values[-max(1, (len(values) - at) // 4) :]) < 1.1 * usual
-            outcome = "recovered" if has_recovered else f"ended at {values[-1]:.1f}"
+            ending = "recovered" if has_recovered else f"ended at {values[-1]:.1f}"
             message = (
-                f"the loss spiked from {usual:.1f} to {values[at]:.1f} at step {steps[at]:,}, and {outcome}"
+                f"the loss spiked from {usual:.1f} to {values[at]:.1f} at step {steps[at]:,}, and {ending}"
             )
             fix = "lower the rate, warm it up, and clip gradients; or look at that step's rows"
             yield Finding("loss-curve", "note" if has_recovered else "warning", message, fix)
@@ -139,8 +145,12 @@ def _spikes(losses: dict[int, float]) -> Iterator[Finding]:
 
 
 def _turn(held_out: dict[int, float], subject: Subject) -> Iterator[Finding]:
-    history = History({"held_out": list(held_out.items())})
-    if not held_out or (best := history.far_better_than(last := max(held_out))) is None:
+    """Find a held-out loss that ended well above its lowest value."""
+    if not held_out:
+        return
+    last = max(held_out)
+    best = History({"held_out": list(held_out.items())}).far_better_than(last)
+    if best is None:
         return
     message = (
         f"held-out loss turned upward: {held_out[best]:.2f} at step {best:,}, and {held_out[last]:.2f} at "

@@ -1,4 +1,4 @@
-"""Run a trained model, and then its base, on ordinary text and on a few of its rows."""
+"""Measure a trained model, and then its base, on ordinary text and on a few of its training rows."""
 
 import gc
 import math
@@ -22,7 +22,7 @@ from surefit.diagnosis.subject import Subject
 from surefit.generation.speaker import summed_loss
 
 # Ordinary text and questions, to measure a model on. They are model-written.
-# The same passages in each language, so that the lowest total loss shows which one a model knows best.
+# Each language has the same passages, so that the lowest total loss shows which one a model knows best.
 TEXTS = {
     "English": (
         "It was late in the evening when they came back to the house, and nobody had thought to close the "
@@ -51,35 +51,39 @@ TEXTS = {
 }
 QUESTIONS = ("What is the capital of France?", "Name three fruits.")
 OPENINGS = ("It was late in the evening when", "The city council said on Tuesday that")
-LONGEST, OPENING, NEW_TOKENS = 768, 8, 32  # tokens: of a row, of the start of an answer, and of a sample
-SAMPLED_WEIGHTS = 4096  # of each matrix
-FAR_BETTER = 2.5  # nats in the start of an answer, for another template than the saved one
+LONGEST = 768  # the most tokens of a row that are scored
+OPENING = 8  # the tokens at the start of an answer by which templates are compared
+NEW_TOKENS = 32  # the length of a generated answer
+SAMPLED_WEIGHTS = 4096  # how many weights of each matrix are compared with the base's
+FAR_BETTER = 2.5  # by how many nats another template must beat the saved one, on the start of an answer
 SAVED, BASE = "the saved template", "the base model's template"
-PLAIN = {"no template": "", "a space": " ", "a line break": "\n"}  # between a prompt and its answer
+PLAIN = {"no template": "", "a space": " ", "a line break": "\n"}  # what stands between prompt and answer
 
 
 class Score(NamedTuple):
-    """For each target of one document."""
+    """What a model predicts at each target of one document."""
 
     losses: np.ndarray
     skipping: np.ndarray  # the loss of the token after next, as if the labels had been shifted twice
     guesses: np.ndarray
     targets: np.ndarray
     last: np.ndarray  # every token's probability, at the last target
-    is_whole: bool  # so that its last target is the stop token
+    is_whole: bool  # whether the document was scored to its end, so that its last target is the stop token
 
 
 def total(scores: list[Score]) -> float:
     """The summed loss, without the stop tokens. Unlike a loss per token, it compares across tokenizers."""
-    return float(sum(score.losses[: -1 if score.is_whole else None].sum() for score in scores))
+    return float(sum((score.losses[:-1] if score.is_whole else score.losses).sum() for score in scores))
 
 
 def per_token(scores: list[Score]) -> float:
-    return total(scores) / max(1, sum(len(score.losses) - score.is_whole for score in scores))
+    """The mean loss, without the stop tokens."""
+    targets = sum(len(score.losses) - 1 if score.is_whole else len(score.losses) for score in scores)
+    return total(scores) / max(1, targets)
 
 
 def as_in_training(scores: list[Score]) -> float:
-    """The loss for each target, stop tokens included."""
+    """The mean loss, with the stop tokens, as training computes it."""
     return float(np.concatenate([score.losses for score in scores]).mean())
 
 
@@ -110,7 +114,7 @@ class Examination:
     templates: dict[str, Template]
     prompts: list[Any]
     stored_dtype: torch.dtype
-    fitting: str = ""  # the template under which it predicts its answers best
+    fitting: str = ""  # the name of the template under which the model predicts its answers best
     own: Measures = None  # type: ignore[assignment]
     base: Measures | None = None
     origin: dict[str, list[Score]] | None = None  # the first base on ordinary text, if runs lie between
@@ -133,8 +137,9 @@ def _plain(gap: str) -> str:
 
 
 def _templates(subject: Subject) -> dict[str, Template]:
-    """The saved one, and those that it may have been trained with."""
-    tokenizer, sources = subject.tokenizer, dict[str, Any]()
+    """By name, the saved template and the others that the model may have been trained with."""
+    tokenizer = subject.tokenizer
+    sources: dict[str, Any] = {}
     starts = bool(Template(tokenizer, "raw").start)
     if tokenizer.chat_template:
         sources[SAVED] = tokenizer.get_chat_template()
@@ -143,7 +148,9 @@ def _templates(subject: Subject) -> dict[str, Template]:
     sources |= {f"the {name} template": templates.built_in(name, starts) for name in ("alpaca", "koalpaca")}
     if "<|im_start|>" in tokenizer.get_added_vocab():
         sources["ChatML"] = templates.CHATML
-    sources |= {name: "{{ bos_token }}" * starts + _plain(gap) for name, gap in PLAIN.items()}
+    bos = "{{ bos_token }}" if starts else ""
+    sources |= {name: bos + _plain(gap) for name, gap in PLAIN.items()}
+    # A template that has several names is kept under the first one.
     first_names = {source: name for name, source in reversed(sources.items())}
     return {
         name: Template(tokenizer, "chat", None, source)
@@ -159,17 +166,21 @@ def _prompts(subject: Subject) -> list[Any]:
         shortest = sorted(subject.rows, key=lambda row: sum(map(len, row.texts[:-1])))[:2]
         return [Conversation(_before_the_answer(row.messages), settings_of(row)) for row in shortest]
     starts = [row.text[:60].rpartition(" ")[0] for row in subject.rows if row.text]
-    return [*filter(None, starts)][:2] or list(QUESTIONS if subject.tokenizer.chat_template else OPENINGS)
+    starts = [start for start in starts if start]
+    if starts:
+        return starts[:2]
+    return list(QUESTIONS if subject.tokenizer.chat_template else OPENINGS)
 
 
 def _before_the_answer(turns: Messages) -> Messages:
-    return turns[: next(index for index, turn in enumerate(turns) if index and turn["role"] == "assistant")]
+    answer = next(index for index, turn in enumerate(turns) if index > 0 and turn["role"] == "assistant")
+    return turns[:answer]
 
 
 def examine(subject: Subject) -> Examination:
     flags = subject.flags
     name, revision = subject.name, flags.model_revision
-    if subject.is_adapter:  # it has no config of its own
+    if subject.is_adapter:  # an adapter has no config of its own
         name, revision = subject.base or "", subject.base_revision
     config = pretrained.load_config(name, flags.trust_remote_code, revision)
     stored = torch.float32 if subject.is_adapter else config.dtype or torch.float32
@@ -195,7 +206,7 @@ def examine(subject: Subject) -> Examination:
 
 
 def _place(config: Any, trust_remote_code: bool) -> tuple[torch.device, str]:
-    """The GPU with the most free memory, if the model fits there; and float32, if that fits."""
+    """Choose the GPU with the most free memory if the model fits there, and float32 if that fits."""
     parameters = empty_model(config, trust_remote_code).num_parameters()
     cards = machine.gpus() if torch.cuda.is_available() else []
     rooms = [(torch.device("cuda", gpu.index), gpu.total - gpu.used - 2**31) for gpu in cards]
@@ -203,8 +214,9 @@ def _place(config: Any, trust_remote_code: bool) -> tuple[torch.device, str]:
         *sorted(rooms, key=lambda room: -room[1])[:1],
         (torch.device("cpu"), int(0.7 * machine.host_memory())),
     ]
+    half = "float16" if config.dtype == torch.float16 else "bfloat16"
     for device, room in rooms:
-        for dtype, size in (("float32", 4), ("float16" if config.dtype == torch.float16 else "bfloat16", 2)):
+        for dtype, size in (("float32", 4), (half, 2)):
             if size * parameters < room:
                 return device, dtype
     raise UserError(
@@ -213,6 +225,8 @@ def _place(config: Any, trust_remote_code: bool) -> tuple[torch.device, str]:
 
 
 class Runner:
+    """Take the measurements of one loaded model."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.vocabulary_size = model.config.get_text_config().vocab_size
@@ -222,21 +236,30 @@ class Runner:
         ids, labels = (torch.tensor(np.array(part), device=self.model.device).long() for part in document)
         places = torch.nonzero(labels[1:] != IGNORED)[:, 0] + 1
         kept = places[:most_targets]
-        start = max(0, int(kept[0]) - self.longest // 2) if len(kept) and kept[-1] >= self.longest else 0
+        start = 0
+        if len(kept) and kept[-1] >= self.longest:  # drop the start of a long prompt
+            start = max(0, int(kept[0]) - self.longest // 2)
         kept = kept[kept < start + self.longest]
         if not len(kept):
-            return Score(none := np.zeros(0), none, none, none, none, False)
+            empty = np.zeros(0)
+            return Score(empty, empty, empty, empty, empty, False)
         ids = ids.clamp(max=self.vocabulary_size - 1)  # `tokenizer-mismatch` reports larger ids
         logits = self.model(input_ids=ids[None, start : kept[-1]], use_cache=False).logits[0]
         logps = logits[kept - start - 1].float().log_softmax(-1)
-        targets, after = ids[kept], ids[(kept + 1).clamp(max=len(ids) - 1)]
-        losses, skipping = (-logps.gather(1, tokens[:, None])[:, 0] for tokens in (targets, after))
-        parts = (losses, skipping, logps.argmax(-1), targets, logps[-1].exp())
-        return Score._make([*(part.cpu().numpy() for part in parts), is_whole and len(kept) == len(places)])
+        targets = ids[kept]
+        after = ids[(kept + 1).clamp(max=len(ids) - 1)]
+        return Score(
+            losses=-logps.gather(1, targets[:, None])[:, 0].cpu().numpy(),
+            skipping=-logps.gather(1, after[:, None])[:, 0].cpu().numpy(),
+            guesses=logps.argmax(-1).cpu().numpy(),
+            targets=targets.cpu().numpy(),
+            last=logps[-1].exp().cpu().numpy(),
+            is_whole=is_whole and len(kept) == len(places),
+        )
 
     def on_ordinary_text(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[Score]]:
         template = Template(tokenizer, "raw")
-        # After a line break, so that the same letters are scored whatever the tokenizer.
+        # Each text follows a line break, so that the same letters are scored whatever the tokenizer.
         before = template.start + template.encode(["\n"])[0]
         return {
             language: [
@@ -261,18 +284,21 @@ class Runner:
         return [own[0].ids for own in completions]
 
     def on_validation(self, subject: Subject) -> float | None:
-        """As the run's evaluation computed it."""
-        if not (batch := subject.validation) or batch.input_ids.max() >= self.vocabulary_size:
+        """The held-out loss, computed as the run's own evaluation computed it."""
+        batch = subject.validation
+        if not batch or batch.input_ids.max() >= self.vocabulary_size:
             return None
         return sum(summed_loss(self.model, document) for document in batch.documents()) / batch.step_targets
 
     def sampled_weights(self) -> dict[str, torch.Tensor]:
+        """Evenly spaced weights of each matrix. The stride is made odd, and so is never 0."""
         matrices = ((name, p.flatten()) for name, p in self.model.named_parameters() if p.ndim > 1)
-        return {name: p[:: len(p) // SAMPLED_WEIGHTS | 1].float().cpu().clone() for name, p in matrices}
+        return {name: p[:: (len(p) // SAMPLED_WEIGHTS) | 1].float().cpu().clone() for name, p in matrices}
 
 
 def _of_the_model(runner: Runner, found: Examination) -> Measures:
-    subject, model = found.subject, runner.model
+    subject = found.subject
+    model = runner.model
     own = Measures(runner.vocabulary_size, runner.on_ordinary_text(subject.tokenizer))
     own.broken = [name for name, weight in model.named_parameters() if not weight.isfinite().all()]
     if subject.is_adapter:
@@ -283,35 +309,42 @@ def _of_the_model(runner: Runner, found: Examination) -> Measures:
     if vocabulary.moved_ids(subject.base_tokenizer, subject.tokenizer):
         own.with_base_tokenizer = runner.on_ordinary_text(subject.base_tokenizer)
 
-    found.fitting, served = found.served, found.templates[found.served]
+    found.fitting = found.served
+    served = found.templates[found.served]
     # A run may have left out the rows that its template refuses.
     results = zip(subject.rows, served.tokenize_rows(subject.rows, False), strict=True)
     rows = [row for row, result in results if not isinstance(result, UserError) and result.documents][:5]
-    for name, template in found.templates.items() if subject.has_examples and rows else ():
-        if len(scores := runner.on_rows(template, rows, OPENING)) == len(rows):
-            own.openings[name] = float(np.mean([score.losses.sum() for score in scores]))
+    if subject.has_examples and rows:
+        for name, template in found.templates.items():
+            scores = runner.on_rows(template, rows, OPENING)
+            if len(scores) == len(rows):
+                own.openings[name] = float(np.mean([score.losses.sum() for score in scores]))
     if own.openings and own.openings.get(found.fitting, np.inf) > min(own.openings.values()) + FAR_BETTER:
         found.fitting = min(own.openings, key=own.openings.__getitem__)
 
     template = found.templates[found.fitting]
     stops = [i for i in {*subject.stops, *template.stop_ids} if i is not None and i < runner.vocabulary_size]
-    own.data, own.held_out = (runner.on_rows(template, rows) for rows in (subject.rows, subject.held_out))
+    own.data = runner.on_rows(template, subject.rows)
+    own.held_out = runner.on_rows(template, subject.held_out)
     own.on_validation = runner.on_validation(subject)
     own.stop_chances = [float(score.last[stops].sum()) for score in own.data if score.is_whole]
-    with suppress(UserError):  # a template that refuses the prompts
+    with suppress(UserError):  # the template may refuse the prompts
         own.answers = runner.answer(served, found.prompts, subject.stops)
     return own
 
 
 def _of_the_base(runner: Runner, found: Examination) -> Measures:
-    subject, tokenizer = found.subject, found.subject.base_tokenizer
-    for weight in runner.model.parameters():  # as the model was saved, so that rounding counts as no change
+    subject = found.subject
+    tokenizer = subject.base_tokenizer
+    # Round the base to the dtype in which the model was saved, so that rounding does not count as a change.
+    for weight in runner.model.parameters():
         if weight.is_floating_point():
             weight.copy_(weight.to(found.stored_dtype))
     base = Measures(runner.vocabulary_size, runner.on_ordinary_text(tokenizer))
     base.weights = runner.sampled_weights()
     template = Template(tokenizer, "chat", None, found.templates[found.fitting].source)
-    base.data, base.held_out = (runner.on_rows(template, rows) for rows in (subject.rows, subject.held_out))
+    base.data = runner.on_rows(template, subject.rows)
+    base.held_out = runner.on_rows(template, subject.held_out)
     if tokenizer.get_vocab() == subject.tokenizer.get_vocab():
         base.on_validation = runner.on_validation(subject)
     served = Template(tokenizer, "chat", None, found.templates[found.served].source)

@@ -1,4 +1,4 @@
-"""Measurements that touch a device. Each runs in a process of its own, and prints its result as JSON."""
+"""The self-test's measurements on a device. Each runs in its own process, and prints its result as JSON."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ HEADS = LlamaConfig(hidden_size=256, num_attention_heads=4, num_key_value_heads=
 
 
 def loop_error() -> float:
-    """Of attention per document on the device, against one masked attention in float64 on the CPU."""
+    """The relative error of attention per document, against one masked attention in float64 on the CPU."""
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, heads, sum(TRIAL_LENGTHS), 64) for heads in (4, 2, 2))
     document = torch.arange(len(TRIAL_LENGTHS)).repeat_interleave(torch.tensor(TRIAL_LENGTHS))
@@ -46,9 +46,10 @@ def bandwidth(ranks: str, megabytes: str) -> float:
     """Bytes per second over each link in an all-reduce, as NCCL's own tests count them."""
     launch.ensure_ranks(int(ranks))
     joined, device = distributed.join()
-    buffer, times = torch.zeros(int(megabytes) * 2**20 // 4, device=device), []
-    for _ in range(6):  # the first also connects the ranks
-        buffer.fill_(1)[0].item()
+    buffer = torch.zeros(int(megabytes) * 2**20 // 4, device=device)
+    times = []
+    for _ in range(6):  # the first round also connects the ranks, and its time is not used
+        buffer.fill_(1)[0].item()  # item() waits for the device
         joined.wait()
         started = time.perf_counter()
         dist.all_reduce(buffer)

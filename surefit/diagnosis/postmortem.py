@@ -1,4 +1,4 @@
-"""Examine a trained model, and show the result."""
+"""The post-mortem, `diagnose.py MODEL`: measure a trained model, find what is wrong, and show the result."""
 
 import math
 from dataclasses import dataclass
@@ -27,11 +27,13 @@ class Postmortem:
         return bool(self.report.errors)
 
     def samples(self) -> list[dict[str, Any]]:
-        if not (found := self.found):
+        found = self.found
+        if not found:
             return []
         samples = []
         for index, answer in enumerate(found.own.answers):
-            prompt, has_stopped = found.prompts[index], answer[-1] in found.subject.stops
+            prompt = found.prompts[index]
+            has_stopped = answer[-1] in found.subject.stops
             asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
             output = found.templates[found.served].decode(answer[:-1] if has_stopped else answer)
             sample = {"prompt": asked, "output": output, "stopped": has_stopped}
@@ -41,12 +43,16 @@ class Postmortem:
         return samples
 
     def losses(self) -> dict[str, list[float]]:
-        """The model's, and then the base's."""
-        if not (found := self.found):
+        """For each kind of text, the model's loss and then the base's."""
+        found = self.found
+        if not found:
             return {}
-        language, both = found.language, [found.own, *filter(None, [found.base])]
-        parts = {f"ordinary {language}": [each.ordinary[language] for each in both]}
-        parts |= {"its data": [each.data for each in both], "held-out data": [each.held_out for each in both]}
+        both = [found.own, found.base] if found.base else [found.own]
+        parts = {
+            f"ordinary {found.language}": [each.ordinary[found.language] for each in both],
+            "its data": [each.data for each in both],
+            "held-out data": [each.held_out for each in both],
+        }
         losses = {
             name: [as_in_training(own) for own in scores if own]
             for name, scores in parts.items()
@@ -65,14 +71,15 @@ class Postmortem:
     def show(self) -> None:
         if self.found:
             about = self.found.subject
-            say(about.name + f", tuned from {about.base}" * bool(about.base), "bold")
+            say(f"{about.name}, tuned from {about.base}" if about.base else about.name, "bold")
             for name, (own, *base) in self.losses().items():
                 say(f"loss on {name}: {own:.2f}" + "".join(f" (base: {loss:.2f})" for loss in base))
         for sample in self.samples():
             say(f"\n> {_short(sample['prompt'])}", "bold")
             if "base_output" in sample:
                 say(f"  base:  {_short(sample['base_output'])}", "dim")
-            say(f"  model: {_short(sample['output'])}" + " […]" * (not sample["stopped"]))
+            ending = "" if sample["stopped"] else " […]"
+            say(f"  model: {_short(sample['output'])}{ending}")
         say()
         console.show_findings(self.report.findings)
         self.report.show_skipped()

@@ -18,7 +18,8 @@ import surefit
 from surefit.base.errors import Failed, TimedOut, cause_of_exit, last_line
 
 TIME_LIMIT = 120  # seconds for each process
-# Each machine tests itself, whatever launcher is around it, and float32 must be float32.
+# Variables that a script does not inherit: a launcher's, since each machine tests itself alone, and the TF32
+# overrides, since float32 must really be float32.
 _WITHHELD = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE|SIZE)|(SLURM|PET)_.*|.*_TF32_.*OVERRIDE")
 
 
@@ -32,7 +33,7 @@ class Started(NamedTuple):
 
 
 def run(arguments: Sequence[str], folder: Path, env: dict[str, str] | None = None, stop_at: str = "") -> str:
-    """Python's output for these arguments."""
+    """Run Python with these arguments, and return its output."""
     with start(arguments, folder, env) as started:
         return finish(started, stop_at)
 
@@ -41,9 +42,10 @@ def run(arguments: Sequence[str], folder: Path, env: dict[str, str] | None = Non
 def start(
     arguments: Sequence[str], folder: Path, env: dict[str, str] | None = None, cwd: Path | None = None
 ) -> Iterator[Started]:
-    """Python with these arguments. It writes its log in `folder`, and does not outlive the block."""
+    """Start Python with these arguments. The process logs to `folder`, and does not outlive the block."""
     own = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
-    paths = [*filter(None, [own.get("PYTHONPATH")]), str(Path(surefit.__file__).parent.parent)]  # for a clone
+    paths = [own["PYTHONPATH"]] if own.get("PYTHONPATH") else []
+    paths.append(str(Path(surefit.__file__).parent.parent))  # surefit may be a clone that is not installed
     own |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     with tempfile.NamedTemporaryFile("w", suffix=".log", dir=folder, delete=False) as file:
         streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
@@ -57,11 +59,12 @@ def start(
 
 
 def finish(started: Started, stop_at: str = "", patient: bool = False) -> str:
-    """Wait for its end, and return its output. With `stop_at`, it gets SIGTERM once it has printed that.
+    """Wait for the process to end, and return its output. It gets SIGTERM once it has printed `stop_at`.
 
-    With `patient`, the time limit counts from its latest output, up to ten times over.
+    With `patient`, the time limit counts from the latest output, up to ten times the limit in all.
     """
-    process, began = started.process, time.time()
+    process = started.process
+    began = time.time()
     expected = 128 + signal.SIGTERM if stop_at else 0
     while process.poll() is None:
         since = began

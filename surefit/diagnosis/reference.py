@@ -1,4 +1,4 @@
-"""The plainest training there is, which every script must equal.
+"""The plainest possible training run, whose results every script must match, and the means to compare them.
 
 Each document goes alone through the model's own forward and loss, in float32 on the CPU, with a stock
 optimizer and schedule. Only the order of the data and LoRA's random start come from surefit.
@@ -26,7 +26,7 @@ from surefit.schedule import warmup_steps
 # Read what a run left behind, and say where two runs differ.
 
 
-# Five clipped steps with decay, at a rate that moves the weights enough to show a fault.
+# Five steps with clipping and weight decay, at a learning rate that moves the weights enough to show a fault.
 FIVE_STEPS = "--max_steps 5 --learning_rate 1e-3 --weight_decay 0.1 --max_grad_norm 0.5 --dropout 0"
 ByStep = dict[int, float]
 
@@ -35,7 +35,7 @@ ByStep = dict[int, float]
 class Tolerance:
     loss: float
     grad_norm: float  # relative
-    weights: float | None  # None where rounding alone may turn a step of Adam around
+    weights: float | None  # None where rounding alone may reverse the sign of an Adam update
 
 
 FLOAT32 = Tolerance(1e-5, 1e-4, 1e-4)
@@ -71,7 +71,7 @@ def outcome_of(folder: str | Path) -> Outcome:
 
 
 def assert_same_outcome(actual: Outcome, expected: Outcome, tolerance: Tolerance) -> str:
-    """Returns how close they are, in words."""
+    """Raise `Failed` if the runs differ by more than the tolerance, or else say how close they are."""
     loss = _largest_gap("loss", actual.losses, expected.losses, tolerance.loss)
     _largest_gap("gradient norm", actual.grad_norms, expected.grad_norms, tolerance.grad_norm, relative=True)
     held_out = _largest_gap("held-out loss", actual.eval_losses, expected.eval_losses, tolerance.loss)
@@ -87,9 +87,12 @@ def _largest_gap(what: str, actual: ByStep, expected: ByStep, limit: float, rela
         raise Failed(f"the {what} was logged at steps {list(actual)}, and should be at {list(expected)}")
     largest = 0.0
     for step, wanted in expected.items():
-        if (found := actual[step]) is None:
+        found = actual[step]
+        if found is None:
             raise Failed(f"the {what} at step {step} is not finite")
-        gap = abs(found - wanted) / ((abs(wanted) or 1) if relative else 1)
+        gap = abs(found - wanted)
+        if relative and wanted:
+            gap /= abs(wanted)
         if not gap <= limit:
             raise Failed(f"the {what} at step {step} is {found:.6f}, and should be {wanted:.6f}")
         largest = max(largest, gap)
@@ -98,7 +101,7 @@ def _largest_gap(what: str, actual: ByStep, expected: ByStep, limit: float, rela
 
 @torch.no_grad()
 def assert_same_weights(actual: PreTrainedModel, expected: PreTrainedModel, tolerance: float = 1e-4) -> float:
-    """Returns the largest difference."""
+    """Raise `Failed` if a weight differs by more than the tolerance, or else return the largest gap."""
     wanted = expected.state_dict()
     gaps = {name: float((tensor - wanted[name]).abs().max()) for name, tensor in actual.state_dict().items()}
     for name, gap in gaps.items():
@@ -111,8 +114,10 @@ def assert_same_weights(actual: PreTrainedModel, expected: PreTrainedModel, tole
 
 
 def mean_losses(model: PreTrainedModel, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-    """The model's own loss, and the part of it that is its router's."""
-    total, of_router, targets = torch.zeros(()), torch.zeros(()), 0
+    """The model's own loss, and the part of that loss which comes from its router."""
+    total = torch.zeros(())
+    of_router = torch.zeros(())
+    targets = 0
     for ids, labels in batch.documents():
         if count := int((labels[1:] != -100).sum()):
             output = model(
@@ -125,7 +130,7 @@ def mean_losses(model: PreTrainedModel, batch: MicroBatch) -> tuple[torch.Tensor
 
 
 def mean_loss(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
-    """Of the language alone."""
+    """The language-modelling loss, without the router's."""
     total, of_router = mean_losses(model, batch)
     return total - of_router
 
@@ -137,8 +142,9 @@ def held_out_loss(model: PreTrainedModel, job: Job) -> float:
 
 
 def train(job: Job, adapter_config: Any = None) -> Outcome:
-    """`adapter_config` is for architectures of which peft cannot adapt every linear layer."""
-    opts, name = job.opts, job.opts.model_name_or_path or ""
+    """`adapter_config` is for architectures in which peft cannot adapt every linear layer."""
+    opts = job.opts
+    name = opts.model_name_or_path or ""
     if opts.load_in_4bit:
         nf4 = quantized.nf4(torch.float32, opts.use_bnb_nested_quant)
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -155,7 +161,7 @@ def train(job: Job, adapter_config: Any = None) -> Outcome:
     losses, norms = {}, {}
     held_out = {0: held_out_loss(model, job)} if job.validation else {}
     for step in range(1, job.steps + 1):
-        torch.manual_seed(job.step_seed(step))  # the same dropout, where a step is one document
+        torch.manual_seed(job.step_seed(step))  # if a step is one document, the scripts draw the same dropout
         loss, of_router = mean_losses(model.train(), job.train.batch(job.sequences(step)))
         loss.backward()
         losses[step] = (loss - of_router).item()

@@ -1,4 +1,7 @@
-"""Run the script itself through a step, a save, a resume and the export, on a tiny twin of the model."""
+"""Rehearse a script: run it through a step, a save, a resume and the export, on a small copy of the model.
+
+The copy, or "twin", has the model's architecture, but tiny sizes and random weights.
+"""
 
 import sys
 import tempfile
@@ -23,11 +26,13 @@ from surefit.diagnosis import processes
 from surefit.job import Job
 from surefit.record import RUN, Record, checkpoints
 
+# The user's flags that a rehearsal leaves out.
 _DROPPED = (
     "config_name", "model_revision", "resume_from_checkpoint", "overwrite_output_dir", "overwrite_cache",
     "report_to", "torch_compile", "tf32", "warmup_steps", "early_stopping_patience",
     "base_model", "merge_adapter", "resize_embeddings", "micro_batch_tokens", "push_to_hub",
 )  # fmt: skip
+# A rehearsal is two runs, and these are keyed by each run's --max_steps.
 _STAGES = {1: "in its first step, its save or its export", 3: "when it resumes"}
 _PROGRESS = {1: "a step, a save and the export (1 of 2)", 3: "resuming (2 of 2)"}
 
@@ -74,20 +79,25 @@ def rehearse(job: Job) -> Iterator[Finding]:
 
 
 def _flags(job: Job, flags: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    """The user's flags and data, less what needs the real model, the real cards or much time."""
+    """The user's flags and data, without what needs the real model, the real GPUs or much time."""
     opts = job.opts
     for name in _DROPPED:
         flags.pop(name, None)
     flags |= {"model_name_or_path": scratch / "twin", "output_dir": scratch / "run", "save_strategy": "steps"}
     flags |= {"tokenizer_name": opts.tokenizer_name or opts.model_name_or_path or opts.config_name}
-    if opts.adapter:  # the twin gets a new one
+    if opts.adapter:  # the small copy gets a new adapter of the same rank
         flags["lora_rank"] = opts.lora_rank
     if opts.model_revision or opts.adapter:
         del flags["tokenizer_name"]
-    flags |= {"per_device_train_batch_size": job.copies, "per_device_eval_batch_size": 1, "save_steps": 1}
-    flags |= {"gradient_accumulation_steps": min(2, opts.gradient_accumulation_steps)}
-    flags |= {"logging_strategy": "steps", "logging_steps": 1}
-    flags |= {"ignore_check": checks.IDS}  # diagnose.py has run them on the real model
+    flags |= {
+        "per_device_train_batch_size": job.copies,
+        "per_device_eval_batch_size": 1,
+        "save_steps": 1,
+        "gradient_accumulation_steps": min(2, opts.gradient_accumulation_steps),
+        "logging_strategy": "steps",
+        "logging_steps": 1,
+        "ignore_check": checks.IDS,  # diagnose.py has already run the checks, on the real model
+    }
     return flags | job.task_rules.flags_for_a_tiny_model(scratch / "twin", flags)
 
 

@@ -1,4 +1,4 @@
-"""What diagnose.py found, for the terminal and as JSON."""
+"""Show what diagnose.py found about a training command or this machine, in the terminal or as JSON."""
 
 import math
 import shutil
@@ -28,35 +28,37 @@ from surefit.planning.plans import Plan
 @dataclass
 class Diagnosis:
     report: Report = field(default_factory=Report)
-    job: Job | None = None  # if its data could be read
+    job: Job | None = None  # None if the data could not be read
     capacity: Capacity | None = None
     estimate: Estimate | None = None
-    hours: float | None = None  # on this machine
-    first_loss: tuple[float, int] | None = None  # and the number of sequences it is of
+    hours: float | None = None  # how long the run would take on this machine
+    first_loss: tuple[float, int] | None = None  # the loss, and the number of sequences that gave it
     machine: dict[str, str] = field(default_factory=dict)
-    tests: list[dict[str, str]] = field(default_factory=list)  # of the self-test
+    tests: list[dict[str, str]] = field(default_factory=list)  # the results of the self-test
     plans: list[Plan] | None = None
     planned_for: tuple[Card, int] | None = None
-    is_batch_typed: bool = False
+    is_batch_typed: bool = False  # whether the user has chosen the batch size, by flags or by naming a script
     answered: set[str] = field(default_factory=set)  # checks that planning has made needless
 
     def plan(self, card: Card | None, count: int | None) -> None:
         """If the user has named a card and no script, the best plan becomes the command that is checked."""
         job = cast(Job, self.job)
-        is_free = card is not None and not job.opts.source
+        may_choose_script = card is not None and not job.opts.source
         if job.opts.layout.on_jax or job.opts.machines > 1:
             return
         if not card and (here := machine.gpus()):
             smallest = min(here, key=lambda gpu: gpu.total)
             known = cards.recognise(smallest.name)
-            card, count = known and known._replace(gib=smallest.total / 2**30), count or len(here)
+            card = known._replace(gib=smallest.total / 2**30) if known else None
+            count = count or len(here)
         if not card:
             if count and not job.opts.nproc_per_node:
                 self.report.add(skipped(["plans"], "no card that is known is here: name one with --gpu"))
             return
-        count, self.is_batch_typed = count or 1, bool(plans.OF_THE_BATCH & job.opts.given or job.opts.source)
+        count = count or 1
+        self.is_batch_typed = bool(plans.OF_THE_BATCH & job.opts.given or job.opts.source)
         try:
-            job.verdict  # noqa: B018 (once, for all the plans)
+            job.verdict  # noqa: B018 (computed once here, and shared by all the plans)
             job.gpus = count
             target = plans.machine_of(job, keeps_batch=bool(job.opts.source))
             self.plans = plans.plans(job, target._replace(card=card))  # the smallest, if the cards differ
@@ -64,12 +66,12 @@ class Diagnosis:
         except Skip as reason:
             self.report.add(skipped(["plans"], str(reason)))
             return
-        if not self.plans and (is_free or planner.estimate(job, True).peak > card.gib * 2**30):
+        if not self.plans and (may_choose_script or planner.estimate(job, True).peak > card.gib * 2**30):
             fix = plans.what_would_fit(job, card, count)
             message = f"no way to train this model fits {count} × {card.name}"
             self.report.add(Report([Finding("memory", "error", message, fix)]))
             self.answered.add("memory")
-        elif self.plans and is_free:
+        elif self.plans and may_choose_script:
             self.job = self.plans[0].job
 
     @property
@@ -80,24 +82,30 @@ class Diagnosis:
         job = self.job
         memory: dict[str, Any] = {"parameters": 0, "peak_gib": None, "fits": None}
         if job and self.estimate and self.capacity:
-            memory = {"parameters": job.parameters, "peak_gib": self.estimate.peak / 2**30}
-            memory |= {
+            memory = {
+                "parameters": job.parameters,
+                "peak_gib": self.estimate.peak / 2**30,
                 "fits": bool(self.estimate.peak <= self.capacity.size),
                 "device_gib": self.capacity.size / 2**30,
             }
             memory |= {f"{part}_gib": size / 2**30 for part, size in asdict(self.estimate).items()}
         no_data = dict.fromkeys(("documents", "sequences", "tokens", "target_tokens", "steps"), 0)
-        return {
+        first_loss = self.first_loss[0] if self.first_loss else math.nan
+        result: dict[str, Any] = {
             **self.report.as_json(),
             "data": display.counts(job) if job else no_data,
             "first_batch": display.first_batch(job) if job else [],
-            "first_loss": self.first_loss[0]
-            if self.first_loss and math.isfinite(self.first_loss[0])
-            else None,
+            "first_loss": first_loss if math.isfinite(first_loss) else None,
             "memory": memory,
             "hours": self.hours,
-            **({} if self.plans is None else {"plans": [plan.as_json() for plan in self.plans]}),
-        } | {name: part for name, part in (("machine", self.machine), ("tests", self.tests)) if part}
+        }
+        if self.plans is not None:
+            result["plans"] = [plan.as_json() for plan in self.plans]
+        if self.machine:
+            result["machine"] = self.machine
+        if self.tests:
+            result["tests"] = self.tests
+        return result
 
     def show(self) -> None:
         for name, text in self.machine.items():
@@ -110,10 +118,11 @@ class Diagnosis:
         console.show_findings(console.without_repeats(self.report.findings)[::-1])
         self.report.show_skipped()
         self._show_plans()
-        verdict = "" if self.machine else f": {self._verdict()}"
-        say(self.report.counts() + verdict, "bold")
-        if not self.machine:
-            say(f"next: {self._next_step(bool(self.report.count('warning')))}")
+        if self.machine:
+            say(self.report.counts(), "bold")
+        else:
+            say(f"{self.report.counts()}: {self._verdict()}", "bold")
+            say(f"next: {self._next_step()}")
 
     @property
     def _follows_plan(self) -> bool:
@@ -124,7 +133,7 @@ class Diagnosis:
             return
         card, count = self.planned_for
         is_short_of_memory = any(finding.id == "memory" for finding in self.report.findings)
-        if self.job.opts.source and not is_short_of_memory:  # the user has chosen, and it fits
+        if self.job.opts.source and not is_short_of_memory:  # the user has chosen a script, and the run fits
             return
         say(f"\nplans for {count} × {card.name}, best first", "bold")
         for number, plan in enumerate(self.plans, 1):
@@ -133,17 +142,22 @@ class Diagnosis:
             say(f"   {plan.job.opts.command()}", "green")
         say(plans.assumptions(self.plans[0].job, card, count, self.is_batch_typed), "dim")
 
-    def _next_step(self, has_warning: bool) -> str:
+    def _next_step(self) -> str:
         if errors := self.report.errors:
             return f"mend {errors[0].id} as its fix says, and diagnose again"
         command = "run plan 1" if self._follows_plan or not self.job else self.job.opts.command()
-        return "weigh the warnings, and then " * has_warning + command
+        if self.report.count("warning"):
+            return f"weigh the warnings, and then {command}"
+        return command
 
     def _verdict(self) -> str:
         if errors := {finding.id for finding in self.report.errors}:
             return "this run would fail" if errors == {"rehearsal"} else "this run would be refused"
         is_unrehearsed = any(skip["id"] == "rehearsal" for skip in self.report.skipped)
-        if is_unrehearsed or ("rehearsal", "warning") in ((f.id, f.severity) for f in self.report.findings):
+        has_timed_out = any(
+            finding.id == "rehearsal" and finding.severity == "warning" for finding in self.report.findings
+        )
+        if is_unrehearsed or has_timed_out:
             return "the checks pass, but the script is not known to reach its end"
         return "ready to train"
 
@@ -155,8 +169,10 @@ class Diagnosis:
         if line := job.rules.describe():
             say(line)
         if not opts.layout.on_jax:
-            reason = job.verdict.reason
-            say(f"plain path, because {reason}" if reason else "fast path, as a tiny twin has proved")
+            if job.verdict.reason:
+                say(f"plain path, because {job.verdict.reason}")
+            else:
+                say("padding-free training (checked on a small copy of this architecture)")
         if opts.lora_rank:
             say(lora.describe(job.adapted, job.parameters))
         say(display.summary(job))
@@ -172,7 +188,8 @@ class Diagnosis:
                 f"gives {math.log(job.sizes.vocab_size):.1f})"
             )
         if self.estimate and self.capacity and not self._follows_plan:
-            peak, room = gib(self.estimate.peak), f"{gib(self.capacity.size)} of {self.capacity.name}"
+            peak = gib(self.estimate.peak)
+            room = f"{gib(self.capacity.size)} of {self.capacity.name}"
             say(f"estimated peak for {job.parameters / 1e6:,.1f}M parameters: {peak} of the {room}")
             parts = ", ".join(f"{part} {gib(size)}" for part, size in asdict(self.estimate).items())
             say(f"  at that moment: {parts}")
@@ -198,7 +215,7 @@ def _where_it_runs(layout: layouts.Layout, gpus: int) -> str:
         return "runs on Apple MPS" if on_mps else "runs on the CPU, which suits small models and trials"
     if not layout.starts_ranks:
         return "runs on the GPU"
-    is_of_use = gpus > 1 or layout in (layouts.FSDP, layouts.ZERO)  # which can offload
+    is_of_use = gpus > 1 or layout in (layouts.FSDP, layouts.ZERO)  # these two can offload from one GPU
     return f"runs on {counted(gpus, 'GPU')}" if is_of_use else "gains nothing on one GPU"
 
 
@@ -220,8 +237,8 @@ def of_machine() -> Diagnosis:
     lines["host"] = f"{machine.cores()} cores, {gib(free)} of {gib(machine.host_memory())} of memory free"
     lines["disk"] = f"{gib(shutil.disk_usage('.').free)} free here"
 
-    cards = len(gpus) if torch.cuda.is_available() else 0
-    lines |= {layout.script: _where_it_runs(layout, cards) for layout in layouts.ALL}
+    usable_gpus = len(gpus) if torch.cuda.is_available() else 0
+    lines |= {layout.script: _where_it_runs(layout, usable_gpus) for layout in layouts.ALL}
     lines["try next"] = (
         f"{how_to_run('diagnose.py')} --model_name_or_path EleutherAI/pythia-70m --train_file DATA"
     )

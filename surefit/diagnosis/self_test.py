@@ -25,10 +25,10 @@ from surefit.layouts import FSDP, ONE_DEVICE, PIPELINE_PARALLEL, ZERO, Layout
 from surefit.options import Options, make_options
 from surefit.pasted import Command
 
-# These get the 16-bit tolerance. Devices round NF4 and 8-bit moments in their own ways too.
+# Runs with these flags get the 16-bit tolerance. Devices also differ in how they round NF4 and 8-bit moments.
 _ROUNDING = {"--bf16", "--fp16", "--tf32", "--low_memory", "--load_in_4bit"}
 _ONE_MICRO_BATCH = "--per_device_train_batch_size 4 --gradient_accumulation_steps 1"
-VARIANTS = {  # of the run on one device: the name of each line, and its flags
+VARIANTS = {  # the variants of the run on one device: each one's name in the report, and its flags
     "bfloat16": "--bf16",
     "float16": "--fp16",
     "TF32": "--tf32",
@@ -39,21 +39,23 @@ VARIANTS = {  # of the run on one device: the name of each line, and its flags
 }
 
 
-# The self-test's workbench: this machine's devices, a tiny model that fits them, and ways to train it.
-
-
 class Bench:
+    """This machine's devices, a tiny model that fits them, and ways to train that model."""
+
     def __init__(
         self, folder: Path, paths: dict[Layout, Path], ranks: int | None = None, tasks: Sequence[Command] = ()
     ) -> None:
-        """`paths` are the user's own copies, by their layouts. `tasks` are scripts with a task."""
-        self.folder, self.paths, self.tasks, self.gpus = folder, paths, tasks, machine.gpus()
+        """`paths` are the user's own copies of scripts, by layout. `tasks` are the scripts with a task."""
+        self.folder = folder
+        self.paths = paths
+        self.tasks = tasks
+        self.gpus = machine.gpus()
         self.ranks = ranks or len(self.gpus) or 2
         self.outputs = 0
         self.plain_runs: dict[Layout, list[str]] = {}  # the flags of each float32 run, once it has ended
 
     def attempt(self, name: str, case: Callable[["Bench"], str]) -> dict[str, str]:
-        """A line of the self-test."""
+        """Run one case, and return its line of the report."""
         try:
             report = run(name, lambda bench: [note(case(bench))], self)
         except Exception as crash:  # such as a script that exits with 0 and leaves no model
@@ -73,9 +75,11 @@ class Bench:
     def where(self, layout: Layout) -> str:
         if layout.on_jax:
             return counted(self.jax_devices, "TPU device" if machine.has_tpu() else "simulated CPU device")
-        if not layout.starts_ranks:
-            return "GPU 0" if self.gpus else "MPS" if torch.backends.mps.is_available() else "CPU"
-        return counted(self.ranks, "GPU" if self.gpus else "CPU rank")
+        if layout.starts_ranks:
+            return counted(self.ranks, "GPU" if self.gpus else "CPU rank")
+        if self.gpus:
+            return "GPU 0"
+        return "MPS" if torch.backends.mps.is_available() else "CPU"
 
     @cached_property
     def jax_devices(self) -> int:
@@ -91,7 +95,7 @@ class Bench:
 
     @cached_property
     def other_model(self) -> Path:
-        """With the same tokens, for a task that takes two."""
+        """A second model with the same tokenizer, for a task that takes two models."""
         tiny.save_llama(self.folder / "other", 1)
         return self.folder / "other"
 
@@ -104,21 +108,23 @@ class Bench:
         return 2, 2, self.ranks if layout in (FSDP, ZERO) else 1
 
     def flags(self, layout: Layout, extra: str) -> list[str]:
-        """Five steps into a new folder. Rows are of uneven length, and the fifth step is short."""
+        """The flags for five steps into a new folder. Rows differ in length, and the fifth step is short."""
         size, accumulation, replicas = self._batch_shape(layout)
         rows = 5 * size * accumulation * replicas - 3
         data = tiny.write_rows(self.folder / f"{rows}.jsonl", tiny.pair_rows(rows))
         self.outputs += 1
-        return [
+        flags = [
             *("--model_name_or_path", str(self.model), "--data_cache_dir", str(self.folder / "cache")),
             *("--train_file", str(data), "--validation_file", str(data), "--max_eval_samples", "5"),
             *("--output_dir", str(self.folder / f"run-{self.outputs}")),
             *("--per_device_train_batch_size", str(size), "--gradient_accumulation_steps", str(accumulation)),
-            *(["--nproc_per_node", str(self.ranks)] if layout.starts_ranks else []),
-            # At 1e-8, Adam scales the rounding noise of a near-zero gradient up to a tenth of a step.
-            *([] if "--low_memory" in extra else ["--adam_epsilon", "1e-6"]),
-            *f"{reference.FIVE_STEPS} {extra}".split(),
         ]
+        if layout.starts_ranks:
+            flags += ["--nproc_per_node", str(self.ranks)]
+        if "--low_memory" not in extra:
+            # At 1e-8, Adam scales the rounding noise of a near-zero gradient up to a tenth of a step.
+            flags += ["--adam_epsilon", "1e-6"]
+        return flags + reference.FIVE_STEPS.split() + extra.split()
 
     def run(self, layout: Layout, flags: list[str], stop_at: str = "") -> str:
         self.need(*layout.libraries)
@@ -132,9 +138,10 @@ class Bench:
         return json.loads(re.findall(r"^result: (.*)", shown, re.MULTILINE)[-1])
 
     def job(self, layout: Layout, flags: list[str]) -> Job:
-        """The same run, described for one device."""
+        """The run that these flags describe, with its whole batch on one device."""
         opts = make_options(Options, read_flags(Options, flags, layout.script, ""), layout=layout)
-        batch = opts.per_device_train_batch_size * self._batch_shape(layout)[2]
+        _, _, replicas = self._batch_shape(layout)
+        batch = opts.per_device_train_batch_size * replicas
         job = Job(replace(opts, layout=ONE_DEVICE, per_device_train_batch_size=batch))
         job.load_data()
         return job
@@ -149,12 +156,14 @@ class Bench:
         return f"{self.where(layout)}: {closeness}"
 
 
-# What the self-test shows. Each case returns what it found, or raises Failed or Skip.
+# The self-test's cases. Each returns a line on what it found, or raises Failed or Skip.
 
 
 def cases(bench: Bench) -> Iterator[tuple[str, Callable[[Bench], str]]]:
     """A named script is tested alone. On real devices, each script also runs in 16 bits, and resumes."""
-    tested = [] if bench.tasks and bench.paths else list(bench.paths) or layouts.ALL
+    tested = list(bench.paths or layouts.ALL)
+    if bench.tasks and bench.paths:  # the named script has a task, and so gets only that case
+        tested = []
     half = "bfloat16" if all(gpu.bf16 for gpu in bench.gpus) else "float16"
     for layout in tested:
         yield layout.script, partial(trains, layout=layout)
@@ -176,7 +185,7 @@ def cases(bench: Bench) -> Iterator[tuple[str, Callable[[Bench], str]]]:
         yield "attention per document", attention_per_document
         yield "variable-length attention", variable_length_attention
         yield "--activation_offloading", partial(trains, extra="--activation_offloading")
-        # In 16 bits, which is when the variable-length kernel is part of the graph.
+        # This case runs in 16 bits, because only then is the variable-length kernel part of the graph.
         yield "--torch_compile", partial(trains, extra=f"--torch_compile {VARIANTS[half]}")
         yield "bandwidth", bandwidth
 
@@ -191,8 +200,8 @@ def trains(bench: Bench, layout: Layout = ONE_DEVICE, extra: str = "") -> str:
 
 
 def trains_its_task(bench: Bench, command: Command) -> str:
-    """No library trains these, so the run on all devices is held to one on the CPU, a row at a time."""
-    task, outcomes = command.declared_options().task, []
+    """No library is a reference for a task, so compare all devices with one CPU process, a row at a time."""
+    task = command.declared_options().task
     assert task and command.source
     rows = [
         row | {"chosen": row["completion"], "rejected": row["prompt"]}
@@ -203,31 +212,29 @@ def trains_its_task(bench: Bench, command: Command) -> str:
     flags: dict[str, Any] = {
         "model_name_or_path": bench.model,
         "data_cache_dir": bench.folder / "cache",
+        "train_file": data,
+        "validation_file": data,
+        "max_eval_samples": 3,
+        "ignore_check": checks.IDS,
+        "adam_epsilon": 1e-6,
     }
-    flags |= {"train_file": data, "validation_file": data, "max_eval_samples": 3, "ignore_check": checks.IDS}
-    flags |= {"adam_epsilon": 1e-6} | rules.flags_for_a_tiny_model(bench.other_model, {})
+    flags |= rules.flags_for_a_tiny_model(bench.other_model, {})
     if "config_name" in flags:  # the task needs another kind of model, and starts it from random weights
         del flags["model_name_or_path"]
-    alone: dict[str, Any] = {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 2 * bench.ranks,
-        "nproc_per_node": 1,
-    }
-    spread: dict[str, Any] = {"per_device_train_batch_size": 2, "nproc_per_node": bench.ranks}
-    if not command.layout.starts_ranks:
-        alone, spread = alone | {"nproc_per_node": None}, {"per_device_train_batch_size": 2 * bench.ranks}
+    alone = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2 * bench.ranks}
+    if command.layout.starts_ranks:
+        alone["nproc_per_node"] = 1
+        spread = {"per_device_train_batch_size": 2, "nproc_per_node": bench.ranks}
+    else:
+        spread = {"per_device_train_batch_size": 2 * bench.ranks}
+    script = str(Path(command.source.path).absolute())
+    outcomes = []
     for own, env in ((spread, {}), (alone, {"CUDA_VISIBLE_DEVICES": ""})):
         bench.outputs += 1
-        own = {name: value for name, value in own.items() if value} | {
-            "output_dir": bench.folder / f"run-{bench.outputs}"
-        }
-        arguments = [
-            str(Path(command.source.path).absolute()),
-            *as_arguments(flags | own),
-            *reference.FIVE_STEPS.split(),
-        ]
-        processes.run(arguments, bench.folder, env)
-        outcomes.append(reference.outcome_of(own["output_dir"]))
+        output = bench.folder / f"run-{bench.outputs}"
+        arguments = as_arguments({**flags, **own, "output_dir": output})
+        processes.run([script, *arguments, *reference.FIVE_STEPS.split()], bench.folder, env)
+        outcomes.append(reference.outcome_of(output))
     closeness = reference.assert_same_outcome(outcomes[0], outcomes[1], reference.TASK)
     return f"{bench.where(command.layout)}, against one CPU process: {closeness}"
 
@@ -240,8 +247,8 @@ def _skip_if_unsupported(bench: Bench, layout: Layout, flags: set[str]) -> None:
         raise Skip(f"the {gpu.name} has no bfloat16")
     if "--tf32" in flags and not (gpu and gpu.tf32):
         raise Skip("needs a GPU that has it")
-    libraries = {"--lora_rank": "peft", "--load_in_4bit": "bitsandbytes"}
-    bench.need(*(library for flag, library in libraries.items() if flag in flags))
+    needed = {"--lora_rank": "peft", "--load_in_4bit": "bitsandbytes"}
+    bench.need(*(library for flag, library in needed.items() if flag in flags))
 
 
 def resumes(bench: Bench, layout: Layout = ONE_DEVICE) -> str:
@@ -262,39 +269,43 @@ def export(bench: Bench) -> str:
         raise Skip("train_single.py wrote none")
     bench.need("accelerate")
     job = bench.job(ONE_DEVICE, bench.plain_runs[ONE_DEVICE])
-    model, tokenizer = reference.load(job.output_dir), AutoTokenizer.from_pretrained(job.output_dir)
+    model = reference.load(job.output_dir)
+    tokenizer = AutoTokenizer.from_pretrained(job.output_dir)
     logged = reference.metrics(job.output_dir, "eval_loss")[job.steps]
     found = reference.held_out_loss(model, job)
     if not abs(found - logged) <= reference.FLOAT32.loss:
         raise Failed(f"its held-out loss is {found:.6f}, and the run logged {logged:.6f}")
 
-    prompt, answers = tiny.sentences(1)[0], bench.folder / "answers.jsonl"
+    prompt = tiny.sentences(1)[0]
+    answers = bench.folder / "answers.jsonl"
     flags = ["--model_name_or_path", str(job.output_dir), "--prompt", prompt, "--output_file", str(answers)]
     processes.run(
         [str(commands.shipped_script("generate.py")), *flags, "--max_new_tokens", "8"], bench.folder
     )
-    ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
-        "input_ids"
-    ]
+    turns = [{"role": "user", "content": prompt}]
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     new = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, len(ids) :]
     expected = tokenizer.decode(new).removesuffix(tokenizer.eos_token).strip()
-    if (answer := json.loads(answers.read_text("utf-8"))["output"]) != expected:
+    answer = json.loads(answers.read_text("utf-8"))["output"]
+    if answer != expected:
         raise Failed(f"generate.py answers {answer!r}, and transformers {expected!r}")
     return "transformers reads it back to the logged loss, and answers as generate.py does"
 
 
 def attention_per_document(bench: Bench) -> str:
-    if not (error := bench.measure("loop_error")) < 1e-4:
-        raise Failed(f"differs by {error:.1%} from attention that keeps the documents apart")
-    return f"{bench.where(ONE_DEVICE)}: within {error:.0e} of masked attention in float64"
+    gap = bench.measure("loop_error")
+    if not gap < 1e-4:
+        raise Failed(f"differs by {gap:.1%} from attention that keeps the documents apart")
+    return f"{bench.where(ONE_DEVICE)}: within {gap:.0e} of masked attention in float64"
 
 
 def variable_length_attention(bench: Bench) -> str:
     if not (bench.gpus and bench.gpus[0].bf16):
         raise Skip("the kernel needs an A100, an RTX 30 or a later GPU; the loop runs in its place")
-    if not (error := bench.measure("varlen_error")) < VARLEN_TOLERANCE:
-        raise Failed(f"differs by {error:.1%} from the loop, which the trainers will use in its place")
-    return f"GPU 0: output and gradients within {error:.1%} of the loop's"
+    gap = bench.measure("varlen_error")
+    if not gap < VARLEN_TOLERANCE:
+        raise Failed(f"differs by {gap:.1%} from the loop, which the trainers will use in its place")
+    return f"GPU 0: output and gradients within {gap:.1%} of the loop's"
 
 
 def bandwidth(bench: Bench) -> str:

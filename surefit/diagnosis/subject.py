@@ -1,4 +1,4 @@
-"""What can be known of a trained model without running it: its base, its data, its tokenizer, its stops."""
+"""Find out what can be known of a trained model without running it: its base, data, tokenizer and stops."""
 
 import os
 import random
@@ -29,17 +29,20 @@ from surefit.output import descent, folder, trained_rows
 from surefit.output.monitor import read_metrics
 from surefit.record import RUN, Record, checkpoints, home_of
 
-FIRST_ROWS, ROWS, CHARACTERS = 2000, 10, 3000  # some of the first rows are measured, up to that much text
-VALIDATION_TOKENS = 20_000  # on a CPU; a GPU takes fifty times as many
-WINDOW = 300  # characters of running text
+# Of the data's FIRST_ROWS, up to ROWS are measured, until they hold CHARACTERS of text.
+FIRST_ROWS, ROWS, CHARACTERS = 2000, 10, 3000
+VALIDATION_TOKENS = 20_000  # the most held-out tokens that a CPU scores; a GPU takes fifty times as many
+WINDOW = 300  # running text is measured in pieces of this many characters
 
 
 @dataclass
 class Subject:
+    """The trained model that a post-mortem examines."""
+
     flags: ModelFlags
-    name: str  # of an unfinished run, its newest checkpoint
-    home: Path  # where its run keeps its records
-    record: Record | None  # if the run is ours
+    name: str  # for an unfinished run, this is its newest checkpoint
+    home: Path  # the folder where its run keeps its records
+    record: Record | None  # None unless surefit trained it
     is_adapter: bool
     base: str | None = None
     base_revision: str | None = None
@@ -48,7 +51,7 @@ class Subject:
     no_data: str = "add --train_file, the data that it was tuned on"
     rows: list[Example] = field(default_factory=list)
     held_out: list[Example] = field(default_factory=list)
-    validation: MicroBatch | None = None  # the held-out tokens of its run, if that is ours
+    validation: MicroBatch | None = None  # the held-out tokens of its run, if surefit trained it
     validation_name: str = "held-out data"
     tokenizer: PreTrainedTokenizerBase = None
     base_tokenizer: PreTrainedTokenizerBase = None
@@ -74,7 +77,7 @@ def find(flags: ModelFlags) -> Subject:
     name = folder.newest_model(os.path.expanduser(flags.model_name_or_path))
     home = Path(name)
     if home.is_dir() and not any(home.glob("*config.json")) and (saved := checkpoints(home)):
-        name = str(saved[max(saved)])  # as transformers' Trainer leaves a run that it has not saved
+        name = str(saved[max(saved)])  # a run of transformers' Trainer may have left only checkpoints
     elif (own := home_of(name)) and own != home:
         home = own.resolve()
     record = Record.read(home / RUN)
@@ -85,8 +88,10 @@ def find(flags: ModelFlags) -> Subject:
         subject.base, subject.base_revision = adapters.base_of(name, adapter, flags.base_model)
     else:
         _find_base(subject)
-    whole = (subject.base or "", subject.base_revision) if adapter else (name, flags.model_revision)
-    config = pretrained.load_config(whole[0], flags.trust_remote_code, whole[1])
+    if adapter:
+        config = pretrained.load_config(subject.base or "", flags.trust_remote_code, subject.base_revision)
+    else:
+        config = pretrained.load_config(name, flags.trust_remote_code, flags.model_revision)
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder, and these checks are for decoders", "use compare.py")
     _find_tokenizers(subject)
@@ -100,12 +105,14 @@ def find(flags: ModelFlags) -> Subject:
 
 
 def _as_recorded(subject: Subject, name: str | None) -> str | None:
+    """A name from run.json, as seen from here. A relative path there starts at the run's working folder."""
     path = Path(subject.record.working_folder if subject.record else ".", name or "")
     return os.path.relpath(path) if name and not os.path.isabs(name) and path.is_dir() else name
 
 
 def _find_base(subject: Subject) -> None:
-    flags, options = subject.flags, subject.options
+    flags = subject.flags
+    options = subject.options
     card = Path(subject.name, "README.md")
     text = card.read_text("utf-8", "replace") if card.is_file() else ""
     declared = re.search(r"(?m)^base_model:\s*-?\s*\"?([\w./-]+)", text)
@@ -125,12 +132,13 @@ def _find_base(subject: Subject) -> None:
 
 
 def _find_origin(subject: Subject) -> None:
+    """Find the model that the first of a chain of runs started from, if that is not the direct base."""
     if subject.record:
         runs = descent.of(subject.record)
     else:
         own = {"adapter": None, "base": subject.name, "commit": subject.flags.model_revision}
         runs = descent.before(own)[:-1]
-    with suppress(UserError):  # it may be gone
+    with suppress(UserError):  # the first base may be gone
         if runs and runs[0]["base"] and runs[0]["base"] != subject.base and not subject.flags.base_model:
             pretrained.load_tokenizer(runs[0]["base"], subject.flags.trust_remote_code, runs[0]["commit"])
             subject.origin = runs[0]["base"], runs[0]["commit"]
@@ -151,14 +159,16 @@ def _find_tokenizers(subject: Subject) -> None:
     except UserError as error:
         if subject.base_tokenizer is None:
             raise UserError(error.message, "add --base_model, or copy its tokenizer's files there") from None
-        subject.tokenizer, subject.has_tokenizer = subject.base_tokenizer, False
+        subject.tokenizer = subject.base_tokenizer
+        subject.has_tokenizer = False
     pretrained.require_end_token(subject.tokenizer)
     if subject.base_tokenizer is None or not subject.base_tokenizer.eos_token:
         subject.base_tokenizer = subject.tokenizer
 
 
 def _find_rows(subject: Subject) -> None:
-    flags, record = subject.flags, subject.record
+    flags = subject.flags
+    record = subject.record
     if flags.names_data:
         subject.rows, subject.held_out = _read(flags.data(output_dir=str(subject.home)))
     elif subject.has_own_task:  # DPO and GRPO do not learn to repeat a row's answer
@@ -177,7 +187,8 @@ def _find_rows(subject: Subject) -> None:
 
 
 def _take_the_run_s_split(subject: Subject, data: trained_rows.RunData) -> None:
-    if (split := data.validation) is None or not len(split):
+    split = data.validation
+    if split is None or not len(split):
         return
     most = VALIDATION_TOKENS * (50 if torch.cuda.is_available() else 1)
     order = np.random.RandomState(0).permutation(len(split))
@@ -186,15 +197,17 @@ def _take_the_run_s_split(subject: Subject, data: trained_rows.RunData) -> None:
     if len(taken) < len(split):
         subject.validation_name = f"{len(taken):,} of {len(split):,} held-out sequences"
     if data.opts.validation_split_percentage and not data.opts.mix and subject.has_examples:
-        subject.rows, subject.held_out = (_few(examples_of(each, data.opts)) for each in (data.train, split))
+        subject.rows = _few(examples_of(data.train, data.opts))
+        subject.held_out = _few(examples_of(split, data.opts))
 
 
 def _read(opts: Options) -> tuple[list[Example], list[Example]]:
-    """Of a mix, its heaviest source."""
+    """A few training rows and a few held-out rows. In a mix, they come from the heaviest source."""
     if opts.mix:
         opts = replace(opts, train_file=max(opts.weights, key=opts.weights.__getitem__))
     train, validation = find_data(opts)
-    if not (rows := _some_rows(train, opts, opts.max_train_samples)):
+    rows = _some_rows(train, opts, opts.max_train_samples)
+    if not rows:
         raise bad_data(f"{train[0]} holds no rows that can be read", "check it with diagnose.py FLAGS")
     return rows, _some_rows(validation, opts, None)
 
@@ -204,10 +217,12 @@ def _some_rows(files: list[Path], opts: Options, limit: int | None) -> list[Exam
 
 
 def _few(examples: Iterator[Example]) -> list[Example]:
+    """A random few of the first rows, with short ones preferred."""
     rows = list(islice(examples, FIRST_ROWS))
     rows = [part for row in rows if row.kind == rows[0].kind for part in _windows(row)]
     random.Random(0).shuffle(rows)
-    chosen, size = [], 0
+    chosen = []
+    size = 0
     for row in sorted(rows[: 10 * ROWS], key=lambda row: _size(row) > CHARACTERS / 4)[:ROWS]:
         if size < CHARACTERS:
             chosen.append(row)
@@ -230,7 +245,7 @@ def _windows(row: Example) -> list[Example]:
 
 
 def _served_stops(subject: Subject) -> list[int]:
-    """Where transformers and most servers end an answer. An adapter has its base's."""
+    """The tokens at which transformers and most servers end an answer. An adapter may inherit its base's."""
     name, revision = subject.name, subject.flags.model_revision
     if subject.is_adapter and not pretrained.local_file(name, "generation_config.json", revision):
         name, revision = subject.base or "", subject.base_revision

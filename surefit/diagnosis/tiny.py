@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, Pre
 
 EOS = "<|endoftext|>"
 SPECIAL = [EOS, "<s>", "<|im_start|>", "<|im_end|>"]
-VOCABULARY = 401  # odd, so that it divides among no ranks
+VOCABULARY = 401  # a prime, so that no number of ranks divides it evenly
 _PARTS = (
     ["the keeper", "a sailor", "my sister", "the old pilot", "등대지기는", "смотритель"],
     ["lights", "cleans", "watches", "paints", "매일 닦는다", "зажигает"],
@@ -43,7 +43,8 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
 def byte_pairs() -> Tokenizer:
     """A byte-level BPE, trained on the sentences."""
     core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
@@ -67,7 +68,8 @@ def save_llama(folder: Path, ranks: int) -> None:
 
 
 def roughened(model: PreTrainedModel) -> PreTrainedModel:
-    with torch.no_grad():  # zero biases, unit norms and flat attention would hide a misplaced slice
+    """Add noise to the weights. Zero biases, unit norms and flat attention would hide a misplaced slice."""
+    with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or not any(part in name for part in ("embed", "wte", "lm_head")):
                 parameter.add_(0.1 * torch.randn_like(parameter))
