@@ -4,7 +4,7 @@ python compare.py BASE runs/first --validation_file test.jsonl
 python compare.py runs/first runs/second other_system.csv --validation_file test.jsonl --metric chrf
 python compare.py BASE runs/first --tasks arc_easy
 
-Each is an export, a checkpoint, an adapter, a Hub name, or a file of answers.
+Each model is an export, a checkpoint, an adapter, a Hub name, or a file of answers.
 """
 
 import sys
@@ -91,7 +91,8 @@ def read_rows(names: list[str], opts: CompareOptions) -> tuple[list[Request], di
     read = partial(answer_tables.read_table, column=opts.answer_column, encoding=encoding, notes=notes)
     tables = {}
     if opts.validation_file:
-        columns, skips = trained.columns_for(opts, models), opts.skip_bad_rows
+        columns = trained.columns_for(opts, models)
+        skips = opts.skip_bad_rows
         every = read_references(opts.validation_file, columns, opts.encoding, notes, skips, opts.output_dir)
     elif not models:
         tables[files[0]] = read(files[0], data_rows=None)
@@ -118,14 +119,12 @@ def read_rows(names: list[str], opts: CompareOptions) -> tuple[list[Request], di
 
 
 def open_speakers(names: list[str], opts: CompareOptions) -> dict[str, Speaker]:
-    """A model that is not ours gets the last tuned one's system prompt, and its template if it has none."""
+    """Other models get the system prompt of the last surefit model, and its template if they have none."""
     ours = {name: open_speaker(name, opts) for name in names if record_of(name)}
-    tuned = next(reversed(ours.values()), None)
+    last = next(reversed(ours.values()), None)
     runs = [record.options for record in map(record_of, ours) if record]
     revisions = {run["model_name_or_path"]: run.get("model_revision") for run in runs}
-    speakers = {
-        name: ours.get(name) or open_speaker(name, opts, tuned, revisions.get(name)) for name in names
-    }
+    speakers = {name: ours.get(name) or open_speaker(name, opts, last, revisions.get(name)) for name in names}
     use_one_precision(list(speakers.values()))
     if speakers:
         console.say(f"the models run in {speakers[names[0]].dtype}; --torch_dtype sets another type", "dim")
@@ -138,12 +137,10 @@ def answers_of(
     """The model is loaded only if the journal lacks something."""
     if needs_text and (left := [row for row in rows if not journal.answer(speaker, row)]):
         console.say(f"{speaker.name} answers {console.counted(len(left), 'row')}", "dim")
-        for _ in with_progress(journal.fill(speaker, left), len(left), speaker.name):
-            pass
+        list(with_progress(journal.fill(speaker, left), len(left), speaker.name))
     if not needs_bits:
         return [journal.answer(speaker, row) or Answer() for row in rows]
-    for _ in with_progress(journal.fill_bits(speaker, rows), len(rows), speaker.name):
-        pass
+    list(with_progress(journal.fill_bits(speaker, rows), len(rows), speaker.name))
     return [journal.with_bits(speaker, row) for row in rows]
 
 
@@ -165,11 +162,11 @@ def as_json(names: list[str], measures: list[Measure], lead: Lead | None) -> dic
 
 
 def compare(names: list[str], opts: CompareOptions) -> dict[str, Any]:
-    """For a program, whose options are read and checked as the same flags would be."""
-    names, notes = [str(name) for name in names], list[str]()
-    opts = make_answer_options(
-        type(opts), from_python.given_flags(opts, (), storage.cache_home(), notes), notes
-    )
+    """The entry point for Python, which reads and checks `opts` as it would the same flags."""
+    names = [str(name) for name in names]
+    notes: list[str] = []
+    given = from_python.given_flags(opts, (), storage.cache_home(), notes)
+    opts = make_answer_options(type(opts), given, notes)
     check(names, opts)
     return main(names, opts)
 
@@ -185,11 +182,12 @@ def main(names: list[str], opts: CompareOptions) -> dict[str, Any]:
     if scorers and opts.greater_is_better is not None:
         scorers[0] = scorers[0]._replace(lower_is_better=not opts.greater_is_better)
     needs_bits = any(scorer.name == scores.BITS_PER_BYTE for scorer in scorers)
-    needs_text = len(scorers) > needs_bits
+    needs_text = len(scorers) > (1 if needs_bits else 0)
     speakers = open_speakers([name for name in names if name not in answers], opts)
     for speaker in speakers.values():
+        tokenize = speaker.documents if needs_bits else speaker.prompt_ids
         for row in rows:
-            (speaker.documents if needs_bits else speaker.prompt_ids)(row)
+            tokenize(row)  # raises an error for a row that this model cannot take
     manager = tasks.find(opts.tasks, opts.include_path) if opts.tasks else None
     folder = Path(opts.output_dir).expanduser()
     journal = Journal(folder / JOURNAL)
@@ -198,7 +196,7 @@ def main(names: list[str], opts: CompareOptions) -> dict[str, Any]:
     for path in (folder / PAGE, *files.values()):
         journal.require_ours(path, "--output_dir")
 
-    # One model at a time.
+    # Only one model is in memory at a time.
     on_tasks = {}
     for name, speaker in speakers.items():
         answers[name] = answers_of(speaker, rows, journal, needs_text, needs_bits)
@@ -216,7 +214,7 @@ def main(names: list[str], opts: CompareOptions) -> dict[str, Any]:
         numbers[scorer] = [on_tasks[name][task] for name in names]
     if not numbers:
         raise UserError("these tasks have no score that is a mean over rows", "choose other --tasks")
-    fields = sum(bool(scorer.field) for scorer in numbers)  # which share one risk of a wrong verdict
+    fields = sum(bool(scorer.field) for scorer in numbers)  # JSON fields share one risk of a wrong verdict
     measures = [
         intervals.measure(scorer, np.array(own), shared_by=fields if scorer.field else 1)
         for scorer, own in numbers.items()
@@ -225,16 +223,18 @@ def main(names: list[str], opts: CompareOptions) -> dict[str, Any]:
     lead = intervals.lead(deciding, np.array(numbers[deciding]), measures[0]) if len(names) > 2 else None
     if rows and (unscored := len(rows) - measures[0].rows):
         console.say(f"{deciding.name} cannot score {unscored:,} of {len(rows):,} rows, which are left out")
-    for name in names if needs_text and not opts.labels else ():
-        if cut := sum(not answer.stopped for answer in answers[name]):
-            console.say(f"{name}: {cut:,} of {len(rows):,} answers were cut off at the length limit", "dim")
+    if needs_text and not opts.labels:
+        for name in names:
+            if cut := sum(not answer.stopped for answer in answers[name]):
+                message = f"{name}: {cut:,} of {len(rows):,} answers were cut off at the length limit"
+                console.say(message, "dim")
     wording.show(names, measures, lead)
     texts = [answers[name] for name in names] if needs_text else []
     write_page = partial(page.write, names=names, measures=measures, lead=lead, rows=rows, answers=texts)
     journal.write(folder / PAGE, write_page, "--output_dir")
     console.say(f"the page is {folder / PAGE}")
 
-    # An earlier comparison's answers would pass for this one's.
+    # Delete an earlier comparison's answers, which would pass for this one's.
     in_use = {Path(name).resolve() for name in (*names, *(files.values() if needs_text else ()))}
     for path in folder.glob("[0-9]*-*.jsonl"):
         if path.resolve() not in in_use and journal.has_written(path):

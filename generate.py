@@ -23,7 +23,7 @@ from surefit.flag_rules import Rule, check, excludes, needs
 from surefit.generation.options import AnswerOptions, read_answer_options, require
 from surefit.options import refuse_revision_of_folder
 
-SORTED_AT_ONCE = 1024  # rows; more would save little padding, and keep the first answers waiting
+SORTED_AT_ONCE = 1024  # rows sorted by length at once; more would save little padding, and delay the answers
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ RULES = [
         "--reward_weights and --reward_funcs differ in length",
         "give each one weight",
     ),
-    # A table would not keep the text as it is: see the apostrophes of answer_files.py.
+    # A spreadsheet would not keep the text as it is: answer_files.py puts an apostrophe before some cells.
     Rule(
         lambda opts: opts.pairs_file and not opts.pairs_file.endswith((".jsonl", ".json")),
         "--pairs_file {pairs_file} is no JSON file",
@@ -138,9 +138,10 @@ Rows = Callable[[], Iterable[Request]]  # a file of prompts is read again when n
 
 
 def open_speakers(opts: GenerateOptions) -> list[Speaker]:
-    """The model, after the one that it is compared with, if any."""
-    own = opts.model_revision, opts.base_model, opts.tokenizer_name
-    speaker = open_speaker(opts.model_name_or_path, opts, None, *own)
+    """Open the model. If there is a --compare model, that one comes first in the list."""
+    speaker = open_speaker(
+        opts.model_name_or_path, opts, None, opts.model_revision, opts.base_model, opts.tokenizer_name
+    )
     if speaker.template.system_prompt and opts.system_prompt is None:
         console.say(f"system prompt, as in training: {speaker.template.system_prompt}", "dim")
     speakers = [open_speaker(opts.compare, opts, speaker), speaker] if opts.compare else [speaker]
@@ -150,8 +151,12 @@ def open_speakers(opts: GenerateOptions) -> list[Speaker]:
 
 def show(row: Request, speakers: list[Speaker], answers: list[Answer], reward: float | None = None) -> None:
     def shown(answer: Answer) -> str:
-        chance = f" ({answer.probabilities[answer.text]:.0%})" if answer.probabilities else ""
-        return answer.text + chance + " […]" * (not answer.stopped)
+        text = answer.text
+        if answer.probabilities:
+            text += f" ({answer.probabilities[answer.text]:.0%})"
+        if not answer.stopped:
+            text += " […]"
+        return text
 
     if not row.sample:
         console.say(f"> {row.question}", "bold")
@@ -173,9 +178,10 @@ class SafeStreamer(TextStreamer):
 
 
 def chat(speakers: list[Speaker], opts: GenerateOptions) -> None:
-    speaker, numbers = speakers[-1], count()
+    speaker = speakers[-1]
+    numbers = count()
     for each in speakers:
-        each.model  # noqa: B018 (loaded before the first question)
+        each.model  # noqa: B018 (this loads the model before the first question)
     console.say("Type a message. /reset forgets the conversation; /exit or Ctrl-D ends it.", "dim")
     history: Messages = []
     with suppress(EOFError):
@@ -189,7 +195,7 @@ def chat(speakers: list[Speaker], opts: GenerateOptions) -> None:
             while len(history) > 1 and len(speaker.template.prompt_ids(history)) > longest:
                 del history[:2]
             row = Request(history, number=next(numbers), where="the message")
-            if opts.num_beams > 1 or opts.compare or opts.labels:  # these are not known until their end
+            if opts.num_beams > 1 or opts.compare or opts.labels:  # these answers cannot be streamed
                 answers = [next(each.answer([row]))[1] for each in speakers]
                 show(row, speakers, answers)
             else:
@@ -201,7 +207,7 @@ def chat(speakers: list[Speaker], opts: GenerateOptions) -> None:
 
 def read_rows(opts: GenerateOptions) -> Rows:
     notes: list[Finding] = []
-    names = [*filter(None, [opts.compare]), opts.model_name_or_path]
+    names = [opts.compare, opts.model_name_or_path] if opts.compare else [opts.model_name_or_path]
     columns = trained.columns_for(opts, names)
     if opts.prompt_file:
         for _ in read_prompts(opts.prompt_file, columns, opts.encoding, notes):
@@ -227,32 +233,34 @@ def read_rows(opts: GenerateOptions) -> Rows:
 
 
 def journal_of(output: Path, opts: GenerateOptions) -> Path:
-    """It lies beside the output until the job is done, and its name says which job that is."""
+    """The job's journal lies beside the output until the job is done, and has the job's hash in its name."""
     flags = vars(replace(opts, batch_size=None, metric=(), output_file=None))
-    # These change no answer, so a job may be resumed with other values, such as a mended reward.
+    # These flags change no answer, so a job may resume with other values, such as a mended reward function.
     free = ("num_return_sequences", "reward_funcs", "reward_weights", "pairs_file")
     job = storage.hash_value({name: value for name, value in flags.items() if name not in free})[:8]
     return output.with_name(f".{output.name}.{job}.journal")
 
 
 def choose_output(opts: GenerateOptions) -> Path | None:
-    """A new file, or that of this same job if it was stopped."""
+    """The file for the answers: a new one, or the one that this same job was writing when it was stopped."""
     if opts.output_file:
         path = Path(opts.output_file).expanduser()
         answer_files.require_library(path)
         return path
+    if not opts.validation_file:
+        return None
 
     def is_free(path: Path) -> bool:
-        return journal_of(path, opts).exists() or not (
-            path.exists() or any(Path().glob(f".{path}.*.journal"))
-        )
+        if journal_of(path, opts).exists():
+            return True
+        return not path.exists() and not any(Path().glob(f".{path}.*.journal"))
 
     numbered = (Path("scored.jsonl" if number == 1 else f"scored-{number}.jsonl") for number in count(1))
-    return next(filter(is_free, numbered)) if opts.validation_file else None
+    return next(filter(is_free, numbered))
 
 
 def open_journal(files: dict[str, Path], opts: GenerateOptions) -> Journal:
-    """It lies beside the first of the files, which are given by their flags. None may be overwritten."""
+    """Open the journal beside the first of `files`, which are keyed by flag. None may be overwritten."""
     place = journal_of(next(iter(files.values())), opts) if files else None
     if len({path.resolve() for path in files.values()}) < len(files):
         raise UsageError("the answers and --pairs_file would go to one file", "give them different names")
@@ -268,22 +276,23 @@ def open_journal(files: dict[str, Path], opts: GenerateOptions) -> Journal:
 def answer_all(
     rows: Rows, total: int, speakers: list[Speaker], journal: Journal, shows: bool
 ) -> Iterator[None]:
-    """One model at a time. Yields after each new answer of the last one."""
+    """Answer all rows, with one model at a time. Yields after each new answer of the last model."""
 
     def of_one(speaker: Speaker) -> Iterator[Request]:
         waiting = iter(rows())
         while some := list(islice(waiting, SORTED_AT_ONCE)):
             yield from journal.fill(speaker, some)
-            for row in some if shows and speaker is speakers[-1] else ():
-                show(row, speakers, [journal.answer(each, row) or Answer() for each in speakers])
+            if shows and speaker is speakers[-1]:
+                for row in some:
+                    show(row, speakers, [journal.answer(each, row) or Answer() for each in speakers])
 
     for speaker in speakers:
         left = sum(not journal.answer(speaker, row) for row in rows())
         if left < total:
             console.say(f"{speaker.name} has answered {total - left:,} of {total:,} rows already", "dim")
-        yield from (
-            None for _ in with_progress(of_one(speaker), left, speaker.name) if speaker is speakers[-1]
-        )
+        for _ in with_progress(of_one(speaker), left, speaker.name):
+            if speaker is speakers[-1]:
+                yield
         speaker.release()
 
 
@@ -305,8 +314,9 @@ def show_scores(
 def score_samples(
     rows: Rows, answer_to: Callable[[Request], Answer], rewards: Rewards
 ) -> dict[str, np.ndarray]:
-    """By the name of its column: each sample's reward, and then each function's part of it."""
-    waiting, parts = iter(rows()), []
+    """Columns of one value for each sample: the total reward, and then each reward function's part."""
+    waiting = iter(rows())
+    parts = []
     while some := list(islice(waiting, SORTED_AT_ONCE)):
         parts.append(rewards.by_function(some, list(map(answer_to, some))))
     by_function = np.concatenate(parts, 1)
@@ -321,11 +331,15 @@ def write_pairs(
     journal: Journal,
     opts: GenerateOptions,
 ) -> None:
-    pairs, ties, cut_off = [], 0, 0
+    pairs = []
+    ties = 0
+    cut_off = 0
     for _, group in groupby(samples, lambda sample: sample.row.number):
         if pair := best_and_worst(list(group)):
             pairs.append(as_row(*pair, speaker.template))
-            cut_off += not pair[0].answer.stopped
+            best, _ = pair
+            if not best.answer.stopped:
+                cut_off += 1
         else:
             ties += 1
     if not pairs:
@@ -350,7 +364,8 @@ def main(opts: GenerateOptions) -> None:
         return
 
     # All that can be refused is refused before any weights load.
-    prompts, output = read_rows(opts), choose_output(opts)
+    prompts = read_rows(opts)
+    output = choose_output(opts)
     scorers = scores.chosen(opts.metric, list(prompts()), opts.labels) if opts.validation_file else []
     rewards = Rewards(opts.reward_funcs, opts.reward_weights) if opts.reward_funcs else None
     if rewards:
@@ -358,13 +373,13 @@ def main(opts: GenerateOptions) -> None:
     speakers = open_speakers(opts)
     if opts.pairs_file and isinstance(speakers[-1].template, Seq2SeqTemplate):
         raise UsageError("--pairs_file is for train_dpo.py, which takes no encoder-decoder", "drop it")
-    for speaker in speakers:
+    for speaker in speakers:  # tokenizing every prompt finds any that a model must refuse
         total = opts.num_return_sequences * sum(1 for _ in map(speaker.prompt_ids, prompts()))
     files = {"--output_file": output} if output else {}
     if opts.pairs_file:
         files["--pairs_file"] = Path(opts.pairs_file).expanduser()
     journal = open_journal(files, opts)
-    scored: dict[str, np.ndarray] = {}  # once all samples are drawn
+    scored: dict[str, np.ndarray] = {}  # the rewards, which are filled in once all samples are drawn
 
     def rows() -> Iterator[Request]:
         return (replace(row, sample=at) for row in prompts() for at in range(opts.num_return_sequences))
@@ -385,11 +400,12 @@ def main(opts: GenerateOptions) -> None:
         if output:
             journal.write(output, partial(answer_files.write_rows, answered), "--output_file")
 
-    # The file is written anew as answers come, in a twentieth of the time at most.
+    # The file is rewritten as answers come, which takes at most a twentieth of the time.
     due = 0.0
     try:
         for _ in answer_all(rows, total, speakers, journal, shows=not (scorers or rewards)):
-            if (start := time.monotonic()) >= due:
+            start = time.monotonic()
+            if start >= due:
                 write()
                 due = start + 20 * (time.monotonic() - start)
     except KeyboardInterrupt:
@@ -397,13 +413,15 @@ def main(opts: GenerateOptions) -> None:
             console.say(f"stopped before {next(iter(files.values()))} was whole; the same command goes on")
         raise
     write()
-    for speaker in speakers if scorers else ():
-        show_scores(speaker, list(rows()), scorers, journal)
+    if scorers:
+        for speaker in speakers:
+            show_scores(speaker, list(rows()), scorers, journal)
     if rewards:
         scored |= score_samples(rows, answer_to, rewards)
         write()
-        for row, reward in () if files else zip(rows(), scored["reward"], strict=True):
-            show(row, speakers, [journal.answer(each, row) or Answer() for each in speakers], reward)
+        if not files:
+            for row, reward in zip(rows(), scored["reward"], strict=True):
+                show(row, speakers, [journal.answer(each, row) or Answer() for each in speakers], reward)
         means = ", ".join(f"{name} {mean_of(values):.4g}" for name, values in scored.items())
         console.say(f"means of {console.counted(total, 'sample')}: {means}")
     if opts.pairs_file:

@@ -1,11 +1,11 @@
-"""Find the learning rate of a training command, by real runs.
+"""Find the best learning rate for a training command, by real runs.
 
     python sweep.py train_single.py --model_name_or_path EleutherAI/pythia-70m \\
         --train_file examples/lighthouse.jsonl --output_dir runs/swept
 
-A ladder of rates trains for the first quarter of the run, and grows while its best rate is at one end.
-The two best go on from their checkpoints, and the winner ends in --output_dir as an ordinary run.
-Rates are judged by --metric, or else by held-out loss. The same command resumes a stopped sweep.
+A ladder of learning rates trains for the first quarter of the run, and is extended while the best one is at
+either end. The two best resume from their checkpoints, and the winner ends in --output_dir as an ordinary
+run. They are judged by --metric, or else by held-out loss. The same command resumes a stopped sweep.
 """
 
 import json
@@ -26,8 +26,8 @@ from surefit.base.flags import as_arguments, flag, read_flags
 from surefit.data.files import find_data
 from surefit.options import Options
 
-EARLY = 0.25  # the share of the run after which poor rates are dropped
-LOWEST, HIGHEST = 1e-8, 0.1  # the ladder grows no further
+EARLY = 0.25  # the share of the run after which poor learning rates are dropped
+LOWEST, HIGHEST = 1e-8, 0.1  # the ladder is not extended beyond these learning rates
 HELD_OUT = {"validation_split_percentage": 10, "max_eval_samples": 1000}  # if no rows are held out
 ELSEWHERE = "choose another --output_dir, or pass --overwrite_output_dir to delete it"
 
@@ -47,7 +47,7 @@ class Flags(Options):
 
 class Request(NamedTuple):
     opts: Options  # of the training command
-    rates: list[float]  # that the user has named
+    rates: list[float]  # the learning rates that the user has named, if any
     as_json: bool
 
 
@@ -56,7 +56,8 @@ def read_request(argv: list[str]) -> Request:
     own = command.declared_options
     flags = Flags if own is Options else make_dataclass("Flags", [], bases=(own, Flags), frozen=True)
     given = read_flags(flags, command.flags, "sweep.py SCRIPT", __doc__ or "")
-    rates, as_json = sorted(set(given.pop("learning_rates", ()))), given.pop("json", False)
+    rates = sorted(set(given.pop("learning_rates", ())))
+    as_json = given.pop("json", False)
     if rates and "learning_rate" in given:
         given.pop("learning_rate")  # so that a command can be pasted as it is
     if len(rates) == 1:
@@ -95,7 +96,7 @@ from surefit.comparison import intervals
 from surefit.output import ownership
 from surefit.record import RUN, Record
 
-Report = dict[str, Any]  # of a run that has trained a part of the way: see surefit/output/sweeping.py
+Report = dict[str, Any]  # what a run reports after a part of its steps: see surefit/output/sweeping.py
 
 
 def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None = None) -> None:
@@ -104,9 +105,9 @@ def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None 
     process = subprocess.Popen(
         [sys.executable, str(script), *as_arguments(flags)],
         env=os.environ | {launch.SWEEP: json.dumps(leg) if leg else ""},
-        stdin=subprocess.PIPE,  # it ends when this pipe closes, even after kill -9
+        stdin=subprocess.PIPE,  # the trainer ends when this pipe closes, even if the sweep gets kill -9
         stdout=sys.stdout,
-        start_new_session=True,  # so that Ctrl-C reaches it once, through us
+        start_new_session=True,  # so that Ctrl-C reaches the trainer only once, through `forward`
     )
     received = []
 
@@ -120,9 +121,10 @@ def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None 
         signal.signal(number, handler)
     if received:
         # Until its first run has reported, a sweep that overwrites another must begin anew.
-        flag = " without --overwrite_output_dir" if opts.overwrite_output_dir else ""
-        flag = "" if flags.get("overwrite_output_dir") else flag
-        console.say(f"the sweep is stopped; the same command{flag} resumes it")
+        command = "the same command"
+        if opts.overwrite_output_dir and not flags.get("overwrite_output_dir"):
+            command += " without --overwrite_output_dir"
+        console.say(f"the sweep is stopped; {command} resumes it")
         sys.exit(128 + received[0])
     if code < 0:
         raise UserError(
@@ -133,7 +135,7 @@ def run_script(opts: Options, flags: dict[str, Any], leg: dict[str, Any] | None 
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """Those that a run wrote, and that nobody has changed or renamed."""
+    """The checkpoints that the run wrote, and that nobody has changed or renamed."""
     numbered = (path for path in run.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit())
     return [path for path in numbered if ownership.is_unchanged(path, path / "state.json")]
 
@@ -142,18 +144,22 @@ class Sweep:
     """The runs so far. sweep.json keeps their reports, so a resumed sweep repeats only its decisions."""
 
     def __init__(self, request: Request) -> None:
-        self.opts, self.output = request.opts, Path(request.opts.output_dir).expanduser()
-        self.folder, self.path = self.output / "sweep", self.output / "sweep" / "sweep.json"
+        self.opts = request.opts
+        self.output = Path(request.opts.output_dir).expanduser()
+        self.folder = self.output / "sweep"
+        self.path = self.folder / "sweep.json"
         self.flags = {name: x for name, x in self.opts.typed().items() if name != "overwrite_output_dir"}
         self.command = [self.opts.script, *as_arguments(self.flags), *request.rates]
-        self.early: dict[float, Report] = {}  # by rate
+        # By learning rate, the reports after the first quarter of the run and at its end.
+        self.early: dict[float, Report] = {}
         self.final: dict[float, Report] = {}
         self.began = int(time.time())
-        self.winner: str | None = None  # its run's id, once that is moved to --output_dir
+        self.winner: str | None = None  # the winning run's id, once that run is moved to --output_dir
 
     def open(self) -> None:
-        """Take up the sweep that is in the folder. One that is overwritten stays until this one has run."""
-        kept, run = storage.read_json(self.path), Record.read(self.output / RUN)
+        """Resume the folder's sweep. With --overwrite_output_dir, that sweep stays until this one has run."""
+        kept = storage.read_json(self.path)
+        run = Record.read(self.output / RUN)
         if not kept and any(not path.name.startswith(".") for path in self.folder.iterdir()):
             raise UserError(f"{self.folder} holds files that no sweep wrote", "move them away", "output-dir")
         if not self.opts.overwrite_output_dir:
@@ -162,7 +168,8 @@ class Sweep:
                 raise UserError(f"{self.output} holds a run that is of no sweep", ELSEWHERE, "output-dir")
             if kept.get("early") and kept["command"] != self.command:
                 raise UserError(f"{self.output} holds the sweep of another command", ELSEWHERE, "output-dir")
-            self.began, self.winner = kept.get("began", self.began), kept.get("winner")
+            self.began = kept.get("began", self.began)
+            self.winner = kept.get("winner")
             self.early = {report["learning_rate"]: report for report in kept.get("early", ())}
             self.final = {report["learning_rate"]: report for report in kept.get("final", ())}
         if not kept:
@@ -174,21 +181,22 @@ class Sweep:
         storage.write_json(self.path, state | reports | more)
 
     def move_run(self, source: Path, target: Path) -> None:
-        """Only what a run writes before its export. run.json is last, since it says whose the others are."""
+        """Move what a run writes before its export. run.json goes last, since it says who owns the rest."""
         events = [path for path in source.glob("tensorboard/events.*") if path.stat().st_mtime >= self.began]
         names = ["samples.jsonl"] if self.opts.writes_its_answers else []
         names += ["metrics.jsonl", "loss.png", "trained_rows.npz", "run.json"]
         paths = [*checkpoints_in(source), *events, *(source / name for name in names)]
         moves = {path: target / path.relative_to(source) for path in paths if path.exists()}
-        for place in filter(Path.exists, moves.values()):
-            raise UserError(f"{place} is in the way of the sweep", "move it away", "output-dir")
+        for place in moves.values():
+            if place.exists():
+                raise UserError(f"{place} is in the way of the sweep", "move it away", "output-dir")
         for path, place in moves.items():
             place.parent.mkdir(parents=True, exist_ok=True)
             path.rename(place)
 
     @property
     def first(self) -> Report:
-        """The first run has scored the starting model for all the others."""
+        """The first run's report, which holds the starting model's scores for all the other runs."""
         return next(iter(self.early.values()), {})
 
     def folder_of(self, rate: float) -> Path:
@@ -205,18 +213,18 @@ class Sweep:
         return report
 
     def begin(self, rates: list[float]) -> None:
-        """The first run is in --output_dir itself, so that the trainer judges that folder now."""
+        """Train the first run in --output_dir itself, so that the trainer checks that folder at once."""
         console.say("sweep: the first rate, for a quarter of the run", "bold")
         flags = self.opts.typed() | ({"learning_rate": rates[0]} if rates else {})
         report = self.train(flags, EARLY)
-        for record in self.folder.glob("*/run.json"):  # of an earlier sweep
+        for record in self.folder.glob("*/run.json"):  # the runs of an earlier sweep
             storage.remove(record.parent)
         self.move_run(self.output, self.folder_of(report["learning_rate"]))
         self.early[report["learning_rate"]] = report
         self.save()
 
     def advance(self, rate: float, share: float) -> None:
-        """Train at this rate up to that share of the run, unless that is done."""
+        """Train at this learning rate up to `share` of the run, unless that has been done already."""
         reports = self.final if share == 1 else self.early
         if rate in reports:
             return
@@ -224,7 +232,7 @@ class Sweep:
             f"\nsweep: {rate:g}, {'to the end' if share == 1 else 'for a quarter of the run'}", "bold"
         )
         flags = self.flags | {"learning_rate": rate, "output_dir": self.folder_of(rate), "push_to_hub": False}
-        flags.pop("overwrite_cache", None)  # the first run has done that
+        flags.pop("overwrite_cache", None)  # the first run has already rebuilt the cache
         reports[rate] = self.train(flags, share)
         self.save()
 
@@ -235,12 +243,17 @@ class Sweep:
         return sorted(results, key=lambda rate: (sign * results[rate]["score"], results[rate]["loss"], -rate))
 
     def leaders(self) -> list[float]:
-        """So early, a score may be mostly luck, or not have moved. So the lowest loss is a leader too."""
+        """The learning rates with the best early score and with the lowest early loss.
+
+        So early, a score may be mostly luck. If it has not improved at all, only the loss counts.
+        """
         ranking = self.ranking(self.early)
         if not ranking:
             return []
-        by_score, by_loss = ranking[0], min(ranking, key=lambda rate: self.early[rate]["result"]["loss"])
-        before, after = self.first["start"]["score"], self.early[by_score]["result"]["score"]
+        by_score = ranking[0]
+        by_loss = min(ranking, key=lambda rate: self.early[rate]["result"]["loss"])
+        before = self.first["start"]["score"]
+        after = self.early[by_score]["result"]["score"]
         has_gained = before is None or self.opts.judged_by.sign * (after - before) < 0
         return [by_score, by_loss] if has_gained else [by_loss]
 
@@ -253,7 +266,7 @@ class Sweep:
                 storage.remove(path)
 
     def beyond(self, rate: float) -> float | None:
-        """The next rung, if this rate is at an end of the ladder."""
+        """The next learning rate to try, if this one is the highest or the lowest so far."""
         tried = [*self.early, *self.final]
         if rate == max(tried) and above(rate):
             return above(rate)
@@ -274,7 +287,7 @@ class Sweep:
         return self.unbeaten(self.final, winner, others)
 
     def next_rung(self) -> float | None:
-        """Where the ladder grows: beyond a leader at its end, unless that one may lead by chance."""
+        """The next learning rate beyond a leader at an end of the ladder, unless it may lead by chance."""
         leaders = self.leaders() or [min(self.early)]  # if all have diverged, go lower
         if self.unbeaten(self.early, leaders[0], leaders[1:]):
             leaders = leaders[1:]
@@ -282,7 +295,7 @@ class Sweep:
 
 
 def above(rate: float) -> float | None:
-    """The rungs are about a factor of 3 apart, and have one digit: 1e-4, 3e-4, 1e-3."""
+    """The next higher learning rate. They are about 3 times apart, and have one digit: 1e-4, 3e-4, 1e-3."""
     return float(f"{rate * 3.3:.0e}") if rate < HIGHEST else None
 
 
@@ -291,7 +304,7 @@ def below(rate: float) -> float | None:
 
 
 def search(sweep: Sweep, named: list[float]) -> float:
-    """Return the best rate. Only the runs that may still win keep their weights."""
+    """Return the best learning rate. Only the runs that may still win keep their weights."""
     if not sweep.early:
         sweep.begin(named)
     centre = sweep.first["learning_rate"]
@@ -304,7 +317,7 @@ def search(sweep: Sweep, named: list[float]) -> float:
 
     for rate in sweep.finalists():
         sweep.advance(rate, 1)
-    # A high rate may diverge late. Then the next lower one gets its turn.
+    # A high learning rate may diverge late. Then the next lower one gets its turn.
     while not sweep.ranking(sweep.final):
         lowest = min(sweep.final or sweep.early)
         lower = max((rate for rate in sweep.early if rate < lowest), default=None)
@@ -327,14 +340,15 @@ def search(sweep: Sweep, named: list[float]) -> float:
 
 
 def export(sweep: Sweep, winner: float) -> None:
-    """The trainer finds the winner's last checkpoint in --output_dir, and finishes that run."""
+    """Move the winner to --output_dir, where the trainer finds its last checkpoint and exports it."""
     console.say(f"\nsweep: exporting {winner:g}", "bold")
-    source, tried = sweep.folder_of(winner), [*sweep.early, *sweep.final]
+    source = sweep.folder_of(winner)
+    tried = [*sweep.early, *sweep.final]
     if not sweep.winner and (record := Record.read(source / RUN)):
         sweep.winner = record.wandb_id
     sweep.save(is_the_best_rate=min(tried) < winner < max(tried))  # for the advice of `undertrained`
     sweep.move_run(source, sweep.output)
-    if not any(source.glob("wandb")):  # whose files may still have to be sent
+    if not any(source.glob("wandb")):  # wandb's files may still have to be uploaded
         storage.remove(source)
     flags = sweep.flags | {"learning_rate": winner}
     flags.pop("overwrite_cache", None)
@@ -345,17 +359,21 @@ def export(sweep: Sweep, winner: float) -> None:
 
 
 def summarize(sweep: Sweep, winner: float) -> dict[str, Any]:
-    close, trials = sweep.too_close_to_call(), []
+    close = sweep.too_close_to_call()
+    trials = []
     for rate in sorted({*sweep.early, *sweep.final}):
-        early, final = sweep.early.get(rate, {}), sweep.final.get(rate, {})
+        early = sweep.early.get(rate, {})
+        final = sweep.final.get(rate, {})
         if not (final or early)["result"]:
             outcome = "diverged"
         elif not final:
             outcome = "dropped"
         elif rate == winner:
             outcome = "winner"
+        elif rate in close:
+            outcome = "too close to call"
         else:
-            outcome = "too close to call" if rate in close else "worse"
+            outcome = "worse"
         results = {"early": early.get("result"), "final": final.get("result")}
         trials.append({"learning_rate": rate, "outcome": outcome} | results)
     return {
@@ -398,7 +416,8 @@ def show(summary: dict[str, Any], picture: Path) -> None:
             f"{trial['learning_rate']:g}", cell(trial["early"]), cell(trial["final"]), trial["outcome"]
         )
     console.out.print(table)
-    winner, rates = summary["learning_rate"], [trial["learning_rate"] for trial in summary["trials"]]
+    winner = summary["learning_rate"]
+    rates = [trial["learning_rate"] for trial in summary["trials"]]
     console.say(
         f"--learning_rate {winner:g} won; its model is in {summary['output_dir']}, and a plot in {picture}"
     )

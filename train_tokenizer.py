@@ -3,8 +3,8 @@
     python train_tokenizer.py --tokenizer_name EleutherAI/pythia-70m --train_file korean.txt \\
         --add_tokens 4000 --output_dir runs/tokenizer
 
-Then train with --tokenizer_name runs/tokenizer --resize_embeddings. A new one, by --vocab_size, is for a
-model that starts from random weights.
+Then train with --tokenizer_name runs/tokenizer --resize_embeddings. With --vocab_size in place of
+--add_tokens, it trains a new tokenizer, which is for a model that starts from random weights.
 """
 
 import sys
@@ -38,7 +38,7 @@ def read_options(argv: list[str], about: str | None) -> TokenizerOptions:
             f"{how_to_run('train_tokenizer.py')} --tokenizer_name EleutherAI/pythia-70m "
             "--train_file korean.txt --add_tokens 4000 --output_dir runs/tokenizer",
         )
-    opts.data()
+    opts.data()  # refuses data flags that contradict each other
     return opts
 
 
@@ -70,9 +70,9 @@ from surefit.data.reading import NoData, in_pieces, read_examples, show_notes
 from surefit.data.sampling import Choice, columns_of
 
 HELD_OUT = 0.05  # of the texts, unless there is validation data
-MOST_HELD_OUT, BATCH = 1 << 20, 1 << 18  # characters
+MOST_HELD_OUT, BATCH = 1 << 20, 1 << 18  # both are counted in characters
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # SentencePiece's spelling of an unknown letter
-FIRST_SYMBOL = 0x10000  # the characters from here on stand for old tokens
+FIRST_SYMBOL = 0x10000  # in `further_merges`, the characters from here on stand for the old tokens
 
 
 # The texts
@@ -85,7 +85,9 @@ class Corpus:
     """
 
     def __init__(self, opts: Options) -> None:
-        self.opts, self._notes, self._bad_rows = opts, list[Finding](), 0
+        self.opts = opts
+        self._notes: list[Finding] = []
+        self._bad_rows = 0
         found = [find_data(replace(opts, train_file=path)) for path in opts.weights] or [find_data(opts)]
         self._sources = [train for train, _ in found]
         validation = list(dict.fromkeys(path for _, files in found for path in files))
@@ -100,7 +102,7 @@ class Corpus:
             raise bad_data(
                 f"{self._sources[sizes.index(0)][0]} holds no text", "give text, and not token ids"
             )
-        # A mix takes all of its scarcest source, and of each other one its share of the characters.
+        # A mix uses all of its scarcest source, and as much of each other source as its weight asks for.
         wanted = [weight / size for weight, size in zip(opts.weights.values() or [1], sizes, strict=True)]
         self._shares = [each / max(wanted) for each in wanted]
         if self._bad_rows:
@@ -115,6 +117,7 @@ class Corpus:
             self._room -= len(text)
 
     def _measure(self, files: list[Path]) -> int:
+        """Hold out a share of these files' texts, and return the number of characters in the rest."""
         size = 0
         for text in self._texts(files, self.opts.max_train_samples):
             if _lot(text, 0) < self._held_share:
@@ -141,13 +144,17 @@ class Corpus:
         self._bad_rows += 1
 
     def _texts(self, files: list[Path], limit: int | None) -> Iterator[str]:
-        """Rows and turns, and the paragraphs of running text."""
+        """The text of each row or turn, and each paragraph of running text."""
         choice, columns = Choice(files, self.opts, limit), columns_of(self.opts)
         for path in files:
             try:
                 examples = read_examples(path, columns, self.opts.encoding, self._notes, self._reject)
-                for piece in (piece for example in choice.among(examples) for piece in in_pieces(example)):
-                    yield from re.split(r"(?<=\n)(?=\S)", piece.texts[0]) if piece.is_piece else piece.texts
+                for example in choice.among(examples):
+                    for piece in in_pieces(example):
+                        if piece.is_piece:
+                            yield from re.split(r"(?<=\n)(?=\S)", piece.texts[0])
+                        else:
+                            yield from piece.texts
             except NoData as error:
                 if len(files) == 1:
                     raise
@@ -170,13 +177,15 @@ def train_new(base: PreTrainedTokenizerBase, corpus: Corpus, size: int) -> PreTr
 
 
 def extend(base: PreTrainedTokenizerBase, corpus: Corpus, count: int) -> PreTrainedTokenizerBase:
-    """Go on merging where the old tokenizer stopped. Old merges come first, so old ids keep their meaning."""
+    """Continue merging where the old tokenizer stopped. Old merges come first, so old ids keep their text."""
     letters = missing_letters(base.backend_tokenizer, corpus, count // 2)
     base = with_tokens(base, letters, [])
-    old, known = base.backend_tokenizer, base.get_vocab()
-    tokens, merges = list[str](), list[tuple[str, str]]()
+    old = base.backend_tokenizer
+    known = base.get_vocab()
+    tokens: list[str] = []
+    merges: list[tuple[str, str]] = []
     for left, right in further_merges(old, corpus, 2 * count):
-        # A token with no letter beyond ASCII could change how English is cut.
+        # A token with no letter beyond ASCII could change how English is tokenized.
         if left in known and right in known and is_foreign(old, left + right):
             if left + right not in known:
                 known[left + right] = -1
@@ -188,7 +197,7 @@ def extend(base: PreTrainedTokenizerBase, corpus: Corpus, count: int) -> PreTrai
 
 
 def missing_letters(old: Tokenizer, corpus: Corpus, most: int) -> list[str]:
-    """Byte-level tokenizers lack none. In others, a letter must be a token before it can merge."""
+    """The commonest letters that are not yet tokens, and so cannot merge. A byte-level BPE lacks none."""
     if is_byte_level(old):
         return []
     counts = Counter(letter for texts in corpus.batches() for text in texts for letter in text)
@@ -220,7 +229,8 @@ def further_merges(old: Tokenizer, corpus: Corpus, count: int) -> Iterator[tuple
 
 
 def require_trainable(tokenizer: PreTrainedTokenizerBase, opts: TokenizerOptions) -> None:
-    if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not backend:
         raise UserError(f"{opts.tokenizer_name} has no tokenizer.json", "start from a tokenizer that has one")
     backend.no_truncation()
     backend.no_padding()
@@ -256,7 +266,7 @@ def is_foreign(tokenizer: Tokenizer, token: str) -> bool:
 
 
 def foreign_words(tokenizer: Tokenizer, batches: Iterable[list[str]]) -> Iterator[list[list[int]]]:
-    """For each text, the ids of each word that has such a letter."""
+    """For each text, the token ids of each word that has a letter which English lacks."""
     texts = {i: _text(tokenizer, token) for token, i in tokenizer.get_vocab().items()}
     foreign = {i for i, text in texts.items() if _is_foreign(text)}
     # Not every tokenizer splits at spaces by itself. Markers and spelled-out bytes merge with nothing.
@@ -279,12 +289,13 @@ def foreign_words(tokenizer: Tokenizer, batches: Iterable[list[str]]) -> Iterato
 def with_tokens(
     tokenizer: PreTrainedTokenizerBase, tokens: list[str], merges: list[tuple[str, str]]
 ) -> PreTrainedTokenizerBase:
-    """A copy. The new tokens get the ids after the last, and the new merges apply after all others."""
+    """A copy with more tokens. They get the ids after the last, and the new merges apply after all others."""
     described = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    # Added tokens join the vocabulary, or they would be numbered anew behind the new ones.
+    # Added tokens join the vocabulary, because they would otherwise be renumbered after the new tokens.
     ids = described["vocab"] | tokenizer.get_added_vocab()
     first = max(ids.values()) + 1
-    ids |= {token: first + i for i, token in enumerate(each for each in tokens if each not in ids)}
+    new_tokens = [token for token in tokens if token not in ids]
+    ids |= {token: number for number, token in enumerate(new_tokens, start=first)}
     settings = {
         name: value for name, value in described.items() if value and name not in ("type", "vocab", "merges")
     }
@@ -297,7 +308,7 @@ def with_tokens(
 
 
 def require_new_folder(name: str) -> None:
-    """A model may depend on the tokenizer that is there, so none is ever overwritten."""
+    """Refuse a folder that is not empty, since a model may depend on a tokenizer that is there."""
     folder = Path(name).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{name} is not an empty folder", "choose another --output_dir", "output-dir")
@@ -328,9 +339,8 @@ def report(
         lack = "few repeated words with letters beyond ASCII" if opts.add_tokens else "little text"
         console.warn(f"that is fewer than was asked for: the data has too {lack}")
     if words := sum(len(text.split()) for text in corpus.held_out):
-        before, after = (
-            each(corpus.held_out, add_special_tokens=False)["input_ids"] for each in (base, trained)
-        )
+        before = base(corpus.held_out, add_special_tokens=False)["input_ids"]
+        after = trained(corpus.held_out, add_special_tokens=False)["input_ids"]
         old, new = sum(map(len, before)), sum(map(len, after))
         console.say(
             f"tokens per word, on {words:,} words that it did not train on: "
@@ -343,7 +353,7 @@ def report(
             )
     else:
         console.warn("there is too little text to hold any out, and so no tokens per word")
-    flags = "--resize_embeddings" + " and --config_name" * (not opts.add_tokens)
+    flags = "--resize_embeddings" if opts.add_tokens else "--resize_embeddings and --config_name"
     console.say(f"done: train with --tokenizer_name {shlex.quote(opts.output_dir)} {flags}")
 
 
