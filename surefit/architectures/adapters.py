@@ -239,8 +239,9 @@ def _load(adapted: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], li
 
 
 def lost_by_peft(adapted: Any) -> list[str]:
-    """The adapter's weights that peft would fail to load from its own file. peft renames an adapter's tensors
-    as if they were an old model's, and garbles a few of the names.
+    """The adapter's weights that peft would fail to load from its own file.
+
+    peft renames an adapter's tensors as if they were an old model's, and garbles a few of the names.
     """
     from peft import get_peft_model_state_dict
 
@@ -248,8 +249,9 @@ def lost_by_peft(adapted: Any) -> list[str]:
 
 
 def fill(adapted: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
-    """Load the tensors into the adapter, and raise an error if they do not fit. peft would only warn, and
-    leave the model as it was.
+    """Load the tensors into the adapter, and raise an error if they do not fit.
+
+    peft would only warn, and leave the model as it was.
     """
     try:
         missing, unexpected = _load(adapted, tensors)

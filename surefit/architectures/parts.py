@@ -1,6 +1,4 @@
-"""Find the parts of any transformers model: its class, its decoder, its blocks, and any vision or audio
-tower.
-"""
+"""Find the parts of any transformers model: its class, decoder and blocks, and any vision or audio tower."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext

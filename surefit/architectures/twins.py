@@ -212,9 +212,9 @@ def _shrunk(settings: Settings, heads: int | None, outer: Settings | None = None
 def twin_config(
     config: PreTrainedConfig, heads: int | None = None, layers: int | None = None
 ) -> PreTrainedConfig:
-    """A narrow copy of the config. It keeps the counts and the vocabulary, since a script's edits and the
-    split among ranks depend on them.
+    """A narrow copy of the config.
 
+    It keeps the counts and the vocabulary, since a script's edits and the split among ranks depend on them.
     With `heads`, the result is a miniature: it has that many heads, few experts, a small vocabulary and short
     windows.
     """
