@@ -1,4 +1,4 @@
-"""The bytes that a micro-batch's passes hold, from a trace that is scaled to the micro-batch's tokens."""
+"""Estimate the activation memory of a micro-batch, by scaling a trace to the micro-batch's tokens."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,36 +11,38 @@ from surefit.kernels import loss
 from surefit.planning import tracing
 from surefit.planning.tracing import Grows, Trace
 
-OUTSIDE = -1  # of the blocks
+OUTSIDE = -1  # the block number of whatever is allocated before or after the blocks
 
 
 class Sizes(NamedTuple):
     """Bytes per number."""
 
     weight: int
-    arithmetic: int
+    arithmetic: int  # in the compute dtype
     weight_copy: int  # autocast makes a 16-bit copy of each weight that it uses
 
 
 def sizes_of(job: Job) -> Sizes:
     opts = job.opts
-    sixteen = opts.arithmetic != "float32"
+    computes_in_16_bits = opts.arithmetic != "float32"
     if job.rules.casts_model:
-        return Sizes(2, 2, 0) if sixteen else Sizes(4, 4, 0)
+        return Sizes(2, 2, 0) if computes_in_16_bits else Sizes(4, 4, 0)
     weight = 2 if opts.low_memory or (opts.lora_rank and job.frozen_dtype != "float32") else 4
-    casts = sixteen and (weight == 4 or (bool(opts.lora_rank) and job.frozen_dtype != opts.arithmetic))
-    casts = casts and not (opts.load_in_4bit or job.rules.rounds_weights)
-    return Sizes(weight, 2 if sixteen else weight, 2 * casts)
+    if not computes_in_16_bits:
+        return Sizes(weight, weight, 0)
+    needs_cast = weight == 4 or (opts.lora_rank and job.frozen_dtype != opts.arithmetic)
+    is_copied = needs_cast and not (opts.load_in_4bit or job.rules.rounds_weights)
+    return Sizes(weight, 2, 2 if is_copied else 0)
 
 
 class Activations(NamedTuple):
     """In bytes. The arrays have a number for each block of the real model."""
 
     hidden: float  # what one block hands to the next
-    kept: np.ndarray  # by a block, for its backward pass
-    peak: np.ndarray  # of a block while it runs: what it keeps, and its temporaries
-    kept_outside: float  # before and after the blocks
-    peak_outside: float  # which is in the loss
+    kept: np.ndarray  # what a block saves for its backward pass
+    peak: np.ndarray  # what a block holds while it runs: its saved tensors and its temporaries
+    kept_outside: float  # what is saved before and after the blocks
+    peak_outside: float  # the peak outside the blocks, which is in the loss
 
 
 class _Lifetimes(NamedTuple):
@@ -56,7 +58,10 @@ class _Lifetimes(NamedTuple):
 
 @lru_cache(maxsize=32)
 def _lifetimes(trace: Trace) -> _Lifetimes:
-    """Up to the embedding's backward pass, and without the blocks' gradients, which the planner counts."""
+    """The trace's allocations, up to the embedding's backward pass.
+
+    The blocks' weight gradients are left out, since the planner counts them.
+    """
     in_blocks = [time for time, each in enumerate(trace.operations) if each.place.block is not None]
     end = max(in_blocks, default=len(trace.operations))
     rows = []
@@ -71,22 +76,30 @@ def _lifetimes(trace: Trace) -> _Lifetimes:
 
 
 def targets_of(job: Job, tokens: int) -> int:
-    """The most that a micro-batch has. Grouped by tokens, it may hold any number of the step's sequences."""
+    """The most targets in a micro-batch of this many tokens.
+
+    If micro-batches are grouped by tokens, one may hold any number of the step's sequences.
+    """
     sequences = job.global_batch if job.groups_by_tokens else job.opts.per_device_train_batch_size
     return min(tokens, job.train.most_targets(sequences))
 
 
 def _scales(job: Job, trace: Trace, tokens: int) -> tuple[np.ndarray, np.ndarray]:
-    """How much larger than in the trace each class of `Grows` is: if autograd keeps it, and if not."""
+    """For each class of `Grows`, how much larger a real tensor is than the traced one.
+
+    The first array is for tensors that autograd saves, and the second for temporaries.
+    """
     if is_seq2seq(job.config):  # rows are padded to one length, and run together
         rows = round(tokens / job.train.longest_batch(1)) if job.opts.micro_batch_tokens else 0
         rows = rows or job.opts.per_device_train_batch_size
         source, target = tracing.longest_sides(job.train)
-        batch, targets = rows * (source + target) / trace.tokens, rows * target
+        batch = rows * (source + target) / trace.tokens
+        targets = rows * target
         kept = temporary = [batch, batch]
     else:
         (length,) = trace.lengths
-        batch, document = tokens / length, job.train.longest_document / length
+        batch = tokens / length
+        document = job.train.longest_document / length
         targets = targets_of(job, tokens)
         # Attention takes one document at a time, and on the plain path the whole model does.
         kept = [batch, batch * document]
@@ -104,18 +117,22 @@ def of_micro_batch(job: Job, tokens: int, split: int, accelerator: bool) -> Acti
     if_kept, if_temporary = _scales(job, trace, tokens)
     size = life.size * np.where(is_kept, if_kept[life.grows], if_temporary[life.grows])
 
-    is_of_a_weight, is_outside = life.grows == Grows.NOTHING, life.block == OUTSIDE
-    if tracing.is_recurrent(job.skeleton) and not job.verdict.reason:  # these layers go document by document
+    is_of_a_weight = life.grows == Grows.NOTHING
+    is_outside = life.block == OUTSIDE
+    if tracing.is_recurrent(job.skeleton) and not job.verdict.reason:
+        # Recurrent layers run one document at a time, so their temporaries are only as large as the longest.
         is_recurrent = ~is_outside & (life.in_sublayer == 0) & (life.grows == Grows.TOKENS)
         size[is_recurrent & ~is_kept] *= job.train.longest_document / tokens
     size[is_of_a_weight | (life.grows == Grows.LOGITS) | (life.in_sublayer == 1)] /= split
-    if job.sizing.keeps_rounded or not sizes_of(job).weight_copy:  # the copies are made elsewhere
+    # If there are no 16-bit copies, or they last for the whole step, they are not among the activations.
+    if job.sizing.keeps_rounded or not sizes_of(job).weight_copy:
         size[is_of_a_weight & is_kept & ~is_outside] = 0
 
     def peak(members: np.ndarray) -> float:
         times = life.freed.max() + 1
         made = np.bincount(life.made[members], size[members], times)
-        return (made - np.bincount(life.freed[members], size[members], times)).cumsum().max()
+        freed = np.bincount(life.freed[members], size[members], times)
+        return (made - freed).cumsum().max()
 
     kept = {block: size[is_kept & (life.block == block)].sum() for block in set(trace.blocks)}
     each_run = {block: kept[block] / trace.runs[block] for block in kept}

@@ -1,4 +1,4 @@
-"""The usual GPUs, by their makers' data sheets."""
+"""The memory and speed of common GPUs, from their makers' data sheets."""
 
 import re
 from typing import NamedTuple
@@ -6,13 +6,15 @@ from typing import NamedTuple
 from surefit.base.errors import UsageError
 
 # The shares of a data sheet's rates that good kernels are assumed to reach.
-PRODUCT_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.708, 0.303, 0.806
-LAUNCH_SECONDS = 10e-6  # of the host, for each operation
+PRODUCT_SHARE = 0.708  # matrix multiplications
+ATTENTION_SHARE = 0.303
+BANDWIDTH_SHARE = 0.806
+LAUNCH_SECONDS = 10e-6  # the host's time to launch one operation
 
 
 class Card(NamedTuple):
     name: str
-    gib: float  # what torch can use of it
+    gib: float  # the memory that torch can use
     teraflops: float  # dense, in 16 bits with float32 sums
     float32_teraflops: float
     bandwidth: float  # GB/s of its memory
@@ -24,9 +26,14 @@ class Card(NamedTuple):
         return self.link >= 100
 
     def peak(self, arithmetic: str, tf32: bool = False) -> float:
-        """In FLOP/s."""
-        in_float32 = self.teraflops / 2 if tf32 else self.float32_teraflops
-        return 1e12 * (in_float32 if arithmetic == "float32" else self.teraflops)
+        """The peak FLOP/s in this compute dtype."""
+        if arithmetic != "float32":
+            teraflops = self.teraflops
+        elif tf32:
+            teraflops = self.teraflops / 2
+        else:
+            teraflops = self.float32_teraflops
+        return 1e12 * teraflops
 
 
 CARDS = (
@@ -55,28 +62,34 @@ CARDS = (
 
 
 def _words(text: str) -> set[str]:
-    """Such as {"rtx", "4090"} and {"a100", "80gb"}."""
-    return set(
-        re.findall(r"rtx|[a-z]*\d+[a-z]*|[a-z]+", text.lower().replace("rtx", " rtx ").replace(" gb", "gb"))
-    )
+    """The words of a card's name, such as {"rtx", "4090"} and {"a100", "80gb"}."""
+    spaced = text.lower().replace("rtx", " rtx ").replace(" gb", "gb")
+    return set(re.findall(r"rtx|[a-z]*\d+[a-z]*|[a-z]+", spaced))
 
 
 def recognise(name: str) -> Card | None:
-    """By the name that a driver or a user gives it. Without its size, the smaller one is meant."""
+    """Find a card by the name that a driver or a user gives it.
+
+    A name with no size means the smaller card.
+    """
     words = _words(name) | {"rtx"}
     if words & {"laptop", "mobile", "ti", "mig", "ada", "nvl"}:  # other cards under nearly the same names
         return None
-    named = [card for card in CARDS if {word for word in _words(card.name) if word[-2:] != "gb"} <= words]
-    card = max(named, key=lambda card: len(_words(card.name) & words), default=None)
-    return (
-        card._replace(link=min(card.link, 64 if card.teraflops > 500 else 32))
-        if card and "pcie" in words
-        else card
-    )
+    candidates = []
+    for known in CARDS:
+        without_size = {word for word in _words(known.name) if not word.endswith("gb")}
+        if without_size <= words:
+            candidates.append(known)
+    card = max(candidates, key=lambda card: len(_words(card.name) & words), default=None)
+    if card and "pcie" in words:
+        pcie_link = 64 if card.teraflops > 500 else 32
+        return card._replace(link=min(card.link, pcie_link))
+    return card
 
 
 def named(name: str) -> Card:
-    if not (card := recognise(name)):
+    card = recognise(name)
+    if not card:
         fix = f"name one of {', '.join(card.name for card in CARDS)}; for another, give --gpu_memory GIB"
         raise UsageError(f"--gpu {name} is not a card that is known here", fix)
     return card

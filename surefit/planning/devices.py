@@ -8,16 +8,20 @@ from surefit.job import Job
 
 @dataclass(frozen=True)
 class Capacity:
+    """The memory of one device, in bytes."""
+
     size: float
     name: str
     accelerator: bool
 
     @property
     def reserve(self) -> float:
+        """The bytes to leave free for the CUDA context and the allocator's slack."""
         return min(1.5 * 2**30, self.size / 8)
 
 
 def own_gpus(job: Job) -> list[machine.Gpu]:
+    """The GPUs of this machine that the job will use."""
     return [] if job.opts.layout.on_jax or job.gpu_memory else machine.gpus()[: local_ranks(job)]
 
 
@@ -36,11 +40,10 @@ def local_ranks(job: Job) -> int:
 
 
 def capacity(job: Job) -> Capacity:
-    """Of one device. On the CPU, the ranks share the host's memory."""
+    """The memory of one device. On the CPU, the ranks share the host's memory."""
     if job.gpu_memory:
-        return Capacity(
-            job.gpu_memory * 2**30, f"each {job.card.name if job.card else 'device'}", accelerator=True
-        )
+        kind = job.card.name if job.card else "device"
+        return Capacity(job.gpu_memory * 2**30, f"each {kind}", accelerator=True)
     if size := job.rules.device_memory():
         return Capacity(size, "each device", accelerator=True)
     if gpus := [gpu for gpu in own_gpus(job) if gpu.total]:

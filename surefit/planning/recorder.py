@@ -1,4 +1,8 @@
-"""Run torch's operators on fake tensors, which have shapes and no memory, and record what each would cost."""
+"""Run torch's operators on fake tensors, which have shapes and no memory, and record what each would cost.
+
+This rests on private parts of torch, which has no public form of them: fake tensors, dispatch modes, and the
+numbers of autograd's nodes.
+"""
 
 import logging
 import weakref
@@ -25,7 +29,7 @@ _MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0, "_lin
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "device", "lift_fresh")
 _LOOKUPS = ("embedding", "index", "index_select", "gather", "scatter_", "index_add_", "index_put_")
 
-# It would print a traceback for each error that it raises. The planner says why it has no estimate.
+# FakeTensorMode would log a traceback for each error that it raises. The planner says why it has no estimate.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
 
 
@@ -38,7 +42,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Allocation:
-    """Times count the operations that have run."""
+    """One storage. It is `made` and `freed` at times that count the operations that have run."""
 
     shape: tuple[int, ...]
     size: int
@@ -56,7 +60,10 @@ class Operation(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """Token ids, positions and masks stay real, since models branch on their values."""
+    """Records each operation and allocation.
+
+    Token ids, positions and masks stay real tensors, since models branch on their values.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,31 +71,39 @@ class Recorder(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.allocations: list[Allocation] = []
         self._seen: set[int] = set()
-        self._places, self._first_nodes = [Place()], [0]
+        self._places = [Place()]
+        self._first_nodes = [0]  # for each of those places, the number of its first autograd node
         self.place = Place()
 
     def stand_in(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """For a weight, which is there before the step and so is not recorded."""
+        """A fake tensor for a weight.
+
+        A weight exists before the step, so it is not recorded as an allocation.
+        """
         with self.fake:
             fake = torch.empty(tensor.shape, dtype=dtype)
         self._is_new(fake.untyped_storage())
         return fake
 
     def enter(self, place: Place) -> None:
-        """Autograd numbers its nodes in order, so a number tells the backward pass where it is."""
+        """Note that the forward pass has reached this place.
+
+        Autograd numbers its nodes in order, so in the backward pass a node's number tells its place.
+        """
         self.place = place
         self._places.append(place)
         self._first_nodes.append(torch.autograd._get_sequence_nr())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        name = operator.overloadpacket.__name__
+        kwargs = kwargs or {}
         if name == "device":
             return torch.device("cpu")
         inputs = _tensors((args, kwargs))
         is_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
         if is_real and _stays_real(self.fake, operator, args, kwargs):
             result = operator(*args, **kwargs)
-        elif name == "_local_scalar_dense":  # such as "has anything overflowed?"
+        elif name == "_local_scalar_dense":  # `.item()` of a fake tensor, as in "has anything overflowed?"
             return False if inputs[0].dtype == torch.bool else 1
         else:
             with self.fake:
@@ -135,13 +150,13 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _stays_real(fake: FakeTensorMode, operator: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Whether an operation on real tensors gives only a few whole numbers."""
+    """Whether to really run an operation on real tensors: yes, if its result is only a few integers."""
     if operator.is_view or operator._schema.is_mutable:
         return True
     try:
         with fake:
             outputs = _tensors(operator(*args, **kwargs))
-    except RuntimeError:  # it needs the values, as `nonzero` does
+    except RuntimeError:  # the operator needs the values, as `nonzero` does
         return True
     return not any(x.is_floating_point() or x.numel() > MOST_REAL_NUMBERS for x in outputs)
 
@@ -154,12 +169,13 @@ def _with_even_routing(result: Any, choices: int) -> Any:
 
 
 def _grouped_mm(left: Tensor, right: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:
-    """torch's own fake kernel takes only bfloat16."""
-    groups = [len(offs)] if left.ndim == right.ndim == 2 else []  # of the experts' gradients
+    """The output of a grouped matrix multiplication. torch's own fake kernel takes only bfloat16."""
+    groups = [len(offs)] if left.ndim == right.ndim == 2 else []  # two matrices give each expert's gradient
     return left.new_empty(*groups, *left.shape[:-1], right.shape[-1])
 
 
 def _arithmetic(name: str, args: tuple, outputs: list[Tensor]) -> tuple[str, int]:
+    """The kind of an operation, and its FLOPs."""
     if name in _MATMULS:
         return "matmul", 2 * args[_MATMULS[name]].numel() * outputs[0].shape[-1]
     if "attention" not in name and "varlen_attn" not in name:
@@ -173,9 +189,10 @@ def _arithmetic(name: str, args: tuple, outputs: list[Tensor]) -> tuple[str, int
 
 @contextmanager
 def kernels_of_a_gpu() -> Iterator[None]:
-    """Fake tensors run backward only on a device that is there, so they stay on the CPU.
+    """Replace two of the CPU's kernels with a GPU's, which save less for the backward pass.
 
-    The CPU's attention keeps its scores when it has dropout, and the CPU's dropout keeps a mask of floats.
+    Fake tensors run backward only on a device that exists, so they stay on the CPU. But the CPU's attention
+    keeps its scores when it has dropout, and the CPU's dropout keeps a mask of floats.
     """
     with patch.multiple(F, scaled_dot_product_attention=_efficient_attention, dropout=_fused_dropout):
         yield
@@ -185,7 +202,8 @@ def _efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **_: Any
 ) -> Tensor:
     """The memory-efficient kernel, which runs on any card. It takes no grouped heads."""
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1:
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     dtype = arithmetic_of(query)
     bias = None if attn_mask is None else attn_mask.to(dtype).expand(*query.shape[:3], key.shape[2])

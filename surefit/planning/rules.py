@@ -1,4 +1,7 @@
-"""What a layout decides for itself. These are the rules of one device, which other layouts override."""
+"""The checks and estimates that depend on the layout.
+
+`Rules` has those of one device, and each other layout overrides what differs.
+"""
 
 import math
 from collections.abc import Iterator
@@ -20,16 +23,16 @@ from surefit.remedies import Flags
 
 class Rules:
     splits_model = False  # whether a rank has only a part of the model's layers or matrices
-    splits_layers = False  # into the stages of a pipeline
-    casts_model = False  # whether 16-bit arithmetic makes the weights 16-bit, in place of autocast
-    partitions_weights = False  # into shards, which are gathered for each use
-    rounds_weights = False  # to 16 bits as it gathers them, so that autocast makes no copies
-    reserves_gradients = False  # whether they have their memory before the backward pass
-    pads_rows = False  # to one shape, for a compiler
+    splits_layers = False  # whether the layers are divided among the stages of a pipeline
+    casts_model = False  # whether a 16-bit compute dtype makes the weights 16-bit, in place of autocast
+    partitions_weights = False  # whether weights are split into shards, which are gathered for each use
+    rounds_weights = False  # whether weights are gathered in 16 bits, so that autocast makes no copies
+    reserves_gradients = False  # whether gradients have their memory before the backward pass
+    pads_rows = False  # whether all rows are padded to one shape, for a compiler
     shards = 1  # for FSDP: the ranks that hold one model between them
-    reshards = False  # whether it frees gathered weights after the forward pass
-    offloads = False  # whether the shards wait on the host
-    scheduler: dict[str, Any] | None = None  # of the layout's own, in place of --lr_scheduler_type
+    reshards = False  # whether gathered weights are freed after the forward pass
+    offloads = False  # whether the shards are kept in host memory
+    scheduler: dict[str, Any] | None = None  # from the layout's own config, in place of --lr_scheduler_type
 
     def __init__(self, opts: Options, devices: int) -> None:
         self.opts = opts  # with any values that the layout's own config fixes
@@ -49,11 +52,11 @@ class Rules:
     # Checks
 
     def check(self, job: Job) -> Iterator[Finding]:
-        """Of the model and the flags. Plans are checked too, and are for machines that are not here."""
+        """Check the model and the flags, but not the hardware: plans for other machines are checked too."""
         yield from ()
 
     def check_machine(self, job: Job) -> Iterator[Finding]:
-        """Of the devices and the libraries that are here."""
+        """Check this machine's devices and libraries."""
         yield from ()
 
     def rehearsal(self, job: Job, ranks: int, scratch: Path) -> tuple[Flags, dict[str, str]]:
@@ -63,7 +66,7 @@ class Rules:
     # Memory, in bytes on the fullest device
 
     def device_memory(self) -> int | None:
-        """Of a device that is no GPU."""
+        """The memory of a device that is not a GPU, such as a TPU."""
         return None
 
     def shares(self, job: Job) -> list[Share]:
@@ -72,25 +75,31 @@ class Rules:
 
     def state(self, job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
         """Weights, gradients and optimizer state, and what the update needs for a moment on top."""
-        opts, size = job.opts, activations.sizes_of(job)
-        weights = (
-            planner.frozen_bytes(job) + 4 * share.trained if opts.lora_rank else share.held * size.weight
-        )
+        opts = job.opts
+        size = activations.sizes_of(job)
+        if opts.lora_rank:
+            weights = planner.frozen_bytes(job) + 4 * share.trained
+        else:
+            weights = share.held * size.weight
         gradients = 4 * share.trained
-        temporaries = 4 * share.largest * (opts.optim == "adafactor")  # Adafactor's update of one parameter
+        temporaries = 4 * share.largest if opts.optim == "adafactor" else 0  # the update of one parameter
         if opts.low_memory:  # one gradient at a time, and the random bits that round its update
-            gradients = 0 if share.tied else 2 * share.largest
             temporaries += 4 * min(share.largest, adafactor.ROUNDED_AT_ONCE)
-            temporaries += 2 * share.largest if share.tied else 0
-        if job.data_parallel > 1 and not self.partitions_weights:  # replicas add up a flat copy
+            if share.tied:
+                gradients = 0
+                temporaries += 2 * share.largest
+            else:
+                gradients = 2 * share.largest
+        if job.data_parallel > 1 and not self.partitions_weights:  # replicas sum gradients in a flat copy
             temporaries = max(temporaries, 4 * min(share.trained, BUCKET))
         return Estimate(weights, gradients, planner.moment_bytes(job) * share.trained), temporaries
 
     def moments(self, job: Job, share: Share, moments: planner.Moments) -> list[Estimate]:
-        """Those at which memory can peak, with whatever else the layout holds then."""
+        """The moments at which memory can peak, with whatever else the layout holds at each."""
         return list(moments)
 
     def gathered_to_generate(self, job: Job, share: Share) -> float:
+        """What a device must gather beside its own weights to generate text."""
         return 0
 
     def activations(self, job: Job, share: Share, tokens: int, accelerator: bool) -> Activations:
@@ -107,7 +116,7 @@ class Rules:
 
     @staticmethod
     def spreads(job: Job, gpus: int, method: Flags, offloads: bool) -> Iterator[tuple[int, int, Flags]]:
-        """Each way to use these cards: its ranks, how many of them share the batch, and its flags."""
+        """Each way to use these cards: the number of ranks, the data-parallel size, and the flags."""
         if not offloads:
             yield 1, 1, {}
 
@@ -116,12 +125,12 @@ class Rules:
         return 1
 
     def seconds_on_links(self, job: Job, card: Card) -> float:
-        """For the whole run, with no overlap."""
+        """The time that the whole run spends on communication, if none of it overlaps with computation."""
         return 0
 
 
 def when_pinned(size: float) -> float:
-    """torch rounds each block of pinned memory up to a power of two."""
+    """The bytes that a buffer takes in pinned memory, where torch rounds each block up to a power of two."""
     return 2 ** math.ceil(math.log2(size)) if size else 0
 
 

@@ -1,4 +1,4 @@
-"""Block size, micro-batch size, loss chunk size and weight caching, chosen from free memory."""
+"""Choose the block size, the micro-batch size, the loss's chunk size and weight caching from free memory."""
 
 import copy
 import math
@@ -21,7 +21,8 @@ from surefit.planning.devices import Capacity
 SHARE_OF_MEMORY = 0.9  # the planner is accurate to a tenth
 CONTEXT = 0.75 * 2**30  # what the driver and our own process may hold of an idle card
 MOST_TOKENS = 16384  # beyond this, a larger micro-batch is no faster
-TOKEN_STEP, CPU_TOKENS = 256, 512
+TOKEN_STEP = 256  # between the micro-batch sizes that are tried
+CPU_TOKENS = 512  # enough to keep a CPU at full speed
 PREFIXES_TO_A_MICRO_BATCH = 16
 LOSS_CHUNKS = (8192, 4096, 2048, 1024)
 
@@ -33,13 +34,14 @@ def from_free_memory(job: Job, model: PreTrainedModel, share: float = SHARE_OF_M
     """
     if job.sizing != Sizing():  # the script has chosen for itself
         return job.sizing
-    trial, room = copy.copy(job), devices.capacity(job)
+    trial = copy.copy(job)
+    room = devices.capacity(job)
     trial.has_speedups = job.opts.torch_compile or speedups.save_memory_in(model)
     trial.shares_prefixes = forward.shares_prefixes(model)
     if torch.cuda.is_available():
         room = replace(room, size=room.size - _held_beside(job, model) - _held_by_other_processes())
     by_rank = job.ranks.gather(list(choose(trial, room, share)))
-    trial.sizing = Sizing._make(map(min, zip(*by_rank, strict=True)))
+    trial.sizing = Sizing._make(map(min, zip(*by_rank, strict=True)))  # each field's minimum over the ranks
     if trial.sizing.tokens and job.ranks.first:
         console.say(describe(trial))
     return trial.sizing
@@ -60,13 +62,19 @@ def _held_beside(job: Job, model: PreTrainedModel) -> int:
 
 
 def _held_by_other_processes() -> int:
-    """Rounded up to whole GiB, so that a rerun splits its steps as before."""
+    """The bytes that other processes hold on this GPU.
+
+    They are rounded up to whole GiB, so that a rerun splits its steps as before.
+    """
     used = machine.gpus()[torch.cuda.current_device()].used - torch.cuda.memory_reserved()
     return math.ceil(max(0, used - CONTEXT) / 2**30) * 2**30
 
 
 def choose(job: Job, room: Capacity | None = None, share: float = SHARE_OF_MEMORY) -> Sizing:
-    """For a device with this much room. The default is the job's own device, with nothing else on it."""
+    """The sizing for a device with this much room.
+
+    By default, that is the job's own device when it is empty.
+    """
     room = room or devices.capacity(job)
     if job.rules.pads_rows or job.verdict.reason:
         return Sizing()
@@ -84,7 +92,7 @@ def _is_free_to_group(job: Job) -> bool:
 
 
 def _for_an_adapter_on_cpu(job: Job) -> Sizing:
-    """A CPU is at full speed with few tokens, and an adapter's gradients cost nothing to add up."""
+    """Small micro-batches: few tokens keep a CPU busy, and an adapter's gradients cost nothing to add up."""
     tokens = max(CPU_TOKENS, job.train.longest_batch(1))
     if job.shares_prefixes:  # each micro-batch computes the common prefix again, so that must be a small part
         documents = [ids for ids, _ in job.train.batch(job.sequences(1)).documents()]
@@ -95,7 +103,9 @@ def _for_an_adapter_on_cpu(job: Job) -> Sizing:
 
 
 def _largest_that_fits(job: Job, room: Capacity, share: float) -> Sizing:
-    trial, chosen, free = copy.copy(job), Sizing(), room.size - room.reserve
+    trial = copy.copy(job)
+    chosen = Sizing()
+    free = room.size - room.reserve
 
     def peak(sizing: Sizing) -> float:
         trial.sizing = sizing
@@ -104,19 +114,29 @@ def _largest_that_fits(job: Job, room: Capacity, share: float) -> Sizing:
     def fits(sizing: Sizing) -> bool:
         return peak(sizing) <= share * free
 
-    # Without checkpointing, autograd holds these copies at the peak anyway.
+    # Without checkpointing, autograd holds the weights' 16-bit copies at the peak anyway, so they come first.
     if _can_keep_rounded(job) and not job.opts.gradient_checkpointing:
-        kept = Sizing(keeps_rounded=True)
-        chosen = kept if peak(kept) <= peak(chosen) + 1 or fits(kept) else chosen
+        with_copies = Sizing(keeps_rounded=True)
+        if peak(with_copies) <= peak(chosen) + 1 or fits(with_copies):
+            chosen = with_copies
     if not room.accelerator:
         return chosen
+
     larger = [chosen._replace(tokens=tokens) for tokens in _larger_micro_batches(job)]
-    fitting = bisect_left(larger, True, key=lambda sizing: not fits(sizing))
-    chosen = larger[fitting - 1] if fitting else chosen
-    if not job.opts.fp16:  # there, the head's gradient is a chunk's mean, which would underflow
-        chosen = next(filter(fits, (chosen._replace(loss_chunk=size) for size in LOSS_CHUNKS)), chosen)
-    kept = chosen._replace(keeps_rounded=True)
-    return kept if _can_keep_rounded(job) and fits(kept) else chosen
+    count_that_fit = bisect_left(larger, True, key=lambda sizing: not fits(sizing))
+    if count_that_fit:
+        chosen = larger[count_that_fit - 1]
+
+    # In fp16 the head's gradient is the mean over a chunk, which would underflow for a larger chunk.
+    if not job.opts.fp16:
+        for size in LOSS_CHUNKS:
+            with_larger_chunk = chosen._replace(loss_chunk=size)
+            if fits(with_larger_chunk):
+                chosen = with_larger_chunk
+                break
+
+    with_copies = chosen._replace(keeps_rounded=True)
+    return with_copies if _can_keep_rounded(job) and fits(with_copies) else chosen
 
 
 def _can_keep_rounded(job: Job) -> bool:
@@ -125,7 +145,7 @@ def _can_keep_rounded(job: Job) -> bool:
 
 
 def _larger_micro_batches(job: Job) -> list[int]:
-    """Up to what the flags allow: a batch of full blocks."""
+    """The numbers of tokens to try, in rising order, up to what the flags allow: a batch of full blocks."""
     opts, longest = job.opts, job.train.longest_batch
     if not _is_free_to_group(job) or opts.gradient_accumulation_steps == 1:
         return []
@@ -138,23 +158,30 @@ def _larger_micro_batches(job: Job) -> list[int]:
 
 
 def fit_block_size(job: Job) -> None:
-    """Leave out the longest few rows if that makes the run fit. If not, `memory` says what to change."""
+    """Lower the block size, and so leave out the longest few rows, if that makes the run fit.
+
+    If no size fits, the `memory` check says what to change.
+    """
     splits = [source for split in job.splits for source in split.sources]
     sizes = [size for size in job.block_sizes() if not any(split.loses_many(size) for split in splits)]
     chosen = job.block_size
     if len(sizes) > 1:
         with suppress(Skip, UserError):  # `memory` tells why there is no estimate
             chosen = _largest_block_that_fits(job, sizes) or chosen
-    if (agreed := min(job.ranks.gather(chosen))) != job.block_size:
+    agreed = min(job.ranks.gather(chosen))
+    if agreed != job.block_size:
         job.set_block_size(agreed)
 
 
 def _largest_block_that_fits(job: Job, sizes: list[int]) -> int | None:
-    trial, room = copy.copy(job), devices.capacity(job)
+    trial = copy.copy(job)
+    room = devices.capacity(job)
 
     def overflows(size: int) -> bool:
         trial.set_block_size(size)
         return planner.estimate(trial, room.accelerator).peak > room.size - room.reserve
 
-    fitting = bisect_left(sizes, True, key=overflows) if overflows(sizes[-1]) else len(sizes)
-    return sizes[fitting - 1] if fitting else None
+    if not overflows(sizes[-1]):
+        return sizes[-1]
+    count_that_fit = bisect_left(sizes, True, key=overflows)
+    return sizes[count_that_fit - 1] if count_that_fit else None

@@ -1,4 +1,4 @@
-"""The FLOPs, bytes and launches of a run, from its trace, and from them an estimate of its time."""
+"""Estimate a run's time from the FLOPs, memory traffic and kernel launches in its trace."""
 
 import math
 import timeit
@@ -37,9 +37,9 @@ class _Pass(NamedTuple):
     """What the whole model does for the traced document. Each array has a number for each of `Grows`."""
 
     flops: np.ndarray  # of the matrix multiplications
-    split_bytes: np.ndarray  # that the other operations move, where tensor parallelism divides them
-    whole_bytes: np.ndarray
-    cast_bytes: float  # for the blocks' 16-bit weights and their gradients
+    split_bytes: np.ndarray  # moved by those other operations that tensor parallelism divides
+    whole_bytes: np.ndarray  # moved by those that every tensor-parallel rank does whole
+    cast_bytes: float  # moved to cast the blocks' weights to 16 bits, and their gradients back
     attention: dict[int, float]  # FLOPs, by the traced block
     launches: float
 
@@ -57,9 +57,10 @@ def _passes(trace: Trace) -> _Passes:
     for block in set(trace.blocks):
         own = [each for each in forward if each.place.block == block]
         # No gradient needs the result of a block's last multiplication, so recomputing stops before it.
-        recomputed += own[: max((at for at, each in enumerate(own) if each.kind == "matmul"), default=0)]
+        last_matmul = max((at for at, each in enumerate(own) if each.kind == "matmul"), default=0)
+        recomputed += own[:last_matmul]
     backward = [each for each in trace.operations if each.is_backward]
-    return _Passes(*(_add_up(trace, operations) for operations in (forward, backward, recomputed)))
+    return _Passes(_add_up(trace, forward), _add_up(trace, backward), _add_up(trace, recomputed))
 
 
 def _add_up(trace: Trace, operations: list[Operation]) -> _Pass:
@@ -73,14 +74,15 @@ def _add_up(trace: Trace, operations: list[Operation]) -> _Pass:
             flops[max(trace.grows(shape, place) for shape, _ in moved)] += times * own_flops
         elif kind == "attention":
             attention[place.block or 0] += own_flops
-        for shape, size in moved if kind == "other" else ():
-            grows = trace.grows(shape, place)
-            if grows == Grows.NOTHING and place.block is not None:
-                cast_bytes += times * size
-            elif place.in_sublayer or grows in (Grows.NOTHING, Grows.LOGITS):
-                split_bytes[grows] += times * size
-            else:
-                whole_bytes[grows] += times * size
+        else:
+            for shape, size in moved:
+                grows = trace.grows(shape, place)
+                if grows == Grows.NOTHING and place.block is not None:
+                    cast_bytes += times * size
+                elif place.in_sublayer or grows in (Grows.NOTHING, Grows.LOGITS):
+                    split_bytes[grows] += times * size
+                else:
+                    whole_bytes[grows] += times * size
     return _Pass(flops, split_bytes, whole_bytes, cast_bytes, dict(attention), launches)
 
 
@@ -90,7 +92,7 @@ def _trace(job: Job) -> Trace:
 
 @lru_cache(maxsize=16)
 def _keys_seen(train: Split, window: int | None) -> float:
-    """By a token of the data, on average."""
+    """The number of keys that a token of the data attends to, on average."""
     lengths = train.lengths.astype(float)
     within = np.minimum(lengths, window or np.inf)
     return (within * (lengths - within / 2)).sum() / lengths.sum()
@@ -99,7 +101,7 @@ def _keys_seen(train: Split, window: int | None) -> float:
 def _per_token(job: Job, trace: Trace) -> np.ndarray:
     """For each of `Grows`: the share of the traced work that one token of the data takes."""
     targets = job.train.share_of_targets / trace.targets
-    if is_seq2seq(job.config):  # noise makes its targets only as it is read
+    if is_seq2seq(job.config):  # a denoising objective makes its targets only as the data is read
         targets = 1 / trace.tokens
     return np.array([0, 1 / trace.tokens, _share_of_scores(job, trace, None), targets, targets])
 
@@ -110,7 +112,7 @@ def _share_of_scores(job: Job, trace: Trace, window: int | None) -> float:
 
 
 def _attention_flops(job: Job, trace: Trace, of_pass: _Pass) -> float:
-    """For one token of the data."""
+    """The FLOPs of attention in this pass, for one token of the data."""
     windows = tracing.windows(job.skeleton)
     return sum(
         flops * trace.repeats(block) * _share_of_scores(job, trace, windows.get(block))
@@ -120,9 +122,11 @@ def _attention_flops(job: Job, trace: Trace, of_pass: _Pass) -> float:
 
 def work(job: Job) -> Work:
     trace = _trace(job)
-    passes = _passes(trace)[:2]
+    passes = _passes(trace)
+    per_token = _per_token(job, trace)
     return Work(
-        *(each.flops @ _per_token(job, trace) + _attention_flops(job, trace, each) for each in passes)
+        forward=passes.forward.flops @ per_token + _attention_flops(job, trace, passes.forward),
+        backward=passes.backward.flops @ per_token + _attention_flops(job, trace, passes.backward),
     )
 
 
@@ -131,26 +135,26 @@ def forward_launches(job: Job) -> float:
 
 
 def tokens(job: Job) -> float:
-    """Of the whole run."""
+    """The number of tokens that the whole run trains on."""
     return job.copies * sum(
         passes * source.lengths.sum() for passes, source in zip(job.passes, job.train.sources, strict=True)
     )
 
 
 def micro_batches(job: Job) -> int:
-    """Of one rank, in a usual step."""
+    """The number of micro-batches that one rank runs in a typical step."""
     if not job.fills_micro_batches:
         return job.opts.gradient_accumulation_steps
     return math.ceil(tokens_of_a_step(job) / job.micro_batch_tokens - 1e-9)
 
 
 def tokens_of_a_step(job: Job) -> float:
-    """Of one data rank."""
+    """The number of tokens that one data-parallel rank gets in a step."""
     return tokens(job) / job.steps / job.data_parallel
 
 
 class Step(NamedTuple):
-    """Seconds of one rank."""
+    """The seconds that one rank spends on each part of a step."""
 
     matmuls: float
     attention: float
@@ -160,30 +164,37 @@ class Step(NamedTuple):
 
 
 def step(job: Job, card: Card) -> Step:
-    opts, trace, size = job.opts, _trace(job), activations.sizes_of(job)
-    passes = _passes(trace)[: 3 if opts.gradient_checkpointing else 2]
+    opts = job.opts
+    trace = _trace(job)
+    size = activations.sizes_of(job)
+    forward, backward, recomputed = _passes(trace)
+    passes = [forward, backward]
+    if opts.gradient_checkpointing:
+        passes.append(recomputed)
     stages = job.devices if job.rules.splits_layers else 1
-    batches, own_tokens = micro_batches(job), tokens_of_a_step(job)
+    batches = micro_batches(job)
+    own_tokens = tokens_of_a_step(job)
     scale = _per_token(job, trace) * own_tokens
     scale[Grows.NOTHING] = batches
 
     flops = sum(each.flops @ scale for each in passes) / job.model_parallel
     # The backward pass of fused attention computes the scores again: five multiplications for four.
     attention = sum(_attention_flops(job, trace, each) for each in passes)
-    attention += _attention_flops(job, trace, passes[1]) / 4
+    attention += _attention_flops(job, trace, backward) / 4
     moved = sum(
         (each.split_bytes / job.model_parallel + each.whole_bytes / stages) @ scale for each in passes
     )
 
-    casts = sum(each.cast_bytes for each in passes) * bool(size.weight_copy)
+    casts = sum(each.cast_bytes for each in passes) if size.weight_copy else 0.0
     of_weights = casts if job.sizing.keeps_rounded else casts * batches
     updating = 12 * (batches - 1) + PER_UPDATED[opts.optim] * job.rules.updated_share(job)
     of_weights += updating * planner.trainable_parameters(job)
 
-    runs = batches  # of the model
+    runs = batches  # how often the model is called
     if job.verdict.reason and not is_seq2seq(job.config):  # the plain path takes one document at a time
         runs = math.ceil(own_tokens / job.train.lengths.mean())
-    peak, bandwidth = card.peak(opts.arithmetic, opts.tf32), card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE
+    peak = card.peak(opts.arithmetic, opts.tf32)
+    bandwidth = card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE
     return Step(
         matmuls=flops / (peak * cards.PRODUCT_SHARE),
         attention=attention * own_tokens / job.model_parallel / (peak * cards.ATTENTION_SHARE),
@@ -194,7 +205,10 @@ def step(job: Job, card: Card) -> Step:
 
 
 def hours(job: Job, card: Card) -> float:
-    """Of uncompiled steps: each takes the longer of the device's time and the host's."""
+    """The run's time without torch.compile.
+
+    Each step takes the longer of the device's time and the host's.
+    """
     *on_device, on_host = step(job, card)
     seconds = job.steps * max(sum(on_device), on_host)
     if job.opts.load_in_4bit:
@@ -206,7 +220,7 @@ def hours(job: Job, card: Card) -> float:
 
 
 def _peak_flops(job: Job, card: Card) -> float:
-    """In a second, of all the job's devices together."""
+    """The peak FLOP/s of all the job's devices together."""
     return job.devices * card.peak(job.opts.arithmetic, job.opts.tf32)
 
 
@@ -216,16 +230,20 @@ def mfu(job: Job, card: Card, hours: float) -> float:
 
 
 def seconds_in_a_ring(job: Job, card: Card, sent: float) -> float:
+    """The time to pass `sent` bytes around a ring of all the job's devices."""
     return sent * (job.devices - 1) / job.devices / (card.link * 1e9)
 
 
 def seconds_of_products(job: Job, card: Card, flops: float) -> float:
-    """If all devices share them."""
+    """The time for this many FLOPs of matrix multiplications, if all devices share them."""
     return flops / (_peak_flops(job, card) * cards.PRODUCT_SHARE)
 
 
 def hours_here(job: Job) -> float | None:
-    """On this machine's cards if they are known, or on its CPU or MPS, whose rates are measured now."""
+    """The run's time on this machine: on its cards if they are known, or else on its CPU or MPS.
+
+    The speed of a CPU or MPS is measured now.
+    """
     if job.opts.layout.on_jax or job.gpu_memory:
         return None
     if gpus := devices.own_gpus(job):
@@ -235,15 +253,17 @@ def hours_here(job: Job) -> float | None:
 
 
 def _measured(dtype: torch.dtype, ranks: int) -> Card:
-    """One rank's part of a machine with no GPU."""
+    """Measure a machine with no GPU, and describe one rank's part of it as a card."""
     device = "mps" if torch.backends.mps.is_available() and ranks == 1 else "cpu"
 
     def seconds(work: Callable[[], torch.Tensor]) -> float:
         return min(timeit.repeat(lambda: work().flatten()[0].item(), number=1, repeat=3))
 
-    for size in (128, 256, 512, 1024, 2048):  # 16 bits can be a thousand times slower than float32 here
+    # The matrix grows until it takes long enough to time: 16 bits can be 1,000 times slower than float32.
+    for size in (128, 256, 512, 1024, 2048):
         matrix = torch.ones(size, size, dtype=dtype, device=device)
-        if (taken := seconds(partial(matmul.product, matrix, matrix))) > 0.02:
+        taken = seconds(partial(matmul.product, matrix, matrix))
+        if taken > 0.02:
             break
     teraflops = 2 * size**3 / taken / 1e12 / ranks
     numbers = torch.ones(1 << 25, device=device)
@@ -252,9 +272,10 @@ def _measured(dtype: torch.dtype, ranks: int) -> Card:
 
 
 def peak_tokens_per_second(job: Job) -> float | None:
-    """At an MFU of 1, if the cards that are here are known. Recomputation is no useful work."""
+    """The throughput at an MFU of 1, if this machine's cards are known. Recomputation does not count."""
     gpus = devices.own_gpus(job) if torch.cuda.is_available() else []
-    if gpus and (card := cards.recognise(gpus[0].name)):
+    card = cards.recognise(gpus[0].name) if gpus else None
+    if card:
         with suppress(Skip):
             return _peak_flops(job, card) / sum(work(job))
     return None

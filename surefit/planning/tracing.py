@@ -31,9 +31,10 @@ from surefit.kernels import attention, loss, padded, recomputing
 from surefit.planning import devices
 from surefit.planning.recorder import Allocation, Operation, Place, Recorder, kernels_of_a_gpu
 
-SHORTEST = 16  # tokens of a traced document
-LONGEST_RECURRENT = 256  # since a recurrent layer runs more operations for a longer document
-LONGEST_SCAN = 64  # the first Mamba runs some for each token, and pads nothing
+# Limits on the tokens of a traced document.
+SHORTEST = 16
+LONGEST_RECURRENT = 256  # a recurrent layer runs more operations for a longer document
+LONGEST_SCAN = 64  # the first Mamba runs several operations for each token, and pads nothing
 
 
 class Grows(IntEnum):
@@ -49,7 +50,7 @@ class Grows(IntEnum):
 class Setting(NamedTuple):
     """All that a trace depends on, beside the model."""
 
-    lengths: tuple[int, ...]  # of a document, or of an encoder-decoder's source and target
+    lengths: tuple[int, ...]  # the tokens of a document, or of an encoder-decoder's source and target
     verdict: fast_path.Verdict
     frozen_dtype: torch.dtype
     trained_dtype: torch.dtype
@@ -68,9 +69,9 @@ class Trace:
     tokens: int
     targets: int
     blocks: list[int]  # for each block that the real model runs, the traced one that is like it
-    runs: Counter[int]  # of each traced block: a looped model runs some several times
+    runs: Counter[int]  # how often each traced block ran: a looped model runs some several times
     hidden_bytes: int  # of what one block hands to the next
-    backward_starts: int
+    backward_starts: int  # the index of the first operation of the backward pass
     operations: list[Operation]
     allocations: list[Allocation]
     growth: dict[tuple[tuple[int, ...], bool], Grows]  # by a shape, and whether it is inside a block
@@ -84,10 +85,11 @@ class Trace:
 
 
 def trace(job: Job, on_gpu: bool) -> Trace:
-    """Raises Skip if the model cannot run without real numbers."""
+    """The trace of the job's model, which is cached. Raises Skip if the model cannot run on fake tensors."""
     if not len(job.train):
         raise Skip("the data has no target")
-    opts, arithmetic = job.opts, getattr(torch, job.opts.arithmetic)
+    opts = job.opts
+    arithmetic = getattr(torch, opts.arithmetic)
     casts_model = job.rules.casts_model or opts.low_memory
     has_flash = on_gpu and arithmetic != torch.float32 and devices.has_bf16(job)
     setting = Setting(
@@ -109,7 +111,7 @@ def trace(job: Job, on_gpu: bool) -> Trace:
     return traced
 
 
-@lru_cache(maxsize=1)  # every estimate asks, and it goes through all the data
+@lru_cache(maxsize=1)  # every estimate calls this function, which goes through all the data
 def longest_sides(train: Split) -> tuple[int, int]:
     """The lengths of an encoder-decoder's longest source and longest target."""
     if not train.noise:
@@ -124,7 +126,8 @@ def _lengths(job: Job) -> tuple[int, ...]:
         return longest_sides(job.train)
     if is_recurrent(job.skeleton):  # such layers pad short documents, so the usual length matters
         scans = any(hasattr(layer, "dt_proj") for layer in recurrent_layers(blocks_of(job.skeleton)))
-        return (min(LONGEST_SCAN if scans else LONGEST_RECURRENT, int(job.train.lengths.mean())),)
+        limit = LONGEST_SCAN if scans else LONGEST_RECURRENT
+        return (min(limit, int(job.train.lengths.mean())),)
     return (job.train.longest_document,)
 
 
@@ -136,6 +139,7 @@ def is_recurrent(model: PreTrainedModel) -> bool:
 
 @lru_cache(maxsize=32)
 def _trace_or_reason(model: PreTrainedModel, setting: Setting) -> Trace | str:
+    """The trace, or why there is none. The reason is returned and not raised, so that it is cached too."""
     try:
         with torch.enable_grad(), torch.random.fork_rng([]):
             return _trace(model, setting)
@@ -144,7 +148,8 @@ def _trace_or_reason(model: PreTrainedModel, setting: Setting) -> Trace | str:
 
 
 def _trace(real: PreTrainedModel, setting: Setting) -> Trace:
-    recorder, (blocks, like) = Recorder(), _blocks(real)
+    recorder = Recorder()
+    blocks, like = _blocks(real)
     model, copies = _shallow_copy(real, blocks, like, recorder, setting)
     _prepare(model, setting)
     called: list[int] = []
@@ -159,19 +164,23 @@ def _trace(real: PreTrainedModel, setting: Setting) -> Trace:
     lengths = tuple(_unlike(max(SHORTEST, length), weight_shapes) for length in setting.lengths)
     if is_seq2seq(model.config):  # two rows, so that one is padded and attention needs a mask
         source, target = lengths
-        documents, targets = [_document(source, target), _document(source - 1, target)], 2 * target
+        documents = [_document(source, target), _document(source - 1, target)]
+        targets = 2 * target
     else:
         targets = _unlike(min(lengths[0] - 2, loss.CHUNK), weight_shapes)
         documents = [_document(lengths[0] - targets, targets)]
     batch = to_device(MicroBatch.of(documents), torch.device("cpu"))
 
-    is_plain, dtype = bool(setting.verdict.reason), setting.autocast_dtype
+    is_plain = bool(setting.verdict.reason)
+    dtype = setting.autocast_dtype
+    losses_of = token_losses if setting.has_own_loss else summed_loss
     with kernels_of_a_gpu() if setting.on_gpu else nullcontext(), recorder:
         with torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=is_plain):
-            summed = (token_losses if setting.has_own_loss else summed_loss)(model, batch).sum()
+            summed = losses_of(model, batch).sum()
         backward_starts = len(recorder.operations)
         summed.backward()
-    allocations = [copy.copy(each) for each in recorder.allocations]  # while the gradients are still there
+    # The allocations are copied while the gradients still exist, so that those are not marked as freed.
+    allocations = [copy.copy(each) for each in recorder.allocations]
 
     vocabulary = len(model.get_output_embeddings().weight)
     is_chunked = not is_plain or padded.has_chunked_loss(model)
@@ -183,7 +192,8 @@ def _trace(real: PreTrainedModel, setting: Setting) -> Trace:
             return Grows.LOGITS
         if is_chunked and not in_block and targets in shape:
             return Grows.TARGETS
-        if shape[-2:] in ((lengths[0], lengths[0]), (lengths[0], lengths[0] + 1)):  # one more for a sink
+        # An attention sink adds one column to the scores.
+        if shape[-2:] in ((lengths[0], lengths[0]), (lengths[0], lengths[0] + 1)):
             return Grows.SCORES
         return Grows.TOKENS
 
@@ -205,7 +215,7 @@ def _trace(real: PreTrainedModel, setting: Setting) -> Trace:
 
 
 def _document(prompt: int, answer: int) -> tuple[np.ndarray, np.ndarray]:
-    ids = np.full(prompt + answer, 3)  # seldom the token that pads
+    ids = np.full(prompt + answer, 3)  # any id will do but the padding token's, which is seldom 3
     return ids, np.where(np.arange(len(ids)) < prompt, IGNORED, ids)
 
 
@@ -231,7 +241,10 @@ def windows(model: PreTrainedModel) -> dict[int, int | None]:
 
 
 class _Skipped(Module):
-    """In place of a block that is like an earlier one. It hands its input on, in that block's form."""
+    """Stands in for a block that is like an earlier one.
+
+    It returns its input, in the form of that earlier block's output.
+    """
 
     def __init__(self, block: Module) -> None:
         super().__init__()
@@ -252,7 +265,10 @@ class _Skipped(Module):
 def _shallow_copy(
     real: PreTrainedModel, blocks: list[Module], like: list[int], recorder: Recorder, setting: Setting
 ) -> tuple[PreTrainedModel, list[Module]]:
-    """The copy, and its blocks."""
+    """A copy of the model with fake weights, in which repeated blocks are skipped.
+
+    Also returns its blocks.
+    """
     skipped = {number: _Skipped(block) for number, block in enumerate(blocks) if like[number] != number}
     copies: dict[int, Any] = {id(blocks[number]): stand_in for number, stand_in in skipped.items()}
     model = copy.deepcopy(real, copies)
@@ -273,7 +289,7 @@ def _shallow_copy(
 
 
 def _prepare(model: PreTrainedModel, setting: Setting) -> None:
-    """As `models.configure` and the scripts do."""
+    """Apply the changes that `models.configure` and the scripts make to the real model."""
     if implementation := models.build_settings(model.config, "", False).get("attn_implementation"):
         model.set_attn_implementation(implementation)
     # The first block stands for later ones, whose input needs a gradient even if the embedding is frozen.
@@ -292,6 +308,8 @@ def _prepare(model: PreTrainedModel, setting: Setting) -> None:
 
 
 def _follow(block: Module, number: int, recorder: Recorder) -> None:
+    """Add hooks that tell the recorder as the forward pass enters and leaves a block and its sublayers."""
+
     def enter(place: Place, *_: Any) -> None:
         recorder.enter(place)
 
@@ -307,7 +325,10 @@ def _hidden(output: Any) -> torch.Tensor:
 
 
 def _weight_shapes(model: PreTrainedModel) -> set[tuple[int, ...]]:
-    """Of the matrices, of each expert's part, and of the tiles of the head's gradient. Each is sorted."""
+    """The shapes of the matrices, of each expert's part, and of the tiles of the head's gradient.
+
+    Each shape is sorted, so that a transposed matrix matches too.
+    """
     shapes = [tuple(parameter.shape) for parameter in model.parameters()]
     shapes += [shape[1:] for shape in shapes]
     vocabulary, width = model.get_output_embeddings().weight.shape
@@ -316,6 +337,12 @@ def _weight_shapes(model: PreTrainedModel) -> set[tuple[int, ...]]:
 
 
 def _unlike(length: int, weight_shapes: set[tuple[int, ...]]) -> int:
-    """The next shorter length that divides no weight's side, so that a shape tells what a tensor is."""
+    """The longest length up to `length` that divides no side of a weight.
+
+    With such a length, a tensor's shape tells whether it is an activation or belongs to a weight.
+    """
     sides = {side for shape in weight_shapes for side in shape if side}
-    return next((each for each in range(length, 1, -1) if all(side % each for side in sides)), length)
+    for candidate in range(length, 1, -1):
+        if all(side % candidate for side in sides):
+            return candidate
+    return length
