@@ -1,5 +1,6 @@
 """For train_dpo.py: the reference's log-probabilities, and the `pairs` check before and during a run."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -40,26 +41,29 @@ class Reference:
     """The starting model's log-probability of each answer. It is computed once, and kept in checkpoints."""
 
     def __init__(self, job: Job, logps: Callable[[MicroBatch], torch.Tensor]) -> None:
-        self.job, self._logps, self.known = job, logps, dict[int, float]()
+        self.job = job
+        self._logps = logps
+        self.known: dict[int, float] = {}  # by the hash of a prompt and its answer
 
     def __call__(self, batch: forward.Batch) -> torch.Tensor:
-        """[pairs, 2]"""
-        return (
-            torch.tensor([self.known[key] for key in _keys(batch.micro)]).view(-1, 2).to(batch.targets.device)
-        )
+        """The log-probabilities of the batch's chosen and rejected answers, as [pairs, 2]."""
+        logps = torch.tensor([self.known[key] for key in _keys(batch.micro)])
+        return logps.view(-1, 2).to(batch.targets.device)
 
     def complete(self) -> None:
-        """Call this while the model is still the one that the run starts from.
+        """Compute whatever is not known yet. The model must still have the weights that the run starts from.
 
-        It uses the same micro-batches as training. Both then round alike, and the first margins are 0.
+        The micro-batches are the same as in training, so that both round alike and the first margins are 0.
         """
-        job, rank, seen = self.job, self.job.ranks.rank, set[int]()
+        job = self.job
+        rank = job.ranks.rank
+        seen: set[int] = set()
         is_new = not self.known
         steps: Iterable[int] = range(1, job.steps + 1)
         if is_new and job.ranks.first:
             console.say("computing the reference's log-probabilities, once for the whole run")
             pairs = min(len(job.train), job.steps * job.global_batch)
-            steps = with_progress(steps, -(-pairs // job.global_batch), "the reference", "steps")
+            steps = with_progress(steps, math.ceil(pairs / job.global_batch), "the reference", "steps")
         for step in steps:
             self._add(job.train.batch(job.sequences(step)), job.grouped_batches(step, rank))
             seen.update(job.sequences(step))
@@ -69,7 +73,8 @@ class Reference:
             self._add(job.validation.batch(job.held_out_sequences()), job.eval_batches(rank))
 
     def _add(self, whole: MicroBatch, own: Iterable[MicroBatch]) -> None:
-        if self.known.keys() >= {*_keys(whole)}:
+        """Compute the answers of `whole`, a batch of all ranks. `own` is this rank's part of that batch."""
+        if self.known.keys() >= set(_keys(whole)):
             return
         found: dict[int, float] = {}
         for micro in fsdp.in_step(self.job, own):
@@ -79,8 +84,12 @@ class Reference:
 
 
 def _keys(micro: MicroBatch) -> list[int]:
-    documents = (each for each in micro.documents() if (each[1] != IGNORED).any())  # a filler has no targets
-    return [xxhash.xxh3_64_intdigest(ids.tobytes() + labels.tobytes()) for ids, labels in documents]
+    """A hash of each document. Documents with no targets only fill a micro-batch up, and are left out."""
+    return [
+        xxhash.xxh3_64_intdigest(ids.tobytes() + labels.tobytes())
+        for ids, labels in micro.documents()
+        if (labels != IGNORED).any()
+    ]
 
 
 class StateWithReference(fsdp.ShardedState):
@@ -91,8 +100,9 @@ class StateWithReference(fsdp.ShardedState):
         self.reference = reference
 
     def save(self, folder: Path) -> dict[str, Any]:
-        manifest, known = super().save(folder), self.reference.known
-        keys, values = np.fromiter(known, np.uint64), np.fromiter(known.values(), np.float32)
+        manifest = super().save(folder)
+        keys = np.fromiter(self.reference.known, np.uint64)
+        values = np.fromiter(self.reference.known.values(), np.float32)
         on_disk(self.job.ranks, lambda: np.savez(folder / REFERENCE, keys=keys, values=values))
         manifest["files"][REFERENCE] = self.job.ranks.on_first(lambda: storage.hash_file(folder / REFERENCE))
         return manifest
@@ -101,37 +111,39 @@ class StateWithReference(fsdp.ShardedState):
         if REFERENCE in manifest["files"]:
             with np.load(folder / REFERENCE) as stored:
                 self.reference.known |= zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True)
-        self.reference.complete()  # for rows that a longer run adds, before the starting weights are replaced
+        # A longer run adds rows. Their references must be computed before the starting weights are replaced.
+        self.reference.complete()
         super().load(folder, manifest)
 
 
 def answer_lengths(micro: MicroBatch) -> torch.Tensor:
-    """[pairs, 2], in tokens."""
-    counts = (int((labels != IGNORED).sum()) for _, labels in micro.documents())
-    return torch.tensor(list(filter(None, counts))).view(-1, 2)
+    """The number of tokens in each answer, as [pairs, 2]."""
+    counts = [int((labels != IGNORED).sum()) for _, labels in micro.documents()]
+    return torch.tensor([count for count in counts if count]).view(-1, 2)
 
 
 # The check
 
 
 def _faults_of(split: Split, sequence: int, orders: set[tuple[int, ...]]) -> Iterator[str]:
+    """The keys of `_FAULTS` that apply to one pair. `orders` collects the hashes of the pairs so far."""
     batch = split.batch(np.array([sequence]))
-    order, documents = tuple(_keys(batch)), batch.documents()
+    order = tuple(_keys(batch))
     if order[0] == order[1]:
         yield "cut" if batch.lengths[0] == split.block_size else "equal"
     elif order[::-1] in orders:
         yield "reversed"
     orders.add(order)
-    if len({ids[: np.argmax(labels != IGNORED)].tobytes() for ids, labels in documents}) > 1:
+    prompts = {ids[: np.argmax(labels != IGNORED)].tobytes() for ids, labels in batch.documents()}
+    if len(prompts) > 1:
         yield "prompts"
     row = {plain(name): value for name, value in batch.rows[0].items()}
-    for name in (
-        name for name in row if "chosen" in name and any(map(name.count, ("score", "rating", "reward")))
-    ):
-        with suppress(KeyError, TypeError, ValueError):
-            if float(row[name]) < float(row[name.replace("chosen", "rejected")]):
-                yield "score"
-                return
+    for name in row:
+        if "chosen" in name and any(word in name for word in ("score", "rating", "reward")):
+            with suppress(KeyError, TypeError, ValueError):
+                if float(row[name]) < float(row[name.replace("chosen", "rejected")]):
+                    yield "score"
+                    return
 
 
 @check("pairs")
@@ -148,16 +160,19 @@ def sound_pairs(job: Job) -> Iterator[Finding]:
             for fault in _faults_of(split, sequence, orders):
                 found.setdefault(fault, []).append(sequence)
         for fault, sequences in found.items():
-            count, (what, fix) = len(sequences) * (1 + (fault == "reversed")), _FAULTS[fault]
-            share, lines = min(1, count / len(split)), "; ".join(map(split.where, sequences[:3]))
-            tell = (
-                error
-                if count >= max(FEWEST_ROWS, NEARLY_ALL * len(split))
-                else warning
-                if share >= FEW
-                else note
-            )
-            yield tell(f"{count:,} of {len(split):,} pairs ({share:.1%}) {what} (first: {lines})", fix)
+            what, fix = _FAULTS[fault]
+            count = len(sequences)
+            if fault == "reversed":  # only the later of the two pairs was noted
+                count *= 2
+            share = min(1, count / len(split))
+            lines = "; ".join(map(split.where, sequences[:3]))
+            message = f"{count:,} of {len(split):,} pairs ({share:.1%}) {what} (first: {lines})"
+            if count >= max(FEWEST_ROWS, NEARLY_ALL * len(split)):
+                yield error(message, fix)
+            elif share >= FEW:
+                yield warning(message, fix)
+            else:
+                yield note(message, fix)
         chosen, rejected = split.targets.reshape(-1, 2).T
         for word, share in (("longer", np.mean(chosen > rejected)), ("shorter", np.mean(chosen < rejected))):
             if share >= NEARLY_ALL and len(split) >= 20:
@@ -169,15 +184,18 @@ def sound_pairs(job: Job) -> Iterator[Finding]:
 
 
 def _in_a_run(watch: Watch) -> Iterator[tuple[str, str]]:
-    opts, margin = watch.job.opts, watch.latest("rewards/margins")
+    opts = watch.job.opts
+    margin = watch.latest("rewards/margins")
     now = watch.latest("logps/chosen")
-    at_first = now - watch.latest("rewards/chosen") / opts.beta  # the reference's, of the same pairs
+    # A reward is beta times the gain over the reference, so this is the reference's value for the same pairs.
+    at_first = now - watch.latest("rewards/chosen") / opts.beta
     if abs(margin / opts.beta) < 0.02 and watch.step >= max(20, watch.job.steps / 4):
         yield (
             f"the margin has not moved: it is {margin:.1e}",
             f"raise --learning_rate tenfold, to {10 * opts.learning_rate:g}",
         )
-    if margin > 0 and now < min(1.5 * at_first, at_first - 2):  # an answer of one token starts near 0
+    # A ratio alone would mislead, since the log-probability of a one-token answer starts near 0.
+    if margin > 0 and now < min(1.5 * at_first, at_first - 2):
         message = f"the chosen answers' log-probability has collapsed from {at_first:.0f} to {now:.0f}"
         yield message, "lower --learning_rate, raise --beta, or use --loss_type sigmoid sft"
 
@@ -194,5 +212,6 @@ class Rules(tasks.Rules):
         return job.opts.values()
 
     def seconds_beside_training(self, job: Job, card: Card) -> float:
-        once = min(speed.tokens(job), job.train.lengths.sum())
-        return speed.seconds_of_products(job, card, once * speed.work(job).forward)
+        """The reference takes one forward pass over each pair that the run uses."""
+        tokens = min(speed.tokens(job), job.train.lengths.sum())
+        return speed.seconds_of_products(job, card, tokens * speed.work(job).forward)

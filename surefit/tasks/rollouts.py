@@ -22,7 +22,7 @@ from surefit.sampling import Completion
 
 
 def prompt_of(document: Tokens) -> list[int]:
-    """The ids before its last answer."""
+    """The ids of a document before its last answer."""
     ids, labels = document
     is_start = (labels[1:] != IGNORED) & (labels[:-1] == IGNORED)
     return ids[: np.flatnonzero(is_start)[-1] + 1].tolist()
@@ -49,12 +49,13 @@ def sample(
 ) -> list[list[Completion]]:
     """`n` completions of each prompt, which depend on the seed and the step alone. Temperature 0 is greedy.
 
-    Each rank writes those of some prompts, and all ranks get them all.
+    Each rank samples for some of the prompts, and every rank gets all the completions.
     """
     ranks = job.ranks
     own = range(ranks.rank, len(prompts), ranks.size)
     decoding |= {"stops": _stop_ids(job), "rows": own}
-    decoding |= {"do_sample": True, "temperature": temperature} if temperature else {}
+    if temperature:
+        decoding |= {"do_sample": True, "temperature": temperature}
     with fsdp.whole(model, job), models.autocast(job, model.device):
         found = sampling.generate(
             model.eval(), [prompts[at] for at in own], n, job.step_seed(step, -1), **decoding
@@ -66,7 +67,7 @@ def sample(
 def micro_batches(
     job: Job, documents: Sequence[Tokens], step_targets: int, **numbers: np.ndarray
 ) -> Iterable[MicroBatch]:
-    """This rank's share. Neighbours with one prompt stay together, as far as a micro-batch has room.
+    """This rank's micro-batches. Consecutive documents with one prompt stay together, while there is room.
 
     Each of `numbers` has a value for each document, and becomes one of `batch.columns`.
     """
@@ -74,17 +75,18 @@ def micro_batches(
         return []
     lengths = np.array([len(ids) for ids, _ in documents])
     most = min(job.micro_batch_tokens, math.ceil(lengths.sum() / job.ranks.size))
-    units, prompt = list[list[int]](), None
+    units: list[list[int]] = []  # the numbers of the documents that stay together
+    previous_prompt = None
     for at, (ids, labels) in enumerate(documents):
-        before, prompt = prompt, ids[labels == IGNORED].tobytes()
-        if prompt != before or lengths[units[-1]].sum() + lengths[at] > most:
+        prompt = ids[labels == IGNORED].tobytes()
+        if prompt != previous_prompt or lengths[units[-1]].sum() + lengths[at] > most:
             units.append([])
         units[-1].append(at)
+        previous_prompt = prompt
     sizes = np.array([lengths[unit].sum() for unit in units])
+    groups = batches.fewest_groups(sizes, job.micro_batch_tokens, job.ranks.size)
     own = []
-    for group in batches.fewest_groups(sizes, job.micro_batch_tokens, job.ranks.size)[
-        job.ranks.rank :: job.ranks.size
-    ]:
+    for group in groups[job.ranks.rank :: job.ranks.size]:
         members = [at for unit in group for at in units[unit]]
         columns = {
             name: values.astype(np.float32)[members].repeat(lengths[members])
@@ -95,18 +97,19 @@ def micro_batches(
 
 
 def sampler_bytes(job: Job, sequences: int, tokens: int) -> float:
-    """For one prompt's samples. The sampler takes as many more at once as there is room for."""
-    width = int(job.train.lengths.max()) - tokens * job.opts.writes_its_answers
-    return sequences * sampling.bytes_of_a_sequence(
-        job.config, width, tokens, activations.sizes_of(job).weight
-    )
+    """The memory for one prompt's samples. The sampler takes as many more at once as there is room for."""
+    width = int(job.train.lengths.max())
+    if job.opts.writes_its_answers:  # the rows' lengths already include room for the answers
+        width -= tokens
+    weight_bytes = activations.sizes_of(job).weight
+    return sequences * sampling.bytes_of_a_sequence(job.config, width, tokens, weight_bytes)
 
 
 def sampling_seconds(job: Job, card: Card, tokens: int) -> float:
-    """Of the whole run, if every sample has all its `tokens`. Each token reads all the weights."""
-    reading = (
-        job.parameters * activations.sizes_of(job).weight / (card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE)
-    )
+    """The time that the whole run spends sampling, if every sample has all its `tokens`."""
+    # Each step of decoding reads all the weights, and launches the kernels of one forward pass.
+    bandwidth = card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE
+    reading = job.parameters * activations.sizes_of(job).weight / bandwidth
     launches = speed.forward_launches(job) * cards.LAUNCH_SECONDS
-    products = speed.seconds_of_products(job, card, speed.tokens(job) * speed.work(job).forward)
-    return job.steps * tokens * max(reading, launches) + products
+    matmuls = speed.seconds_of_products(job, card, speed.tokens(job) * speed.work(job).forward)
+    return job.steps * tokens * max(reading, launches) + matmuls

@@ -1,4 +1,4 @@
-"""An encoder-decoder's checks."""
+"""For train_seq2seq.py: an encoder-decoder's checks, which replace the general ones with the same ids."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,9 +27,10 @@ _OF_DECODERS = (
 @check("flags")
 def flags(job: Any) -> Iterator[Finding]:
     yield from settings.flags(job)
-    for name in (name for name in _OF_DECODERS if getattr(job.opts, name)):
-        fix = "use --source_prefix" if name == "system_prompt" else "drop it"
-        yield error(f"{job.opts.script} cannot honour --{name}", fix)
+    for name in _OF_DECODERS:
+        if getattr(job.opts, name):
+            fix = "use --source_prefix" if name == "system_prompt" else "drop it"
+            yield error(f"{job.opts.script} cannot honour --{name}", fix)
     kinds = {source.cache.kind for split in job.splits for source in split.sources}
     if "ids" in kinds or len(kinds) > 1:
         what = "token ids" if "ids" in kinds else "both pairs and running text"
@@ -39,11 +40,10 @@ def flags(job: Any) -> Iterator[Finding]:
     elif not job.has_examples and (job.opts.source_prefix or job.opts.keep_column):
         name = "source_prefix" if job.opts.source_prefix else "keep_column"
         yield error(f"--{name} is for pairs, and this data is running text", "drop it")
-    elif job.has_examples and "source_prefix" not in job.template.settings:
+    elif job.has_examples and "source_prefix" not in job.template.settings and job.opts.model_name_or_path:
         taught = (getattr(job.config, "task_specific_params", None) or {}).values()
-        if job.opts.model_name_or_path and (
-            prefixes := [each["prefix"] for each in taught if "prefix" in each]
-        ):
+        prefixes = [each["prefix"] for each in taught if "prefix" in each]
+        if prefixes:
             message = f"this model knows its tasks by a prefix: {', '.join(map(repr, prefixes))}"
             yield note(message, "if your task is one of them, add it as --source_prefix")
 
@@ -55,8 +55,9 @@ def special_tokens(job: Job) -> Iterator[Finding]:
         message = "the config has no decoder_start_token_id, which the decoder reads first"
         yield error(message, "add it to config.json: T5's is its pad token's id, and BART's its end token's")
     if codes := getattr(job.tokenizer, "supported_language_codes", None):  # Marian's, as in ">>kor<<"
-        firsts = {int(sides(*each)[0][0]) for each in job.train.batch(job.sequences(1)).documents()}
-        if firsts - set(job.tokenizer.convert_tokens_to_ids(codes)):
+        sources = (sides(*document)[0] for document in job.train.batch(job.sequences(1)).documents())
+        first_ids = {int(source[0]) for source in sources}
+        if first_ids - set(job.tokenizer.convert_tokens_to_ids(codes)):
             message = "this model translates into several languages, and a source does not say into which"
             yield error(message, f"add its language token, as in --source_prefix '{codes[0]} '")
 
@@ -77,7 +78,8 @@ def truncation(job: Any) -> Iterator[Finding]:
         else:
             yield warning(flaw.told(f"{too_long}, which is cut"), fix)
     for finding in data.truncation(job):
-        if not (leaves_rows_out and "no target" in finding.message):  # that is how such rows are marked
+        # A row that is left out is marked by having no target, and has been reported above.
+        if not (leaves_rows_out and "no target" in finding.message):
             yield finding
 
 
@@ -87,8 +89,9 @@ def context_length(job: Any) -> Iterator[Finding]:
     asked = {name: value for name, value in job.template.settings.items() if name.endswith("length")}
     if not job.has_examples:
         asked["block_size"] = job.block_size + sum(map(len, job.template.around["target"]))
-    for name in (name for name, value in asked.items() if limit and value > limit):
-        yield error(f"--{name} asks for {asked[name]:,} positions, and the model has {limit:,}", "lower it")
+    for name, positions in asked.items():
+        if limit and positions > limit:
+            yield error(f"--{name} asks for {positions:,} positions, and the model has {limit:,}", "lower it")
 
 
 @check("fp16-overflow")
@@ -101,13 +104,16 @@ def float16(job: Job) -> Iterator[Finding]:
 @check("tokenizer-mismatch", after_loading=True)
 def other_vocabulary(probe: Probe) -> Iterator[Finding]:
     """A decoder's loss on bare text says nothing here, so only the two vocabularies are compared."""
-    if not model.is_fresh(probe.job) and (conflict := model.vocabulary_conflict(probe.job)):
+    if model.is_fresh(probe.job):
+        return
+    if conflict := model.vocabulary_conflict(probe.job):
         yield conflict
 
 
 class Rules(tasks.Rules):
     def flags_for_a_tiny_model(self, model: Path, typed: dict[str, Any]) -> dict[str, Any]:
-        if (config := AutoConfig.from_pretrained(model)).is_encoder_decoder:
+        config = AutoConfig.from_pretrained(model)
+        if config.is_encoder_decoder:
             return {}
         sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "num_layers": 2, "dropout_rate": 0.0}
         t5 = T5Config(**sizes, vocab_size=config.vocab_size, decoder_start_token_id=0, eos_token_id=0)

@@ -38,41 +38,49 @@ def skeleton_of(job: Job) -> PreTrainedModel:
 
 
 def shared_tokens(job: Job) -> int:
-    """Rows of a head beyond these are padding."""
+    """The number of tokens that student and teacher both have. A head's rows beyond these are padding."""
     return min(len(job.tokenizer), job.vocabulary_size, skeleton_of(job).config.get_text_config().vocab_size)
 
 
 def load(job: Job, device: torch.device) -> PreTrainedModel:
-    """Frozen, and whole on each device. Load it before the student, which may have to follow its path."""
+    """Load the teacher, frozen and whole on each device.
+
+    Call this before loading the student: if the teacher needs the plain path, the student must take it too.
+    """
     opts = job.opts
-    name, trust, in_4bit = opts.teacher_model_name_or_path, opts.trust_remote_code, opts.teacher_load_in_4bit
-    model = models.load_for_generation(name, opts.arithmetic, trust, load_in_4bit=in_4bit, device=device)
-    quantized.prepare_for_training(model, getattr(torch, opts.arithmetic))
+    model = models.load_for_generation(
+        opts.teacher_model_name_or_path,
+        opts.arithmetic,
+        opts.trust_remote_code,
+        load_in_4bit=opts.teacher_load_in_4bit,
+        device=device,
+    )
+    dtype = getattr(torch, opts.arithmetic)
+    quantized.prepare_for_training(model, dtype)
     verdict = fast_path.judge(skeleton_of(job))
     if verdict.reason:
         job.verdict = job.verdict._replace(reason=job.verdict.reason or "its teacher does")
     else:
         lengths = first_sequences(job)[0].lengths
-        kernel = attention.choose_kernel(unwrapped(model), device, getattr(torch, opts.arithmetic), lengths)
+        kernel = attention.choose_kernel(unwrapped(model), device, dtype, lengths)
         fast_path.prepare(unwrapped(model), verdict, kernel)
     return model.requires_grad_(False).eval()
 
 
 @check("teacher")
 def same_tokens(job: Job) -> Iterator[Finding]:
-    opts, skeleton = job.opts, skeleton_of(job)
+    opts = job.opts
+    skeleton = skeleton_of(job)
     name = opts.teacher_model_name_or_path
-    theirs = {
-        i: token for token, i in adapters.load_tokenizer(name, opts.trust_remote_code).get_vocab().items()
-    }
+    teacher_tokenizer = adapters.load_tokenizer(name, opts.trust_remote_code)
+    theirs = {i: token for token, i in teacher_tokenizer.get_vocab().items()}
     ours = {i: token for token, i in job.tokenizer.get_vocab().items()}
     uses = np.sum([source.cache.counts for split in job.splits for source in split.sources], 0)
     rows = skeleton.config.get_text_config().vocab_size
     differing = [i for i in sorted(ours) if theirs.get(i) != ours[i] or i >= rows]
     used = [i for i in differing if i < len(uses) and uses[i]]
-    if (
-        used or len(differing) > len(ours) / 100
-    ):  # two models of a family may name their spare tokens otherwise
+    # A few unused ids may differ, since two models of one family may give their spare tokens other names.
+    if used or len(differing) > len(ours) / 100:
         first = (used or differing)[0]
         message = (
             f"{len(differing):,} of the student's {len(ours):,} ids mean another token to {name}, or none"
@@ -81,8 +89,11 @@ def same_tokens(job: Job) -> Iterator[Finding]:
         yield error(
             message, "choose a teacher with the student's tokenizer; or tune on its answers, from generate.py"
         )
-    limit, longest = pretrained.position_limit(skeleton.config), int(job.train.lengths.max(initial=0))
-    if limit and longest + opts.max_completion_length * (0 < opts.lmbda < 1) > limit:
+    limit = pretrained.position_limit(skeleton.config)
+    longest = int(job.train.lengths.max(initial=0))
+    if 0 < opts.lmbda < 1:  # with --lmbda 1, the rows' lengths already include room for the samples
+        longest += opts.max_completion_length
+    if limit and longest > limit:
         yield error(f"{name} has only {limit:,} positions", "lower --block_size or --max_completion_length")
     if opts.lmbda and (not job.has_examples or opts.train_on_prompt):
         yield error(
@@ -100,14 +111,11 @@ def knows_more(probe: Probe) -> Iterator[Finding]:
         raise Skip("the teacher is too large to run here; the trainer compares the two")
     if any(each.severity == "error" for each in same_tokens(job)):
         raise Skip("the teacher cannot read this data")
-    teacher, batch = (
-        probe.others[0] if probe.others else load(job, torch.device("cpu")),
-        first_sequences(job)[0],
-    )
+    teacher = probe.others[0] if probe.others else load(job, torch.device("cpu"))
+    batch = first_sequences(job)[0]
     with models.autocast(job, teacher.device):
-        theirs = (
-            forward.summed_loss(teacher, forward.to_device(batch, teacher.device)).item() / batch.step_targets
-        )
+        summed = forward.summed_loss(teacher, forward.to_device(batch, teacher.device)).item()
+    theirs = summed / batch.step_targets
     ours = probe.summed_loss(batch) / batch.step_targets
     if not theirs <= 1.001 * ours:
         message = f"on the first rows the teacher's loss is {theirs:.2f}, and the student's {ours:.2f}"
@@ -125,10 +133,11 @@ class Rules(tasks.Rules):
         return flags
 
     def stop_ids(self, job: Job) -> list[int]:
-        """The teacher's own, since the student learns to write them."""
-        if not (name := job.opts.teacher_model_name_or_path):
+        """The teacher's stop tokens, since the student learns to write them."""
+        name = job.opts.teacher_model_name_or_path
+        if not name:
             return []
-        with suppress(UserError):  # the `teacher` check tells of one that cannot be loaded
+        with suppress(UserError):  # the `teacher` check reports a teacher that cannot be loaded
             tokenizer = adapters.load_tokenizer(name, job.opts.trust_remote_code)
             declared = pretrained.as_list(pretrained.load_generation_config(name).eos_token_id)
             stops = dict.fromkeys([tokenizer.eos_token_id, *declared])
@@ -136,17 +145,24 @@ class Rules(tasks.Rules):
         return []
 
     def held_bytes(self, job: Job) -> float:
-        teacher, size = skeleton_of(job), 4 if job.opts.arithmetic == "float32" else 2
+        teacher = skeleton_of(job)
+        size = 4 if job.opts.arithmetic == "float32" else 2
+        # The embedding and the head are never quantized.
         tables = teacher.num_parameters() - teacher.num_parameters(exclude_embeddings=True)
-        tables *= 1 if teacher.all_tied_weights_keys else 2  # a head stays in 16 bits too
+        if not teacher.all_tied_weights_keys:
+            tables *= 2
         others = teacher.num_parameters() - tables
-        return tables * size + others * (0.5625 if job.opts.teacher_load_in_4bit else size)
+        in_four_bits = 0.5 + 4 / 64  # NF4 has a float32 scale for each 64 numbers
+        return tables * size + others * (in_four_bits if job.opts.teacher_load_in_4bit else size)
 
     def sampler_bytes(self, job: Job) -> float:
-        return rollouts.sampler_bytes(job, bool(job.opts.lmbda), job.opts.max_completion_length)
+        if not job.opts.lmbda:
+            return 0
+        return rollouts.sampler_bytes(job, 1, job.opts.max_completion_length)
 
     def seconds_beside_training(self, job: Job, card: Card) -> float:
-        sampling = rollouts.sampling_seconds(job, card, job.opts.max_completion_length) * bool(job.opts.lmbda)
-        return sampling + speed.seconds_of_products(
-            job, card, 2 * skeleton_of(job).num_parameters() * speed.tokens(job)
-        )
+        teacher_flops = 2 * skeleton_of(job).num_parameters() * speed.tokens(job)
+        seconds = speed.seconds_of_products(job, card, teacher_flops)
+        if job.opts.lmbda:
+            seconds += rollouts.sampling_seconds(job, card, job.opts.max_completion_length)
+        return seconds
