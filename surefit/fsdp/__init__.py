@@ -42,14 +42,18 @@ T = TypeVar("T")
 
 
 def join(opts: Options) -> tuple[Ranks, torch.device]:
-    """The other ranks, if a launcher has started any. One device needs none."""
+    """Connect to the other ranks, if a launcher has started any. A single device needs no process group."""
     if "WORLD_SIZE" in os.environ or (opts.nproc_per_node or 1) > 1:
         return distributed.join()
     return ALONE, models.best_device()
 
 
 def make_mesh(job: Job, device: torch.device) -> DeviceMesh:
-    """A "shard" group holds one model between its ranks. Those of a "replicate" group hold the same rows."""
+    """The mesh of all ranks, as replicas × shards.
+
+    The ranks of a "shard" group hold one model between them, and those of a "replicate" group hold the same
+    rows of each weight.
+    """
     if not dist.is_initialized():  # one device that offloads
         distributed.join_alone(device)
     shape = job.devices // job.rules.shards, job.rules.shards
@@ -70,7 +74,7 @@ def load(job: Job, device: torch.device) -> PreTrainedModel:
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if job.rules.offloads else OffloadPolicy()
     settings: dict = {"mesh": mesh["shard"], "offload_policy": offload}
     settings["ignored_params"] = kept_whole(model)  # norms and biases
-    # A block's weights are gathered in the arithmetic's type. Its gradients are added up in float32.
+    # A block's weights are gathered in the compute dtype. Its gradients are added up in float32.
     mixed = MixedPrecisionPolicy(
         getattr(torch, job.opts.arithmetic), torch.float32, cast_forward_inputs=False
     )
@@ -92,16 +96,18 @@ class Root(torch.nn.Module):
 
     def __init__(self, model: PreTrainedModel, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.model, self.mesh = model, mesh
-        vars(model)["fsdp_root"] = self  # not as a submodule, which would make a circle
+        self.model = model
+        self.mesh = mesh
+        vars(model)["fsdp_root"] = self  # setattr would make this a submodule of its own submodule
 
     def forward(self, compute: Callable[[], T]) -> T:
         return compute()
 
 
 def empty_model(job: Job) -> PreTrainedModel:
-    """With shapes and no storage, and with any adapter."""
-    config, dtype = job.training_config(), models.weight_dtype(job)
+    """The model on the meta device, with its adapter if it has one."""
+    config = job.training_config()
+    dtype = models.weight_dtype(job)
     with torch.device("meta"):
         settings = models.build_settings(config, torch.float32, job.opts.trust_remote_code)
         model = build(config, **settings)
@@ -120,9 +126,10 @@ def blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 
 def kept_whole(model: PreTrainedModel) -> set[torch.nn.Parameter]:
-    """Norms, biases and other vectors: they are too small to gain from sharding, and need their digits.
+    """The weights that FSDP must not shard.
 
-    Also any weight that several blocks share, since a weight can belong to only one FSDP unit.
+    Norms, biases and other vectors are too small to gain from sharding, and need their full precision.
+    A weight that several blocks share stays whole too, since a weight can belong to only one FSDP unit.
     """
     uses = Counter(parameter for block in blocks(model) for parameter in block.parameters())
     return {p for p in model.parameters() if p.ndim < 2 or uses[p] > 1} | _kept_in_float32(model)
@@ -143,9 +150,10 @@ def fill(model: PreTrainedModel, job: Job, device: torch.device) -> None:
     def source(name: str) -> Tensor:
         if plain_name := merging.name_when_merged(name):
             return stored(plain_name)
-        for table, (rows, ids) in token_rows.by_table(model).items() if token_rows.ROWS in name else ():
-            if rows == name:
-                return stored(table)[ids]
+        if token_rows.ROWS in name:
+            for table, (rows, ids) in token_rows.by_table(model).items():
+                if rows == name:
+                    return stored(table)[ids]
         return lora.initial_value(name, model.get_parameter(name).shape, job.opts.seed)
 
     models.materialize(model, device, source, offloads=job.rules.offloads)
@@ -163,7 +171,10 @@ def units(model: PreTrainedModel) -> list[FSDPModule]:
 def gathering(
     function: Callable[Concatenate[PreTrainedModel, P], T],
 ) -> Callable[Concatenate[PreTrainedModel, P], T]:
-    """For a function that runs the model, its first argument. All ranks must call it equally often."""
+    """Wrap a function whose first argument is the model, so that FSDP gathers the weights that it uses.
+
+    All ranks must call the result equally often.
+    """
 
     @wraps(function)
     def wrapped(model: PreTrainedModel, /, *arguments: P.args, **named: P.kwargs) -> T:
@@ -182,22 +193,23 @@ def gathering(
 def whole(model: PreTrainedModel, job: Job, enabled: bool = True) -> Iterator[None]:
     """Gather the whole model, so that each rank can generate at its own pace. No gradients are formed."""
     with torch.no_grad():
-        if every := units(model) if enabled else []:
-            model.fsdp_root(lambda: None)  # the first unit that ever runs is taken for the root
-        for block in every[1:]:
+        sharded = units(model) if enabled else []
+        if not sharded:
+            yield
+            return
+        _, *sharded_blocks = sharded
+        model.fsdp_root(lambda: None)  # FSDP takes the first unit that ever runs for the root
+        for block in sharded_blocks:
             block.set_reshard_after_forward(False, recurse=False)
             block.unshard()
         try:
             yield
         finally:
-            if (
-                every
-            ):  # the next backward pass prefetches the unit that ran last, so all ranks end on this one
-                model.fsdp_root(lambda: None)
-            for block in every[1:]:
+            # The next backward pass prefetches the unit that ran last, so all ranks must end on the same one.
+            model.fsdp_root(lambda: None)
+            for block in sharded_blocks:
                 block.set_reshard_after_forward(job.rules.reshards, recurse=False)
-            if every:
-                _reshard(model)
+            _reshard(model)
 
 
 def _reshard(model: PreTrainedModel) -> None:
@@ -210,7 +222,10 @@ def _reshard(model: PreTrainedModel) -> None:
 
 
 def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatch]:
-    """The plain path runs the blocks once per document, and all ranks must gather them equally often."""
+    """Give every rank equally many documents, where that is needed.
+
+    The plain path runs the blocks once per document, and all ranks must gather the blocks equally often.
+    """
     is_needed = job.verdict.reason and job.rules.partitions_weights
     return distributed.with_equal_documents(job.ranks, micro_batches) if is_needed else micro_batches
 
@@ -244,14 +259,21 @@ def sum_gradients(model: PreTrainedModel, job: Job, device: torch.device) -> Non
 
 
 def gradient_norm(model: PreTrainedModel, job: Job) -> float:
-    """Of the whole model. The first replica's shards add up, and a whole weight counts once."""
-    holders = {True: job.rules.shards, False: 1}
-    counted = [p for p in model.parameters() if job.ranks.rank < holders[shard_of(p).dim is not None]]
+    """The norm of the whole model's gradient, with each number counted on only one rank."""
+    counted = []
+    for parameter in model.parameters():
+        # A sharded weight counts on the ranks of the first replica, and a whole weight on the first rank.
+        holders = 1 if shard_of(parameter).dim is None else job.rules.shards
+        if job.ranks.rank < holders:
+            counted.append(parameter)
     return distributed.gradient_norm(counted)
 
 
 def cross_entropy(job: Job, model: PreTrainedModel, device: torch.device) -> Callable[[MicroBatch], float]:
-    """The checks judge a model by its summed cross-entropy, whatever loss its task trains with."""
+    """A function that gives a micro-batch's summed cross-entropy.
+
+    The checks judge a model by that, whatever loss its task trains with.
+    """
 
     @torch.no_grad()
     def summed(micro: MicroBatch) -> float:

@@ -1,4 +1,4 @@
-"""One rank's stage of a pipeline: the model's own forward, with the other stages' parts passed through."""
+"""Run one rank's stage of a pipeline: the model's own forward, in which other stages' parts do nothing."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -21,16 +21,22 @@ from surefit.kernels.loss import Formula, cross_entropy, head_losses
 
 
 class PassThrough(torch.nn.Module):
+    """Stands in for a block or a norm that another stage runs."""
+
     def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return hidden_states
 
 
 class Elsewhere(PassThrough):
-    """An embedding or a head that another stage runs. An edit of it reaches what is tied to it here."""
+    """Stands in for an embedding or a head that another stage runs.
+
+    If that layer's weight is tied to one on this stage, `weight` is that one, so that a script's edit reaches
+    it.
+    """
 
     def __init__(self, tied: torch.nn.Parameter | None) -> None:
         super().__init__()
-        # Not registered, so that it is no second parameter of the model.
+        # The weight is not registered, or it would be a second parameter of the model.
         vars(self)["weight"] = torch.nn.Parameter(torch.empty(0, 0)) if tied is None else tied
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
@@ -38,12 +44,17 @@ class Elsewhere(PassThrough):
 
 
 class NoPositions(torch.nn.Module):
+    """Stands in for a table of position embeddings, which the first stage has already added."""
+
     def forward(self, position_ids: torch.Tensor) -> torch.Tensor:
         return torch.zeros((), device=position_ids.device)
 
 
 class Entrance(torch.nn.Module):
-    """Before a later stage's first block. It skips what the decoder does to embeddings, such as a scale."""
+    """Stands in for the block before a later stage's first, and returns what the stage received.
+
+    Whatever the decoder has done to its input embeddings by then, such as scaling them, is thus discarded.
+    """
 
     def note(self, _decoder: torch.nn.Module, _arguments: tuple, kwargs: dict[str, Any]) -> None:
         self.received = kwargs["inputs_embeds"]
@@ -54,7 +65,9 @@ class Entrance(torch.nn.Module):
 
 def keep_only(model: PreTrainedModel, layers: range) -> None:
     """Cut an empty model down to one stage. What is left keeps its name, so checkpoints need no renaming."""
-    decoder, blocks, family = decoder_of(model), blocks_of(model), family_of(model.config)
+    decoder = decoder_of(model)
+    blocks = blocks_of(model)
+    family = family_of(model.config)
     towers = {model.get_parameter(name) for name in beside_language(model)}
     for index in set(range(len(blocks))) - set(layers):
         blocks[index] = PassThrough()
@@ -67,7 +80,7 @@ def keep_only(model: PreTrainedModel, layers: range) -> None:
         model.set_input_embeddings(Elsewhere(tied))
         if family and family.position_embedding:
             setattr(decoder, family.position_embedding, NoPositions())
-        _drop(model, towers)  # the first stage keeps them, for the export
+        _drop(model, towers)  # only the first stage keeps the towers, for the export
     if layers.stop < len(blocks):
         setattr(decoder, family.final_norm if family else _final_norm(decoder), PassThrough())
         model.set_output_embeddings(Elsewhere(tied))
@@ -76,19 +89,27 @@ def keep_only(model: PreTrainedModel, layers: range) -> None:
 
 
 def _drop(module: torch.nn.Module, unwanted: set[torch.Tensor]) -> None:
+    """Remove these parameters, and every submodule that holds no others."""
+    if not unwanted:
+        return
     for name, parameter in list(module.named_parameters(recurse=False)):
         if parameter in unwanted:
             setattr(module, name, None)
-    for name, child in list(module.named_children()) if unwanted else ():
-        if (held := set(child.parameters())) and held <= unwanted:
+    for name, child in list(module.named_children()):
+        held = set(child.parameters())
+        if held and held <= unwanted:
             setattr(module, name, None)
         elif held & unwanted:
             _drop(child, unwanted)
 
 
 def _final_norm(decoder: PreTrainedModel) -> str:
-    """The last step of the config's plan. Some that are built like Llama carry none."""
-    return [*(decoder.config.base_model_pp_plan or ["norm"])][-1]
+    """The name of the final norm, which ends the config's pipeline plan.
+
+    Some models that are built like Llama have no plan.
+    """
+    plan = decoder.config.base_model_pp_plan
+    return list(plan)[-1] if plan else "norm"
 
 
 def _refuse_plain_call(*_: Any, **__: Any) -> NoReturn:
@@ -99,14 +120,23 @@ def _refuse_plain_call(*_: Any, **__: Any) -> NoReturn:
 
 
 class Stage(torch.nn.Module):
-    """The engine fixes the shape of what stages send. So the buffers are padded, and the work is not."""
+    """One rank's part of the model, as the module that torch's pipeline engine runs.
+
+    The engine needs one fixed shape for what stages send, so hidden states are padded to be sent, but not
+    computed on.
+    """
 
     def __init__(self, job: Job, model: PreTrainedModel, device: torch.device) -> None:
         super().__init__()
-        self.job, self.model, self.device = job, model, device
-        self.index, self.count = job.ranks.rank, job.ranks.size
-        self.is_first, self.is_last = self.index == 0, self.index == self.count - 1
-        self.capacity = job.train.longest_batch(job.opts.per_device_train_batch_size) + 2  # and filler
+        self.job = job
+        self.model = model
+        self.device = device
+        self.index = job.ranks.rank
+        self.count = job.ranks.size
+        self.is_first = self.index == 0
+        self.is_last = self.index == self.count - 1
+        # The tokens that the buffers hold: the longest micro-batch, and room for a filler document.
+        self.capacity = job.train.longest_batch(job.opts.per_device_train_batch_size) + 2
         self.batches: list[Batch] = []  # of the current step; the engine passes their numbers
 
         # A tied embedding exists on the first stage and on the last.
@@ -135,8 +165,9 @@ class Stage(torch.nn.Module):
         batch = self.batches[int(number)]
         tokens = batch.input_ids.shape[1]
         hidden = self._hidden_states(batch, None if self.is_first else received[:, :tokens])
-        padded = F.pad(hidden, (0, 0, 0, self.capacity - tokens))  # older engines check the last stage's too
-        return padded.requires_grad_()  # the engine expects it of a frozen stage as well
+        # Even the last stage pads its output, since older engines check that shape too.
+        padded = F.pad(hidden, (0, 0, 0, self.capacity - tokens))
+        return padded.requires_grad_()  # the engine expects this even of a frozen stage
 
     def summed_loss(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
         with models.autocast(self.job, self.device):
@@ -145,7 +176,7 @@ class Stage(torch.nn.Module):
     def token_losses(
         self, hidden: torch.Tensor, batch: Batch, formula: Formula = cross_entropy
     ) -> torch.Tensor:
-        """As `forward.token_losses`, from what the last stage put out."""
+        """Like `forward.token_losses`, but from the hidden states that the last stage returned."""
         head = self.model.get_output_embeddings()
         with models.autocast(self.job, self.device):
             return head_losses(
@@ -167,6 +198,6 @@ class Stage(torch.nn.Module):
         distributed.sum_gradients(self.tied, self.ends)
 
     def gradient_norm(self) -> float:
-        """Of the whole model, with the tied embedding counted once."""
+        """The norm of the whole model's gradient, with the tied embedding counted once."""
         repeated = self.tied[0] if self.tied and self.is_last else None
         return distributed.gradient_norm(p for p in self.parameters() if p is not repeated)

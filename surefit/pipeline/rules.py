@@ -29,24 +29,30 @@ class Rules(rules.Rules):
     splits_model = splits_layers = True
 
     def __init__(self, opts: Options, devices: int) -> None:
-        self.opts, self.model_parallel = opts, devices
+        self.opts = opts
+        self.model_parallel = devices
 
     def check(self, job: Job) -> Iterator[Finding]:
-        reason, stages = rules.why_not_split(job), job.devices
-        if reason or (not family_of(job.config) and (reason := why_not_in_stages(job.skeleton))):
+        reason = rules.why_not_split(job)
+        if not reason and not family_of(job.config):
+            reason = why_not_in_stages(job.skeleton)
+        if reason:
             yield rules.refusal(job, reason)
-        elif stages > (layers := job.sizes.num_hidden_layers):
+            return
+        stages = job.devices
+        layers = job.sizes.num_hidden_layers
+        micro_batches = job.opts.gradient_accumulation_steps
+        if stages > layers:
+            message = f"{stages} stages are more than the model's {layers} layers"
             fix = f"--nproc_per_node can be {', '.join(map(str, range(1, layers + 1)))}"
-            yield Finding(
-                "parallel-layout", "error", f"{stages} stages are more than the model's {layers} layers", fix
-            )
-        elif (micro_batches := job.opts.gradient_accumulation_steps) < stages:
+            yield Finding("parallel-layout", "error", message, fix)
+        elif micro_batches < stages:
             message = f"{micro_batches} micro-batches keep {stages} stages mostly idle"
             fix = f"--gradient_accumulation_steps {4 * stages} or more, with a smaller batch"
             yield Finding("parallel-layout", "note", message, fix)
 
     def rehearsal(self, job: Job, ranks: int, scratch: Path) -> tuple[Flags, dict[str, str]]:
-        return {"nproc_per_node": ranks}, {}  # all of them, since an edit may name each stage
+        return {"nproc_per_node": ranks}, {}  # all the ranks, since a script's edit may name any stage
 
     def shares(self, job: Job) -> list[planner.Share]:
         if not blocks_of(job.skeleton) or job.devices > job.sizes.num_hidden_layers:
@@ -66,11 +72,12 @@ class Rules(rules.Rules):
 
 @lru_cache(maxsize=1)  # the plans ask for each method
 def why_not_in_stages(skeleton: PreTrainedModel) -> str | None:
-    """Cut a tiny twin in three, and see whether the stages together learn what the whole does."""
+    """Cut a tiny copy of the model into three stages, and check that they give the whole copy's gradients."""
     if routers.asks_for_loss(skeleton.config):
         return "its router loss is formed from all layers at once"
     whole = twins.miniature(skeleton, all_layers=True)
-    if not (count := len(blocks_of(whole))):
+    count = len(blocks_of(whole))
+    if not count:
         return "its layers are not one list"
     stages = [range(*ends) for ends in pairwise(sorted({0, 1, count - 1, count}))]
     parts = [copy.deepcopy(whole) for _ in stages]
@@ -80,7 +87,8 @@ def why_not_in_stages(skeleton: PreTrainedModel) -> str | None:
     expected = fast_path.packed(fast_path.prepared(whole))
     if called != list(blocks_of(whole)):
         return "it does not run each layer once, in order"
-    batch, hidden = to_device(fast_path.sample(), torch.device("cpu")), None
+    batch = to_device(fast_path.sample(), torch.device("cpu"))
+    hidden = None
     try:
         for part, layers in zip(parts, stages, strict=True):
             keep_only(part, layers)
@@ -94,11 +102,12 @@ def why_not_in_stages(skeleton: PreTrainedModel) -> str | None:
     if hidden.shape != (*batch.input_ids.shape, whole.config.get_text_config().hidden_size):
         return "its hidden states are not of its config's width"
     gradients: fast_path.Gradients = {}
-    for name, parameter in (pair for part in parts for pair in part.named_parameters()):
-        original = whole.all_tied_weights_keys.get(name, name)
-        if name == original and name in gradients:
-            return f"every stage needs {name}"
-        if parameter.grad is not None:
-            gradients[original] = gradients.get(original, 0) + parameter.grad
+    for part in parts:
+        for name, parameter in part.named_parameters():
+            original = whole.all_tied_weights_keys.get(name, name)
+            if name == original and name in gradients:
+                return f"every stage needs {name}"
+            if parameter.grad is not None:
+                gradients[original] = gradients.get(original, 0) + parameter.grad
     difference = fast_path.first_difference((loss.item(), gradients), expected)
     return difference and f"on a tiny twin, stages change {difference}"

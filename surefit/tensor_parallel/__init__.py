@@ -42,11 +42,12 @@ class VocabularyShard(torch.nn.Embedding):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         rows, _, start, _ = shard_of(self.weight)
-        here = (ids >= start) & (ids < start + len(rows))
-        pad = -1 if self.padding_idx is None else self.padding_idx - start
-        found = F.embedding(
-            (ids - start) * here, rows, pad if pad in range(len(rows)) else None
-        ) * here.unsqueeze(-1)
+        is_here = (ids >= start) & (ids < start + len(rows))
+        padding_row = None
+        if self.padding_idx is not None and 0 <= self.padding_idx - start < len(rows):
+            padding_row = self.padding_idx - start
+        # Another rank's id looks up row 0, and its vector is then zeroed, so that the ranks' results add up.
+        found = F.embedding((ids - start) * is_here, rows, padding_row) * is_here.unsqueeze(-1)
         return DTensor.from_local(found, self.weight.device_mesh, [Partial()]).full_tensor()  # type: ignore[attr-defined]
 
 
@@ -74,7 +75,11 @@ _STYLES: dict[str, ParallelStyle] = {
 
 
 def shard(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle] | None = None) -> None:
-    """Shard an empty model: each block by `plan`, or its config's, and embedding and head by vocabulary."""
+    """Shard a model that has no storage yet.
+
+    Each block is split by `plan`, or else by the plan in the model's config. The embedding and the head are
+    split by vocabulary.
+    """
     if plan is None:
         plan = {name: _STYLES[style] for name, style in plans.tensor_plan(model).items()}
     if not family_of(model.config):
@@ -87,23 +92,24 @@ def _shard(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelSty
     for block in blocks_of(model):
         own = dict(block.named_modules())
         _shard_block(block, mesh, {name: style for name, style in plan.items() if name in own})
-    if absent := plan.keys() - {name for block in blocks_of(model) for name, _ in block.named_modules()}:
+    present = {name for block in blocks_of(model) for name, _ in block.named_modules()}
+    if absent := plan.keys() - present:
         raise UserError(f"the plan names {min(absent)}, which no block has", "mend its name in the plan")
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight is head.weight
-    # Only samples call the head and gather its logits; the loss works on the shards of its weight.
+    # Only generation calls the head and gathers its logits. The loss works on the shards of its weight.
     parallelize_module(head, mesh, ColwiseParallel(output_layouts=Replicate()), src_data_rank=None)
     embedding.weight = head.weight if tied else torch.nn.Parameter(torch.empty_like(head.weight))
-    # A model's own class, such as Gemma's scaled one, stays in charge, and finds this lookup beneath it.
+    # A model's own class, such as Gemma's scaled embedding, comes first, and its `super()` finds our lookup.
     own_class = () if type(embedding) is torch.nn.Embedding else (type(embedding),)
     embedding.__class__ = type("VocabularyShard", (*own_class, VocabularyShard), {})
-    for name, parameter in model.named_parameters():  # they are new ones
+    for name, parameter in model.named_parameters():  # sharding has made new parameters, which all train
         parameter.requires_grad_(name not in frozen)
 
 
 def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
-    # GPT-2's layers are no Linear. `shards.reorder` maps between their layout on disk and this one.
+    # GPT-2's Conv1D layers become Linear ones. `shards.reorder` maps between the two layouts of a weight.
     converted = [name for name in plan if isinstance(block.get_submodule(name), Conv1D)]
     for name in converted:
         inputs, outputs = block.get_submodule(name).weight.shape
@@ -119,22 +125,27 @@ def _shard_block(block: Any, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -
     if "attn.c_attn" in converted:
         block.attn.split_size //= mesh.size()
         block.attn.c_attn.weight.fused = block.attn.c_attn.bias.fused = 3
-    for name in (name for name, style in plan.items() if isinstance(style, PackedColwise)):
-        for parameter in block.get_submodule(name).parameters():
-            parameter.fused = 2
+    for name, style in plan.items():
+        if isinstance(style, PackedColwise):
+            for parameter in block.get_submodule(name).parameters():
+                parameter.fused = 2
 
 
 def _is_usual(style: ParallelStyle | None) -> bool:
-    """Column-wise or row-wise, with nothing gathered in between."""
+    """Whether the style is column-wise or row-wise, with nothing gathered in between."""
     usual = (ColwiseParallel(), RowwiseParallel(), PackedColwise())
     settings = attrgetter("input_layouts", "output_layouts", "use_local_output")
     return any(type(style) is type(each) and settings(style) == settings(each) for each in usual)
 
 
 def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
-    """A config's plan may be meant for inference. Split over these ranks, a twin must learn the same."""
+    """Check that a tiny copy of the model, split over these ranks, gets the same loss and gradients as whole.
+
+    The plan in a config may have been meant only for inference.
+    """
     whole = twins.miniature(model, heads=2 * mesh.size())
-    weights, split = whole.state_dict(), empty_model(whole.config, has_own_code(model))
+    weights = whole.state_dict()
+    split = empty_model(whole.config, has_own_code(model))
     device = torch.device(mesh.device_type)
     expected = fast_path.packed(fast_path.prepared(whole))
     torch.set_float32_matmul_precision("highest")  # until `configure` reads --tf32
@@ -149,7 +160,7 @@ def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, Paral
         }
         difference = fast_path.first_difference((loss, gradients), expected)
         problem = difference and f"changes {difference}"
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # shapes, alike on every rank
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # a wrong shape fails on every rank
         problem = f"fails ({first_line(error)})"
     if problem:
         message = f"on a tiny twin of this {model.config.model_type}, tensor parallelism {problem}"
@@ -162,13 +173,13 @@ def _sum_partial_gradients(model: PreTrainedModel) -> None:
 
 
 def sum_gradients(model: PreTrainedModel, mesh: DeviceMesh) -> None:
-    """Over the data-parallel replicas, which are those of `mesh`."""
+    """Add up the gradients over the data-parallel replicas, which are the ranks of `mesh`."""
     _sum_partial_gradients(model)
     distributed.sum_gradients(model.parameters(), mesh.get_group())
 
 
 def gradient_norm(model: PreTrainedModel, mesh: DeviceMesh) -> float:
-    """Shards add up over the ranks; what every rank holds whole counts once."""
+    """The norm of the whole model's gradient. A weight that every rank holds whole counts only once."""
     counted = [p for p in model.parameters() if shard_of(p).dim is not None or mesh.get_local_rank() == 0]
     return distributed.gradient_norm(counted, mesh.get_group())
 
@@ -180,6 +191,7 @@ def gradient_norm(model: PreTrainedModel, mesh: DeviceMesh) -> float:
 
 
 def _summed(x: Tensor, group: Any) -> Tensor:
+    # torch's functional collectives are private, but they return a new tensor, and torch.compile traces them.
     return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
 
 
@@ -218,10 +230,15 @@ def _rowwise(layer: Any, group: Any, x: Tensor) -> Tensor:
 
 
 def run_on_shards(sublayer: torch.nn.Module, layers: list[Any], group: Any) -> None:
-    """`layers` are all of its projections, as `parallelize_module` has left them."""
+    """Make an attention layer or an MLP compute on plain tensors, with its weights' local shards.
+
+    `layers` are all of its projections, as `parallelize_module` has left them.
+    """
     rounding.change_input(sublayer, partial(_enter, group))
     for layer in layers:
-        layer._forward_pre_hooks.clear()  # these turn its input into a DTensor, and its output back
+        # The hooks of `parallelize_module` turn the input into a DTensor, and the output back. It returns no
+        # handles for them, so torch's private tables of hooks are cleared.
+        layer._forward_pre_hooks.clear()
         layer._forward_hooks.clear()
         is_columnwise = layer.weight.placements[0].is_shard(0)
         layer.forward = partial(_columnwise, layer) if is_columnwise else partial(_rowwise, layer, group)

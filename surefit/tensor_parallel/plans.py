@@ -24,28 +24,41 @@ def tensor_plan(model: PreTrainedModel) -> dict[str, str]:
     if family := family_of(model.config):
         return dict.fromkeys(family.columnwise, "colwise") | dict.fromkeys(family.rowwise, "rowwise")
     carried = model.config.get_text_config().base_model_tp_plan or {}
-    plan = {found[1]: style for name, style in carried.items() if (found := re.match(r"\w+\.\*\.(.+)", name))}
     parts = {name: module for block in blocks_of(model) for name, module in block.named_modules()}
-    plan = {name: style for name, style in plan.items() if name in parts}
-    for name, module in parts.items() if plan else ():
+    plan = {}
+    for pattern, style in carried.items():
+        in_block = re.match(r"\w+\.\*\.(.+)", pattern)  # such as layers.*.mlp.up_proj
+        if in_block and in_block[1] in parts:
+            plan[in_block[1]] = style
+    if not plan:
+        return {}
+    for name, module in parts.items():
         plan = _packed_mlp(name, module) | plan
     return plan
 
 
 def why_no_plan(model: PreTrainedModel) -> str | None:
-    if not (plan := tensor_plan(model)):
+    plan = tensor_plan(model)
+    if not plan:
         return "its config has no plan for tensor parallelism"
     if unknown := sorted(set(plan.values()) - set(STYLES)):
         return f"its plan needs {unknown[0]}, which is not implemented"
-    for name, parameter in (pair for block in blocks_of(model) for pair in block.named_parameters()):
-        if parameter.ndim > 1 and name.rpartition(".")[0] not in plan:
-            return f"its plan does not split {name}"
+    for block in blocks_of(model):
+        for name, parameter in block.named_parameters():
+            if parameter.ndim > 1 and name.rpartition(".")[0] not in plan:
+                return f"its plan does not split {name}"
     return None
 
 
 def _packed_mlp(name: str, module: torch.nn.Module) -> dict[str, str]:
-    """Granite 4's plan leaves out its MLP. Its shapes tell it: twice as many units come out as go back in."""
+    """The plan for a module if it is an MLP with its gate and values in one matrix.
+
+    Granite 4's plan leaves out its MLP. Such an MLP's first layer puts out twice what its second takes in.
+    """
     layers = [(own, child) for own, child in module.named_children() if isinstance(child, torch.nn.Linear)]
-    if len(layers) != 2 or layers[0][1].out_features != 2 * layers[1][1].in_features:
+    if len(layers) != 2:
         return {}
-    return {f"{name}.{layers[0][0]}": "packed_colwise", f"{name}.{layers[1][0]}": "rowwise"}
+    (up_name, up), (down_name, down) = layers
+    if up.out_features != 2 * down.in_features:
+        return {}
+    return {f"{name}.{up_name}": "packed_colwise", f"{name}.{down_name}": "rowwise"}

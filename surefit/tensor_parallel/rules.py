@@ -17,7 +17,8 @@ class Rules(rules.Rules):
     splits_model = True
 
     def __init__(self, opts: Options, devices: int) -> None:
-        self.opts, self.model_parallel = opts, opts.tensor_parallel_size or devices
+        self.opts = opts
+        self.model_parallel = opts.tensor_parallel_size or devices
 
     def check(self, job: Job) -> Iterator[Finding]:
         if reason := rules.why_not_split(job) or plans.why_no_plan(job.skeleton):
@@ -39,12 +40,15 @@ class Rules(rules.Rules):
     def seconds_on_links(self, job: Job, card: Card) -> float:
         stream = speed.tokens_of_a_step(job) * job.sizes.hidden_size * activations.sizes_of(job).arithmetic
         sent = 2 * 4 * stream * job.sizes.num_hidden_layers  # four all-reduces in each layer
-        sent += 8 * planner.trainable_parameters(job) / self.model_parallel * (job.data_parallel > 1)
+        if job.data_parallel > 1:  # the replicas add up their float32 gradients
+            sent += 8 * planner.trainable_parameters(job) / self.model_parallel
         return speed.seconds_in_a_ring(job, card, job.steps * sent)
 
 
 def check_size(job: Job) -> Iterator[Finding]:
-    config, size = min(layer_configs(job.sizes), key=key_value_heads), job.model_parallel
+    """Check that the tensor-parallel size divides the heads, the MLP and the devices."""
+    config = min(layer_configs(job.sizes), key=key_value_heads)
+    size = job.model_parallel
     heads = config.num_attention_heads
     divided = {
         "attention heads": heads,

@@ -1,1 +1,1 @@
-"""The JAX side of train_tpu.py. Only `rules` imports without JAX."""
+"""The JAX side of train_tpu.py. Of its modules, only `rules` can be imported without JAX."""

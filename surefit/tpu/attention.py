@@ -21,6 +21,7 @@ Attention = Callable[..., Array]
 
 
 def choose(job: Job, mesh: Mesh, length: int) -> Attention:
+    """Choose the kernel for rows of this length, and tell the user which one it is."""
     config = job.training_config().get_text_config()
     reason = why_not_splash(
         jax.devices()[0].device_kind, length, head_size(config), attention_dropout(config)
@@ -64,7 +65,9 @@ def splash_attention(mesh: Mesh, interpret: bool = False) -> Attention:
         shape = (length, length)
         visible = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
         mask = splash.MultiHeadMask([visible] * q.shape[1])
-        sizes = splash.BlockSizes(*[next(size for size in (512, 256, 128) if length % size == 0)] * 8)  # type: ignore[arg-type]
+        block = next(size for size in (512, 256, 128) if length % size == 0)
+        # All eight block sizes, of the forward and the backward kernels, are the same.
+        sizes = splash.BlockSizes(*[block] * 8)  # type: ignore[arg-type]
         kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
         return jax.vmap(kernel)(q, k, v, splash.SegmentIds(documents, documents))
 
@@ -80,9 +83,9 @@ def splash_attention(mesh: Mesh, interpret: bool = False) -> Attention:
         if q.shape[2] % 128:
             return xla_attention(q, k, v, documents, drop, window)
         specs = (heads, heads, heads, P("data"))
-        kernel = partial(on_device, window)
-        return jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)(
-            q, k, v, documents
+        kernel = jax.shard_map(
+            partial(on_device, window), mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False
         )
+        return kernel(q, k, v, documents)
 
     return attend

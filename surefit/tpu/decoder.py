@@ -1,4 +1,7 @@
-"""One decoder for the families of `rules.DECODERS`, whose weights have Hugging Face's names and layout."""
+"""One JAX decoder for all the architectures of `rules.DECODERS`.
+
+Its weights have Hugging Face's names and layout.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ from surefit.tpu.attention import Attention, xla_attention
 from surefit.tpu.rules import activation_of, family_name
 
 LOSS_CHUNK = 128  # positions of each row whose logits exist at once
+# Any other activation of `rules.ACTIVATIONS` is the tanh approximation of GELU, which is JAX's default.
 _EXACT = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "relu": jax.nn.relu,
@@ -32,9 +36,11 @@ _EXACT = {
 
 
 class Layer(NamedTuple):
+    """The settings that may differ from layer to layer."""
+
     window: int | None = None
     rotary_base: float = 10000.0
-    frequencies: tuple[float, ...] | None = None  # where they are rescaled, as transformers computes them
+    frequencies: tuple[float, ...] | None = None  # rescaled rotary frequencies, as transformers computes them
     rotary_gain: float = 1.0
 
 
@@ -42,9 +48,11 @@ def _layer(config: PreTrainedConfig, index: int) -> Layer:
     has_types = config.model_type in ("qwen2", "qwen3", "gemma3_text")
     kind = config.layer_types[index] if has_types else None
     slides = kind == "sliding_attention" or config.model_type == "mistral"
-    by_kind = {"layer_type": kind} if config.model_type == "gemma3_text" else {}
     rope = getattr(config, "rope_parameters", None) or {}
-    rope = rope[kind] if by_kind else rope
+    by_kind = {}
+    if config.model_type == "gemma3_text":  # each kind of layer has its own rotary settings
+        by_kind["layer_type"] = kind
+        rope = rope[kind]
     layer = Layer(config.sliding_window if slides else None, rope.get("rope_theta", 10000.0))
     if rope.get("rope_type", "default") == "default":
         return layer
@@ -54,7 +62,7 @@ def _layer(config: PreTrainedConfig, index: int) -> Layer:
 
 @dataclass(frozen=True)
 class Design:
-    """All that sets the families apart."""
+    """All the settings in which the architectures differ."""
 
     family: str
     prefix: str
@@ -69,30 +77,37 @@ class Design:
     rotary_base: float
     epsilon: float
     activation: str
-    padding_id: int | None  # its embedding row gets no gradient from being looked up
+    padding_id: int | None  # looking this token up gives its row of the embedding no gradient
     embedding_dropout: float
     attention_dropout: float
     residual_dropout: float
     by_layer: tuple[Layer, ...] = ()
-    attention_scale: float | None = None  # if not that of the head's size
+    attention_scale: float | None = None  # None means head_size ** -0.5
     logit_cap: float | None = None
-    is_gemma: bool = False  # it scales its embeddings, counts norms from 1, and norms each layer's output too
+    is_gemma: bool = False  # Gemma scales its embeddings, adds 1 to norm weights, and norms sublayer outputs
 
     @staticmethod
     def of(config: PreTrainedConfig) -> "Design":
-        is_multimodal, config = config.get_text_config() is not config, config.get_text_config()
-        family, size, is_gemma = family_name(config), head_size(config), config.model_type == "gemma3_text"
+        is_multimodal = config.get_text_config() is not config
+        config = config.get_text_config()
+        family = family_name(config)
+        size = head_size(config)
+        is_gemma = config.model_type == "gemma3_text"
         rope = getattr(config, "rope_parameters", None) or {}
-        rotary = int(size * rope.get("partial_rotary_factor", 1.0))
         if family == "llama":
-            parallel, rotary_size, epsilon = False, size, config.rms_norm_eps
+            parallel = False
+            rotary_size = size
+            epsilon = config.rms_norm_eps
             dropouts = (0.0, config.attention_dropout, 0.0)
         elif family == "gpt_neox":
-            parallel, rotary_size, epsilon = config.use_parallel_residual, rotary, config.layer_norm_eps
+            parallel = config.use_parallel_residual
+            rotary_size = int(size * rope.get("partial_rotary_factor", 1.0))
+            epsilon = config.layer_norm_eps
             dropouts = (config.hidden_dropout, config.attention_dropout, config.hidden_dropout)
-        else:
-            parallel, epsilon = family == "gptj", config.layer_norm_epsilon
+        else:  # GPT-J or GPT-2
+            parallel = family == "gptj"
             rotary_size = (config.rotary_dim or size) if family == "gptj" else 0
+            epsilon = config.layer_norm_epsilon
             dropouts = (config.embd_pdrop, config.attn_pdrop, config.resid_pdrop)
         parts = FAMILIES[family]
         return Design(
@@ -115,7 +130,7 @@ class Design:
             epsilon=epsilon,
             by_layer=tuple(_layer(config, index) for index in range(config.num_hidden_layers)),
             attention_scale=config.query_pre_attn_scalar**-0.5 if is_gemma else None,
-            # Around the same language model, transformers' multimodal class leaves the cap out.
+            # transformers' multimodal class does not apply the cap, although its language model has one.
             logit_cap=config.final_logit_softcapping if is_gemma and not is_multimodal else None,
             is_gemma=is_gemma,
         )
@@ -137,7 +152,7 @@ def cross_entropy(logits: Array, targets: Array) -> Array:
 
 
 class Decoder(nnx.Module):
-    """Weights, norms and the residual stream are float32; `dtype` is that of the matrix products."""
+    """Weights, norms and the residual stream are float32. Matrix multiplications run in `dtype`."""
 
     def __init__(
         self,
@@ -148,13 +163,17 @@ class Decoder(nnx.Module):
         rematerialize: bool = False,
         mesh: Mesh | None = None,
     ) -> None:
-        self.design, self.dtype, self.mesh = Design.of(config), dtype, mesh
-        self.attention, self.rematerialize = attention, rematerialize
+        self.design = Design.of(config)
+        self.dtype = dtype
+        self.mesh = mesh
+        self.attention = attention
+        self.rematerialize = rematerialize
         self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
 
     def __call__(self, ids: Array, positions: Array, key: Array | None = None) -> Array:
         """Hidden states for rows of documents, each starting at position 0. `key` enables dropout."""
-        design, family = self.design, FAMILIES[self.design.family]
+        design = self.design
+        family = FAMILIES[design.family]
         x = self._by_rows(self._get(f"{design.prefix}.{design.embedding}.weight")[ids])
         if design.padding_id is not None:
             x = jnp.where((ids == design.padding_id)[..., None], jax.lax.stop_gradient(x), x)
@@ -167,7 +186,8 @@ class Decoder(nnx.Module):
             own = design.by_layer[layer] if design.by_layer else Layer(None, design.rotary_base)
             block = partial(self._block, f"{design.prefix}.{family.blocks}.{layer}.", own)
             layer_key = None if key is None else jax.random.fold_in(key, layer)
-            x = (jax.checkpoint(block) if self.rematerialize else block)(x, positions, layer_key)
+            run_block: Callable[..., Array] = jax.checkpoint(block) if self.rematerialize else block
+            x = run_block(x, positions, layer_key)
         return self._norm(f"{design.prefix}.{family.final_norm}", x)
 
     def logits(self, hidden: Array) -> Array:
@@ -178,7 +198,8 @@ class Decoder(nnx.Module):
         logits = jnp.einsum(
             "...i,oi->...o", hidden.astype(self.dtype), weight, preferred_element_type=jnp.float32
         )
-        logits, cap = logits + self._get("lm_head.bias", 0.0), self.design.logit_cap
+        logits = logits + self._get("lm_head.bias", 0.0)
+        cap = self.design.logit_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def summed_loss(self, ids: Array, positions: Array, labels: Array, key: Array | None = None) -> Array:
@@ -194,7 +215,7 @@ class Decoder(nnx.Module):
     ) -> Array:
         """`formula(logits, targets)` in the shape of `labels`, and zero where nothing is learned.
 
-        It goes a chunk of positions at a time, again in the backward pass, so that all logits never exist.
+        Logits are computed a chunk at a time, and again in the backward pass, so they never all exist.
         """
 
         def chunks(x: Array, filler: int) -> Array:
@@ -218,7 +239,10 @@ class Decoder(nnx.Module):
         return self.weights[name][...] if name in self.weights else absent
 
     def _by_rows(self, x: Array, last: str | None = None) -> Array:
-        """Keep each row on its data rank. Left alone, XLA follows the weights and gives each all rows."""
+        """Keep each row on its data-parallel rank, and shard the last axis over `last`.
+
+        Without this constraint, XLA follows the weights' sharding and gives every rank all the rows.
+        """
         layout = P("data", None, last)
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, layout)) if self.mesh else x
 
@@ -232,7 +256,7 @@ class Decoder(nnx.Module):
         return self._by_rows(self._normed(name, x))
 
     def _normed(self, name: str, x: Array) -> Array:
-        if self.design.family != "llama":  # whose RMS norm does not centre
+        if self.design.family != "llama":  # Llama's RMS norm does not subtract the mean
             x = x - x.mean(-1, keepdims=True)
         x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.design.epsilon)
         weight = self._get(f"{name}.weight")
@@ -253,7 +277,8 @@ class Decoder(nnx.Module):
     def _attend(
         self, block: str, layer: Layer, x: Array, positions: Array, drop: Callable[[Array], Array]
     ) -> Array:
-        design, family = self.design, FAMILIES[self.design.family]
+        design = self.design
+        family = FAMILIES[design.family]
         parts = [self._linear(block + name, x) for name in family.columnwise if not name.startswith("mlp")]
         if design.family == "gpt2":  # all queries, all keys, all values
             parts = jnp.split(parts[0], 3, -1)
@@ -264,23 +289,29 @@ class Decoder(nnx.Module):
             q = self._normed(f"{block}self_attn.q_norm", q.astype(jnp.float32))
             k = self._normed(f"{block}self_attn.k_norm", k.astype(jnp.float32))
         scale = design.attention_scale or design.head_size**-0.5
-        q, k = self._rotate(q, positions, layer) * scale, self._rotate(k, positions, layer)
-        if v.dtype == jnp.float32:  # softmax ignores what a document's keys share, but it costs digits
+        q = self._rotate(q, positions, layer) * scale
+        k = self._rotate(k, positions, layer)
+        if v.dtype == jnp.float32:
+            # Subtract each document's first key: softmax ignores what all keys share, which costs digits.
             first = (jnp.arange(positions.shape[1]) - positions)[:, None, :, None]
             k -= jax.lax.stop_gradient(jnp.take_along_axis(k, first, 2))
         attend = partial(self.attention, window=layer.window) if layer.window else self.attention
-        mixed = attend(q.astype(v.dtype), k.astype(v.dtype), v, jnp.cumsum(positions == 0, 1), drop)
+        documents = jnp.cumsum(positions == 0, 1)
+        mixed = attend(q.astype(v.dtype), k.astype(v.dtype), v, documents, drop)
         return self._linear(block + family.rowwise[0], mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
     def _rotate(self, x: Array, positions: Array, layer: Layer) -> Array:
-        """Only dot products of queries with keys matter, so both may come back in another order."""
+        """Apply rotary position embeddings to queries or keys.
+
+        Only their dot products matter, so the features of both may come back in another order.
+        """
         size = self.design.rotary_size
         if not size:
             return x
         usual = 1 / layer.rotary_base ** (jnp.arange(0, size, 2) / size)
         angles = positions[:, None, :, None] * (jnp.array(layer.frequencies) if layer.frequencies else usual)
         cos, sin = layer.rotary_gain * jnp.cos(angles), layer.rotary_gain * jnp.sin(angles)
-        if self.design.family == "gptj":  # it pairs neighbours; the others pair the two halves
+        if self.design.family == "gptj":  # GPT-J pairs neighbouring features; the others pair the two halves
             a, b = x[..., 0:size:2], x[..., 1:size:2]
         else:
             a, b = jnp.split(x[..., :size], 2, -1)

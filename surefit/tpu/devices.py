@@ -1,4 +1,4 @@
-"""Start JAX, on one host or several, and ask it what it runs on."""
+"""Start JAX, on one host or several, and ask which devices it runs on."""
 
 import json
 import os
@@ -21,9 +21,11 @@ def fell_back_to_cpu() -> bool:
 
 
 def _refuse_held_tpu() -> None:
-    """JAX would hang or abort on a TPU that is taken."""
-    if wants_tpu() and (held := machine.tpu_holders()):
-        raise UserError(held[0], machine.ONE_PROCESS_PER_TPU, "device")
+    """JAX would hang or abort on a TPU that another process holds."""
+    if not wants_tpu():
+        return
+    if holders := machine.tpu_holders():
+        raise UserError(holders[0], machine.ONE_PROCESS_PER_TPU, "device")
 
 
 def device_count() -> int:
@@ -43,15 +45,18 @@ def join(opts: Options) -> Ranks:
         jax.config.update("jax_compilation_cache_dir", str(cache_root(opts) / "jax"))
     if not opts.bf16:  # by default, a TPU multiplies float32 in bfloat16
         jax.config.update("jax_default_matmul_precision", "highest")
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    jax.config.update("jax_enable_preemption_service", False)  # that service would take SIGTERM from us
     _refuse_held_tpu()
-    if "JAX_NUM_PROCESSES" in os.environ:  # with JAX_PROCESS_ID, and JAX_COORDINATOR_ADDRESS, which JAX reads
-        count, index = int(os.environ["JAX_NUM_PROCESSES"]), int(os.environ["JAX_PROCESS_ID"])
+    if "JAX_NUM_PROCESSES" in os.environ:  # JAX itself reads JAX_COORDINATOR_ADDRESS, which must be set too
+        count = int(os.environ["JAX_NUM_PROCESSES"])
+        index = int(os.environ["JAX_PROCESS_ID"])
         jax.distributed.initialize(num_processes=count, process_id=index)
     elif has_tpu():
         _find_peers()
-    device_count()
-    return Ranks(jax.process_index(), jax.process_count(), _gather) if jax.process_count() > 1 else Ranks()
+    device_count()  # this starts JAX, and turns a failure into a UserError
+    if jax.process_count() == 1:
+        return Ranks()
+    return Ranks(jax.process_index(), jax.process_count(), _gather)
 
 
 def _find_peers() -> None:

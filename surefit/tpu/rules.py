@@ -1,4 +1,4 @@
-"""What the JAX decoder implements, and its memory. Anything else in a config is refused by name."""
+"""The checks and estimates of the JAX decoder. A feature of a config that it lacks is refused by name."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,15 +23,13 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # those that do not depend
 
 
 def activation_of(config: PreTrainedConfig) -> str:
-    names = ("hidden_activation", "hidden_act") if config.model_type == "gemma3_text" else ("hidden_act",)
-    return (
-        next(filter(None, (getattr(config, name, None) for name in names)), None)
-        or config.activation_function
-    )
+    if config.model_type == "gemma3_text" and getattr(config, "hidden_activation", None):
+        return config.hidden_activation
+    return getattr(config, "hidden_act", None) or config.activation_function
 
 
 def family_name(config: PreTrainedConfig) -> str:
-    """The entry of FAMILIES that names its parts."""
+    """The entry of FAMILIES that names the parts of this model."""
     return "llama" if config.model_type in LIKE_LLAMA else config.model_type
 
 
@@ -40,7 +38,8 @@ def unsupported(config: PreTrainedConfig) -> Iterator[str]:
         yield f"the activation {activation_of(config)}"
     rope = getattr(config, "rope_parameters", None) or {}
     for own in rope.values() if config.model_type == "gemma3_text" else [rope]:
-        if (kind := own.get("rope_type", "default")) not in ROPE_TYPES:
+        kind = own.get("rope_type", "default")
+        if kind not in ROPE_TYPES:
             yield f"rope_type {kind} (rope_scaling)"
     for name, usual in (("scale_attn_weights", True), ("scale_attn_by_inverse_layer_idx", False)):
         if getattr(config, name, usual) != usual:
@@ -54,7 +53,8 @@ class Rules(rules.Rules):
     splits_model = reserves_gradients = pads_rows = True
 
     def __init__(self, opts: Options, devices: int) -> None:
-        self.opts, self.model_parallel = opts, opts.tensor_parallel_size or 1
+        self.opts = opts
+        self.model_parallel = opts.tensor_parallel_size or 1
 
     def check(self, job: Job) -> Iterator[Finding]:
         if job.sizes.model_type not in DECODERS or not is_native(job.config):
@@ -83,21 +83,21 @@ class Rules(rules.Rules):
         return device_memory()
 
     def state(self, job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
-        """All is sharded along the data axis too. The gradients' running sum stands beside them."""
-        own, gathered = (
-            share.trained / job.data_parallel,
-            activations.sizes_of(job).arithmetic * share.largest,
-        )
+        """Everything is sharded along the data axis too. Gradients exist twice: new, and as a running sum."""
+        own = share.trained / job.data_parallel
+        gathered = activations.sizes_of(job).arithmetic * share.largest
         return Estimate(4 * own + gathered, 8 * own, planner.moment_bytes(job) * own), 0
 
     def activations(self, job: Job, share: Share, tokens: int, accelerator: bool) -> Activations:
-        """Those of the same model in torch, with JAX's attention and loss."""
+        """The activations of the same model in torch, with JAX's attention and loss."""
         traced = super().activations(job, share, tokens, accelerator=True)
-        # XLA attention, the costlier kernel, keeps its scores in float32, its weights and their mask.
+        # XLA attention, the costlier kernel, keeps its float32 scores and its attention weights.
         scores = tokens * job.block_size * job.sizes.num_attention_heads / share.split
-        number = activations.sizes_of(job).arithmetic
-        has_dropout = bool(attention_dropout(job.training_config()))
-        kept = scores * (4 + number + (1 + number) * has_dropout)
+        weight_bytes = activations.sizes_of(job).arithmetic
+        bytes_per_score = 4 + weight_bytes
+        if attention_dropout(job.training_config()):
+            bytes_per_score += 1 + weight_bytes  # the mask, and the weights after dropout
+        kept = scores * bytes_per_score
         # The loss holds a chunk of each row: its logits, its probabilities and their gradient.
         chunk = job.opts.per_device_train_batch_size * min(128, job.block_size)
         return traced._replace(

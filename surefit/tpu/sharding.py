@@ -1,5 +1,6 @@
 """Place weights, optimizer state and batches on the data × model mesh. Each host supplies its own part."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, chain, islice, pairwise, repeat
@@ -41,10 +42,11 @@ def _spec(family: str, name: str, shape: tuple[int, ...], mesh: Mesh) -> P:
     parts = FAMILIES[family]
     # GPT-2 stores [in, out], and the others [out, in].
     is_second_split = layer.endswith(parts.columnwise if family == "gpt2" else parts.rowwise)
-    inner = 1 if is_second_split else 0
+    model_dim = 1 if is_second_split else 0
     axes: list[list[str]] = [[], []]
-    for axis, preferred in (("model", inner), ("data", 1 - inner)):
-        for dim in (preferred, 1 - preferred):  # an odd vocabulary divides among no one
+    for axis, preferred in (("model", model_dim), ("data", 1 - model_dim)):
+        # A side that does not divide evenly, such as an odd vocabulary, leaves the axis to the other side.
+        for dim in (preferred, 1 - preferred):
             if shape[dim] % np.prod([mesh.shape[each] for each in (*axes[dim], axis)]) == 0:
                 axes[dim].append(axis)
                 break
@@ -52,7 +54,7 @@ def _spec(family: str, name: str, shape: tuple[int, ...], mesh: Mesh) -> P:
 
 
 def load_weights(job: Job, mesh: Mesh) -> dict[str, Array]:
-    """One tensor at a time, from the safetensors files or from the seed, straight to its shards."""
+    """Put the weights on the mesh one tensor at a time, from the safetensors files or from the seed."""
     source = models.initial_weights(job)
 
     def place(name: str) -> Array:
@@ -60,46 +62,52 @@ def load_weights(job: Job, mesh: Mesh) -> dict[str, Array]:
         sharding = NamedSharding(mesh, _spec(family_name(job.sizes), name, whole.shape, mesh))
         return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index].copy())
 
-    # What text never reaches stays in the starting files until the export.
+    # Frozen weights, such as a vision tower's, stay in the starting files until the export.
     return {name: place(name) for name, weight in job.skeleton.named_parameters() if weight.requires_grad}
 
 
 def like_weights(shapes: Any, weights: dict[str, Array], mesh: Mesh) -> Any:
-    """Shardings for a tree of state: a weight's own for what has its name and shape, else replicated."""
+    """Shardings for a tree of optimizer state.
+
+    A leaf with a weight's name and shape is sharded like that weight, and any other is replicated.
+    """
 
     def choose(path: tuple, leaf: Any) -> Any:
         weight = weights.get(getattr(path[-1], "key", ""))
-        return (
-            weight.sharding if weight is not None and weight.shape == leaf.shape else NamedSharding(mesh, P())
-        )
+        if weight is not None and weight.shape == leaf.shape:
+            return weight.sharding
+        return NamedSharding(mesh, P())
 
     return jax.tree.map_with_path(choose, shapes)
 
 
 def row_length(job: Job) -> int:
-    """The longest sequence, rounded up to what the TPU's tiles like."""
-    return min(job.block_size, -(-max(split.longest_batch(1) for split in job.splits) // 128) * 128)
+    """The longest sequence, rounded up to a multiple of the TPU's tile of 128, but within the block size."""
+    longest = max(split.longest_batch(1) for split in job.splits)
+    return min(job.block_size, math.ceil(longest / 128) * 128)
 
 
 def _rows(
     micro_batches: Iterable[MicroBatch], length: int, columns: Sequence[str] = ()
 ) -> Iterator[np.ndarray]:
     """Fill rows of ids, positions, labels and columns with documents. A sequence never needs two rows."""
-    row, at = _padding(length, columns), 0
+    row = _padding(length, columns)
+    at = 0
     for micro in micro_batches:
         kept = [micro.columns[name] for name in columns]
         parts = np.stack([micro.input_ids, micro.position_ids, micro.labels, *kept])
         for start, end in pairwise(accumulate(micro.lengths, initial=0)):
             if at + end - start > length:
                 yield row
-                row, at = _padding(length, columns), 0
+                row = _padding(length, columns)
+                at = 0
             row[:, at : at + end - start] = parts[:, start:end]
             at += end - start
     yield row
 
 
 def _padding(length: int, columns: Sequence[str]) -> np.ndarray:
-    """Documents of one token, with no target. float64 holds both ids and numbers exactly."""
+    """An empty row, made of one-token documents with no target. float64 holds ids and columns exactly."""
     return np.array([[0], [0], [IGNORED], *([0] for _ in columns)], np.float64).repeat(length, 1)
 
 
@@ -127,12 +135,13 @@ def _place(
 def feed_with_columns(
     mesh: Mesh, shape: Shape, micro_batches: Callable[[int], Iterable[MicroBatch]], columns: Sequence[str]
 ) -> tuple[Rows, dict[str, Array]]:
-    """A training step. Only this host's data ranks are asked for their micro-batches."""
+    """The arrays of one training step. Only this host's data ranks are asked for their micro-batches."""
     return _place(mesh, shape, lambda rank: _rows(micro_batches(rank), shape[2], columns), columns)
 
 
 def spread(mesh: Mesh, shape: Shape, micro_batches: Iterable[MicroBatch]) -> Iterator[Rows]:
     """Any amount of evaluation data, in batches of one shape."""
-    rows, ranks = _rows(micro_batches, shape[2]), mesh.shape["data"]
+    rows = _rows(micro_batches, shape[2])
+    ranks = mesh.shape["data"]
     while group := list(islice(rows, shape[1] * ranks)):
         yield _place(mesh, shape, lambda rank: group[rank::ranks])[0]  # noqa: B023

@@ -1,4 +1,4 @@
-"""A JAX run's weights and optimizer: orbax checkpoints, and the Hugging Face export."""
+"""Save and load a JAX run's weights and optimizer state, as orbax checkpoints and a Hugging Face export."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -50,15 +50,16 @@ class TrainState:
                 checkpointer.save(folder / "arrays", self._tree())
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
             failure = first_line(error)
-        if failure := next(filter(None, self.job.ranks.gather(failure)), None):
-            raise export.WriteFailed(failure)
+        if failures := [each for each in self.job.ranks.gather(failure) if each]:
+            raise export.WriteFailed(failures[0])
         export.on_disk(self.job.ranks, lambda: description.write(folder, self.job, "float32"))
         return {}
 
     def load(self, folder: Path, manifest: dict[str, Any]) -> None:
-        """Onto this run's mesh, whatever mesh wrote it."""
+        """Restore a checkpoint onto this run's mesh, whatever mesh wrote it."""
         layout = jax.tree.map(ocp.utils.to_shape_dtype_struct, self._tree())
-        self.weights, self.moments = {}, None  # make room first
+        # Free the present arrays first, to make room for the restored ones.
+        self.weights, self.moments = {}, None
         with ocp.StandardCheckpointer() as checkpointer:
             try:
                 tree = checkpointer.restore(folder.absolute() / "arrays", layout)

@@ -1,6 +1,7 @@
-"""A model under DeepSpeed's engine: loading it partitioned, and its backward pass and update.
+"""Load a model partitioned for DeepSpeed's engine, and scale its loss and measure its gradients there.
 
-DeepSpeed is imported only where it is called: that takes seconds and starts CUDA, and a plan needs neither.
+DeepSpeed is imported only inside the functions that call it. The import takes seconds and starts CUDA, which
+planning does not need.
 """
 
 import math
@@ -32,17 +33,22 @@ def connect(job: Job, device: torch.device) -> dict[str, Any]:
     """Let DeepSpeed use the process group that exists, and return the config for its engine."""
     import deepspeed
 
-    # Training calls none of DeepSpeed's own C++ operators. It would try to build each, warn on a GPU
-    # machine that has no CUDA compiler, and on a CPU compile one for over a minute.
+    # Training calls none of DeepSpeed's own C++ operators, so its private list of them is emptied. Otherwise
+    # it would try to build each, warn on a GPU machine with no CUDA compiler, and on a CPU compile one for
+    # over a minute.
     deepspeed.ops.__compatible_ops__ = {}
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's to mend
+    # DeepSpeed calls deprecated functions of torch, and a user can do nothing about that.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
     assert isinstance(job.rules, Rules)
     return job.rules.config.for_engine(job.sizes.hidden_size, job.devices)
 
 
 class Objective(torch.nn.Module):
-    """ZeRO-3 gathers a weight only inside a forward pass, so the use of the head must be inside one."""
+    """Runs the model and its loss as one forward pass.
+
+    ZeRO-3 gathers a weight only inside a forward pass, and the loss uses the head's weight.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -55,7 +61,7 @@ class Objective(torch.nn.Module):
 
 @contextmanager
 def _partitioning(config: dict[str, Any]) -> Iterator[None]:
-    """transformers minds ZeRO-3's shards only while one of these objects lives."""
+    """Have transformers work with ZeRO-3's shards, which it does only while an HfDeepSpeedConfig exists."""
     live = HfDeepSpeedConfig(config)
     yield
     del live
@@ -72,7 +78,7 @@ def load_model(job: Job, config: dict[str, Any], device: torch.device) -> PreTra
         model = _load_partitioned(job, config, dtype, device)
     if job.opts.lora_rank:
         lora.add_adapter(model, job.opts)
-        for parameter in model.parameters():  # peft makes float32 adapters; the engine keeps that copy
+        for parameter in model.parameters():  # peft makes float32 adapters, but the engine keeps its own copy
             if parameter.requires_grad:
                 parameter.data = parameter.data.to(dtype)
         # peft reads an expert's weights before their own module runs, so they are gathered for its layer.
@@ -99,26 +105,34 @@ def _load_partitioned(
         else:
             model = models.load_with_transformers(job, dtype)
     if source:
-        models.fill_buffers(model, device, source)  # they were just computed in 16 bits
+        models.fill_buffers(model, device, source)  # building the model has computed its buffers in 16 bits
     model.resize_token_embeddings = _partitioning(config)(model.resize_token_embeddings)
     return model
 
 
 def in_step(job: Job, micro_batches: Iterable[MicroBatch]) -> Iterable[MicroBatch]:
-    """The plain path and recurrent layers run once per document; ZeRO-3's ranks must run equally often."""
+    """Give every rank equally many documents, where that is needed.
+
+    The plain path and recurrent layers run once per document, and ZeRO-3's ranks must run each layer equally
+    often.
+    """
     if not (job.verdict.reason or recurrent_layers(blocks_of(job.skeleton))):
         return micro_batches
     return distributed.with_equal_documents(job.ranks, micro_batches)
 
 
 def _forgotten_scale(engine: Engine) -> float:
-    """ZeRO-0 divides gradients by the fp16 loss scale, but never multiplies the loss by it."""
+    """The fp16 loss scale under ZeRO-0, and otherwise 1.
+
+    DeepSpeed 0.20.3 divides ZeRO-0's gradients by that scale, but never multiplies the loss by it. So we do,
+    with the scale from the optimizer's private state.
+    """
     is_affected = engine.fp16_enabled() and not engine.zero_optimization()
     return engine.optimizer.loss_scale_config.cur_scale if is_affected else 1.0
 
 
 def loss_multiplier(engine: Engine) -> float:
-    """Gradients must add up over the ranks, where the engine would average them."""
+    """The factor for the loss that makes gradients add up over the ranks, which the engine would average."""
     return engine.dp_world_size * _forgotten_scale(engine)
 
 
@@ -129,7 +143,7 @@ class Update:
 
 @contextmanager
 def measured(engine: Engine) -> Iterator[Update]:
-    """Around `engine.step()`, since each stage and precision reports the gradient's norm in its own way."""
+    """Wrap `engine.step()` to get the gradient's norm, which each stage and precision reports differently."""
     update = Update()
     if not (engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled()):
         # ZeRO-0 in float32 reports no norm, so the gradients are reduced early to measure it.

@@ -1,10 +1,10 @@
-"""Read a DeepSpeed config, and settle it with the command line so that each value has one source."""
+"""Read a DeepSpeed config, and reconcile it with the command line so that each value has one source."""
 
 import copy
 import difflib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from surefit.options import Options
 from surefit.schedule import warmup_steps
 
 DEFAULT = {"zero_optimization": {"stage": 3}}  # as ds_configs/zero3.json
-# Keys that say what a flag says. Where two set one flag, the later wins, as it does in DeepSpeed.
+# The flag that each key stands for. Where two keys set one flag, the later wins, as it does in DeepSpeed.
 _FLAGS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
@@ -32,7 +32,8 @@ _FLAGS = {
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
 _SCHEDULERS = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_OURS = ("train_batch_size", "optimizer", "scheduler", "activation_checkpointing")  # the script does these
+# The script does the work of these keys itself, and hands the keys of `_PASSED_ON` to the engine.
+_OURS = ("train_batch_size", "optimizer", "scheduler", "activation_checkpointing")
 _PASSED_ON = (
     "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping", "fp16", "bf16",
     "zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "steps_per_print",
@@ -61,7 +62,7 @@ class ZeroConfig:
     name: str
     json: dict[str, Any]  # with every "auto" removed
     opts: Options  # with the JSON's fixed values taken in
-    honoured: dict[str, Any] = field(default_factory=dict)
+    honoured: dict[str, Any] = field(default_factory=dict)  # the flags that the JSON has set
     findings: list[Finding] = field(default_factory=list)
 
     def get(self, path: str) -> Any:
@@ -73,15 +74,19 @@ class ZeroConfig:
         return stage if isinstance(stage, int) else 0
 
     def offloads(self, what: str) -> bool:
+        """Whether "optimizer" or "param" is offloaded to the host."""
         old_key = {"optimizer": "cpu_offload", "param": "cpu_offload_param"}[what]
-        asked = self.get(f"zero_optimization.offload_{what}.device") == "cpu" or self.get(
-            f"zero_optimization.{old_key}"
-        )
-        return bool(asked) and self.stage >= (3 if what == "param" else 1)
+        device = self.get(f"zero_optimization.offload_{what}.device")
+        is_asked = device == "cpu" or bool(self.get(f"zero_optimization.{old_key}"))
+        lowest_stage = 3 if what == "param" else 1
+        return is_asked and self.stage >= lowest_stage
 
     @property
     def accumulates_in_float32(self) -> bool:
-        """Of 16-bit gradients, which DeepSpeed would add up in 16 bits. Only stages 2 and 3 can do better."""
+        """Whether 16-bit gradients are added up in float32.
+
+        By default DeepSpeed adds them up in 16 bits, and only stages 2 and 3 can do otherwise.
+        """
         accumulates = self.opts.gradient_accumulation_steps > 1 or bool(self.opts.micro_batch_tokens)
         is_rounded = self.opts.arithmetic != "float32" and accumulates
         return is_rounded and self.stage >= 2 and self.get("data_types.grad_accum_dtype") in (None, "fp32")
@@ -97,11 +102,12 @@ class ZeroConfig:
         return f"{line}; the config sets {taken}" if taken else line
 
     def learning_rate(self, step: int, steps: int) -> float:
-        """By DeepSpeed's own scheduler, whose warm-up is logarithmic unless the config says otherwise."""
+        """The learning rate by DeepSpeed's own scheduler, whose warm-up is logarithmic by default."""
         import torch
         from deepspeed.runtime import lr_schedules
 
-        kind, warmup = self.get("scheduler.type"), warmup_steps(self.opts, steps)
+        kind = self.get("scheduler.type")
+        warmup = warmup_steps(self.opts, steps)
         skipped = 0 if warmup else 2  # DeepSpeed always warms up for two steps; start after them
         settings = {**self.json["scheduler"].get("params", {}), "warmup_num_steps": warmup + skipped}
         if kind != "WarmupLR":
@@ -117,12 +123,12 @@ class ZeroConfig:
     def for_engine(self, hidden: int, ranks: int) -> dict[str, Any]:
         opts = self.opts
         config = copy.deepcopy({key: value for key, value in self.json.items() if key in _PASSED_ON})
-        # Sized to the model, as transformers fills "auto"; DeepSpeed's defaults take gigabytes.
+        # Buckets are sized to the model, as transformers does for "auto". The defaults take gigabytes.
         buckets = {"reduce_bucket_size": hidden**2}
         if self.stage == 3:
             buckets["stage3_prefetch_bucket_size"] = int(0.9 * hidden**2)
             buckets["stage3_param_persistence_threshold"] = 10 * hidden
-        if self.stage < 2:  # these reduce gradients when the step ends, so there is nothing to overlap
+        if self.stage < 2:  # these stages reduce gradients when the step ends, so there is nothing to overlap
             config.setdefault("zero_optimization", {})["overlap_comm"] = False
         if self.accumulates_in_float32:
             config["data_types"] = config.get("data_types", {}) | {"grad_accum_dtype": "fp32"}
@@ -136,11 +142,11 @@ class ZeroConfig:
             "bf16": config.get("bf16", {}) | {"enabled": opts.bf16},
             "zero_optimization": buckets | config.get("zero_optimization", {}),
             "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
-            "zero_allow_untested_optimizer": True,  # ZeroState refuses it, and says what would work
+            "zero_allow_untested_optimizer": True,  # ZeroState refuses such a one, and says what would work
         }
 
     def refusals_of_deepspeed(self) -> Iterator[Finding]:
-        """By its own schemas, which would otherwise object only once the model has loaded."""
+        """Check the config against DeepSpeed's schemas, which would otherwise object only after loading."""
         from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
         from pydantic import ValidationError
@@ -167,20 +173,25 @@ class ZeroConfig:
 
 def _entries(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Everything in a JSON value, by dotted path."""
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list):
+        items = enumerate(value)
     for key, inner in items:
         yield f"{path}{key}", inner
         yield from _entries(inner, f"{path}{key}.")
 
 
 def _tidied(value: Any) -> Any:
+    """Drop each "auto", spell "bfloat16" as "bf16", and turn sizes written like 1e9 into integers."""
     if isinstance(value, dict):
         return {
-            {"bfloat16": "bf16"}.get(key, key): _tidied(inner)
+            "bf16" if key == "bfloat16" else key: _tidied(inner)
             for key, inner in value.items()
             if inner != "auto"
         }
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # sizes are written 1e9
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def read(opts: Options, ranks: int) -> ZeroConfig:
@@ -199,20 +210,22 @@ def read(opts: Options, ranks: int) -> ZeroConfig:
 
 
 def _highest_stage(opts: Options) -> tuple[int, str]:
-    """That can hold this run, and why."""
+    """The highest ZeRO stage that can train this run, and why no higher one can."""
     if opts.optim == "adamw_8bit":
         return 0, "--optim adamw_8bit keeps its state in blocks that ZeRO's flat shards would cut"
-    return (
-        (2, "--load_in_4bit packs weights, which ZeRO-3 cannot partition") if opts.load_in_4bit else (3, "")
-    )
+    if opts.load_in_4bit:
+        return 2, "--load_in_4bit packs weights, which ZeRO-3 cannot partition"
+    return 3, ""
 
 
 def _load(path: str | None) -> dict[str, Any]:
     import hjson  # DeepSpeed's own reader, which allows comments
 
     try:
-        text = commands.shipped_path(path).read_text("utf-8-sig") if path else ""
-        loaded = hjson.loads(text, object_pairs_hook=dict) if path else DEFAULT
+        if path:
+            loaded = hjson.loads(commands.shipped_path(path).read_text("utf-8-sig"), object_pairs_hook=dict)
+        else:
+            loaded = DEFAULT
         blocks = ("fp16", "bf16", "data_types", "zero_optimization", *_INNER_KEYS)
         wrong = [key for key, value in _entries(loaded) if key in blocks and not isinstance(value, dict)]
         if wrong or not isinstance(loaded, dict):
@@ -225,11 +238,10 @@ def _load(path: str | None) -> dict[str, Any]:
 
 def _check_keys(config: ZeroConfig) -> None:
     known = {"": (*_PASSED_ON, *_OURS), **_INNER_KEYS}
+    number_or_boolean = r"[-+]?[\d.]+(e[-+]?\d+)?|true|false"
     for path, value in _entries(config.json):
         block, _, key = path.rpartition(".")
-        if isinstance(value, str) and re.fullmatch(
-            r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", value, re.IGNORECASE
-        ):
+        if isinstance(value, str) and re.fullmatch(number_or_boolean, value, re.IGNORECASE):
             config.report("error", f'{path} is the text "{value}"', f"write {value.lower()} without quotes")
         elif block in known and key not in known[block]:
             if near := difflib.get_close_matches(key, known[block], 1, 0.8):
@@ -244,8 +256,10 @@ def _take(config: ZeroConfig, name: str, value: Any) -> None:
 
 
 def _take_flags(config: ZeroConfig) -> Iterator[str]:
+    """Take the config's values for the flags that the user has not given, and yield each conflict."""
     for path, name in _FLAGS.items():
-        value, current = config.get(path), getattr(config.opts, name)
+        value = config.get(path)
+        current = getattr(config.opts, name)
         if value is None or value == "auto":
             continue
         fits = type(value) is type(current) or (type(value), type(current)) == (int, float)
@@ -261,7 +275,7 @@ def _take_flags(config: ZeroConfig) -> Iterator[str]:
 
 
 def _take_batch_size(config: ZeroConfig, ranks: int) -> Iterator[str]:
-    """A fixed global batch settles whichever of its factors nothing else has."""
+    """Derive from train_batch_size whichever of its factors is not set otherwise, and yield any conflict."""
     total = config.get("train_batch_size")
     if not isinstance(total, int):
         return
@@ -343,7 +357,8 @@ def _check_features(config: ZeroConfig) -> None:
 
 
 def _check_accumulation(config: ZeroConfig) -> None:
-    opts, fix = config.opts, "use stage 2 or 3, which add them up in float32"
+    opts = config.opts
+    fix = "use stage 2 or 3, which add them up in float32"
     if config.stage >= 2 or opts.arithmetic == "float32":
         return
     if config.get("data_types.grad_accum_dtype") not in (None, "fp16" if opts.fp16 else "bf16"):

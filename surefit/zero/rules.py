@@ -20,11 +20,15 @@ class Rules(rules.Rules):
 
     def __init__(self, opts: Options, devices: int) -> None:
         self.config = config.read(opts, devices)
-        self.opts, self.model_parallel, self.scheduler = self.config.opts, 1, self.config.scheduler
+        self.opts = self.config.opts
+        self.model_parallel = 1
+        self.scheduler = self.config.scheduler
         self.partitions_weights = self.reserves_gradients = self.config.stage == 3
 
     def learning_rate(self, step: int, steps: int) -> float:
-        return (self.config.learning_rate if self.scheduler else super().learning_rate)(step, steps)
+        if self.scheduler:
+            return self.config.learning_rate(step, steps)
+        return super().learning_rate(step, steps)
 
     def describe(self) -> str:
         return self.config.describe()
@@ -39,10 +43,8 @@ class Rules(rules.Rules):
         from deepspeed.accelerator import get_accelerator
 
         yield from self.config.refusals_of_deepspeed()
-        accelerator, (flag, other) = (
-            get_accelerator(),
-            ("fp16", "bf16") if job.opts.fp16 else ("bf16", "fp16"),
-        )
+        accelerator = get_accelerator()
+        flag, other = ("fp16", "bf16") if job.opts.fp16 else ("bf16", "fp16")
         if getattr(job.opts, flag) and not (job.gpu_memory or getattr(accelerator, f"is_{flag}_supported")()):
             message = f"DeepSpeed cannot run --{flag} on this {accelerator.device_name()}"
             yield Finding(
@@ -62,39 +64,58 @@ class Rules(rules.Rules):
 
     def state(self, job: Job, share: Share, accelerator: bool) -> tuple[Estimate, float]:
         """On the CPU, what is offloaded stays in the same memory."""
-        zero, number, trained = self.config, activations.sizes_of(job).weight, share.trained
-        weights = planner.frozen_bytes(job) + number * trained if job.opts.lora_rank else number * share.held
-        if zero.stage == 0:  # the update needs float32 gradients, or before it, a flat copy to reduce
-            is_mixed = number < 4
-            in_update = max(4 * trained * is_mixed, number * min(trained, 5e8) * (job.devices > 1))
-            return Estimate(
-                weights, number * trained, (planner.moment_bytes(job) + 4 * is_mixed) * trained
-            ), in_update
+        zero = self.config
+        size = activations.sizes_of(job).weight  # bytes of a weight, and of a gradient
+        trained = share.trained
+        weights = planner.frozen_bytes(job) + size * trained if job.opts.lora_rank else size * share.held
+        if zero.stage == 0:
+            # In 16 bits, there are float32 master weights, and the update makes float32 gradients.
+            # Before the update, several ranks reduce a flat copy of their gradients.
+            master_size = 4 if size < 4 else 0
+            flat_copy = size * min(trained, 5e8) if job.devices > 1 else 0
+            optimizer = (planner.moment_bytes(job) + master_size) * trained
+            return Estimate(weights, size * trained, optimizer), max(master_size * trained, flat_copy)
+
         config = zero.for_engine(job.sizes.hidden_size, job.devices)["zero_optimization"]
-        bucket = number * config["reduce_bucket_size"]
+        bucket = size * config["reduce_bucket_size"]
         offloaded = zero.offloads("optimizer")
-        own = 0 if accelerator and offloaded else trained / job.devices
-        optimizer, in_update = (12 + 4 * offloaded) * own, 4 * own * (not offloaded)
-        gradients = number * (trained if zero.stage == 1 else own) + bucket
-        if zero.accumulates_in_float32:  # ZeRO-2 keeps this sum on the device, offload or not
-            gradients = 4 * (trained / job.devices if zero.stage == 2 else own) + bucket
-            in_update *= zero.stage == 3  # ZeRO-2 hands it to the optimizer as it is
+        own = 0 if accelerator and offloaded else trained / job.devices  # parameters whose state is here
+        # The state is a master weight and two moments. Float32 gradients exist only during the update,
+        # unless they are offloaded.
+        if offloaded:
+            optimizer = 16 * own
+            in_update = 0.0
+        else:
+            optimizer = 12 * own
+            in_update = 4 * own
+
+        if not zero.accumulates_in_float32:
+            gradients = size * (trained if zero.stage == 1 else own) + bucket
+        elif zero.stage == 2:
+            gradients = 4 * (trained / job.devices) + bucket  # ZeRO-2 keeps this sum on the device, always
+            in_update = 0.0  # and hands it to the optimizer with no copy
+        else:
+            gradients = 4 * own + bucket
+
         if offloaded and zero.stage < 3:  # staging buffers on the way to the host, and back
-            optimizer += number * (2 * own + share.largest * (1 if accelerator else 2))
+            optimizer += size * (2 * own + share.largest * (1 if accelerator else 2))
         if zero.stage == 3:
-            optimizer -= 4 * own * (number == 4 and not offloaded)  # float32 weights need no second copy
+            if size == 4 and not offloaded:  # float32 weights need no second copy
+                optimizer -= 4 * own
             # The last layers stay gathered from the forward pass into the backward pass.
             reused = min(
                 config.get("stage3_max_live_parameters", 1e9),
                 config.get("stage3_max_reuse_distance", 1e9) / 2,
             )
-            gathered = min(weights, number * (reused + share.head))
+            gathered = min(weights, size * (reused + share.head))
             weights = gathered + (0 if accelerator and zero.offloads("param") else weights / job.devices)
             in_update -= gathered
         return Estimate(weights, gradients, optimizer), in_update
 
     def host_bytes(self, job: Job, accelerator: bool) -> float:
-        zero, size, total = self.config, activations.sizes_of(job).weight, 0.0
+        zero = self.config
+        size = activations.sizes_of(job).weight
+        total = 0.0
 
         def buffer(count: float, each: int, pinned: bool) -> float:
             return rules.when_pinned(count * each) if pinned and accelerator else count * each
@@ -107,14 +128,16 @@ class Rules(rules.Rules):
             master_weights = whole_groups * buffer(group, 4, pinned) + buffer(rest, 4, pinned)
             gradient_sum = buffer(own, 4 if zero.accumulates_in_float32 and zero.stage == 3 else size, pinned)
             staging = buffer(own, size, pinned and zero.stage < 3)
-            total += 2 * master_weights + 8 * own + gradient_sum + staging  # their gradients, Adam's moments
+            # The master weights have gradients of their own size, and Adam has two float32 moments.
+            total += 2 * master_weights + 8 * own + gradient_sum + staging
         if zero.offloads("param"):
             total += buffer(job.parameters / job.devices, size, pinned=True)
         return total
 
     @staticmethod
     def spreads(job: Job, gpus: int, method: Flags, offloads: bool) -> Iterator[tuple[int, int, Flags]]:
-        configs = [f"ds_configs/zero{stage}{'_offload' * offloads}.json" for stage in (2, 3)]
+        suffix = "_offload" if offloads else ""
+        configs = [f"ds_configs/zero{stage}{suffix}.json" for stage in (2, 3)]
         if (gpus > 1 or offloads) and not libraries.lacking("deepspeed"):
             for name in [None] if method.get("load_in_4bit") else configs:
                 yield gpus, gpus, {"deepspeed": name}
@@ -124,9 +147,13 @@ class Rules(rules.Rules):
 
     def seconds_on_links(self, job: Job, card: Card) -> float:
         """From stage 2, gradients are reduced after each micro-batch. Stage 3 also gathers weights twice."""
-        trained, stage = planner.trainable_parameters(job), self.config.stage
-        each = 2 * trained * (stage >= 2) + 4 * job.parameters * (stage == 3)
-        sent = job.steps * (speed.micro_batches(job) * each + 4 * trained)
+        trained = planner.trainable_parameters(job)
+        per_micro_batch = 0
+        if self.config.stage >= 2:
+            per_micro_batch += 2 * trained
+        if self.config.stage == 3:
+            per_micro_batch += 4 * job.parameters
+        sent = job.steps * (speed.micro_batches(job) * per_micro_batch + 4 * trained)
         if self.config.offloads("optimizer"):  # over PCIe, whatever links the cards
             return sent / (min(card.link, 32) * 1e9)
         return speed.seconds_in_a_ring(job, card, sent)

@@ -1,4 +1,4 @@
-"""Reach the whole weights and optimizer state inside DeepSpeed's engine."""
+"""Read and write the whole weights and optimizer state inside DeepSpeed's engine."""
 
 from typing import Any
 
@@ -22,27 +22,33 @@ def fill(parameter: Any, whole: torch.Tensor) -> None:
 
 
 class ZeroState(State):
-    """Through DeepSpeed's accessors, which are exact at any stage and number of ranks."""
+    """A run's state, through DeepSpeed's accessors, which are exact at any stage and number of ranks.
+
+    The engine's float32 master weights under ZeRO-0, its loss scaler and the weights that it optimizes have
+    no accessor, so those are read from its private attributes.
+    """
 
     def __init__(self, job: Job, engine: Any) -> None:
         super().__init__(job, engine.module.model, engine.basic_optimizer, engine.optimizer)
-        self.engine, self.writes = engine, job.ranks.first
-        # ZeRO-0 is not covered by the accessors. In 16 bits, it keeps one float32 twin per parameter.
-        rounded = getattr(engine.optimizer, "fp16_groups", [])
-        master_weights = getattr(engine.optimizer, "fp32_groups", [])
-        pairs = zip(rounded, master_weights, strict=False)
-        self.twins = {low: high for lows, highs in pairs for low, high in zip(lows, highs, strict=True)}
+        self.engine = engine
+        self.writes = job.ranks.first
+        # The accessors do not cover ZeRO-0. In 16 bits, it keeps a float32 master weight for each parameter.
+        rounded_groups = getattr(engine.optimizer, "fp16_groups", [])
+        master_groups = getattr(engine.optimizer, "fp32_groups", [])
+        self.twins: dict[Any, Any] = {}  # from each 16-bit parameter to its master weight
+        for parameters, master_weights in zip(rounded_groups, master_groups, strict=False):
+            self.twins.update(zip(parameters, master_weights, strict=True))
         if engine.zero_optimization():
             self._start_adam()
-        elif self.twins:  # leave no trace of the step that the engine has tried
+        elif self.twins:  # the engine has taken a trial step, which is undone here
             self.optimizer.state.clear()
-            for low, high in self.twins.items():
-                high.data.copy_(low.data)
+            for parameter, master_weight in self.twins.items():
+                master_weight.data.copy_(parameter.data)
         if job.opts.arithmetic != "float32" and models.is_read_by_tensor(job) and not self._has_adapter:
             self._undo_rounding()
 
     def _start_adam(self) -> None:
-        """Fresh state now, so that there is something to restore into."""
+        """Create Adam's state now and not at the first step, so that a checkpoint can be loaded into it."""
         name = type(self.optimizer).__name__
         if name not in _ADAMS or self.optimizer.defaults.get("amsgrad"):
             raise UserError(
@@ -57,7 +63,8 @@ class ZeroState(State):
             state = {kind: torch.zeros_like(flat, requires_grad=False) for kind in MOMENTS}
             self.optimizer.state[flat] = state | {"step": torch.zeros((), device=flat.device)}
         if self.engine.zero_optimization_stage() < 3:
-            self.engine.optimizer._relink_hp_params_optimizer_state()  # or the accessors miss a group
+            # Without this private call, the accessors of ZeRO-1 and 2 miss one parameter group's state.
+            self.engine.optimizer._relink_hp_params_optimizer_state()
 
     def _left_out(self) -> list[str]:
         """Weights that are not frozen, and that the engine's optimizer does not hold."""
@@ -68,8 +75,12 @@ class ZeroState(State):
         return [name for name, p in self.model.named_parameters() if p.requires_grad and p not in held]
 
     def _undo_rounding(self) -> None:
-        """The float32 weights were made from 16-bit ones. What the script has changed since stays."""
-        source, dtype = models.initial_weights(self.job), getattr(torch, self.job.opts.arithmetic)
+        """Restore the exact starting values of the master weights, which the engine made from 16-bit ones.
+
+        Any value that the script has changed since loading stays as it is.
+        """
+        source = models.initial_weights(self.job)
+        dtype = getattr(torch, self.job.opts.arithmetic)
         for name, _ in self.job.skeleton.named_parameters():
             parameter = self.tensors.get(name)
             if parameter is None or not parameter.requires_grad:
@@ -95,7 +106,7 @@ class ZeroState(State):
         return super().is_optimized(self.twins.get(parameter, parameter))
 
     def outside(self) -> dict[str, Any]:
-        if self.engine.zero_optimization():  # it fails by itself on a parameter that its module lacks
+        if self.engine.zero_optimization():  # the engine itself refuses a parameter that its module lacks
             return {}
         master_weights = set(self.twins.values())
         return {name: p for name, p in super().outside().items() if p not in master_weights}
@@ -136,7 +147,7 @@ class ZeroState(State):
             for flat in self._optimized():
                 self.optimizer.state[flat]["step"].fill_(float(whole))
         elif self.engine.zero_optimization_stage() == 3:
-            # Its setter for whole tensors fails on a size that does not divide among the ranks.
+            # ZeRO-3's setter for whole tensors fails on a size that does not divide among the ranks.
             size = parameter.ds_tensor.numel()
             part = whole.flatten()[self.job.ranks.rank * size :][:size].float()
             part = F.pad(part, (0, size - len(part)))
@@ -173,4 +184,5 @@ class ZeroState(State):
             scaler.cur_hysteresis = saved.get("hysteresis", scaler.cur_hysteresis)
 
     def loss_scale(self) -> float:
-        return (self.get_loss_scale() or {"scale": 1.0})["scale"]
+        saved = self.get_loss_scale()
+        return saved["scale"] if saved else 1.0
