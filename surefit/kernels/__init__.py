@@ -1,1 +1,1 @@
-"""The numerical parts of the fast path."""
+"""The numerical parts of training: attention, losses, matrix multiplications, rounding and optimizers."""

@@ -1,5 +1,6 @@
 """Adafactor for whole and for sharded weights, and the rounding that lets it train bfloat16 ones."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +12,22 @@ ROUNDED_AT_ONCE = 1 << 22
 
 
 class Adafactor(torch.optim.Optimizer):
-    """transformers' Adafactor as its Trainer sets it up: a given rate, no momentum, no parameter scaling.
+    """transformers' Adafactor, with its Trainer's settings.
 
-    Unlike that one it takes DTensors, rounds bfloat16 weights stochastically, and can update each
-    parameter as soon as its gradient exists (`in_backward`), so that the gradients never all exist at once.
+    The learning rate is given, and there is no momentum and no parameter scaling.
+
+    Unlike transformers' class, this one takes DTensors, rounds bfloat16 weights stochastically, and can
+    update each parameter as soon as its gradient exists (`in_backward`), so that the gradients never all
+    exist at once.
     """
 
     def __init__(self, groups: Any, lr: float, in_backward: bool = False) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
         self._norms: list[torch.Tensor] = []
-        for group in self.param_groups if in_backward else ():
-            for parameter in group["params"]:
-                parameter.register_post_accumulate_grad_hook(lambda p, group=group: self._consume(p, group))
+        if in_backward:
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.register_post_accumulate_grad_hook(partial(self._consume, group=group))
 
     def _consume(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
         self._norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
@@ -42,13 +47,14 @@ class Adafactor(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update(self, parameter: Any, group: dict[str, Any]) -> None:
-        shard, state = shard_of(parameter), self.state[parameter]
+        shard = shard_of(parameter)
+        state = self.state[parameter]
         grad = shard_of(parameter.grad).local
         state["step"] = state.get("step", torch.zeros(())) + 1
-        newness = float(state["step"]) ** -0.8
+        newest_weight = float(state["step"]) ** -0.8  # in the running averages: the paper's 1 - beta2
 
         def average(name: str, squares: torch.Tensor) -> torch.Tensor:
-            return state.setdefault(name, torch.zeros_like(squares)).lerp_(squares + 1e-30, newness)
+            return state.setdefault(name, torch.zeros_like(squares)).lerp_(squares + 1e-30, newest_weight)
 
         update = grad.to(torch.float32, copy=True).square_()  # the one temporary of the parameter's size
         if grad.ndim > 2 and shard.dim == 0:  # experts, of which this rank has some
@@ -70,7 +76,8 @@ class Adafactor(torch.optim.Optimizer):
         else:
             squares = average("exp_avg_sq", _whole(update, shard, parameter.numel()))
             update = grad * shard.part_of(squares).rsqrt()
-        # Row by row, because one float32 sum over millions of values loses digits.
+        # Clip the update's root mean square to 1. The squares are summed row by row, because one float32 sum
+        # over millions of values loses digits.
         total = torch.linalg.vector_norm(update, dim=-1).square().sum()
         if shard.group:
             dist.all_reduce(total, group=shard.group)
@@ -94,7 +101,10 @@ def _part(values: torch.Tensor, shard: Local, length: int) -> torch.Tensor:
 
 
 def round_stochastically(values: torch.Tensor) -> torch.Tensor:
-    """Round float32 in place to a neighbouring bfloat16, right on average, so that small updates add up."""
+    """Round float32 values in place to one of their two bfloat16 neighbours.
+
+    The result is right on average, so that small updates add up.
+    """
     for bits in values.view(-1).view(torch.int32).split(ROUNDED_AT_ONCE):
         bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-(1 << 16))
     return values

@@ -25,13 +25,14 @@ TILE = 4096  # rows of the head's gradient that are formed at once
 
 
 class Finish(NamedTuple):
-    """What a model does to its head's output: it scales it, and may then cap it softly."""
+    """What a model does to its head's output: it scales the logits, and may then soft-cap them."""
 
     scale: float = 1.0
     cap: float | None = None
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
-        logits = logits if self.scale == 1 else logits * self.scale
+        if self.scale != 1:
+            logits = logits * self.scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
 
@@ -39,8 +40,12 @@ BARE = Finish()
 
 
 def tune(head: Any, chunk: int, is_compiled: bool) -> None:
-    """A larger chunk takes more memory, and passes less often over the head's gradient."""
-    head.loss_chunk, head.compiles_loss = chunk, is_compiled
+    """Set how this head's loss runs.
+
+    A larger chunk takes more memory, but makes fewer passes over the head's gradient.
+    """
+    head.loss_chunk = chunk
+    head.compiles_loss = is_compiled
 
 
 def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Finish = BARE) -> torch.Tensor:
@@ -48,32 +53,49 @@ def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Fi
     device = hidden.device.type
     weight = shard_of(head.weight)
     bias = None if head.bias is None else shard_of(head.bias).local
-    if finish.scale != 1:  # here, where there are fewer numbers to multiply
-        hidden, bias = hidden * finish.scale, None if bias is None else bias * finish.scale
+    if finish.scale != 1:  # the hidden states are scaled, since they are fewer numbers than the logits
+        hidden = hidden * finish.scale
+        if bias is not None:
+            bias = bias * finish.scale
     dtype = arithmetic_of(weight.local)
     with torch.autocast(device, enabled=False):
-        settings = (targets - weight.start, dtype, weight.group, torch.is_grad_enabled(), finish.cap)
         is_compiled = getattr(head, "compiles_loss", False) and not weight.group
-        chunking = getattr(head, "loss_chunk", CHUNK), _compiled() if is_compiled else _to_gradient
-        return _HeadLoss.apply(hidden, weight.local, bias, settings + chunking)
+        settings = (
+            targets - weight.start,
+            dtype,
+            weight.group,
+            torch.is_grad_enabled(),
+            finish.cap,
+            getattr(head, "loss_chunk", CHUNK),
+            _compiled() if is_compiled else _to_gradient,
+        )
+        return _HeadLoss.apply(hidden, weight.local, bias, settings)
 
 
 class _HeadLoss(torch.autograd.Function):
+    """The forward pass computes the loss and all its gradients. The backward pass only scales them."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, settings: tuple) -> torch.Tensor:
         targets, dtype, group, training, cap, size, to_gradient = settings
-        # The first chunk writes the head's gradient, and later ones add to it.
-        makers = torch.zeros_like, torch.empty_like if len(hidden) else torch.zeros_like, torch.zeros_like
-        ctx.gradients = d_hidden, d_weight, d_bias = [
-            make(x, dtype=torch.float32) if training and needed else None
-            for make, x, needed in zip(makers, (hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
+        d_hidden: Any = None
+        d_weight: Any = None
+        d_bias: Any = None
+        if training and ctx.needs_input_grad[0]:
+            d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        if training and ctx.needs_input_grad[1]:
+            # The first chunk overwrites the head's gradient, so zeros are needed only if there is no chunk.
+            allocate = torch.empty_like if len(hidden) else torch.zeros_like
+            d_weight = allocate(weight, dtype=torch.float32)
+        if training and ctx.needs_input_grad[2]:
+            d_bias = torch.zeros_like(bias, dtype=torch.float32)
+        ctx.gradients = [d_hidden, d_weight, d_bias]
         # Soft-capping is not shift-invariant, so capped logits must not be centred.
         weight = weight.to(dtype) if dtype == torch.float32 or cap else _centred(weight, dtype, group)
         bias = None if bias is None else bias.to(dtype)
         # The loss scale is not known yet, so a constant lifts small probabilities into float16's range.
         lift = 64 if dtype == torch.float16 else 1
-        ctx.factors = 1 / lift, size / lift, 1 / lift
+        ctx.factors = 1 / lift, size / lift, 1 / lift  # these undo the lift, and the head's mean over a chunk
         loss = torch.zeros((), device=hidden.device)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
@@ -82,14 +104,15 @@ class _HeadLoss(torch.autograd.Function):
             if cap or dtype == torch.float16:  # bfloat16 has the range for small probabilities
                 logits = logits.float()
             if cap:
-                slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+                slope = logits.div_(cap).tanh_().square().neg_().add_(1)  # the cap's derivative, 1 - tanh²
                 logits *= cap
             summed, divisor = to_gradient(logits, targets[rows], group)
             loss += summed
             if cap:
                 logits *= slope
                 del slope
-            if lift != 1:  # otherwise, the division waits for tensors that are much smaller
+            # Only float16 divides the logits by softmax's divisor. Other dtypes divide far smaller tensors.
+            if lift != 1:
                 logits *= lift / divisor
                 divisor = torch.ones_like(divisor)
             d_logits = logits.to(dtype)
@@ -100,7 +123,10 @@ class _HeadLoss(torch.autograd.Function):
             if d_weight is not None:
                 mean = (hidden[rows] / (divisor * size)).to(dtype).T  # a sum could overflow float16
                 for total, d_tile in zip(d_weight.split(TILE), d_logits.split(TILE, 1), strict=True):
-                    (total.add_ if start else total.copy_)(product(d_tile.T, mean))
+                    if start == 0:
+                        total.copy_(product(d_tile.T, mean))
+                    else:
+                        total.add_(product(d_tile.T, mean))
                 del d_tile
             del logits, d_logits
         if group and d_hidden is not None:
@@ -134,6 +160,7 @@ def _to_gradient(
 
     `logits` turns in place into the gradient (softmax minus one-hot), times that divisor.
     """
+    # With a head that is sharded by vocabulary, each target is among only one rank's logits.
     here = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
     index = targets.clamp(0, logits.shape[1] - 1)[:, None]
     top = logits.amax(1, keepdim=True).float()
@@ -154,7 +181,7 @@ def _compiled() -> Callable:
     return torch.compile(_to_gradient, dynamic=True)
 
 
-# Any formula of the logits, for each target. A chunk of logits is computed again for its gradient.
+# Losses by any formula of the logits. Each chunk of logits is computed again in the backward pass.
 
 
 # From float32 logits [tokens, vocabulary], targets [tokens] and any other models' logits, to [tokens, ...].
@@ -172,7 +199,10 @@ def head_losses(
     formula: Formula,
     finishes: Sequence[Finish] = (),
 ) -> Tensor:
-    """Each model has its hidden states [tokens, width] and its head. The first is the one that trains."""
+    """`formula` at each target.
+
+    Each model has its hidden states [tokens, width] and its head, and the first model is the one that trains.
+    """
     device = targets.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     projections = [projection(head, dtype) for head in heads]
@@ -189,7 +219,7 @@ def head_losses(
 
 
 def is_plain(head: torch.nn.Module) -> bool:
-    """Whether its weight and bias are all that it is. An adapter, or a script's own class, must be called."""
+    """Whether the head is only a weight and a bias. One with an adapter or a custom class must be called."""
     return _is_linear(head) and not hasattr(head, "row_ids")
 
 
@@ -198,7 +228,7 @@ def _is_linear(head: torch.nn.Module) -> bool:
 
 
 def projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Callable[[Tensor], Tensor]:
-    """From hidden states to float32 logits of the whole vocabulary, even if the head is sharded."""
+    """A function from hidden states to float32 logits of the whole vocabulary, even for a sharded head."""
     if not (isinstance(head, torch.nn.Linear) and _is_linear(head)):
         return lambda hidden: head(hidden).float()
     weight: Tensor = head.weight
@@ -208,7 +238,7 @@ def projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Cal
     def replicated(tensor: Tensor) -> Tensor:
         return tensor if mesh is None else DTensor.from_local(tensor, mesh, [Replicate()])
 
-    # What all logits share would take most of their 16 bits, so that part goes around in float32.
+    # The part that all logits share would take most of their 16 bits, so it is added separately, in float32.
     mean = None
     if dtype != torch.float32:
         shard = shard_of(weight.detach())
@@ -219,7 +249,8 @@ def projection(head: torch.nn.Module, autocast_dtype: torch.dtype | None) -> Cal
     def project(hidden: Tensor) -> Tensor:
         logits = matmul.affine(replicated(hidden.to(dtype)), weight, bias)
         logits = (logits.full_tensor() if isinstance(logits, DTensor) else logits).float()
-        logits = logits if mean is None else logits + (hidden.float() * mean).sum(-1, keepdim=True)
+        if mean is not None:
+            logits = logits + (hidden.float() * mean).sum(-1, keepdim=True)
         return with_new_logits(head, (hidden,), logits)
 
     return project

@@ -46,24 +46,26 @@ def _run(
         return pad_sequence(tensors, batch_first=True, padding_value=filler).to(device)
 
     sources, targets, labels = zip(*(sides(*document) for document in micro.documents()), strict=True)
-    read = [np.append(decoder_start(model.config, target), target[:-1]) for target in targets]
-    width = max(map(len, read))
+    decoder_inputs = [np.append(decoder_start(model.config, target), target[:-1]) for target in targets]
+    width = max(map(len, decoder_inputs))
+    # The positions that have a label, once the padded rows are flattened.
     learned = np.concatenate([at * width + np.flatnonzero(own != IGNORED) for at, own in enumerate(labels)])
-    places, pad = torch.from_numpy(learned).to(device), model.config.pad_token_id or 0
-
-    head, hidden = model.get_output_embeddings(), list[torch.Tensor]()
+    places = torch.from_numpy(learned).to(device)
+    pad = model.config.pad_token_id or 0
+    head = model.get_output_embeddings()
+    hidden: list[torch.Tensor] = []
 
     def before_the_head(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         """Keep the targets' hidden states. The head gets those, or none if `head_loss` is to apply it."""
         hidden.append(inputs[0].flatten(0, 1)[places])
-        return hidden[0][None, : None if applies_head else 0]
+        return hidden[0][None] if applies_head else hidden[0][None, :0]
 
     # Padding follows a row's tokens, and so the causal decoder needs no mask.
     with head.register_forward_pre_hook(before_the_head):
         of_targets = model(
             input_ids=padded(sources, pad),
             attention_mask=padded(map(np.ones_like, sources), 0),
-            decoder_input_ids=padded(read, pad),
+            decoder_input_ids=padded(decoder_inputs, pad),
             use_cache=False,
         ).logits[0]
     return hidden[0], of_targets

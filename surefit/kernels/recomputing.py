@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from surefit.base import console
 from surefit.base.errors import first_line
 
-# The activation, the projection back out, and those into the gate and the values, which may be one.
+# The attributes of each known form of gated MLP: its activation, its down projection, and then its
+# projections into the gate and the values, which may be fused into one.
 _FORMS = (
     ("act_fn", "down_proj", "gate_proj", "up_proj"),
     ("activation_fn", "down_proj", "gate_up_proj"),
@@ -24,17 +25,30 @@ MLP_CHUNK = 4096  # tokens
 
 
 def _form(module: torch.nn.Module) -> tuple[str, ...] | None:
-    names = set(getattr(getattr(type(module).forward, "__code__", None), "co_names", ()))
-    return next((form for form in _FORMS if names == {*form, *["chunk"] * (len(form) == 3)}), None)
+    """The entry of `_FORMS` with exactly the names that the module's `forward` uses, if there is one."""
+    code = getattr(type(module).forward, "__code__", None)
+    used = set(getattr(code, "co_names", ()))
+    for form in _FORMS:
+        is_fused = len(form) == 3  # the output of a fused projection is split with `chunk`
+        expected = {*form, "chunk"} if is_fused else {*form}
+        if used == expected:
+            return form
+    return None
 
 
 def is_gated_mlp(module: torch.nn.Module) -> bool:
-    """Whether its `forward` uses these names and no others. A twin might not show a clamp left out."""
+    """Whether the module's `forward` uses the names of a known form, and no others.
+
+    The code is inspected because a test on a tiny model might not reveal an extra step, such as a clamp.
+    """
     return _form(module) is not None
 
 
 def with_recomputed_gate(mlp: Any, x: Tensor) -> Tensor:
-    """Elementwise work is cheap to do again in the backward pass, and takes much of what an MLP keeps."""
+    """Run a gated MLP, and recompute its elementwise work in the backward pass.
+
+    That work is cheap, and its results are much of what an MLP keeps.
+    """
     activation, down, *widening = (getattr(mlp, name) for name in _form(mlp) or ())
     widened = [layer(x) for layer in widening]
 
@@ -44,8 +58,8 @@ def with_recomputed_gate(mlp: Any, x: Tensor) -> Tensor:
 
     if not torch.is_grad_enabled():
         return down(gated(*widened))
-    # Only the adapter needs this layer's input. Recomputing ends there, before the frozen product.
-    # On MPS, a checkpoint would not repeat the adapter's dropout.
+    # Only the adapter needs the down projection's input, so recomputation stops before the multiplication by
+    # the frozen weight. On MPS, a checkpoint would not repeat the adapter's dropout.
     if getattr(down, "frozen_product_is_last", False) and not x.is_mps:
         return checkpoint(lambda *widened: down(gated(*widened)), *widened, use_reentrant=False)
     return down(checkpoint(gated, *widened, use_reentrant=False, preserve_rng_state=False))
@@ -55,7 +69,10 @@ def with_recomputed_gate(mlp: Any, x: Tensor) -> Tensor:
 
 
 def to_host(tensor: Tensor) -> Any:
-    """The host never reads the copy, and the device does its work in order, so nothing has to wait."""
+    """Start copying a tensor to pinned host memory.
+
+    Nothing has to wait for the copy: the host never reads it, and the device does its work in order.
+    """
     if not tensor.is_cuda:
         return tensor.detach()
     return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
@@ -81,6 +98,7 @@ def _offloading(forward: Any, *arguments: Any, **kwargs: Any) -> Any:
 
 
 def offload_inputs(decoder: Any, device: torch.device) -> None:
+    """Keep the inputs of checkpointed blocks in host memory, if a trial copy shows that this works here."""
     try:
         sample = torch.arange(2.0**20, device=device).view(1, 1024, 1024)
         problem = None if torch.equal(_unpack(_pack(sample)), sample) else "a copy came back changed"

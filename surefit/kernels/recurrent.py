@@ -17,6 +17,8 @@ def separate_documents(model: Any) -> None:
 
 
 def _run_block(block: Any, layers: list[Any], forward: Any, *arguments: Any, **kwargs: Any) -> Any:
+    # transformers checkpoints a block through this private function. It is wrapped so that a recomputation
+    # gets the documents of its own batch.
     checkpoint = getattr(block, "_gradient_checkpointing_func", None)
     if checkpoint and getattr(checkpoint, "func", None) is not _checkpoint_with_documents:
         block._gradient_checkpointing_func = partial(_checkpoint_with_documents, layers, checkpoint)
@@ -24,15 +26,16 @@ def _run_block(block: Any, layers: list[Any], forward: Any, *arguments: Any, **k
 
 
 def _checkpoint_with_documents(layers: list[Any], checkpoint: Any, call: partial, *arguments: Any) -> Any:
-    """By the time that a block is computed again, another batch may have gone through it."""
+    """Checkpoint a block with its documents: by the time it is recomputed, another batch may have run."""
     return checkpoint(partial(_tell_documents, layers, call.func, *call.args, **call.keywords), *arguments)
 
 
 def _tell_documents(layers: list[Any], forward: Any, *arguments: Any, **kwargs: Any) -> Any:
-    """Few blocks hand their arguments down."""
+    """Set the documents on each recurrent layer, since few blocks pass their arguments down, and run."""
     for layer in layers:
         layer.documents = documents_in(kwargs)
-        # Here, and not once: transformers' kernel swaps put the class's own forward back.
+        # No public hook can run a layer several times, so its `forward` is replaced. That is checked on every
+        # call, since transformers puts the class's own `forward` back when it swaps kernels.
         if getattr(layer.forward, "func", None) is not _per_document:
             layer.forward = partial(_per_document, layer, layer.forward)
     return forward(*arguments, **kwargs)
@@ -41,14 +44,16 @@ def _tell_documents(layers: list[Any], forward: Any, *arguments: Any, **kwargs: 
 @torch.compiler.disable
 def _per_document(layer: Any, forward: Any, *arguments: Any, **kwargs: Any) -> Any:
     documents: Documents | None = layer.documents
-    if documents is None:  # a plain call
+    if documents is None:  # an ordinary call, from outside the padding-free path
         return forward(*arguments, **kwargs)
     tokens = sum(documents.lengths)
 
     def pieces(value: Any) -> _Pieces:
         if isinstance(value, Documents):
-            offsets = (value.offsets[i : i + 2] - value.offsets[i] for i in range(len(value.lengths)))
-            return _Pieces(map(Documents, ([length] for length in value.lengths), offsets))
+            return _Pieces(
+                Documents([length], value.offsets[i : i + 2] - value.offsets[i])
+                for i, length in enumerate(value.lengths)
+            )
         if isinstance(value, torch.Tensor) and value.shape[:2] == (1, tokens):
             return _Pieces(value.split(documents.lengths, 1))
         is_empty_mask = isinstance(value, torch.Tensor) and not value.numel()

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 class Local(NamedTuple):
     local: torch.Tensor
     dim: int | None = None  # the dimension that is split, if any
-    start: int = 0  # of this rank's part, along it
+    start: int = 0  # where this rank's part starts along that dimension
     group: dist.ProcessGroup | None = None  # the ranks that hold the parts
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
@@ -20,32 +20,33 @@ class Local(NamedTuple):
 def shard_of(tensor: torch.Tensor) -> Local:
     if not isinstance(tensor, DTensor):
         return Local(tensor)
-    placement, mesh = tensor.placements[0], tensor.device_mesh
+    placement = tensor.placements[0]
+    mesh = tensor.device_mesh
     if not isinstance(placement, Shard):
         return Local(tensor.to_local())
     length = tensor.shape[placement.dim]
-    start = min(length, -(-length // mesh.size()) * mesh.get_local_rank())
+    per_rank = -(-length // mesh.size())  # rounded up, so the last ranks may have less, or nothing
+    start = min(length, per_rank * mesh.get_local_rank())
     return Local(tensor.to_local(), placement.dim, start, mesh.get_group())
 
 
 def reorder(
     parameter: torch.Tensor, tensor: torch.Tensor, to_disk: bool, by_output: bool = True
 ) -> torch.Tensor:
-    """Under tensor parallelism, GPT-2 stores [in, out] with outputs q | k | v.
+    """Convert a tensor between its layout on disk and the layout that tensor parallelism shards.
 
-    Each rank needs [out, in], and its own q, k and v. Likewise, each needs its own share of both halves
-    of a packed MLP. Any other tensor is returned as it is.
+    GPT-2 stores [in, out], with the outputs in the order q | k | v. Each rank needs [out, in], and its own q,
+    k and v. Likewise, each rank needs its own share of both halves of a packed MLP. Any other tensor is
+    returned as it is.
     """
     transposed = tensor.ndim == 2 and getattr(parameter, "transposed", False)
     if transposed and not to_disk:
         tensor = tensor.T
-    if by_output and tensor.ndim and (parts := getattr(parameter, "fused", 0)):
+    parts = getattr(parameter, "fused", 0)
+    if parts and by_output and tensor.ndim:
         ranks = cast(DTensor, parameter).device_mesh.size()
-        tensor = (
-            tensor.unflatten(0, (ranks, parts, -1) if to_disk else (parts, ranks, -1))
-            .transpose(0, 1)
-            .flatten(0, 2)
-        )
+        order = (ranks, parts, -1) if to_disk else (parts, ranks, -1)
+        tensor = tensor.unflatten(0, order).transpose(0, 1).flatten(0, 2)
     return tensor.T if transposed and to_disk else tensor
 
 
