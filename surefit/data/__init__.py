@@ -1,1 +1,1 @@
-"""Files, rows, rendered text, tokens, cache, batches: data flows in that order, in NumPy."""
+"""The data pipeline, in NumPy: files become rows, rendered text, tokens, a cache and then batches."""

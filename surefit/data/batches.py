@@ -1,4 +1,7 @@
-"""From cached documents to sequences and micro-batches, as a function of data, seed and step alone."""
+"""Turn cached documents into sequences and micro-batches.
+
+A step's batch depends only on the data, the seed and the step number, so a run can resume at any step.
+"""
 
 import heapq
 import json
@@ -16,23 +19,25 @@ from surefit.options import TODAY, DataRules
 
 Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # document numbers, and their starts and ends in the cache
 DEFAULT_BLOCK = 1024
-FEW = 0.1  # the share of the rows that may be left out for their length, unasked
+FEW = 0.1  # the share of the rows that may be left out as too long, without the user asking for it
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Documents end to end, with no padding. `labels[i]` is what position i - 1 must predict."""
+    """Documents laid end to end, with no padding. `labels[i]` is what position i - 1 must predict."""
 
     input_ids: np.ndarray
     labels: np.ndarray
     position_ids: np.ndarray
     lengths: list[int]
-    step_targets: int  # of the whole step, over all micro-batches and ranks: the divisor of the loss
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # by --keep_column, for each token
-    rows: list[dict[str, Any]] = field(default_factory=list)  # for a task: one for each sequence
+    step_targets: int  # target tokens in the whole step, over all micro-batches and ranks; divides the loss
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # each --keep_column, one value per token
+    rows: list[dict[str, Any]] = field(default_factory=list)  # for a task: the data row of each sequence
 
     @staticmethod
     def of(documents: list[tuple[np.ndarray, np.ndarray]], step_targets: int = 0) -> "MicroBatch":
+        """Join (ids, labels) pairs. A document's first token is never a target, as nothing predicts it."""
+
         def joined(arrays: list[np.ndarray]) -> np.ndarray:
             return np.concatenate([np.zeros(0, np.int64), *arrays])
 
@@ -44,18 +49,18 @@ class MicroBatch:
 
     @staticmethod
     def of_prompt(ids: list[int]) -> "MicroBatch":
-        """A prompt and a blank, whose only predictor is the prompt's last token."""
+        """The prompt and one placeholder target, so that only the prompt's last position gets logits."""
         return MicroBatch.of([(np.array([*ids, 0]), np.array([IGNORED] * len(ids) + [0]))])
 
     def documents(self) -> list[tuple[np.ndarray, np.ndarray]]:
         ends = np.cumsum(self.lengths)
         return [
-            (self.input_ids[e - n : e], self.labels[e - n : e])
-            for e, n in zip(ends, self.lengths, strict=True)
+            (self.input_ids[end - length : end], self.labels[end - length : end])
+            for end, length in zip(ends, self.lengths, strict=True)
         ]
 
     def select(self, numbers: list[int]) -> "MicroBatch":
-        """These documents, with their columns."""
+        """A micro-batch of only the documents with these numbers, with their columns."""
         ends = np.cumsum(self.lengths)
         tokens = [np.arange(ends[number] - self.lengths[number], ends[number]) for number in numbers]
         places = np.concatenate([np.zeros(0, np.int64), *tokens])
@@ -65,7 +70,7 @@ class MicroBatch:
         return MicroBatch(*arrays, lengths, self.step_targets, columns)
 
     def with_filler(self, lengths: list[int]) -> "MicroBatch":
-        """Append documents that teach nothing, for engines that need a fixed shape or something to run on."""
+        """Append documents without targets, for engines that need a fixed shape or a non-empty batch."""
         filler = [(np.zeros(length, np.int64), np.full(length, IGNORED)) for length in lengths if length]
         columns = {name: np.pad(values, (0, sum(lengths))) for name, values in self.columns.items()}
         longer = MicroBatch.of(self.documents() + filler)
@@ -75,33 +80,39 @@ class MicroBatch:
 class Split:
     """Training or validation data. A sequence is a run of pieces, and a piece is (part of) one document."""
 
-    # For an encoder-decoder's running text: makes a document from a block's ids, the step and its number.
+    # Makes an encoder-decoder's document out of running text. Takes a block's ids, the step, and the
+    # block's sequence number.
     noise: Callable[[np.ndarray, int, int], tuple[np.ndarray, np.ndarray]] | None = None
 
     def __init__(
         self, cache: Corpus, spans: Spans, block_size: int, packing: bool, cuts: bool = True
     ) -> None:
         """An example that is longer than `block_size` is cut if `cuts`, and otherwise left out."""
-        self.cache, self.block_size = cache, block_size
-        # A block size that grew for a long example does not lengthen the other sequences.
+        self.cache = cache
+        self.block_size = block_size
+        # A block size that was raised to fit a long example must not lengthen the other sequences.
         self.filled_to = block_size if cuts else min(block_size, DEFAULT_BLOCK)
         self.rows, starts, ends = spans
         self.document_lengths = ends - starts
-        self.cut = self.unlearned = self.rows[:0]  # documents that lose some of their targets, or all
+        self.cut = self.rows[:0]  # documents that lose some of their targets
+        self.unlearned = self.rows[:0]  # documents that are left out, since no target remains
         if cache.stays_whole:
             lengths = np.minimum(self.document_lengths, block_size)
-            targets = _count_targets(cache, starts, lengths) * (cuts | (lengths == self.document_lengths))
-            numbers = cache.rows["number"][self.rows]
-            if cache.task_rows:  # a row's documents are left out together
-                targets = targets * ~np.isin(numbers, numbers[targets == 0])
-            self.cut = self.rows[(targets > 0) & (targets < _count_targets(cache, starts, ends - starts))]
-            self.unlearned = self.rows[targets == 0]
+            targets = _count_targets(cache, starts, lengths)
+            if not cuts:
+                targets[lengths < self.document_lengths] = 0
+            row_numbers = cache.rows["number"][self.rows]
+            if cache.task_rows:  # the documents that a task made of one row are left out together
+                targets[np.isin(row_numbers, row_numbers[targets == 0])] = 0
             kept = targets > 0
+            self.cut = self.rows[kept & (targets < _count_targets(cache, starts, self.document_lengths))]
+            self.unlearned = self.rows[targets == 0]
             self._documents = self.rows[kept]
             self.starts, self.lengths, self.targets = starts[kept], lengths[kept], targets[kept]
+            # Sequence i consists of the pieces from bounds[i] up to bounds[i + 1].
             self.bounds = _pack(self.lengths, self.filled_to) if packing else np.arange(len(self.lengths) + 1)
-            if cache.task_rows:  # and are one sequence
-                self.row_numbers, firsts = np.unique(numbers[kept], return_index=True)
+            if cache.task_rows:  # the documents of one row form one sequence
+                self.row_numbers, firsts = np.unique(row_numbers[kept], return_index=True)
                 self.bounds = np.append(firsts, len(self.lengths))
         else:
             self.starts, self.lengths, self.bounds = _blocks(starts, self.document_lengths, self.filled_to)
@@ -118,15 +129,16 @@ class Split:
 
     @property
     def epoch_length(self) -> int:
-        """In sequences."""
+        """The number of sequences in one epoch."""
         return len(self)
 
     def too_long(self, size: int) -> np.ndarray:
-        """A document for each row that has an answer beyond `size` tokens."""
+        """One document number for each row that has an answer beyond `size` tokens."""
         is_long = (self.document_lengths > size) | (self.cache.rows["unreached"][self.rows] > 0)
         return first_of_rows(self.cache, self.rows[is_long & self.cache.stays_whole])
 
     def loses_many(self, size: int) -> bool:
+        """Whether a block size of `size` is too short for more than a few rows."""
         return len(self.too_long(size)) > max(1, FEW * len(first_of_rows(self.cache, self.rows)))
 
     def longest_batch(self, size: int) -> int:
@@ -155,28 +167,33 @@ class Split:
 
     def step(self, step: int, batch_size: int, seed: int) -> np.ndarray:
         """The sequences of a step, counted from 1. The last step of an epoch may be short."""
-        epoch, index = divmod(step - 1, -(-len(self) // batch_size))
+        steps_per_epoch = -(-len(self) // batch_size)  # rounded up
+        epoch, index = divmod(step - 1, steps_per_epoch)
         return epoch_order(len(self), seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
     def batch(self, sequences: np.ndarray, step_targets: int = 0, step: int = 1) -> MicroBatch:
-        if self.noise:  # it decides how many targets there are
+        if self.noise:  # the noise decides how many targets there are, so `step_targets` does not apply
             blocks = ((self._batch([each]).input_ids, step, each) for each in sequences)
             return MicroBatch.of([self.noise(*block) for block in blocks])
         return self._batch(sequences, step_targets)
 
     def _batch(self, sequences: Any, step_targets: int = 0) -> MicroBatch:
-        pieces = [piece for s in sequences for piece in range(self.bounds[s], self.bounds[s + 1])]
+        pieces: list[int] = []
+        for sequence in sequences:
+            pieces.extend(range(self.bounds[sequence], self.bounds[sequence + 1]))
         spans = [slice(self.starts[piece], self.starts[piece] + self.lengths[piece]) for piece in pieces]
         documents = [(self.cache.ids[span], self.cache.labels[span]) for span in spans]
-        stored = self.cache.task_rows
-        rows = [json.loads(stored[self.row_numbers[s]]) for s in sequences] if stored else []
+        rows = []
+        if self.cache.task_rows:
+            rows = [json.loads(self.cache.task_rows[self.row_numbers[sequence]]) for sequence in sequences]
         return replace(MicroBatch.of(documents, step_targets), columns=self._columns(pieces), rows=rows)
 
     def where(self, sequence: int) -> str:
-        """The file and line of a sequence of examples."""
+        """The file and line of the first example in this sequence."""
         return self.cache.where_is(self._documents[self.bounds[sequence]])
 
     def _columns(self, pieces: list[int]) -> dict[str, np.ndarray]:
+        """The values of each --keep_column, repeated for every token of these pieces."""
         if not self.cache.columns:
             return {}
         rows = np.searchsorted(self._row_ends, self.starts[pieces], side="right")
@@ -188,7 +205,7 @@ class Split:
         return np.array(self.cache.documents["end"])
 
     def step_targets(self, sequences: np.ndarray) -> int:
-        """The divisor of the loss, if these are a step."""
+        """The number of target tokens, which divides the loss of a step that consists of these sequences."""
         return max(1, int(self.sequence_targets[sequences].sum()))
 
     def micro_batches(
@@ -202,19 +219,26 @@ class Split:
 
 @lru_cache(maxsize=2)
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)  # NumPy never changes this generator
+    # NumPy promises never to change RandomState's draws, so a run resumes in the same order after an upgrade.
+    return np.random.RandomState([seed, epoch]).permutation(count)
 
 
 def _blocks(starts: np.ndarray, lengths: np.ndarray, block_size: int) -> tuple[np.ndarray, ...]:
-    """Lay the documents end to end, and cut wherever a document or a block ends."""
+    """Lay the documents end to end, and cut wherever a document or a block ends.
+
+    Returns each piece's start in the cache, each piece's length, and the bounds of the blocks among the
+    pieces.
+    """
     offsets = np.append(0, np.cumsum(lengths))
     block_starts = np.append(np.arange(0, offsets[-1], block_size), offsets[-1])
     cuts = np.union1d(offsets, block_starts)
-    owners = np.searchsorted(offsets, cuts[:-1], side="right") - 1
-    return starts[owners] + cuts[:-1] - offsets[owners], np.diff(cuts), np.searchsorted(cuts, block_starts)
+    owners = np.searchsorted(offsets, cuts[:-1], side="right") - 1  # the document of each piece
+    piece_starts = starts[owners] + cuts[:-1] - offsets[owners]
+    return piece_starts, np.diff(cuts), np.searchsorted(cuts, block_starts)
 
 
 def _pack(lengths: np.ndarray, block_size: int) -> np.ndarray:
+    """The bounds of sequences that each take as many whole documents, in order, as fit, and at least one."""
     offsets = np.append(0, np.cumsum(lengths))
     bounds = [0]
     while bounds[-1] < len(lengths):
@@ -224,17 +248,18 @@ def _pack(lengths: np.ndarray, block_size: int) -> np.ndarray:
 
 
 def _count_targets(cache: Corpus, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Targets in each piece, whose first token is never one. The labels are read a chunk at a time."""
+    """The number of targets in each piece. A piece's first token is never a target."""
     if cache.kind == "text":
         return lengths - 1
-    counts, chunk = np.zeros(len(starts), np.int64), 1 << 21
+    counts = np.zeros(len(starts), np.int64)
+    chunk = 1 << 21  # the labels are read a chunk at a time, since they may not fit in memory
     for at in range(0, len(cache.labels), chunk):
         labels = cache.labels[at : at + chunk]
-        before = np.append(0, np.cumsum(labels != IGNORED))
-        near = slice(np.searchsorted(starts + lengths, at), np.searchsorted(starts, at + chunk))
-        first = np.clip(starts[near] + 1 - at, 0, len(labels))
-        last = np.clip(starts[near] + lengths[near] - at, 0, len(labels))
-        counts[near] += before[last] - before[first]
+        targets_before = np.append(0, np.cumsum(labels != IGNORED))
+        in_chunk = slice(np.searchsorted(starts + lengths, at), np.searchsorted(starts, at + chunk))
+        first = np.clip(starts[in_chunk] + 1 - at, 0, len(labels))
+        last = np.clip(starts[in_chunk] + lengths[in_chunk] - at, 0, len(labels))
+        counts[in_chunk] += targets_before[last] - targets_before[first]
     return counts
 
 
@@ -248,32 +273,36 @@ def only(spans: Spans, is_kept: np.ndarray) -> Spans:
 
 
 def first_of_rows(cache: Corpus, documents: np.ndarray) -> np.ndarray:
-    """One document for each row that these come from."""
+    """Keep the first of these documents for each data row, since one row may give several documents."""
     return documents[np.diff(cache.rows["number"][documents], prepend=-1) > 0]
 
 
 def of_rows(cache: Corpus, spans: Spans, rows: np.ndarray) -> np.ndarray:
-    """Which of these spans belong to the same rows as the documents `rows`."""
+    """A mask of the spans that come from the same data rows as the documents numbered `rows`."""
     return np.isin(cache.rows["number"][spans[0]], cache.rows["number"][rows])
 
 
 def _border_between_unequal(hashes: np.ndarray, wanted: int) -> int:
+    """The index nearest to `wanted` at which the sorted `hashes` can be cut without separating equal ones."""
     borders = np.flatnonzero(hashes[1:] != hashes[:-1]) + 1
     return int(borders[np.abs(borders - wanted).argmin()]) if len(borders) else len(hashes)
 
 
 def hold_out(cache: Corpus, percentage: float, rules: DataRules = TODAY) -> tuple[Spans, Spans]:
-    """Set aside the tail of each text file, and a share of the rows.
+    """Split off validation data: the tail of each text file, and a share of the rows.
 
-    Rows are chosen by their hash: sorted files give a fair sample, and rows that differ only in case or
-    white space stay on one side.
+    Returns the training spans and the validation spans. Rows are chosen by their hash, so that sorted files
+    give a fair sample, and rows that differ only in case or white space stay on one side.
     """
-    numbers, starts, ends = spans = all_documents(cache)
+    spans = all_documents(cache)
+    numbers, starts, ends = spans
     hashes = cache.rows["alike"] if rules.holds_out_by_text else cache.documents["hash"]
-    if cache.task_rows:  # several pairs may share a prompt
+    if cache.task_rows:  # preference pairs that share a prompt must stay on one side
         hashes = np.where(cache.rows["prompt"], cache.rows["prompt"], hashes)
     is_file = cache.documents["line"] == 0
-    borders = np.where(is_file, ends - np.ceil((ends - starts) * percentage / 100).astype(np.int64), ends)
+    # Each document is trained on up to its border, and held out from there on.
+    tail_lengths = np.ceil((ends - starts) * percentage / 100).astype(np.int64)
+    borders = np.where(is_file, ends - tail_lengths, ends)
     rows = first_of_rows(cache, numbers[~is_file])
     rows = rows[np.argsort(hashes[rows], kind="stable")]
     count = max(1, round(len(rows) * percentage / 100))
@@ -291,7 +320,7 @@ def hold_out(cache: Corpus, percentage: float, rules: DataRules = TODAY) -> tupl
 
 
 def first_tokens(split: Split, sequences: np.ndarray, most: int, tokens: int = 512) -> MicroBatch:
-    """As many of these sequences as a quick look can afford, and at least one."""
+    """A small batch for a quick check: the first sequences that fit in `tokens`, from one up to `most`."""
     count = int((split.sequence_lengths[sequences].cumsum() <= tokens).sum())
     return split.batch(sequences[: min(most, max(1, count))])
 
@@ -300,9 +329,10 @@ def first_tokens(split: Split, sequences: np.ndarray, most: int, tokens: int = 5
 
 
 def balanced_groups(lengths: np.ndarray, count: int) -> list[np.ndarray]:
-    """Indices into `lengths`, the fullest group first. The longest sequence left joins the emptiest group.
+    """Divide the indices of `lengths` into `count` groups, and return the fullest group first.
 
-    With `count` times n sequences, no group has more tokens than the n longest together.
+    The longest remaining sequence always joins the emptiest group. With `count` times n sequences, no group
+    has more tokens than the n longest together.
     """
     heap: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
     for index in np.argsort(-lengths, kind="stable"):
@@ -319,7 +349,10 @@ def fewest_groups(lengths: np.ndarray, most_tokens: int, ranks: int = 1) -> list
     No sequence is cut, so the longest one raises the limit to its own length.
     """
     most_tokens = max(most_tokens, int(lengths.max(initial=1)))
-    count = ranks * max(1, -(-int(lengths.sum()) // (most_tokens * ranks)))
-    while lengths[(groups := balanced_groups(lengths, count))[0]].sum() > most_tokens:
+    groups_per_rank = -(-int(lengths.sum()) // (most_tokens * ranks))  # rounded up
+    count = ranks * max(1, groups_per_rank)
+    while True:
+        groups = balanced_groups(lengths, count)
+        if lengths[groups[0]].sum() <= most_tokens:  # the first group is the fullest
+            return groups
         count += ranks
-    return groups

@@ -1,11 +1,14 @@
-"""The token cache. A corpus is a list of sealed parts, each named by its files' bytes and the settings.
+"""Find or build the token cache.
 
-A new file, a kill during a build and a damaged part all come to one question: is this part there, and sound?
+A corpus is a list of parts. Each part is a folder with a manifest of checksums, named by the hash of its
+files' bytes and of the settings. So a new file, an interrupted build and a damaged part are all handled
+alike: a part that is missing or fails its checksums is built again.
 """
 
 import math
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +24,8 @@ from surefit.data.tokenizing import CUT_SHORT, Tokenizing
 from surefit.options import Options
 
 FORMAT = 4  # raise it whenever the same input would give other tokens or files
-PART = 16 << 20  # bytes of text that small files share, on average
-FileHash = tuple[str, str]  # of its format and its bytes
+PART = 16 << 20  # small files share a part, which holds this many bytes of text on average
+FileHash = tuple[str, str]  # a file's extension, which decides its format, and the hash of its bytes
 
 
 def cache_root(opts: Options) -> Path:
@@ -32,27 +35,33 @@ def cache_root(opts: Options) -> Path:
 def open_cache(
     files: list[Path], template: Template, opts: Options, limit: int | None, reach: float = math.inf
 ) -> Corpus:
-    """The tokens of `limit` rows of `files`. Each part is tokenized now, unless it is there and sound.
+    """The tokens of `limit` rows of `files`. Parts that are missing or damaged are tokenized now.
 
-    `reach` is the most tokens that a sequence can have. It is in a part's name only if it cut a row short.
+    `reach` is the most tokens that a sequence can have. A part's name includes `reach` only if a row was cut
+    short by that limit, so that other parts serve any block size.
     """
     hashes = {path: _hash(path) for path in files}
     settings = _settings(template, opts, limit)
     builder = _Builder(files, Tokenizing(template, opts, limit, reach))
-    folders, tasks = [], []
+    folders = []
+    task_keys = []
     try:
         with console.heartbeat(builder.progress):
-            for own in [files] if limit else _grouped(files, hashes):  # rows are drawn from all the files
-                tasks.append(_of_the_task(own, opts))
-                key = {"data": [hashes[path] for path in own], "task": tasks[-1]} | settings
-                folders.append(builder.part(own, key))
+            # A limited number of rows is drawn from all the files together, so those make one part.
+            groups = [files] if limit else _grouped(files, hashes)
+            for group in groups:
+                task_key = _task_key(group, opts)
+                task_keys.append(task_key)
+                key = {"data": [hashes[path] for path in group], "task": task_key} | settings
+                folders.append(builder.part(group, key))
     except OSError as error:
         message = f"the token cache cannot be written in {builder.root}: {error.strerror}"
         fix = "free some space there, or pass another --data_cache_dir"
         raise UserError(message, fix, "disk-space") from None
-    whole = {"data": storage.hash_value([hashes[path] for path in files]), "task": tasks} | settings
-    corpus = Corpus(files, folders, whole, opts.keep_column)
-    skips_broken = opts.skip_bad_rows or not opts.data_rules.keeps_tokens  # a run that has begun must resume
+    corpus_key = {"data": storage.hash_value([hashes[path] for path in files]), "task": task_keys} | settings
+    corpus = Corpus(files, folders, corpus_key, opts.keep_column)
+    # A run that began when its rows gave other tokens must still resume, even if some now count as broken.
+    skips_broken = opts.skip_bad_rows or not opts.data_rules.keeps_tokens
     corpus.notes = builder.notes or builder.what_changed(folders)
     corpus.notes += corpus.tally.report(skips_broken, bool(corpus.kind))
     if not corpus.kind:
@@ -74,31 +83,48 @@ def _text_size(path: Path) -> float:
 
 
 def _grouped(files: list[Path], hashes: dict[Path, FileHash]) -> list[list[Path]]:
-    """A file's own hash and size decide whether it ends a part, so a new file changes no other part."""
+    """Group the files into parts. A large file gets a part of its own.
+
+    Only a file's own hash and size decide whether a part ends after that file, so adding a file changes no
+    other part.
+    """
     groups: list[list[Path]] = [[]]
     for path in files:
         share = _text_size(path) / PART
         if share >= 1:
             groups.append([])
         groups[-1].append(path)
-        if int(hashes[path][1], 16) / 2**128 < share:
+        draw = int(hashes[path][1], 16) / 2**128  # uniform between 0 and 1, and fixed for this file
+        if draw < share:
             groups.append([])
     return [group for group in groups if group]
 
 
-def _of_the_task(files: list[Path], opts: Options) -> str | int | None:
-    """A task's part of the name. Its output is hashed, since its code may read any flag or helper."""
-    if not (opts.task and opts.task.documents):
-        return opts.task.sample_tokens if opts.task and opts.task.samples else None
-    documents = (each for first in sound_examples(files, opts) for each in (first, *first.others))
-    parts = ([each.messages, each.tools, each.template_kwargs, each.ids, each.labels] for each in documents)
-    return storage.hash_parts(storage.hash_value(part).encode() for part in parts)
+def _task_key(files: list[Path], opts: Options) -> str | int | None:
+    """What the script's task adds to a part's name.
+
+    The task's documents are hashed rather than its code, since that code may read any flag or helper.
+    """
+    task = opts.task
+    if not task:
+        return None
+    if not task.documents:
+        return task.sample_tokens if task.samples else None
+
+    def document_hashes() -> Iterator[bytes]:
+        for first in sound_examples(files, opts):
+            for each in (first, *first.others):
+                content = [each.messages, each.tools, each.template_kwargs, each.ids, each.labels]
+                yield storage.hash_value(content).encode()
+
+    return storage.hash_parts(document_hashes())
 
 
 def _settings(template: Template, opts: Options, limit: int | None) -> dict[str, Any]:
-    """All but the data that decides a token."""
+    """Hashes of everything that decides the tokens, apart from the data itself."""
     columns = vars(columns_of(opts)) | {"task": None, "rules": opts.data_rules.number}
-    options = [columns, opts.train_on_prompt, opts.encoding, limit and [limit, opts.seed], template.traits]
+    drawing = limit and [limit, opts.seed]  # the seed matters only if rows are drawn
+    options = [columns, opts.train_on_prompt, opts.encoding, drawing, template.traits]
     reads_clock = template.dated_source != template.source
     return {
         "tokenizer": template.tokenizer_hash(),
@@ -112,18 +138,23 @@ class _Builder:
     """Finds or builds the parts of one corpus, in their order."""
 
     def __init__(self, files: list[Path], tokenizing: Tokenizing) -> None:
-        self.files, self.tokenizing, self.opts = files, tokenizing, tokenizing.opts
+        self.files = files
+        self.tokenizing = tokenizing
+        self.opts = tokenizing.opts
         self.root = cache_root(self.opts)
         self.notes: list[Finding] = []
-        self._done = 0  # files
-        self._left, self._read = sum(map(_text_size, files)), 0.0  # bytes of text
-        self._first_built: dict[str, Any] | None = None  # the key of that part
+        self._files_done = 0
+        self._bytes_left = sum(map(_text_size, files))
+        self._bytes_tokenized = 0.0
+        self._first_built: dict[str, Any] | None = None  # the key of the first part that had to be built
 
     def progress(self) -> str:
         tokens = self.tokenizing.written["ids"] // 4
-        return f"tokenizing: {self._done:,} of {len(self.files):,} files are done, with {tokens:,} new tokens"
+        done = self._files_done
+        return f"tokenizing: {done:,} of {len(self.files):,} files are done, with {tokens:,} new tokens"
 
     def part(self, files: list[Path], key: dict[str, Any]) -> Path:
+        """The folder that holds the tokens of these files, which is built now if necessary."""
         whole = self.root / storage.hash_value(key)
         if whole.exists() and not os.access(whole, os.R_OK):  # another user has cached the same data
             whole = whole.with_name(f"{whole.name}-{os.getuid()}")
@@ -132,15 +163,16 @@ class _Builder:
         def find() -> Path | None:
             return next(filter(self._is_sound, (whole, cut_short)), None)
 
-        # A sound part needs no lock, and so may be read-only.
-        if not (found := find()):
+        # An intact part needs no lock, so the cache may be read-only.
+        found = find()
+        if not found:
             self.root.mkdir(parents=True, exist_ok=True)
             if not self.opts.data_cache_dir:
                 self.root.chmod(0o700)
             with FileLock(whole.with_suffix(".lock")):
                 found = find() or self._build(files, key, whole, cut_short)
-        self._done += len(files)
-        self._left -= sum(map(_text_size, files))
+        self._files_done += len(files)
+        self._bytes_left -= sum(map(_text_size, files))
         return found
 
     def _is_sound(self, folder: Path) -> bool:
@@ -156,7 +188,7 @@ class _Builder:
 
     def _build(self, files: list[Path], key: dict[str, Any], whole: Path, cut_short: Path) -> Path:
         partial = whole.with_suffix(".partial")
-        storage.remove(partial)  # a kill leaves it
+        storage.remove(partial)  # a killed build leaves this folder behind
         partial.mkdir(0o700)  # the tokens and the sampled rows are as private as the data
         try:
             self._require_room()
@@ -167,21 +199,26 @@ class _Builder:
             storage.seal(partial, MANIFEST, content | {"key": key, "source": source})
             for path in partial.iterdir():
                 path.chmod(0o600)
-            storage.remove(whole)  # if it is here, it is damaged or is to be overwritten
+            storage.remove(whole)  # an existing part is either damaged or meant to be overwritten
             folder = cut_short if CUT_SHORT in content["tally"] else whole
             storage.commit(partial, folder)
         finally:
             storage.remove(partial)
-        self._read += sum(map(_text_size, files))
+        self._bytes_tokenized += sum(map(_text_size, files))
         self._first_built = self._first_built or storage.read_json(folder / MANIFEST)["key"]
         return folder
 
     def _require_room(self) -> None:
-        """Estimate the cache's size from the parts so far; until 16 MiB are read, from a low guess."""
+        """Refuse to tokenize if the rest of the cache is unlikely to fit on the disk."""
         if self.tokenizing.limit or "disk-space" in self.opts.ignore_check:
             return
-        needed = self._left * (self.tokenizing.written.total() / self._read if self._read > 2**24 else 0.8)
-        if needed > (free := shutil.disk_usage(self.root).free):
+        if self._bytes_tokenized > 2**24:
+            cache_per_text_byte = self.tokenizing.written.total() / self._bytes_tokenized
+        else:  # under 16 MiB is too little to measure, so use a low guess
+            cache_per_text_byte = 0.8
+        needed = self._bytes_left * cache_per_text_byte
+        free = shutil.disk_usage(self.root).free
+        if needed > free:
             raise UserError(
                 f"the token cache needs about {console.gib(needed)} more, and {self.root} has "
                 f"{console.gib(free)} free",
@@ -191,13 +228,14 @@ class _Builder:
 
     def what_changed(self, used: list[Path]) -> list[Finding]:
         """If anything was tokenized: a note on what has changed since the same files were last cached."""
-        if not (now := self._first_built):
+        now = self._first_built
+        if not now:
             return []
         source = {str(path.resolve()) for path in self.files}
         manifests = (path for path in self.root.glob(f"*/{MANIFEST}") if path.parent not in used)
         for path in sorted(manifests, key=os.path.getmtime, reverse=True):
             then = storage.read_json(path)
-            # Another task reads the same files in another way, and its cache is as good as ever.
+            # A cache of another kind of task reads the same files in another way, and is not stale.
             if "key" not in then or type(then["key"]["task"]) is not type(now["task"]):
                 continue
             changed = [name for name in now if then["key"][name] != now[name]]

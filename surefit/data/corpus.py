@@ -1,4 +1,4 @@
-"""The parts of a token cache, read as one.
+"""Read the parts of a token cache as one corpus.
 
 A part is a folder with a sealed manifest.json, ids.bin and labels.bin (int32; running text has no labels),
 documents.bin and rows.bin (see tokenizing.py), columns.bin (float32), counts.bin (int64) and fields.bin.
@@ -20,11 +20,11 @@ from surefit.data.tally import Tally, place
 from surefit.data.tokenizing import DOCUMENT, ROW, STAYS_WHOLE
 
 MANIFEST = "manifest.json"
-OPEN_FILES = 32  # of one array; a process may hold only about a thousand
+OPEN_FILES = 32  # kept open for each array; a process may have only about a thousand open files
 
 
 class Tokens:
-    """One array of all the parts. It stays on the disk, and is read by slices."""
+    """One int32 array that spans all the parts. The tokens stay on the disk, and are read by slices."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
@@ -36,37 +36,48 @@ class Tokens:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
-        starts, read = self._starts, []
+        starts = self._starts
+        chunks = []
         for part in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
             first, last = max(start, starts[part]), min(stop, starts[part + 1])
-            read.append(os.pread(self._file(part).fileno(), 4 * (last - first), 4 * (first - starts[part])))
-        return np.frombuffer(b"".join(read), "<i4")
+            chunks.append(os.pread(self._file(part).fileno(), 4 * (last - first), 4 * (first - starts[part])))
+        return np.frombuffer(b"".join(chunks), "<i4")
 
 
 class Corpus:
-    """`key` has the hashes of its data and settings, and `kept` the names of its columns of numbers."""
+    """The tokenized data of a list of files, joined from the parts in `folders`.
+
+    `key` has the hashes of the data and the settings, and `kept` has the names given to --keep_column.
+    """
 
     def __init__(
         self, files: list[Path], folders: list[Path], key: dict[str, Any], kept: tuple[str, ...]
     ) -> None:
-        self.files, self.folders, self.key = files, [folder.absolute() for folder in folders], key
-        self.tally, self.survey = Tally(), Summary()
+        self.files = files
+        self.folders = [folder.absolute() for folder in folders]
+        self.key = key
+        self.tally = Tally()
+        self.survey = Summary()
         self.notes: list[Finding] = []
         self.ids = Tokens(self._paths("ids"))
-        documents, rows = self._read("documents", DOCUMENT), self._read("rows", ROW)
-        tokens = numbered = first_file = 0
+        documents = self._read("documents", DOCUMENT)
+        rows = self._read("rows", ROW)
+        # Each part counts its tokens, rows and files from 0, so shift them by all that came before.
+        tokens_before = rows_before = files_before = 0
         for folder, own_documents, own_rows in zip(folders, documents, rows, strict=True):
             part = storage.read_json(folder / MANIFEST)
-            now = files[first_file : first_file + len(part["paths"])]  # they may have been moved since
-            paths = dict(zip(part["paths"], map(str, now), strict=True))
+            # The files may have been moved since the part was built.
+            own_files = files[files_before : files_before + len(part["paths"])]
+            paths = dict(zip(part["paths"], map(str, own_files), strict=True))
             self.tally.join(part["tally"], paths)
             self.survey.join(part["survey"], paths)
-            own_documents["end"] += tokens
-            own_documents["file"] += first_file
-            own_rows["number"] += numbered
-            first_file += len(now)
+            own_documents["end"] += tokens_before
+            own_documents["file"] += files_before
+            own_rows["number"] += rows_before
+            files_before += len(own_files)
             if len(own_rows):
-                tokens, numbered = own_documents["end"][-1], own_rows["number"][-1] + 1
+                tokens_before = own_documents["end"][-1]
+                rows_before = own_rows["number"][-1] + 1
         self.documents, self.rows = np.concatenate(documents), np.concatenate(rows)
 
         kinds = list(self.tally.flaws("kind"))
@@ -75,9 +86,11 @@ class Corpus:
             raise bad_data(message, "give each kind of data its own --mix PATH=WEIGHT")
         self.kind = kinds[0].name if kinds else None
         self.labels = self.ids if self.kind == "text" else Tokens(self._paths("labels"))
-        self.stays_whole = bool(self.tally.count(STAYS_WHOLE))  # a document is never spread over blocks
+        # Examples are never spread over several blocks, as running text is.
+        self.stays_whole = bool(self.tally.count(STAYS_WHOLE))
         numbers = np.concatenate(self._read("columns", "<f4"))
-        self.columns = {name: numbers[at :: len(kept)] for at, name in enumerate(kept)}  # for each document
+        # Each column has one value for each document.
+        self.columns = {name: numbers[at :: len(kept)] for at, name in enumerate(kept)}
 
     def _paths(self, name: str) -> list[Path]:
         return [folder / f"{name}.bin" for folder in self.folders]
@@ -87,7 +100,7 @@ class Corpus:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """The uses of each token."""
+        """How often each token of the vocabulary occurs."""
         return np.asarray(sum(np.fromfile(path, "<i8") for path in self._paths("counts")))
 
     @cached_property
@@ -97,7 +110,7 @@ class Corpus:
 
     @cached_property
     def hashes(self) -> list[str]:
-        """Of all the ids and of all the labels, however they are divided into parts."""
+        """A hash of all the ids and one of all the labels, which do not depend on the division into parts."""
         return [storage.hash_file(*self._paths(name)) for name in ("ids", "labels")]
 
     def where_is(self, document: int) -> str:

@@ -1,4 +1,8 @@
-"""What a chat template wants and what it shows, found by rendering small conversations with marked texts."""
+"""Find out what form of messages a chat template takes, how its turns end, and what it leaves out.
+
+A template is arbitrary Jinja code, so it is probed: small conversations are rendered with marker words, and
+the result is searched for those words. Here, "cue" means the generation prompt.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -7,8 +11,8 @@ from typing import Any, NamedTuple
 
 from surefit.data.turns import REASONING, Turn, as_json, text_with_calls
 
-Render = Callable[..., str]  # of messages, whether to cue an answer, and the template's own variables
-# Plain letters, which no escaping changes and no template has.
+Render = Callable[..., str]  # takes messages, whether to add the generation prompt, and template variables
+# The marker words are plain letters, so that no escaping changes them, and occur in no template.
 ASKED, SAID, THOUGHT, LAST_ARGUMENT = "Zqask", "Zqsaid", "Zqthought", "Zqlast"
 _PARAMETERS = {
     "type": "object",
@@ -16,7 +20,8 @@ _PARAMETERS = {
     "required": ["p"],
 }
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": "Zqtool", "parameters": _PARAMETERS}}]
-# Some files leave the opening tag to the prompt. One that stands between words is only talked about.
+# Splits a text into reasoning and answer. Some files leave <think> to the prompt, so a lone </think> counts
+# too, unless it stands between words, where the text only mentions the tag.
 _TAGGED = re.compile(
     r"\s*(?:<think>|(?=.*?(?:\n</think>|</think>\S|</think>\n)))(.*?)</think>\s*(.*)", re.DOTALL
 )
@@ -26,19 +31,26 @@ _EMPTY_THINKING = re.compile(r"(<think>\s*)?</think>")
 
 
 class Ending(NamedTuple):
-    stop: str  # empty if the template writes none
-    after: str  # what follows it when the turn is the last
+    stop: str  # the token that ends a turn; empty if the template writes none
+    after: str  # the text that follows the stop token in the last turn
 
 
 def reasoning_in(turn: Turn) -> str:
+    """The turn's reasoning, whether it has a field of its own or stands between think tags."""
+    if turn.get("reasoning"):
+        return turn["reasoning"].strip()
     tagged = "</think>" in turn["content"] and _TAGGED.match(turn["content"])
-    return (turn.get("reasoning") or (tagged[1] if tagged else "")).strip()
+    return tagged[1].strip() if tagged else ""
 
 
 def without_reasoning(text: str) -> str:
-    """An answer that was cut off while it reasoned has nothing left."""
+    """The answer that follows the think tags. If the text was cut off during its reasoning, that is empty."""
     tagged = "</think>" in text and _TAGGED.match(text)
-    return tagged[2].strip() if tagged else "" if text.lstrip().startswith("<think>") else text.strip()
+    if tagged:
+        return tagged[2].strip()
+    if text.lstrip().startswith("<think>"):
+        return ""
+    return text.strip()
 
 
 def after_think_markup(cue: str, whole: str) -> str:
@@ -54,57 +66,68 @@ def after_think_markup(cue: str, whole: str) -> str:
 
 
 def _calling(*arguments: str, content: str = "") -> Turn:
-    functions = ({"name": "f", "arguments": {"p": argument}} for argument in arguments)
-    calls = [{"id": f"call{i:05}", "type": "function", "function": f} for i, f in enumerate(functions)]
-    return {"role": "assistant", "content": content} | ({"tool_calls": calls} if calls else {})
+    """An assistant turn for a probe, with one tool call for each of `arguments`."""
+    turn: Turn = {"role": "assistant", "content": content}
+    for number, argument in enumerate(arguments):
+        function = {"name": "f", "arguments": {"p": argument}}
+        call = {"id": f"call{number:05}", "type": "function", "function": function}
+        turn.setdefault("tool_calls", []).append(call)
+    return turn
 
 
 def _alternatives(tokens: Collection[str]) -> re.Pattern:
+    """A pattern that matches any of the tokens, the longest first. With no tokens, it never matches."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 class Dialect:
+    """The habits of one chat template. `special` and `added` are the tokenizer's tokens of those kinds."""
+
     def __init__(self, render: Render, eos: str, special: Collection[str], added: Collection[str]) -> None:
-        self.keeps_cue = (
-            False  # whether an answer without reasoning gets the generation prompt's think markup
-        )
-        self.render, self.eos = render, eos
+        # Whether an answer without reasoning is trained after the generation prompt's think markup.
+        self.keeps_cue = False
+        self.render = render
+        self.eos = eos
         self.special = _alternatives([token for token in {*special, eos} if token.strip()])
         self.added = _alternatives([token for token in added if token.strip()])
         self.lost = lru_cache(maxsize=256)(self._lost)
-        self.wants_parts = self.arguments_as_text = False
-        self.shows_calls = True
+        # The probes below go through `_in_form`, which reads these three, so they start as the usual form.
+        self.wants_parts = False  # whether content must be a list of typed parts
+        self.arguments_as_text = False  # whether a tool call's arguments must be a JSON string
+        self.shows_calls = True  # whether the template renders tool calls at all
 
-        user, parts = {"role": "user", "content": ASKED}, {"role": "user", "content": _as_parts(ASKED)}
-        self.wants_parts = ASKED not in self._try([user]) and ASKED in self._try([parts])
+        as_text = {"role": "user", "content": ASKED}
+        as_parts = {"role": "user", "content": _as_parts(ASKED)}
+        self.wants_parts = ASKED not in self._try([as_text]) and ASKED in self._try([as_parts])
         as_object = self._after_question(_calling(LAST_ARGUMENT))
-        if LAST_ARGUMENT not in as_object or "{'p'" in as_object:  # the second is Python's spelling
+        if LAST_ARGUMENT not in as_object or "{'p'" in as_object:  # lost, or printed as a Python dict
             self.arguments_as_text = True
             self.shows_calls = LAST_ARGUMENT in self._after_question(_calling(LAST_ARGUMENT))
 
     def _try(self, messages: list[Turn], cue: bool = False, **settings: Any) -> str:
         try:
             return self.render(messages, cue, **settings)
-        except Exception:  # a template raises what it likes; a row that it refuses will say why
+        except Exception:  # a template may raise anything; a real row that it refuses reports the reason
             return ""
 
     def _after_question(self, *turns: Turn, cue: bool = False) -> str:
-        """From the question on."""
+        """Render a question and then these turns, and return the text that follows the question."""
         messages = [self._in_form(turn) for turn in ({"role": "user", "content": ASKED}, *turns)]
         settings = {"tools": _TOOLS} if any("tool_calls" in turn for turn in turns) else {}
         return self._try(messages, cue, **settings).partition(ASKED)[2]
 
-    # What it wants
+    # The form of messages that the template takes
 
     def adapt(self, messages: list[Turn]) -> list[Turn]:
-        """Our turns, as this template takes them."""
+        """Convert turns from the form of turns.py to the form that this template takes."""
         return [self._in_form(self._with_reasoning(turn)) for turn in messages]
 
     def _in_form(self, turn: Turn) -> Turn:
         turn = {key: value for key, value in turn.items() if key not in ("weight", "in_prompt")}
         if "reasoning" in turn:
             turn |= dict.fromkeys(REASONING, turn["reasoning"])
-        if "tool_calls" in turn and not self.shows_calls:  # or the turn would teach it to say nothing
+        if "tool_calls" in turn and not self.shows_calls:
+            # Write the calls as text, or the turn would teach the model to say nothing.
             turn["content"] = text_with_calls(turn)
             del turn["tool_calls"]
         if "tool_calls" in turn and self.arguments_as_text:
@@ -112,10 +135,16 @@ class Dialect:
                 call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
                 for call in turn["tool_calls"]
             ]
-        return turn | {"content": _as_parts(turn["content"])} if self.wants_parts else turn
+        if self.wants_parts:
+            turn["content"] = _as_parts(turn["content"])
+        return turn
 
     def _with_reasoning(self, turn: Turn) -> Turn:
-        if turn["role"] != "assistant" or not (reasoning := reasoning_in(turn)):
+        """Move the turn's reasoning between its field and think tags, if the template needs that."""
+        if turn["role"] != "assistant":
+            return turn
+        reasoning = reasoning_in(turn)
+        if not reasoning:
             return turn
         if "reasoning" not in turn and self._reasoning_form == "field":
             return turn | {"reasoning": reasoning, "content": _TAGGED.sub(r"\2", turn["content"], 1)}
@@ -126,13 +155,13 @@ class Dialect:
 
     @cached_property
     def _opening(self) -> str:
-        """The think tag with which the template cues an answer, if it does."""
+        """The open think tag that ends the generation prompt, or "" if there is none."""
         found = re.search(r"<think>\s*$", self._after_question(cue=True))
         return found[0] if found else ""
 
     @cached_property
     def _reasoning_form(self) -> str:
-        """Which one it needs, "field" or "tags"; or "either", if it takes both alike or knows neither."""
+        """Where the template needs reasoning: "field" or "tags"; "either" if it takes both or neither."""
         in_field = self._after_question(_calling(content=SAID) | {"reasoning": THOUGHT})
         in_tags = self._after_question(_calling(content=f"<think>{THOUGHT}</think>{SAID}"))
         if THOUGHT in in_field:
@@ -147,20 +176,25 @@ class Dialect:
         return (found[1].strip(), found[2].strip()) if found else ("", "")
 
     def lacks_its_cue(self, **settings: Any) -> bool:
-        """Whether an answer without reasoning is rendered otherwise than after the generation prompt."""
+        """Whether an answer without reasoning is rendered after other text than the generation prompt."""
         question, answer = self.adapt([{"role": "user", "content": ASKED}, _calling(content=SAID)])
         cue = self._try([question], True, **settings)
         return not self._try([question, answer], **settings).startswith(cue)
 
     def final_answer(self, text: str, is_cut: bool) -> str:
-        """What a model wrote, without its reasoning, in this template's markup or in think tags."""
+        """A generated text without its reasoning, which may be in this template's markup or in think tags.
+
+        `is_cut` says that generation stopped at the length limit, perhaps in the middle of the reasoning.
+        """
         opening, border = self._reasoning_markup
         if border and border in text:
             return text.partition(border)[2].strip()
         began_to_reason = self._opening or (opening and text.startswith(opening))
-        return "" if is_cut and began_to_reason and "</think>" not in text else without_reasoning(text)
+        if is_cut and began_to_reason and "</think>" not in text:
+            return ""
+        return without_reasoning(text)
 
-    # How its turns end
+    # How the template's turns end
 
     @cached_property
     def answer_ending(self) -> Ending:
@@ -180,33 +214,43 @@ class Dialect:
         return self._ending(shown, LAST_ARGUMENT, "Zqfirst", "")
 
     def _ending(self, shown: str, last: str, earlier: str, followed: str) -> Ending:
-        """The first special token after the turn's last text that does not also stand within the turn."""
+        """Find the first special token after the turn's last text that does not also occur within the turn.
+
+        `shown` is the rendered turn, in which `earlier` and `last` are marker words. `followed` is the text
+        after `last` when another turn follows. The EOS token is preferred if it ends the turn there too.
+        """
         before, _, rest = shown.rpartition(last)
+        if not before:
+            return Ending("", "")
         within = before.partition(earlier)[2]
-        found = [token for token in self.special.finditer(rest if before else "") if token[0] not in within]
+        found = [token for token in self.special.finditer(rest) if token[0] not in within]
         if last == LAST_ARGUMENT:
             # A call's own markup may have special tokens, so only the very last one can end the turn.
             found = [token for token in found if not rest[token.end() :].strip()]
-        is_eos = (
-            token for token in found if token[0] == self.eos and followed.startswith(rest[: token.end()])
-        )
-        ends = [*is_eos, *found]
-        return Ending(ends[0][0], rest[ends[0].end() :]) if ends else Ending("", "")
+        if not found:
+            return Ending("", "")
+        for token in found:
+            if token[0] == self.eos and followed.startswith(rest[: token.end()]):
+                return Ending(token[0], rest[token.end() :])
+        return Ending(found[0][0], rest[found[0].end() :])
 
     @cached_property
     def next_roles(self) -> list[str]:
-        """Where a turn has no end of its own, the model stops by opening the next one."""
+        """The tokens that open the next turn, which serve as stop tokens where a turn has no end token."""
         result = {"role": "tool", "content": "R", "name": "f", "tool_call_id": "call00000"}
         exchanges = [
             (self.answer_ending, _calling(content=SAID), {"role": "user", "content": "Q"}),
             (self.call_ending, _calling(LAST_ARGUMENT), result),
         ]
-        roles: list[re.Match] = []
+        roles = []
         for ending, turn, reply in exchanges:
-            alone, followed = self._after_question(turn), self._after_question(turn, reply)
+            alone = self._after_question(turn)
+            followed = self._after_question(turn, reply)
             if alone and not ending.stop and followed.startswith(alone):
-                roles += filter(None, [self.special.match(followed[len(alone) :].lstrip())])
-        return [role[0] for role in roles]
+                role = self.special.match(followed[len(alone) :].lstrip())
+                if role:
+                    roles.append(role[0])
+        return roles
 
     @property
     def stops(self) -> list[str]:
@@ -227,13 +271,20 @@ class Dialect:
         system = self._in_form({"role": "system", "content": "Q"})
         shown = self._try(exchange[:2]) + self._try(exchange, True) + self._try([system, *exchange], True)
         tokens = {*self.added.findall(shown), *self.stops}
-        markers = (token for token in tokens if self.special.fullmatch(token) or token[0] in "<[")
-        return _alternatives([m for m in markers if m[1:] and not re.search("(?i)think|thought|tool", m)])
+        markers = []
+        for token in tokens:
+            is_markup = self.special.fullmatch(token) or token[0] in "<["
+            if is_markup and len(token) > 1 and not re.search("(?i)think|thought|tool", token):
+                markers.append(token)
+        return _alternatives(markers)
 
-    # What it leaves out
+    # What the template leaves out
 
     def unshown(self, messages: list[Turn], has_tools: bool) -> frozenset[str]:
-        """Rows of one shape lose the same things, so each shape is rendered once."""
+        """Descriptions of the parts of this conversation that the template drops, such as "tools".
+
+        Conversations of one shape lose the same parts, so each shape is rendered only once.
+        """
         shape = tuple(
             (turn["role"], bool(turn["content"].strip()), len(turn.get("tool_calls", ())), "name" in turn)
             for turn in messages
@@ -241,34 +292,47 @@ class Dialect:
         return self.lost(shape, has_tools)
 
     def _lost(self, shape: tuple[tuple[str, bool, int, bool], ...], has_tools: bool) -> frozenset[str]:
-        marked, expected, lost = [], {"Zqtool": "tools"} if has_tools else {}, set()
+        """Render a conversation of this shape with a marker word in each text, and see which are missing."""
+        marked = []
+        lost: set[str] = set()
+        expected: dict[str, str] = {}  # for each marker word, what has been lost if the word is missing
+        if has_tools:
+            expected["Zqtool"] = "tools"
         for index, (role, has_content, calls, has_name) in enumerate(shape):
-            text, name = f"Zq{index}q" * has_content, f"Zq{index}n"
-            turn = _calling(*["v"] * calls, content=text) | {"role": role}
+            text = f"Zq{index}q" if has_content else ""
+            arguments = ["v"] * calls
+            turn = _calling(*arguments, content=text) | {"role": role}
             if role == "tool":
                 turn |= {"name": "f", "tool_call_id": "call00000"}
             elif has_name:
-                turn["name"], expected[name] = name, "the names of speakers"
-            if has_content and (role != "assistant" or not index):
+                name = f"Zq{index}n"
+                turn["name"] = name
+                expected[name] = "the names of speakers"
+            # Answers are probed one at a time below, unless one opens the conversation.
+            if has_content and (role != "assistant" or index == 0):
                 expected[text] = f"turns of the role {role}"
             marked.append(self._in_form(turn))
         if shown := self._try(marked, tools=_TOOLS if has_tools else None):
             found = set(re.findall(r"Zq(?:\d+[qn]|tool)", shown))
             lost |= {what for text, what in expected.items() if text not in found}
-        for has_content, calls in {turn[1:3] for turn in shape if turn[0] == "assistant"}:
+        answer_shapes = {(has_content, calls) for role, has_content, calls, _ in shape if role == "assistant"}
+        for has_content, calls in answer_shapes:
             lost |= self._lost_of_answer(has_content, calls)
         return frozenset(lost)
 
     def _lost_of_answer(self, has_content: bool, calls: int) -> set[str]:
         arguments = [f"Zq{number}q" for number in range(calls)]
-        shown = self._after_question(_calling(*arguments, content=SAID * has_content))
-        text = "text beside a tool call" if calls else "turns of the role assistant"
-        lost = {
-            "tool calls": calls and not self.shows_calls,
-            "more than one tool call in a turn": not all(argument in shown for argument in arguments),
-            text: has_content and SAID not in shown,
-        }
-        return {what for what, is_lost in lost.items() if shown and is_lost}
+        shown = self._after_question(_calling(*arguments, content=SAID if has_content else ""))
+        lost: set[str] = set()
+        if not shown:
+            return lost
+        if calls and not self.shows_calls:
+            lost.add("tool calls")
+        if not all(argument in shown for argument in arguments):
+            lost.add("more than one tool call in a turn")
+        if has_content and SAID not in shown:
+            lost.add("text beside a tool call" if calls else "turns of the role assistant")
+        return lost
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:

@@ -1,4 +1,4 @@
-"""The fields of a row or a turn. Whatever is not taken from them is reported, so none is dropped unsaid."""
+"""Read the fields of a row or a turn, and track which were read, so that none is dropped silently."""
 
 import json
 import re
@@ -25,13 +25,16 @@ class ErrorValue(str):
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
+    """A column's name without differences of case, spacing, hyphens and Unicode form, for comparing names."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().lstrip("\ufeff")).casefold()
 
 
 def listed(names: Collection[str]) -> str:
-    """For a message, which must stay short however many names there are."""
+    """The names, quoted for a message, which must stay short however many names there are."""
     shown = ", ".join(repr(name[:40]) for name in islice(names, 20))
-    return shown + f" and {len(names) - 20:,} more" * (len(names) > 20)
+    if len(names) > 20:
+        shown += f" and {len(names) - 20:,} more"
+    return shown
 
 
 def characters_in(value: Any) -> int:
@@ -44,7 +47,7 @@ def characters_in(value: Any) -> int:
 
 
 def is_blank(value: Any) -> bool:
-    is_missing = value is None or value != value  # pandas writes NaN
+    is_missing = value is None or value != value  # pandas writes NaN, which alone differs from itself
     return is_missing or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
@@ -54,7 +57,7 @@ def truth_of(value: Any) -> bool | None:
 
 
 def with_numbers(value: Any) -> Any:
-    """For a row that is handed on or written out: JSON's numbers are numbers again."""
+    """Turn each Decimal back into a float, for a row that is passed to the user's code or written out."""
     if isinstance(value, dict):
         return {key: with_numbers(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -63,29 +66,44 @@ def with_numbers(value: Any) -> Any:
 
 
 def without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
-    """Arrow pads each object with the fields of the others in its column, as nulls."""
+    """Drop null fields at any depth, except those named in `kept`.
+
+    Arrow pads each object with the fields of the other objects in its column, as nulls.
+    """
     if isinstance(value, dict):
-        own = (key for key, inner in value.items() if inner is not None or key in kept)
-        return {key: without_nulls(value[key], kept) for key in own}
-    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
-    return [without_nulls(inner, kept) for inner in value] if is_nested else value
+        return {
+            key: without_nulls(inner, kept)
+            for key, inner in value.items()
+            if inner is not None or key in kept
+        }
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(inner, kept) for inner in value]
+    return value
 
 
 class Fields:
-    """`place` names them in messages, such as "messages[2]."; it is empty for a row."""
+    """A row or an object within one, whose fields are looked up by their `plain` names.
+
+    `take` marks a field as read and `peek` does not; `unread` gives the fields that were never taken. In
+    messages, `where` is the file and line, and `place` is the path within the row, such as "messages[2].".
+    """
 
     def __init__(
         self, values: dict[str, Any], where: str, ignored: Collection[str] = (), place: str = ""
     ) -> None:
-        self.where, self.place, self._ignored = where, place, ignored
-        self._values, self._inner = values, list[Fields]()
+        self.where = where
+        self.place = place
+        self._ignored = ignored
+        self._values = values
+        self._inner: list[Fields] = []
         self._taken: set[str] = set()
-        self._keys: dict[str, list[str]] = {}
+        self._keys: dict[str, list[str]] = {}  # the row's own spellings of each plain name
         for key in values:
             if plain(key) not in ignored:
                 self._keys.setdefault(plain(key), []).append(key)
 
     def _key(self, name: str | None) -> str | None:
+        """The row's own spelling of this name, or None if the row has no such field."""
         keys = self._keys.get(plain(name), []) if name else []
         if len(keys) > 1 and name not in keys:
             raise bad_data(f"{self.where}: both {keys[0]!r} and {keys[1]!r} could be {name!r}", "rename one")
@@ -95,12 +113,13 @@ class Fields:
         return plain(name) in self._keys
 
     def peek(self, name: str | None) -> Any:
-        """Its value, unless it has been taken."""
+        """The field's value, or None if the field is absent or has been taken."""
         key = self._key(name)
         return None if key is None or key in self._taken else self._values[key]
 
     def take(self, name: str) -> Any:
-        if (key := self._key(name)) is None:
+        key = self._key(name)
+        if key is None:
             return None
         self._taken.add(key)
         return self._values[key]
@@ -109,27 +128,35 @@ class Fields:
         return as_text(self.take(name), self.where, self.place + name)
 
     def optional_text(self, *names: str) -> str:
-        """The first of these that holds a text. One that holds anything else stays unread."""
+        """Take the first of these fields that holds a text. A field that holds anything else stays unread."""
         for name in names:
-            if (isinstance(value := self.peek(name), str) or type(value) is int) and not is_blank(value):
+            value = self.peek(name)
+            if (isinstance(value, str) or type(value) is int) and not is_blank(value):
                 return self.text(name)
         return ""
 
     def structure(self, name: str) -> Any:
-        """A list or an object, which a table holds as a JSON string."""
-        return None if is_blank(value := self.take(name)) else parsed(value, self.where, self.place + name)
+        """Take a list or an object. A table holds these as JSON strings, which are parsed."""
+        value = self.take(name)
+        if is_blank(value):
+            return None
+        return parsed(value, self.where, self.place + name)
 
     def inner(self, values: Any, place: str) -> "Fields":
+        """The fields of a nested object. Those that stay unread are reported with this object's own."""
         if not isinstance(values, dict):
             raise bad_data(f"{self.where}: {self.place + place!r} is not an object", "mend or remove the row")
         self._inner.append(Fields(values, self.where, self._ignored, f"{self.place}{place}."))
         return self._inner[-1]
 
     def unread(self) -> dict[str, Any]:
-        """By a name that is the same in every row, such as "messages[].id"."""
-        left = (key for keys in self._keys.values() for key in keys if key not in self._taken)
+        """The non-blank fields never taken, under names that are alike in every row: "messages[].id"."""
         place = re.sub(r"\[\d+\]", "[]", self.place)
-        found = {place + key: self._values[key] for key in left if not is_blank(self._values[key])}
+        found = {}
+        for keys in self._keys.values():
+            for key in keys:
+                if key not in self._taken and not is_blank(self._values[key]):
+                    found[place + key] = self._values[key]
         for inner in self._inner:
             found |= inner.unread()
         return found
@@ -153,16 +180,19 @@ def as_text(value: Any, where: str, name: str) -> str:
 
 
 def parsed(value: Any, where: str, name: str) -> Any:
-    limits.EXAMPLE.check(len(value) // 6 if isinstance(value, str) else 0, where)  # \uXXXX is one character
+    """Parse a string as JSON. Any other value is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    limits.EXAMPLE.check(len(value) // 6, where)  # one character may take six, as \uXXXX
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except (ValueError, RecursionError):
         fix = "write it with json.dumps; Python's own quotes, as pandas saves a list, are not JSON"
         raise bad_data(f"{where}: {name!r} is not JSON: {value[:40]!r}", fix) from None
 
 
 def as_data(value: Any, where: str, name: str) -> Any:
-    """For a template to write out as JSON. Here, numbers are numbers."""
+    """Prepare a value that a template will write as JSON: check its texts, and turn Decimals into floats."""
     if isinstance(value, dict):
         return {as_text(key, where, name): as_data(inner, where, name) for key, inner in value.items()}
     if isinstance(value, list):

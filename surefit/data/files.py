@@ -1,4 +1,4 @@
-"""From a path, folder, glob, list or Hub name to the files that hold the data."""
+"""Find the data files behind a path, a folder, a glob, a .list file, an archive or a Hub name."""
 
 import glob
 import os
@@ -30,21 +30,24 @@ _OF_A_RUN = re.compile(
 
 
 def suffix(path: Path) -> str:
+    """The extension that names the file's format, such as ".jsonl" for data.jsonl.gz."""
     return Path(re.sub(r"\.(gz|zst|bz2|xz)$", "", path.name.lower())).suffix
 
 
 def is_foreign_cache(path: Path) -> bool:
-    """Token caches that other tools leave beside the data. They are pickles, and are never opened."""
+    """Whether this is a token cache that another tool left beside the data: a pickle, never to be opened."""
     return "cached_lm_" in path.name or path.name.startswith("_cache_")
 
 
 def _splits(opts: Options) -> dict[str, list[Path]]:
+    """The files of each split of --train_file or --dataset_name."""
     name = opts.train_file or opts.dataset_name or ""
     folder = unpacked(Path(name).expanduser())
     if (folder / "dataset_dict.json").is_file():
         names = read_json(folder / "dataset_dict.json").get("splits", [])
         return {split: find_files(str(folder / split)) for split in names}
-    if not (opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name)):
+    is_local = opts.train_file or (os.path.exists(folder) and not opts.dataset_config_name)
+    if not is_local:
         return _hub_splits(name, opts.dataset_config_name)
     files = _without_outputs(name, opts)
     if os.path.isdir(folder) and opts.data_rules.finds_splits:
@@ -53,14 +56,15 @@ def _splits(opts: Options) -> dict[str, list[Path]]:
 
 
 def _splits_by_name(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """As `datasets` tells them by the files' names. A file that it puts in no split is for training."""
+    """Assign files to splits by their names, as `datasets` does. A file in no split is for training."""
     if not any(_HELD_OUT_NAME.search(os.path.relpath(path, folder)) for path in files):
         return {"train": files}
     libraries.require(f"telling the splits of {folder} apart", "datasets")
     from datasets import data_files as named  # slow to import, and most folders do not need it
 
     base = glob.escape(str(folder.absolute()))
-    splits, left = {}, files
+    splits = {}
+    left = files
     for split, found in named.DataFilesDict.from_patterns(named.get_data_patterns(base), base).items():
         if split != "train":
             paths = set(map(os.path.abspath, found))
@@ -71,7 +75,7 @@ def _splits_by_name(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
 
 
 def unused_splits(opts: Options, used: Collection[Path]) -> list[str]:
-    """Those of a folder that have none of these files."""
+    """The names of the data folder's splits that contain none of the `used` files."""
     if not os.path.isdir(unpacked(Path(opts.train_file or opts.dataset_name or "").expanduser())):
         return []
     return [split for split, files in _splits(opts).items() if set(files).isdisjoint(used)]
@@ -79,7 +83,8 @@ def unused_splits(opts: Options, used: Collection[Path]) -> list[str]:
 
 def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
     """The training files and the validation files."""
-    name, splits = opts.train_file or opts.dataset_name or "", _splits(opts)
+    name = opts.train_file or opts.dataset_name or ""
+    splits = _splits(opts)
 
     def split(flag: str, wanted: str) -> list[Path]:
         if wanted not in splits:
@@ -90,13 +95,19 @@ def find_data(opts: Options) -> tuple[list[Path], list[Path]]:
     train = split("dataset_train_split", opts.dataset_train_split or "train")
     if opts.validation_file or opts.validation_split_percentage:
         validation = _without_outputs(opts.validation_file, opts) if opts.validation_file else []
-        held_out = {path.resolve() for path in validation if opts.data_rules.leaves_out_rows}
-        return [path for path in train if path.resolve() not in held_out] or train, validation
+        if opts.data_rules.leaves_out_rows:
+            # The validation file may lie in the training folder. Leave it out, unless nothing would remain.
+            held_out = {path.resolve() for path in validation}
+            train = [path for path in train if path.resolve() not in held_out] or train
+        return train, validation
     if opts.dataset_test_split:
         return train, split("dataset_test_split", opts.dataset_test_split)
-    # TRL evaluates on the test split. That is not for us to do unasked.
+    # TRL evaluates on the test split. Here that happens only if a flag asks for evaluation.
     candidates = (*VALIDATION_SPLITS, "test") if opts.evaluation_flag else VALIDATION_SPLITS
-    return train, next((splits[each] for each in candidates if splits.get(each, train) is not train), [])
+    for candidate in candidates:
+        if candidate in splits and splits[candidate] is not train:
+            return train, splits[candidate]
+    return train, []
 
 
 def _without_outputs(name: str, opts: Options) -> list[Path]:
@@ -104,17 +115,20 @@ def _without_outputs(name: str, opts: Options) -> list[Path]:
 
 
 def data_files(name: str, written: Iterable[str | None] = (), skips_licences: bool = True) -> list[Path]:
-    """The files of a folder or a glob, without licences, runs' own files and the folders `written`."""
-    files, path = find_files(name), unpacked(commands.shipped_path(name))
+    """The files of a folder or a glob, except licences, a run's own files, and the folders in `written`."""
+    files = find_files(name)
+    path = unpacked(commands.shipped_path(name))
     if path.is_file():
         return files
     before_the_glob = Path(re.sub(r"[^/]*[*?[].*", "", name)).expanduser()
     root = (path if os.path.isdir(path) else before_the_glob).resolve()
     outputs = (Path(each).expanduser().resolve() for each in written if each)
-    inner = [each for each in outputs if not root.is_relative_to(each)]
-    kept = [
-        path for path in files if not (is_of_a_run(path) or any(map(path.resolve().is_relative_to, inner)))
-    ]
+    # An output folder that contains the whole data folder must not hide the data.
+    excluded = [output for output in outputs if not root.is_relative_to(output)]
+    kept = []
+    for file in files:
+        if not (is_of_a_run(file) or any(map(file.resolve().is_relative_to, excluded))):
+            kept.append(file)
     if skips_licences:
         kept = [path for path in kept if not _METADATA.fullmatch(path.name)]
     if not kept:
@@ -128,8 +142,10 @@ def is_of_a_run(path: Path) -> bool:
         if inner.name == "sweep" and (inner / "sweep.json").is_file():
             return True
         record = inner.parent / "run.json"
-        if record.is_file() and "identity" in (run := read_json(record)):
-            return inner.name in run["exported"] or bool(_OF_A_RUN.fullmatch(inner.name))
+        if record.is_file():
+            run = read_json(record)
+            if "identity" in run:  # other tools write a run.json too
+                return inner.name in run["exported"] or bool(_OF_A_RUN.fullmatch(inner.name))
     return False
 
 
@@ -143,17 +159,16 @@ def find_files(name: str, lists: tuple[Path, ...] = ()) -> list[Path]:
     elif os.path.exists(path):
         raise bad_data(f"{name} is a pipe or a device, which cannot be read twice", "save the data as a file")
     else:
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
-        files = [match for match in matches if match.is_file() and not is_foreign_cache(match)]
-        files = [
-            each for file in map(unpacked, files) for each in (_in_folder(file) if file.is_dir() else [file])
-        ]
+        files = []
+        for match in map(Path, sorted(glob.glob(str(path), recursive=True))):
+            if match.is_file() and not is_foreign_cache(match):
+                found = unpacked(match)
+                files += _in_folder(found) if found.is_dir() else [found]
+        if not files and lists:
+            message = f"{name} (named in {lists[-1]}): no such file or folder"
+            raise bad_data(message, "paths in a .list are relative to the list")
         if not files:
-            listed = f" (named in {lists[-1]})" if lists else ""
-            fix = (
-                "paths in a .list are relative to the list" if lists else f"check the path, from {Path.cwd()}"
-            )
-            raise bad_data(f"{name}{listed}: no such file or folder", fix)
+            raise bad_data(f"{name}: no such file or folder", f"check the path, from {Path.cwd()}")
     if not files:
         forget_unpacked(path)
         raise bad_data(
@@ -182,12 +197,13 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def passed_over(name: str, cache_folder: Path | None = None) -> list[Finding]:
-    """A warning of the files of a data folder that are not read, for their extension."""
+    """A warning about the files in a data folder that are not read because their extension is unknown."""
     folder = unpacked(Path(name).expanduser())
     files = _visible_files(folder) if os.path.isdir(folder) else []
     unknown = (path for path in files if suffix(path) not in SUFFIXES and not is_of_a_run(path))
     unread = [path for path in unknown if not _METADATA.fullmatch(f"{path.stem}.txt")]
-    if cache_folder and not folder.resolve().is_relative_to(cache_folder):  # an archive is unpacked there
+    # The cache's own files are no data, unless the data is an archive that was unpacked into the cache.
+    if cache_folder and not folder.resolve().is_relative_to(cache_folder):
         unread = [path for path in unread if not path.resolve().is_relative_to(cache_folder)]
     if not unread:
         return []
@@ -237,7 +253,7 @@ def unpacked(path: Path) -> Path:
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(dir=home, prefix=".") as partial:
                 _unpack(path, Path(partial, "files"))
-                with suppress(OSError):  # another rank was quicker
+                with suppress(OSError):  # another rank has unpacked the same archive in the meantime
                     Path(partial, "files").rename(folder)
         inner = [each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX"))]
     except UserError:
@@ -249,7 +265,7 @@ def unpacked(path: Path) -> Path:
 
 
 def forget_unpacked(folder: Path) -> None:
-    """Delete what was unpacked, if this folder is of an archive."""
+    """Delete the unpacked copy of an archive, if this folder is one or lies within one."""
     home = storage.cache_home() / "unpacked"
     if folder.is_relative_to(home):
         storage.remove(home / folder.relative_to(home).parts[0])
@@ -268,7 +284,7 @@ def _unpack(path: Path, folder: Path) -> None:
 
     def checked(member: tarfile.TarInfo, place: str) -> tarfile.TarInfo:
         take_room(member.size)
-        return tarfile.data_filter(member, place)  # refuses whatever leads out of the folder
+        return tarfile.data_filter(member, place)  # refuses paths and links that lead out of the folder
 
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as archive:
@@ -277,5 +293,6 @@ def _unpack(path: Path, folder: Path) -> None:
         return
     with open_bytes(path) as file, tarfile.open(fileobj=file, mode="r|") as stream:
         stream.extractall(folder, filter=checked)
-        if file.tell() < stream.offset + tarfile.BLOCKSIZE:  # tarfile takes a cut at a header for the end
+        # tarfile mistakes an archive that is truncated at a member's header for a complete one.
+        if file.tell() < stream.offset + tarfile.BLOCKSIZE:
             raise bad_data(f"{path} is cut short", "copy or download it again")

@@ -1,4 +1,4 @@
-"""From a file of any format to its rows, as a stream. What they mean is for reading.py to say."""
+"""Stream the rows of a file in any supported format. reading.py decides what the rows mean."""
 
 import re
 import zipfile
@@ -26,17 +26,17 @@ class PlainText(dict):
 
 
 class Expected(NamedTuple):
-    """What a reader knows of its files, where their names leave the format open."""
+    """What the caller expects of its files, which decides the format where a file's name does not."""
 
     is_header: IsHeader
-    is_plain: Callable[[str], bool]  # whether a file that starts so is plain text, and no table or JSON
+    is_plain: Callable[[str], bool]  # whether a file with this start is plain text, not a table or JSON
     by_line: bool  # whether plain text has a row in each line
     encoding: str | None
     known_encoding: Callable[[Path], str | None] = TODAY.known_encoding
 
 
 def rows(path: Path, expected: Expected, tally: Tally) -> Rows:
-    """Each with its line."""
+    """Yield each row of the file with its line number."""
     if is_foreign_cache(path) or suffix(path) in (".pkl", ".pickle", ".pt", ".xls"):
         raise bad_data(f"{path} is in a format that is never opened", "export it as JSON Lines, CSV or .xlsx")
     try:
@@ -45,7 +45,8 @@ def rows(path: Path, expected: Expected, tally: Tally) -> Rows:
     except UnicodeDecodeError as error:  # beyond the part that was checked when the file was opened
         raise undecodable(str(path), error.encoding) from None
     except Exception as error:
-        is_of_a_codec = re.search("zlib|isal|lzma|zstd", type(error).__module__)  # these share no base
+        # The errors of the decompression libraries have no common base class.
+        is_of_a_codec = re.search("zlib|isal|lzma|zstd", type(error).__module__)
         if not (is_of_a_codec or isinstance(error, OSError | EOFError | zipfile.BadZipFile | ParseError)):
             raise
         raise _unreadable(path, error) from None
@@ -56,6 +57,7 @@ def _unreadable(path: Path, error: Exception) -> UserError:
 
 
 def _by_content(path: Path, expected: Expected, tally: Tally) -> Rows:
+    """Choose the reader by the file's first bytes, since an extension may be missing or wrong."""
     with open_bytes(path) as raw:
         magic = raw.read(64)
         raw.seek(0)
@@ -105,7 +107,11 @@ def _arrow_rows(path: Path, file: IO[bytes], magic: bytes) -> Rows:
 
 
 def _rows_at_once(path: Path, metadata: Any) -> int:
-    """Parquet states the unpacked size of each group of rows, so oversized ones need not be unpacked."""
+    """How many Parquet rows to read at once.
+
+    The metadata states each row group's uncompressed size, so oversized rows are refused without unpacking
+    them.
+    """
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     row_size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
     limits.ROW.check(row_size, path)
@@ -114,7 +120,7 @@ def _rows_at_once(path: Path, metadata: Any) -> int:
 
 
 def _as_python(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
-    """A large batch is converted half by half, because Python's objects take far more memory."""
+    """Yield the batch's rows as dicts. A large batch is halved first: Python objects take far more memory."""
     if len(batch) > 1 and batch.nbytes > 1 << 22:
         yield from _as_python(path, batch[: len(batch) // 2])
         yield from _as_python(path, batch[len(batch) // 2 :])
@@ -127,9 +133,11 @@ def _as_python(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
 
 
 def _with_json_read(value: Any, kind: Any) -> Any:
-    """`datasets` stores objects that differ from row to row, such as turns and tools, as JSON text."""
+    """Parse the JSON text in which `datasets` stores objects of varying shape, such as turns and tools."""
     if isinstance(value, str):
         return DECODER.decode(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
     if isinstance(value, dict):
         return {name: _with_json_read(inner, kind.field(name).type) for name, inner in value.items()}
-    return [_with_json_read(each, kind.value_type) for each in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_with_json_read(each, kind.value_type) for each in value]
+    return value

@@ -1,4 +1,4 @@
-"""The size limits of every reader. Each is checked before the work that it bounds."""
+"""The size limits of every reader. Each is checked before the work whose time or memory it bounds."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,5 +36,5 @@ DOCUMENTS = Limit(
 def lines(path: Path, file: IO[str]) -> Iterator[str]:
     """The file's lines. One that is too long is refused before the rest of it is read."""
     for number, line in enumerate(iter(lambda: file.readline(ROW.most + 2), ""), 1):
-        ROW.check(len(line) - line.endswith("\n"), path, number)
+        ROW.check(len(line) - 1 if line.endswith("\n") else len(line), path, number)
         yield line

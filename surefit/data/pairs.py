@@ -1,4 +1,4 @@
-"""From a preference row, in any of its usual forms, to two supervised rows that share their prompt."""
+"""Turn a preference row, in any of its usual forms, into two supervised rows that share their prompt."""
 
 import json
 import re
@@ -22,7 +22,8 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 def task_of(flags: Mapping[str, Any]) -> Task:
     """How a run of train_dpo.py with these flags reads its rows."""
-    sides, is_raw = (flags["chosen_column"], flags["rejected_column"]), flags["template"] == "raw"
+    sides = (flags["chosen_column"], flags["rejected_column"])
+    is_raw = flags["template"] == "raw"
     read = partial(documents, columns=sides, prompt_column=flags["prompt_column"], is_raw=is_raw)
     return Task(sides, read, module="surefit.tasks.pairs")
 
@@ -35,7 +36,8 @@ def documents(
     if prompt_column and prompt_column not in given:
         raise bad_data(f"it has no column {prompt_column!r}", "correct --prompt_column")
     name = prompt_column or next((name for name in PROMPTS if not is_blank(given.peek(name))), "")
-    prompt, sides = as_turns(given.peek(name)), [as_turns(given.peek(side)) for side in columns]
+    prompt = as_turns(given.peek(name))
+    sides = [as_turns(given.peek(side)) for side in columns]
     if is_turns(prompt) and prompt == sides[0]:  # some files repeat the chosen side as `messages`
         prompt = None
     if all(side and is_turns(side) for side in sides):
@@ -45,26 +47,32 @@ def documents(
             fix = "name the prompts' column with --prompt_column; for running text, pass --template raw"
             raise bad_data(f"it has no prompt; its columns are {listed(row)}", fix)
         prompt, rests = _split_texts(prompt, sides)
-        # A template puts its own break between a prompt and its answer, unless it is the raw one.
-        sides = rests if is_raw or rests is sides else [rest.lstrip() for rest in rests]
-    taken = {*map(plain, (name, *columns)), *_OF_OTHER_SCHEMAS}
-    others = {column: value for column, value in row.items() if plain(column) not in taken}
-    # Under its own name, such a column would make a supervised row. Under this one, it is reported as unread.
+        # Every template but the raw one puts its own break between a prompt and its answer.
+        was_split = rests is not sides
+        sides = [rest.lstrip() for rest in rests] if was_split and not is_raw else rests
     read = set(map(plain, (name, *columns)))
-    for column in (column for column in row if plain(column) in _OF_OTHER_SCHEMAS - read):
-        if as_turns(row[column]) != as_turns(given.peek(columns[0])):
-            others[f"{column} (beside the pair)"] = row[column]
-    if prompt == []:  # two conversations that share no turn, which `pairs` tells of
+    taken = read | _OF_OTHER_SCHEMAS
+    others = {column: value for column, value in row.items() if plain(column) not in taken}
+    # A column such as `messages` would be read in place of the pair. Renamed, it is reported as unread.
+    for column, value in row.items():
+        is_of_another_schema = plain(column) in _OF_OTHER_SCHEMAS and plain(column) not in read
+        if is_of_another_schema and as_turns(value) != as_turns(given.peek(columns[0])):
+            others[f"{column} (beside the pair)"] = value
+    if prompt == []:  # two conversations that share no turn, which the `pairs` check reports
         return [others | {"messages": side} for side in sides]
     return [others | {"prompt": prompt, "completion": side} for side in sides]
 
 
 def as_turns(value: Any) -> Any:
-    """A list of turns, if the value is one turn, a table's JSON of turns, or a transcript."""
+    """Convert one turn, a JSON string of turns, or a "Human: ..." transcript to a list of turns.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, str) and re.match(r'\s*\[?\s*\{\s*"(role|from|content|value)"', value):
         with suppress(ValueError, RecursionError):
             parsed = json.loads(value)
-            value = parsed if is_turns(parsed) or is_turns([parsed]) else value
+            if is_turns(parsed) or is_turns([parsed]):
+                value = parsed
     if isinstance(value, str) and (first := _SPEAKER.match(value)) and first[1] == "Human":
         _, *parts = _SPEAKER.split(value)
         pairs = zip(parts[::2], parts[1::2], strict=True)
@@ -79,25 +87,29 @@ def _is_answer(turn: Row) -> bool:
 
 def _split_turns(prompt: Any, sides: list[list[Row]]) -> tuple[Any, list[list[Row]]]:
     """The turns that both sides start with belong to the prompt, and are not learned."""
-    shared = list(commonprefix([[json.dumps(turn, sort_keys=True) for turn in side[:-1]] for side in sides]))
-    common, sides = sides[0][: len(shared)], [side[len(shared) :] for side in sides]
+    first, second = ([json.dumps(turn, sort_keys=True) for turn in side[:-1]] for side in sides)
+    shared = len(commonprefix([first, second]))
+    # A side that does not start with an answer is a whole conversation, which may repeat the prompt.
+    is_whole = not _is_answer(sides[0][0])
+    common = sides[0][:shared]
+    rests = [side[shared:] for side in sides]
     if is_turns(prompt):
-        is_whole = not _is_answer((common + sides[0])[0])  # conversation, which may repeat the prompt
-        return [turn for turn in _without_cue(prompt) if not (is_whole and turn in common)] + common, sides
-    if is_blank(prompt) or not _is_answer((common + sides[0])[0]):
-        return common, sides  # a prompt column then only quotes one of the turns
-    return [{"role": "user", "content": prompt}, *common], sides
+        return [turn for turn in _without_cue(prompt) if not (is_whole and turn in common)] + common, rests
+    if is_blank(prompt) or is_whole:
+        return common, rests  # a prompt column then only quotes one of the turns
+    return [{"role": "user", "content": prompt}, *common], rests
 
 
 def _without_cue(turns: list[Row]) -> list[Row]:
-    """A transcript that is a prompt ends in "Assistant:"."""
+    """Drop the empty last turn that comes from a transcript whose prompt ends in "Assistant:"."""
     return turns[:-1] if turns[-1:] == [{"role": "assistant", "content": ""}] else turns
 
 
 def _split_texts(prompt: Any, sides: list[str]) -> tuple[Any, list[str]]:
+    """The prompt, and both sides without it. If the prompt is separate text, `sides` itself is returned."""
     if is_turns(prompt):
         return _without_cue(prompt), list(sides)
-    if is_blank(prompt):  # then it is what both start with, up to the end of a word
+    if is_blank(prompt):  # then the prompt is what both sides start with, up to the end of a word
         prompt = re.sub(r"\s*\S*\Z", "", commonprefix(sides))
         if not prompt:
             fix = "name the prompts' column with --prompt_column"
@@ -108,9 +120,15 @@ def _split_texts(prompt: Any, sides: list[str]) -> tuple[Any, list[str]]:
 
 
 def is_repeated(prompt: str, sides: list[str]) -> bool:
-    """Both answers to "Happy New Year" may start with those words, which then belong to the answers."""
+    """Whether both sides start with a copy of the prompt, which is not part of the answers.
+
+    Both answers to "Happy New Year" may start with those words, which then do belong to the answers. So
+    unless the prompt ends like a question, the text after the copy decides.
+    """
     if prompt.rstrip().endswith(("?", "？", ":")):
-        after = ""
+        after = ""  # anything may follow
+    elif len(prompt.split()) >= 5:
+        after = r"(?![.,!])"  # punctuation would make the copy a sentence of the answer
     else:
-        after = r"(?![.,!])" if len(prompt.split()) >= 5 else r"\s*\n"
+        after = r"\s*\n"  # a short prompt must stand on a line of its own
     return all(side.startswith(prompt) and re.match(after, side[len(prompt.rstrip()) :]) for side in sides)

@@ -1,4 +1,4 @@
-"""Lay documents out in one row so that a prefix which several of them share stands there once.
+"""Lay documents out in one row, so that a prefix which several of them share is computed only once.
 
 In a causal model, a token's states depend only on the tokens before it. Two documents that start alike
 therefore have the same states until they differ.
@@ -15,8 +15,8 @@ class SharedRow(NamedTuple):
 
     kept: np.ndarray  # for each token of the row: its index among the given tokens
     places: np.ndarray  # for each given token: its index in the row
-    own_lengths: list[int]  # of each document in the row
-    whole_lengths: list[int]  # of the same documents, with their prefixes
+    own_lengths: list[int]  # how many tokens each document has in the row
+    whole_lengths: list[int]  # the lengths of the same documents with their prefixes
     whole_places: np.ndarray  # for each token of those whole documents: its index in the row
 
 
@@ -30,15 +30,20 @@ def shared_row(documents: Sequence[np.ndarray]) -> SharedRow:
     starts = np.cumsum([0, *map(len, documents)])
     # In sorted order, no earlier document shares more with a document than the one just before it.
     order = sorted(range(len(documents)), key=lambda number: documents[number].tobytes())
-    kept, places, previous, count = [], dict[int, np.ndarray](), None, 0
+    kept = []
+    places: dict[int, np.ndarray] = {}
+    previous = None
+    row_length = 0
     for number in order:
-        ids, prefix = documents[number], np.arange(0)
+        ids = documents[number]
+        prefix = np.arange(0)
         if previous is not None:  # the last token is never shared, so that attention gets no empty document
             prefix = places[previous][: common_length(ids[:-1], documents[previous])]
         own = np.arange(len(prefix), len(ids))
         kept.append(starts[number] + own)
-        places[number] = np.append(prefix, count + np.arange(len(own)))
-        previous, count = number, count + len(own)
+        places[number] = np.append(prefix, row_length + np.arange(len(own)))
+        row_length += len(own)
+        previous = number
     return SharedRow(
         kept=np.concatenate(kept),
         places=np.concatenate([places[number] for number in range(len(documents))]),

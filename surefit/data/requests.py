@@ -1,4 +1,4 @@
-"""Rows to be answered, read as training reads them, and the answers that they get."""
+"""Rows for a model to answer, read as training reads them, and the answers that the model gives."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -16,25 +16,27 @@ from surefit.data.templates import Conversation, Messages, settings_of
 from surefit.data.tokenizing import loose_hashes
 from surefit.data.turns import is_turns, text_with_calls
 
-PASSAGE = 1000  # bytes of running text that are scored at once; no tokenizer makes more tokens of them
+PASSAGE = 1000  # bytes of running text that are scored at once; no tokenizer makes more tokens than bytes
 
 
 @dataclass(frozen=True)
 class Request:
+    """One row for a model to answer, or whose reference it is to score."""
+
     prompt: str | Messages
-    reference: str = ""  # without its reasoning
-    number: int = 0  # among the rows of its data, which decides its samples
+    reference: str = ""  # the expected answer, without its reasoning
+    number: int = 0  # the row's position in its data, which seeds its samples
     where: str = "--prompt"
     columns: dict[str, Any] = field(default_factory=dict)  # the row, as its file has it
-    read_from: tuple[str, ...] = ()  # those of the columns that made its prompt and its reference
-    hash: int = 0  # as the token cache knows the row
+    read_from: tuple[str, ...] = ()  # the columns from which the prompt and the reference were made
+    hash: int = 0  # the hash by which the token cache knows the row
     prompt_hash: int = 0
-    is_text: bool = False  # running text, which is all in `reference`
-    has_turns: bool = False  # whether its file gives the prompt as a list of turns
-    sample: int = 0  # which of its prompt's samples is asked for
+    is_text: bool = False  # whether the row is running text, all of which is in `reference`
+    has_turns: bool = False  # whether the file gives the prompt as a list of turns
+    sample: int = 0  # which of the prompt's samples is asked for
     alternatives: tuple["Request", ...] = ()  # the same row with each of its other accepted answers
     reference_column: str = ""
-    path: Path = Path()  # of its file
+    path: Path = Path()  # the row's file
 
     @property
     def references(self) -> list[str]:
@@ -51,7 +53,7 @@ class Request:
 
     @property
     def question(self) -> str:
-        """To show: the prompt's last turn."""
+        """The text of the prompt's last turn, for display."""
         return self.turns[-1]["content"]
 
 
@@ -59,15 +61,15 @@ class Request:
 class Answer:
     text: str = ""
     final: str = ""  # the text without its reasoning
-    stopped: bool = True  # by itself, and not at the length limit
+    stopped: bool = True  # whether the model stopped by itself, and not at the length limit
     ids: list[int] | None = None
-    probabilities: dict[str, float] = field(default_factory=dict)  # of each label, if it was held to a set
-    bits: float = 0.0  # that the model needs for the reference, if that was asked for
+    probabilities: dict[str, float] = field(default_factory=dict)  # of each label, with --labels
+    bits: float = 0.0  # the model's loss on the reference, in bits, if that was asked for
     verbatim: str = ""  # the text with any space around it, which a reward function may judge
 
 
 def request_of(example: Example) -> Request:
-    """The last answer of a dialogue is its reference."""
+    """Make a request of an example. The last answer of a conversation is its reference."""
     if example.ids is not None:
         raise bad_data(f"{example.where} holds token ids, and no text to answer or score", "give the text")
     columns = with_numbers(example.row)
@@ -76,31 +78,37 @@ def request_of(example: Example) -> Request:
     row = Request("", "", 0, example.where, columns, read_from, *hashes, path=example.path)
     if example.text is not None:
         return replace(row, reference=example.text, read_from=example.schema, is_text=True)
-    turns, last, settings = example.messages, example.last_answer, settings_of(example)
+    turns = example.messages
+    last = example.last_answer
+    settings = settings_of(example)
     is_one_question = last == 1 and turns[0].keys() == {"role", "content"} and not settings
     prompt = turns[0]["content"] if is_one_question else Conversation(turns[:last], settings)
     sources = columns if example.others else example.schema  # a task renames the columns that it reads
     has_turns = len(example.schema) == 1 or any(is_turns(columns.get(name) or None) for name in sources)
     reference = "" if example.is_unanswered else without_reasoning(text_with_calls(turns[last]))
-    column = "".join(filter(None, example.schema[1:2]))
+    column = ""
+    if len(example.schema) > 1:
+        column = example.schema[1] or ""
     return replace(row, prompt=prompt, reference=reference, has_turns=has_turns, reference_column=column)
 
 
 def requests_of(examples: Iterable[Example]) -> Iterator[Request]:
-    """A row that lists several accepted answers is read as an example for each, and is one request."""
+    """Yield a request for each row. A row with several accepted answers comes as one example for each."""
     group: list[Request] = []
     number = 0
     for example in examples:
         row = request_of(example)
         if group and not (example.is_further and row.prompt == group[0].prompt and not row.is_text):
             yield _joined(group, number)
-            group, number = [], number + 1
+            group = []
+            number += 1
         group.append(row)
     if group:
         yield _joined(group, number)
 
 
 def _joined(group: list[Request], number: int) -> Request:
+    """One request for all the accepted answers of a row. A column that differs among them becomes a list."""
     first, *others = group
     columns = dict(first.columns)
     for name, value in first.columns.items():
@@ -118,14 +126,16 @@ def read_references(
     skips_bad_rows: bool = False,
     output_dir: str | None = None,
 ) -> list[Request]:
-    """Rows with their references. A text file gives a row for each passage."""
-    tally, files = Tally(), data_files(name, [output_dir])
+    """Read rows with their references. A text file gives a row for each passage."""
+    tally = Tally()
+    files = data_files(name, [output_dir])
     examples = reading.examples(files, replace(columns, are_scored=True), encoding, tally)
     rows = list(requests_of(passage for example in examples for passage in in_passages(example)))
     notes += passed_over(name) + tally.report(skips_bad_rows, bool(rows))
-    kinds = {row.is_text: row.where for row in reversed(rows)}
-    if len(kinds) > 1:
-        message = f"{kinds[True]} is running text, and {kinds[False]} is a prompt with its answer"
+    first_of_kind = {row.is_text: row.where for row in reversed(rows)}
+    if len(first_of_kind) > 1:
+        text, prompt = first_of_kind[True], first_of_kind[False]
+        message = f"{text} is running text, and {prompt} is a prompt with its answer"
         raise bad_data(message, "name files of one kind")
     return rows
 
@@ -134,7 +144,8 @@ def read_prompts(
     name: str, columns: Columns, encoding: str | None, notes: list[Finding], keeps_references: bool = False
 ) -> Iterator[Request]:
     """A text file has one prompt per line. In any other file, a row needs no answer."""
-    tally, columns = Tally(refuse), replace(columns, are_prompts=True, are_scored=True)
+    tally = Tally(refuse)
+    columns = replace(columns, are_prompts=True, are_scored=True)
     for row in requests_of(reading.examples(data_files(name), columns, encoding, tally)):
         yield row if keeps_references else replace(row, reference="", alternatives=())
     notes += passed_over(name) + tally.notes()
@@ -143,13 +154,13 @@ def read_prompts(
 def in_passages(example: Example) -> list[Example]:
     if not example.whole_file:
         return [example]
-    # As rows of their own, they get hashes by their text.
+    # Each passage becomes a row of its own, so that it is hashed by its text.
     row = replace(example, whole_file=False, context="", last=True)
     return [replace(row, text=text) for text in passages(example.text or "")]
 
 
 def passages(text: str) -> Iterator[str]:
-    """Cut before a space where there is one. The cuts are the same for every tokenizer."""
+    """Cut text into passages, before a space where possible. The cuts do not depend on the tokenizer."""
     start = 0
     while start < len(text):
         passage = text[start : start + PASSAGE].encode()[:PASSAGE].decode(errors="ignore")

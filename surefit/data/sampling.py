@@ -1,4 +1,4 @@
-"""--max_train_samples and --max_eval_samples: rows from all over the data, drawn by the seed."""
+"""--max_train_samples and --max_eval_samples: draw rows from all over the data, by the seed."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +12,13 @@ from surefit.options import Options, Task
 
 
 def columns_of(opts: Options) -> Columns:
-    named = opts.text_column, opts.prompt_column, opts.response_column
+    """How a run with these flags reads its rows."""
     task = opts.task or Task()
     has_built_in_reward = any(".py:" not in name for name in getattr(opts, "reward_funcs", ()))
     return Columns(
-        *named,
+        opts.text_column,
+        opts.prompt_column,
+        opts.response_column,
         opts.keep_column,
         opts.ignore_field,
         are_optional=bool(opts.mix) and not task.documents,
@@ -36,21 +38,27 @@ def drawn(total: int, limit: int, opts: Options) -> np.ndarray:
 
 
 class Choice:
-    """Draws rows as the files are read. It reads them once before, to count, so no others are tokenized."""
+    """Draws `limit` rows as the files are read.
+
+    The files are read once beforehand to count their rows, so that only the drawn rows need to be tokenized.
+    """
 
     def __init__(self, files: list[Path], opts: Options, limit: int | None) -> None:
-        total = sum(example.last for example in sound_examples(files, opts)) if limit else 0
-        self._numbers = set(drawn(total, limit, opts).tolist()) if limit else None
+        self._numbers: set[int] | None = None
+        if limit:
+            total = sum(1 for example in sound_examples(files, opts) if example.last)
+            self._numbers = set(drawn(total, limit, opts).tolist())
         self._rows_read = 0
 
     def among(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """Give it all the files' examples, at once or in turn."""
+        """Yield the drawn examples. Pass the examples of all files in order, in one call or in several."""
         for example in examples:
             if self._numbers is None or self._rows_read in self._numbers:
                 yield example
-            self._rows_read += example.last
+            if example.last:  # all the pieces of a text file count as one row
+                self._rows_read += 1
 
 
 def sound_examples(files: list[Path], opts: Options, columns: Columns | None = None) -> Iterator[Example]:
-    """For a look ahead. What is wrong is passed over, since the real reading reports it."""
+    """The readable examples, for an extra pass. Problems are skipped, since the main pass reports them."""
     return reading.examples(files, columns or columns_of(opts), opts.encoding, Tally())

@@ -1,4 +1,4 @@
-"""Rows for an encoder-decoder. A document is its source, which is not learned, and then its target."""
+"""Tokenize rows for an encoder-decoder. A document is the unlearned source, followed by the target."""
 
 import json
 import math
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # The settings stand at the start of the chat template, so that they are saved with the tokenizer.
 _BEFORE, _AFTER = "{% set seq2seq = ", " %}{{ seq2seq.source_prefix }}"
 _TURNS = "{{ messages | map(attribute='content') | join('\\n') }}"
-_ONE_AT_A_TIME = Lock()  # a tokenizer changes its own state to encode a target
+_ONE_AT_A_TIME = Lock()  # a tokenizer changes its own state to encode a target, so threads must take turns
 
 
 def has_settings(tokenizer: "PreTrainedTokenizerBase") -> bool:
@@ -36,7 +36,11 @@ def sides(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, 
 
 
 class Seq2SeqTemplate(Template):
-    """`given` are the flags, which override the saved settings. `positions` is each side's default limit."""
+    """Makes a source and a target of each row.
+
+    `given` are the flags, which override the settings saved with the tokenizer. `positions` is the default
+    limit on the length of each side.
+    """
 
     def __init__(
         self,
@@ -45,34 +49,37 @@ class Seq2SeqTemplate(Template):
         positions: int | None = None,
         rules: DataRules = TODAY,
     ) -> None:
-        saved, turns = dict[str, Any](), tokenizer.get_chat_template() if tokenizer.chat_template else _TURNS
+        saved: dict[str, Any] = {}
+        turns = tokenizer.get_chat_template() if tokenizer.chat_template else _TURNS
         if has_settings(tokenizer):
             saved, end = json.JSONDecoder().raw_decode(turns, len(_BEFORE))
             turns = turns[end + len(_AFTER) :]
         limits = dict.fromkeys(("max_source_length", "max_target_length"), positions) if positions else {}
-        self.settings: dict[str, Any] = (
-            limits | saved | {name: value for name, value in given.items() if value is not None}
-        )
+        flags = {name: value for name, value in given.items() if value is not None}
+        self.settings: dict[str, Any] = limits | saved | flags
         self.tokenizer = tokenizer
         self.around = {side: self._special_tokens(side) for side in ("source", "target")}
         source = _BEFORE + json.dumps(self.settings, ensure_ascii=False, sort_keys=True) + _AFTER + turns
         super().__init__(tokenizer, "chat", "", source)
-        self.name, self.start = "source and target", []
+        self.name = "source and target"
+        self.start = []
         if self.eos_id not in self.around["target"][1]:  # KoBART's tokenizer adds none
             self.around["target"][1].append(self.eos_id)
         self.answer_start = self.around["target"][0]
-        # A side is cut only on request. A row that does not fit the model's positions is left out.
-        self.whole_sides = [
-            side
-            for side in self.around
-            if rules.keeps_sides_whole and positions and not given.get(f"max_{side}_length")
-            if self.settings[f"max_{side}_length"] == positions
-        ]
+        # A side is cut only if a flag sets its length. Otherwise a row that does not fit the model's
+        # positions is left out.
+        self.whole_sides: list[str] = []
+        if rules.keeps_sides_whole and positions:
+            for side in self.around:
+                flag = f"max_{side}_length"
+                if not given.get(flag) and self.settings[flag] == positions:
+                    self.whole_sides.append(side)
         self.traits = [f"whole {side}" for side in self.whole_sides]
 
     def _special_tokens(self, side: str) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before a text of this side, and after it, such as its language."""
-        tokenizer, language = self.tokenizer, self.settings.get(f"{side}_lang")
+        """The ids that the tokenizer puts before and after a text of this side, such as a language code."""
+        tokenizer = self.tokenizer
+        language = self.settings.get(f"{side}_lang")
         if language and not hasattr(tokenizer, "src_lang"):
             fix = "drop it; to choose the sides of a row, use names such as --prompt_column translation.en"
             raise UserError(f"--{side}_lang: this tokenizer marks no languages", fix, "special-tokens")
@@ -83,9 +90,11 @@ class Seq2SeqTemplate(Template):
                 lack = f"has no language {language!r}" if language else "needs the language of each side"
                 fix = f"add --source_lang and --target_lang, with codes such as {', '.join(known[:3])}"
                 raise UserError(f"{type(tokenizer).__name__} {lack}", fix, "special-tokens")
-            tokenizer.src_lang, tokenizer.tgt_lang = map(self.settings.get, ("source_lang", "target_lang"))
+            tokenizer.src_lang = self.settings.get("source_lang")
+            tokenizer.tgt_lang = self.settings.get("target_lang")
         text = {"text_target" if side == "target" else "text": "a"}
-        whole, bare = (tokenizer(**text, add_special_tokens=adds)["input_ids"] for adds in (True, False))
+        whole = tokenizer(**text, add_special_tokens=True)["input_ids"]
+        bare = tokenizer(**text, add_special_tokens=False)["input_ids"]
         at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
         return whole[:at], whole[at + len(bare) :]
 
@@ -95,12 +104,14 @@ class Seq2SeqTemplate(Template):
         return max(1, limit - sum(map(len, self.around[side]))) if limit else None
 
     def _whole(self, side: str, ids: Any) -> list[int]:
+        """The ids with this side's special tokens around them, and never empty."""
         before, after = self.around[side]
-        is_there = list(ids[: len(before)]) == before and side == "source"  # a chat template writes it too
-        return [*before * (not is_there), *ids, *after] or [self.eos_id]
+        if side == "source" and list(ids[: len(before)]) == before:
+            before = []  # the chat template has already written these
+        return [*before, *ids, *after] or [self.eos_id]
 
     def document(self, source: Any, target: Any) -> Tokens:
-        """From the ids of both sides, without their special tokens."""
+        """Make a document of the ids of both sides, which are given without their special tokens."""
         source, target = self._whole("source", source), self._whole("target", target)
         return np.array(source + target, np.int32), np.array([IGNORED] * len(source) + target, np.int32)
 
@@ -109,17 +120,19 @@ class Seq2SeqTemplate(Template):
 
     @property
     def text_block(self) -> int:
-        """The tokens of running text that are noised at once."""
+        """How many tokens of running text go into one block, to which the noise is then applied."""
         return min(self._room("source") or 512, self._room("target") or 512, 512)
 
     @cached_property
     def sentinels(self) -> list[int]:
-        """T5's, which stand for hidden spans."""
+        """The ids of T5's sentinel tokens, which stand for masked spans."""
         added = self.tokenizer.added_tokens_encoder
-        return [added[name] for i in range(len(added)) if (name := f"<extra_id_{i}>") in added]
+        names = (f"<extra_id_{number}>" for number in range(len(added)))
+        return [added[name] for name in names if name in added]
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
-        ids, room = super().prompt_ids(prompt), self._room("source")
+        ids = super().prompt_ids(prompt)
+        room = self._room("source")
         if room and len(ids) > room:
             _warn_of_cutting(self.settings["max_source_length"])
         return self._whole("source", ids[:room])
@@ -142,13 +155,13 @@ class Seq2SeqTemplate(Template):
         unshown = frozenset(["tools"] if example.tools else [])
         tokens, labels = self.document(kept["source"], kept["target"])
         if set(cut) & set(self.whole_sides):
-            labels[:] = IGNORED
+            labels[:] = IGNORED  # a document without targets is left out
         return Tokenized([(tokens, labels)], Layout([], unshown, cut=cut))
 
     def _target_ids(self, text: str) -> list[int]:
         if self.backend:
             return self.encode([self._as_text(text)])[0]
-        with _ONE_AT_A_TIME:  # Marian cuts each language by rules of its own
+        with _ONE_AT_A_TIME:  # Marian tokenizes the target language with a model of its own
             return self.tokenizer(text_target=text, add_special_tokens=False)["input_ids"]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:

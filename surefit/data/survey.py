@@ -1,4 +1,4 @@
-"""What the checks need to know about the text, noted while it streams past the tokenizer."""
+"""Collect what the data checks need to know about the text, while the text is being tokenized."""
 
 import heapq
 import re
@@ -16,12 +16,13 @@ from surefit.data.spans import Layout
 from surefit.data.tally import TOKENIZED, Tally, place
 from surefit.data.templates import Template, Tokenized
 
-Symptom = tuple[str, str]  # its name, and what was seen
+Symptom = tuple[str, str]  # the name of a flaw, and the text that showed it
 _MARKER = (
     r"### (Instruction|Response|질문|답변):|\[/?INST\]"
     r"|<\|(im_start|start_header_id|user|assistant)\|>|<start_of_turn>"
 )
-# A wrapped prompt starts with a turn or ends with the cue for an answer. Other markers are only talked about.
+# A prompt is "wrapped" if a template was already applied to it: it starts with a turn marker or ends with a
+# generation prompt. A marker anywhere else is only being mentioned.
 _WRAPPED_START = re.compile(rf"\s*(?:<s>|<bos>|<\|begin_of_text\|>)?\s*(?P<marker>{_MARKER})")
 _WRAPPED_END = re.compile(rf"(?P<marker>{_MARKER})(assistant|model)?(<\|end_header_id\|>)?\s*$")
 _OPENED_THINKING = re.compile(r"(?:Assistant:.*|\n|>)\s*(?P<marker><think>)\s*$")
@@ -50,8 +51,8 @@ MEANINGFUL = {
     for name in names.split()
 }
 SAMPLES, SAMPLE_LENGTH = 300, 600
-MOST_KINDS = 1000  # of answers, and of fields, that are counted
-MOST_CHARACTERS = 5000
+MOST_KINDS = 1000  # the most distinct answers, and distinct fields, that are counted
+MOST_CHARACTERS = 5000  # the most distinct characters that are kept from texts with the unknown token
 # Bytes 80 to BF, as Latin-1 or Windows-1252 and as Windows-1251 show them.
 _WESTERN = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
 _CYRILLIC = "[" + bytes(range(0x80, 0xC0)).decode("cp1251", "ignore") + "]"
@@ -72,34 +73,43 @@ _END_MARKER = re.compile(r"(</s>|<eos>|<end_of_turn>|<\|[a-z_]*(?:end|eot|eos)[a
 
 
 def meaning_of(name: str, value: Any, example: Example) -> str | None:
-    """The key of MEANINGFUL for an unread field, if it has one."""
+    """The key in MEANINGFUL of an unread field that would change the row's meaning, or None."""
     last = plain(name.rpartition(".")[2])
     if last == "label":  # 0 may mark a bad answer, as in KTO's data, or be the first class
         return last if value == 0 and example.messages else None
     if re.search(r"tool_calls\[\]|function_call", name) and last != "index":
         return "tool_calls"
-    if example.text is not None and len(pair := Columns().match(example.unread) or ()) == 2:
-        return "response" if plain(name) == pair[1] else None
-    of_examples = ("context", "input", "weight", "labels", "mask", "options", "choices")
-    is_plain_text = example.text is not None and last in of_examples
-    return last if last in MEANINGFUL.keys() - {"response"} and not is_plain_text else None
+    if example.text is not None:  # read as running text, though the row may have a prompt and an answer
+        pair = Columns().match(example.unread)
+        if pair and len(pair) == 2:
+            return "response" if plain(name) == pair[1] else None
+    # These names mean something only beside a prompt and its answer.
+    only_of_examples = ("context", "input", "weight", "labels", "mask", "options", "choices")
+    if example.text is not None and last in only_of_examples:
+        return None
+    return last if last in MEANINGFUL and last != "response" else None
 
 
 def of_texts(example: Example, is_wrapped: bool) -> Iterator[Symptom]:
-    """`is_wrapped` says that a template will go around the prompts."""
+    """Flaws in an example's texts. `is_wrapped` says that a template will be applied to the prompts."""
     turns = [turn for turn in example.messages if turn["role"] in ("user", "assistant")]
-    prompts = (turn["content"] for turn in turns if turn["role"] == "user" and is_wrapped)
-    markers = map(_marker_in, prompts)
-    if marker := next(filter(None, markers), None):
-        yield "wrapped", marker["marker"]
-    # Source code has such escapes within quotes, and real line breaks beside them.
+    if is_wrapped:
+        for turn in turns:
+            marker = _marker_in(turn["content"]) if turn["role"] == "user" else None
+            if marker:
+                yield "wrapped", marker["marker"]
+                break
+    # Look for escapes such as \n that were never decoded. Source code has them on purpose, but within
+    # quotes and beside real line breaks.
     texts = [example.text] if example.text is not None else [turn["content"] for turn in turns]
-    lines = (text for text in texts if "\\" in text and (example.whole_file or "\n" not in text.strip()))
-    for text in lines:
-        if len(found := list(_ESCAPE.finditer(_QUOTED.sub("", text)))) > text.count("\n") // 2:
-            yield "escapes", found[0][0]
-            break
-    if example.whole_file and not example.context and (kind := _kind_of_file(example.text or "")):
+    for text in texts:
+        if "\\" in text and (example.whole_file or "\n" not in text.strip()):
+            escapes = list(_ESCAPE.finditer(_QUOTED.sub("", text)))
+            if len(escapes) > text.count("\n") // 2:
+                yield "escapes", escapes[0][0]
+                break
+    is_start_of_file = example.whole_file and not example.context
+    if is_start_of_file and (kind := _kind_of_file(example.text or "")):
         yield "not-text", kind
 
 
@@ -109,6 +119,7 @@ def _marker_in(prompt: str) -> re.Match | None:
 
 
 def _kind_of_file(text: str) -> str | None:
+    """What a file that is read as plain text really is, judged by its start, or None if it is plain text."""
     if text.lstrip().startswith(("{\\rtf", "%PDF-")):
         return "RTF" if "rtf" in text[:16] else "PDF"
     if re.match(r"(?s)\s*<.{0,999}xmlns:\w+=.{0,40}(office|wordprocessingml)", text):
@@ -137,8 +148,10 @@ def of_answer(prompt: str, answer: str) -> Iterator[Symptom]:
 def of_ids(
     ids: np.ndarray, labels: np.ndarray, padding: Collection[int], stops: Collection[int]
 ) -> Iterator[Symptom]:
+    """Flaws in a row that another tool has tokenized."""
     learned = labels != IGNORED
-    if (differing := np.flatnonzero(learned & (labels != ids))).size:
+    differing = np.flatnonzero(learned & (labels != ids))
+    if differing.size:
         is_shifted = len(ids) > 1 and (labels[:-1] == ids[1:])[learned[:-1]].all()
         at = differing[0]
         yield (
@@ -154,15 +167,15 @@ def of_ids(
 
 
 class Survey:
-    """Flaws go to `tally`. The rest is in `summary`."""
+    """Looks at each example of one part of the cache. Flaws go to `tally`, and the rest into `summary`."""
 
     def __init__(self, template: Template, tally: Tally) -> None:
         self.template, self.tally = template, tally
         self.own_markers = set(template.tokenizer.get_added_vocab())
         self.unknown_id = template.tokenizer.unk_token_id
         self.samples: list[tuple[int, str, int, str]] = []  # a hash, a path, a line and a text
-        self.characters: Counter[str] = Counter()  # of texts in which the unknown token came up
-        self.largest = (-1, "", 0)  # id, with its path and line
+        self.characters: Counter[str] = Counter()  # those of the texts that gave the unknown token
+        self.largest = (-1, "", 0)  # the largest token id, with its path and line
         self.answers: Counter[str] = Counter()
 
     def read(self, example: Example, result: Tokenized) -> None:
@@ -174,6 +187,7 @@ class Survey:
         if marker and marker[1] not in self.own_markers:
             found.append(("foreign-marker", marker[1]))
         for flaw, seen in found:
+            # A name with a colon comes from the data, so the number of such entries is limited.
             if ":" not in flaw or flaw in self.tally.entries or len(self.tally.entries) < MOST_KINDS:
                 self.tally.add(flaw, example.path, example.line, seen)
         self._read_texts(example, result.documents[-1][0])
@@ -195,7 +209,8 @@ class Survey:
         roles = {turn["role"] for turn in example.messages} - ROLES
         found += [(f"role:{role[:40]}", "") for role in sorted(roles)]
         if example.messages and not example.is_unanswered:
-            asked, said = example.messages[example.last_answer - 1], example.messages[example.last_answer]
+            asked = example.messages[example.last_answer - 1]
+            said = example.messages[example.last_answer]
             answer = (said["content"] + str(said.get("tool_calls", ""))).strip()
             found += of_answer(asked["content"].strip(), answer)
             if answer[:200] in self.answers or len(self.answers) < MOST_KINDS:
@@ -203,7 +218,8 @@ class Survey:
         return found
 
     def _of_tokens(self, example: Example, ids: np.ndarray, labels: np.ndarray) -> Iterable[Symptom]:
-        if (largest := int(max(ids.max(initial=-1), labels.max(initial=-1)))) > self.largest[0]:
+        largest = int(max(ids.max(initial=-1), labels.max(initial=-1)))
+        if largest > self.largest[0]:
             self.largest = (largest, str(example.path), example.line)
         if example.ids is None:
             return []
@@ -219,12 +235,19 @@ class Survey:
             # The texts with the highest hashes are a fair sample of all, and the same one every time.
             order = xxhash.xxh3_64_intdigest(text.encode())
             sample = (order, str(example.path), example.line, text[:SAMPLE_LENGTH])
-            (heapq.heappush if len(self.samples) < SAMPLES else heapq.heappushpop)(self.samples, sample)
+            if len(self.samples) < SAMPLES:
+                heapq.heappush(self.samples, sample)
+            else:
+                heapq.heappushpop(self.samples, sample)
 
     def _find_flaws(self, example: Example, text: str) -> None:
         for flaw, pattern in _FLAWS.items():
-            if (flaw == "entities" or not text.isascii()) and (first := pattern.search(text)):
-                line = example.line + (text.count("\n", 0, first.start()) if example.whole_file else 0)
+            if flaw != "entities" and text.isascii():  # the other flaws need characters beyond ASCII
+                continue
+            if first := pattern.search(text):
+                line = example.line
+                if example.whole_file:
+                    line += text.count("\n", 0, first.start())
                 self.tally.add(flaw, example.path, line, first[0], len(pattern.findall(text)))
 
     def summary(self) -> dict[str, Any]:
@@ -238,15 +261,15 @@ class Survey:
 
 @dataclass
 class Summary:
-    """Of the surveys of all the parts of a corpus."""
+    """The surveys of all the parts of a corpus, joined."""
 
     samples: list[tuple[int, str, str]] = field(default_factory=list)  # a hash, a place and a text
     characters: str = ""
-    largest: tuple[int, str] = (-1, "")  # id, with its place
-    answers: Counter[str] = field(default_factory=Counter)  # the commonest of each part
+    largest: tuple[int, str] = (-1, "")  # the largest token id, with its place
+    answers: Counter[str] = field(default_factory=Counter)  # the commonest answer of each part
 
     def join(self, saved: dict[str, Any], paths: dict[str, str]) -> None:
-        """`paths` gives the present path of each file."""
+        """Add one part's saved summary. `paths` maps each file's saved path to its present one."""
         own = [(order, place(paths[path], line), text) for order, path, line, text in saved["samples"]]
         self.samples = sorted(self.samples + own)[-SAMPLES:]
         self.characters = "".join(dict.fromkeys(self.characters + saved["characters"]))[:MOST_CHARACTERS]

@@ -1,4 +1,4 @@
-"""Every problem that is met while rows are read and tokenized: its kind, its count and its first place."""
+"""Count the problems met while rows are read and tokenized, and remember where each kind first occurred."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, replace
@@ -13,31 +13,34 @@ READ, TOKENIZED, BROKEN, LEFT_OUT, NO_DATA = "read", "tokenized", "broken", "lef
 HIDDEN, BLANK = "are hidden in the workbook", "have an empty answer"
 NEARLY_ALL, FEWEST_ROWS = 0.95, 5  # in fewer rows than this, all may be alike by chance
 CHECK_THE_ANSWERS = "check --response_column, and how the file was made"
-SHOWN = 5  # findings of one kind
+SHOWN = 5  # the most findings of one kind that are kept to be shown
 
 
 class NoData(UserError):
-    """A file is empty, or is one JSON object that describes others. Beside other files, that is no fault."""
+    """A file is empty, or is one JSON object of metadata. That is an error only if no other file has rows."""
 
 
 def place(path: Path | str, line: int) -> str:
-    """The line is 0 for a whole file."""
+    """A file and line as messages name them. Line 0 stands for the whole file."""
     return f"{path}, line {line}" if line else str(path)
 
 
 class Flaw(NamedTuple):
-    name: str  # its subject, if its kind has several
+    name: str  # the SUBJECT of a kind that is named KIND:SUBJECT
     count: int  # type: ignore[assignment]
-    rows: int  # in all
-    where: str  # it was first met
-    seen: str
+    rows: int  # the number of rows in all, with or without this flaw
+    where: str  # the place of the first occurrence
+    seen: str  # the text that showed the flaw there
 
     def told(self, what: str) -> str:
         return f"{self.count:,} of {self.rows:,} rows {what} (first: {self.where})"
 
 
 class Tally:
-    """`reject` is told of each broken row too, and may raise it. `entries` can be saved as JSON."""
+    """Counts of rows and of problems, by kind. `entries` can be saved as JSON.
+
+    `reject` is also called with the error of each broken row, and may raise that error.
+    """
 
     def __init__(self, reject: Reject | None = None) -> None:
         self.entries: dict[str, dict[str, Any]] = {}
@@ -49,7 +52,7 @@ class Tally:
         self.entries[kind]["count"] += count
 
     def tell(self, kind: str, finding: Finding) -> None:
-        """For a problem that has a message of its own."""
+        """Count a problem that has a message of its own, and keep the first few messages."""
         self.add(kind)
         if self.count(kind) <= SHOWN:
             self.entries[kind]["findings"].append(astuple(finding))
@@ -60,7 +63,7 @@ class Tally:
             self._reject(error)
 
     def join(self, entries: dict[str, dict[str, Any]], paths: dict[str, str]) -> None:
-        """Add a saved tally of later files. `paths` gives the present path of each."""
+        """Add the saved tally of later files. `paths` maps each file's saved path to its present one."""
         for kind, entry in entries.items():
             self.add(kind, paths.get(entry["path"], ""), entry["line"], entry["seen"], entry["count"])
             findings = self.entries[kind]["findings"]
@@ -77,7 +80,7 @@ class Tally:
                 yield Flaw(name, entry["count"], self.count(TOKENIZED), where, entry["seen"])
 
     def left_out(self) -> list[Flaw]:
-        """These are counted among all the rows that were met."""
+        """Each reason for which rows were left out, counted against all rows, including the broken ones."""
         return [flaw._replace(rows=self.count(READ) + self.count(BROKEN)) for flaw in self.flaws(LEFT_OUT)]
 
     def _findings(self, kind: str) -> list[Finding]:
@@ -93,7 +96,8 @@ class Tally:
             message = f"{count:,} broken rows are left out (first: {first[0].message})"
             fix = "a new run without --skip_bad_rows lists more of them"
             return [Finding("bad-data", "warning", message, fix), *self.notes()]
-        lines, fixes = [each.message for each in first], [each.fix for each in first]
+        lines = [each.message for each in first]
+        fixes = [each.fix for each in first]
         if count > SHOWN:
             lines.append("and so on")
         if count > 1:
@@ -103,7 +107,7 @@ class Tally:
         raise UserError("\n  ".join(lines), "; ".join(dict.fromkeys(fixes)), first[0].id)
 
     def notes(self) -> list[Finding]:
-        """Of all but the broken rows. Raises if there was nothing to read."""
+        """The findings about everything but broken rows. Raises if there was nothing to read."""
         left_out = list(map(_of_left_out, self.left_out()))
         if self.count(READ) + self.count(BROKEN) == sum(flaw.count for flaw in self.left_out()):
             causes = left_out or self._findings(NO_DATA)[:1]
@@ -112,11 +116,12 @@ class Tally:
         return self.remarks() + left_out
 
     def remarks(self) -> list[Finding]:
-        """On whole files, such as their encodings."""
+        """The findings about whole files, such as their encodings."""
         notes = []
         for kind, entry in self.entries.items():
             if kind != BROKEN and entry["findings"]:
-                first, count = self._findings(kind)[0], entry["count"]
+                first = self._findings(kind)[0]
+                count = entry["count"]
                 if kind == NO_DATA:
                     message = f"{counted(count, 'file')} with no data to read left out; {first.message}"
                     first = Finding("bad-data", "note", message)

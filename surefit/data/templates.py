@@ -1,4 +1,7 @@
-"""From examples to token ids. Training and generation both come through here, so they cannot differ."""
+"""Render examples with a chat template and tokenize them.
+
+Training and generation both use this code, so a model is prompted exactly as it was trained.
+"""
 
 import copy
 import json
@@ -25,8 +28,8 @@ from surefit.options import TODAY, DataRules
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Before a user's turn, after it, the cue for the answer, before the answer, between turns.
-# A space belongs to the word after it, so koalpaca's cue stops at the colon.
+# Each layout has five texts: before a user's turn, after that turn, the generation prompt, before the answer,
+# and between turns. A space belongs to the word after it, so koalpaca's generation prompt ends at the colon.
 LAYOUTS = {
     "alpaca": ("### Instruction:\n", "\n\n", "### Response:\n", "", "\n\n"),
     "koalpaca": ("### 질문: ", "\n\n", "### 답변:", " ", "\n\n"),
@@ -38,22 +41,25 @@ CHATML = (
 )
 Messages = list[dict[str, Any]]
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and the labels aligned with them
-MOST_SPLITS = 8  # of a conversation, for one token's sake each; more would make its cost quadratic
+# The most times that a conversation is split to avoid a merged token. More would make its cost quadratic.
+MOST_SPLITS = 8
 CONTEXT = 1024  # characters before a part that are tokenized with it; no token reaches back further
-# Stands inside a turn marker that is only text, and no token may span it. No valid text holds a surrogate.
+# Inserted into a turn marker that occurs in the user's text, where it must not become a special token. The
+# text is tokenized separately on both sides of this character, a surrogate, which no valid text holds.
 _BREAK = "\udfff"
-_REFUSALS = (jinja2.TemplateError, ValueError, TypeError, AttributeError, LookupError)  # of a template's code
+# What a template's code may raise when it refuses a conversation.
+_REFUSALS = (jinja2.TemplateError, ValueError, TypeError, AttributeError, LookupError)
 
 
-# The Jinja text of a chat template: ours, and the defaults that are written into one.
+# The Jinja source of chat templates: the built-in ones, and the defaults that are written into any template.
 
 
 def built_in(name: str, starts: bool) -> str:
-    """One of our templates as a chat template, so that it is saved with the tokenizer."""
+    """One of LAYOUTS as a chat template, which is saved with the tokenizer. `starts` adds a BOS token."""
     ask, asked, cue, lead, gap = (json.dumps(part, ensure_ascii=False) for part in LAYOUTS[name])
-    start = (
-        "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}" if starts else ""
-    )
+    start = ""
+    if starts:
+        start = "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}"
     return (
         start + "{% for m in messages %}"
         f"{{% if m.role == 'system' %}}{{{{ m.content + {gap} }}}}"
@@ -71,26 +77,30 @@ _AFTER_SYSTEM = "}] + messages %}{% endif %}{{ '' }}"
 
 
 def with_system(source: str, prompt: str) -> str:
-    return (
-        _BEFORE_SYSTEM + json.dumps(prompt, ensure_ascii=False) + _AFTER_SYSTEM + source if prompt else source
-    )
+    if not prompt:
+        return source
+    return _BEFORE_SYSTEM + json.dumps(prompt, ensure_ascii=False) + _AFTER_SYSTEM + source
 
 
 def split_system(source: str) -> tuple[str, str]:
     """A saved template without its system prompt, and that prompt."""
     pattern = rf'{re.escape(_BEFORE_SYSTEM)}("(?:[^"\\]|\\.)*"){re.escape(_AFTER_SYSTEM)}'
     found = re.match(pattern, source)
-    return (source[found.end() :], json.loads(found[1], strict=False)) if found else (source, "")
+    if not found:
+        return source, ""
+    return source[found.end() :], json.loads(found[1], strict=False)
 
 
 def with_defaults(source: str, defaults: dict[str, Any]) -> str:
-    """Likewise its own variables. Whoever renders it can still give others."""
+    """Write default values for the template's variables into its source. A caller can still pass others."""
+    if not defaults:
+        return source
     settings = (
         f"{{% if {name} is not defined or {name} is none %}}"
         f"{{% set {name} = {_literal(value)} %}}{{% endif %}}"
         for name, value in defaults.items()
     )
-    return "".join(settings) + "{{ '' }}" * bool(defaults) + source
+    return "".join(settings) + "{{ '' }}" + source
 
 
 def saved_thinking(source: str) -> dict[str, bool]:
@@ -100,7 +110,10 @@ def saved_thinking(source: str) -> dict[str, bool]:
 
 
 def on_day(source: str, day: date) -> str:
-    """With a clock that stands still. transformers lets no function into a template, so this is a macro."""
+    """Fix the date that the template's `strftime_now` gives.
+
+    transformers lets no function be passed into a template, so a macro of that name is put in front.
+    """
     if "strftime_now" not in source:
         return source
     codes = sorted(set(re.findall(r"%-?[a-zA-Z]", source)))
@@ -109,6 +122,7 @@ def on_day(source: str, day: date) -> str:
 
 
 def _literal(value: Any) -> str:
+    """A JSON value as a Jinja literal."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list):
@@ -137,10 +151,11 @@ def settings_of(example: Example) -> dict[str, Any]:
 
 
 class Template:
-    """A tokenizer and a way to lay out turns.
+    """A tokenizer together with the chat template that lays out its turns.
 
-    `source` is a chat template in place of the tokenizer's, and `defaults` are for its own variables.
-    Without `system_prompt`, a saved one holds. `day` is for a template that reads the clock.
+    `source` is a chat template to use in place of the tokenizer's, and `defaults` are values for the
+    template's variables. If `system_prompt` is None, the one saved in the template is used. `day` is the date
+    for a template that reads the clock.
     """
 
     def __init__(
@@ -153,7 +168,8 @@ class Template:
         day: date | None = None,
         rules: DataRules = TODAY,
     ) -> None:
-        self.tokenizer, self.defaults = tokenizer, defaults or {}
+        self.tokenizer = tokenizer
+        self.defaults = defaults or {}
         self.name = name or ("chat" if source or tokenizer.chat_template else "alpaca")
         self.eos, self.eos_id = tokenizer.eos_token or "", tokenizer.eos_token_id
         self.backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -161,9 +177,10 @@ class Template:
             self.backend.no_truncation()
             self.backend.no_padding()
         bos = tokenizer.bos_token_id
-        starts = bos is not None and tokenizer.encode("a")[:1] == [bos] != self.encode(["a"])[0][:1]
+        # Whether the tokenizer puts a BOS token before a text, as one of the special tokens that it adds.
+        starts = bos is not None and tokenizer.encode("a")[:1] == [bos] and self.encode(["a"])[0][:1] != [bos]
         self.start = [bos] if starts else []
-        self.answer_start: list[int] = []  # the tokens that every answer starts with, which are no text
+        self.answer_start: list[int] = []  # special tokens that start every answer, such as a language code
         if self.name == "chat" and not (source or tokenizer.chat_template):
             raise UserError(
                 "--template chat: this tokenizer has no chat template",
@@ -175,7 +192,8 @@ class Template:
         )
         saved = source or (tokenizer.get_chat_template() if has_own else "")
         own, saved_prompt = split_system(saved)
-        own = own if self.name == "chat" else built_in(self.name, starts)
+        if self.name != "chat":
+            own = built_in(self.name, starts)
         self.system_prompt = saved_prompt if system_prompt is None else system_prompt
         if unused := [name for name in self.defaults if name not in own]:
             flag = "--tools" if unused[0] == "tools" else "--chat_template_kwargs"
@@ -193,7 +211,7 @@ class Template:
         special = [token.content for token in added if token.special]
         self.dialect = Dialect(self.render, self.eos, special, [token.content for token in added])
         self.dialect.keeps_cue = rules.keeps_cue and self.dialect.lacks_its_cue()
-        # What decides a row's tokens beside the source and the tokenizer. It is part of a cache's name.
+        # What else decides a row's tokens, beside the source and the tokenizer. A cache's name includes this.
         self.traits = ["keeps the cue"] if self.dialect.keeps_cue else []
         self._stops = self.dialect.stops if self.eos.strip() else []
         self.stop_ids: list[int] = list(dict.fromkeys(tokenizer.convert_tokens_to_ids(self._stops)))
@@ -202,7 +220,7 @@ class Template:
 
     @property
     def thinks_unless_told(self) -> bool:
-        """Whether answers without reasoning belong to a mode of the template that is not its default."""
+        """Whether the template thinks by default, and needs enable_thinking=False to answer directly."""
         is_chosen = "enable_thinking" in self.defaults
         return self.dialect.keeps_cue and not (is_chosen or self.dialect.lacks_its_cue(enable_thinking=False))
 
@@ -217,29 +235,36 @@ class Template:
             raise UserError(f"--system_prompt: the {self.name} template has no system turn: {problem}", fix)
 
     def tokenizer_hash(self) -> str:
-        """Of all that decides a token: vocabulary, merges, normaliser, splitting rules and special tokens."""
+        """A hash of all that decides a token: vocabulary, merges, normaliser, splitting, special tokens."""
         tokenizer = self.tokenizer
         rules = self.backend.to_str() if self.backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
         return hash_value([rules, self.eos, self.start, tokenizer.split_special_tokens])
 
     def saved_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """A copy of the tokenizer that carries this template, to be saved with the model."""
         tokenizer = copy.copy(self.tokenizer)
-        named = tokenizer.chat_template if self.name == "chat" else None  # some have another one for tools
-        tokenizer.chat_template = named | {"default": self.source} if isinstance(named, dict) else self.source
+        if self.name == "chat" and isinstance(tokenizer.chat_template, dict):
+            # Keep the tokenizer's other named templates, such as one for tools.
+            tokenizer.chat_template = tokenizer.chat_template | {"default": self.source}
+        else:
+            tokenizer.chat_template = self.source
         return tokenizer
 
     def encode(self, texts: list[str]) -> list[list[int]]:
+        """Tokenize texts without adding special tokens. No token spans a _BREAK."""
         pieces = [text.split(_BREAK) for text in texts]
-        # In batches, since the tokenizer's own results are far larger than their ids.
-        size = max(1, len(texts) * (machine.cores() << 19) // max(1, sum(map(len, texts))))
-        batches = ([first for first, *_ in pieces[at : at + size]] for at in range(0, len(texts), size))
-        encoded = [ids for batch in batches for ids in self._encode(batch)]
+        # Encode in batches, since the tokenizer's Encoding objects are far larger than their ids.
+        characters_per_batch = machine.cores() << 19
+        batch_size = max(1, len(texts) * characters_per_batch // max(1, sum(map(len, texts))))
+        encoded: list[list[int]] = []
+        for at in range(0, len(texts), batch_size):
+            encoded += self._encode([first for first, *_ in pieces[at : at + batch_size]])
         for ids, (_, *others) in zip(encoded, pieces, strict=True):
             ids += chain.from_iterable(map(self._unmerged, others))
         return encoded
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        if self.backend:  # on all cores, and without the offsets that we do not need
+        if self.backend:  # this runs on all cores, and skips the offsets, which are not needed
             return [text.ids for text in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
@@ -252,7 +277,7 @@ class Template:
         )
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
-        """The ids that stood before an answer in training."""
+        """The ids of a prompt, exactly as they would stand before its answer in training."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         limits.EXAMPLE.check(characters_in(list(messages)), "the prompt")
         messages, settings = self._as_text([self._without_stops(messages), getattr(prompt, "settings", {})])
@@ -263,10 +288,11 @@ class Template:
         return self.encode([text])[0] or [self.eos_id]
 
     def positions_of(self, document: Tokens) -> int:
+        """How many of the model's positions this document needs."""
         return len(document[0])
 
     def _as_text(self, value: Any) -> Any:
-        """Break each turn marker within these turns, so that it cannot forge a turn or teach a stop."""
+        """Break up each turn marker in these texts, so that data cannot forge a turn or teach a stop."""
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(inner) for key, inner in value.items()}
         if isinstance(value, list):
@@ -278,16 +304,19 @@ class Template:
     def tokenize_rows(
         self, examples: list[Example], train_on_prompt: bool, reach: float = math.inf
     ) -> list[Tokenized | UserError]:
-        """Each example is cut into parts, learned or not, whose borders stay borders between tokens.
+        """Tokenize each example, or give the error that says why it cannot be.
 
-        A conversation of several documents ends where a prompt has `reach` tokens.
+        An example is cut into learned and unlearned parts, and no token spans the border between two parts. A
+        conversation of several documents ends where a prompt has `reach` tokens.
         """
         layouts = [self._lay_out(example, reach) for example in examples]
-        documents = (parts for layout in layouts if isinstance(layout, Layout) for parts in layout.documents)
-        texts = list(
-            dict.fromkeys(text for parts in documents for pair in _in_context(parts) for text in pair)
-        )
-        encoded = dict(zip(texts, self.encode(texts), strict=True))
+        # Encode the distinct texts of all the examples together, which uses all cores.
+        texts: dict[str, None] = {}
+        for layout in layouts:
+            if isinstance(layout, Layout):
+                for parts in layout.documents:
+                    texts |= dict.fromkeys(chain.from_iterable(_in_context(parts)))
+        encoded = dict(zip(texts, self.encode(list(texts)), strict=True))
         return [
             layout
             if isinstance(layout, UserError)
@@ -300,11 +329,12 @@ class Template:
     ) -> list[Tokens]:
         if example.ids is not None:
             return [(np.array(example.ids, np.int32), np.array(example.labels or example.ids, np.int32))]
-        if example.text is not None:  # a piece's context is not part of it
+        if example.text is not None:  # the first part is the piece's context, whose ids are dropped
             _, (own, _) = self._own_ids(layout.documents[0], encoded)
             tokens = np.array(self._as_document(own, example), np.int32)
             return [(tokens, tokens)]
-        results, waiting = list[Tokens](), layout.documents[::-1]
+        results: list[Tokens] = []
+        waiting = layout.documents[::-1]  # a stack, with the next document at its end
         while waiting:
             parts = waiting.pop()
             learns_all = train_on_prompt and not waiting  # the last document holds every prompt
@@ -312,11 +342,13 @@ class Template:
             ids: list[int] = []
             labels: list[int] = []
             for index, (own, would_merge) in enumerate(self._own_ids(parts, encoded)):
+                _, is_learned = parts[index]
                 ids += own
-                labels += own if parts[index][1] or learns_all else [IGNORED] * len(own)
+                labels += own if is_learned or learns_all else [IGNORED] * len(own)
                 can_split = index < last_answer and not train_on_prompt and len(results) < MOST_SPLITS
-                if would_merge and parts[index][1] and can_split:
-                    # The next prompt is served with those tokens merged, and so starts a document of its own.
+                if would_merge and is_learned and can_split:
+                    # At inference, the next prompt is tokenized as one text, in which this answer's start
+                    # does merge. To be trained on the same tokens, that prompt starts a new document.
                     prompt = "".join(text for text, _ in parts[: index + 2])
                     waiting.append([(prompt, False), *parts[index + 2 :]])
                     break
@@ -340,12 +372,13 @@ class Template:
         return self.encode([part])[0]
 
     def _as_document(self, ids: list[int], example: Example) -> list[int]:
+        """Put the BOS token before a document's first piece, and the EOS token after its last."""
         if not example.context and ids[:1] != self.start:
             ids = self.start + ids
         return [*ids, self.eos_id] if example.last else ids
 
     def _without_stop(self, text: str) -> str:
-        """Text that already ends in a stop token must not get a second one."""
+        """Strip stop tokens from the end of a text, which would otherwise get a second one."""
         while stop := next((s for s in self._stops if text.rstrip().endswith(s)), None):
             text = text.rstrip().removesuffix(stop)
         return text

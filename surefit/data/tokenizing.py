@@ -1,4 +1,4 @@
-"""From files to their tokens, in the arrays of one part of the cache."""
+"""Tokenize files, and write the arrays of one part of the token cache."""
 
 import json
 from collections import Counter, deque
@@ -27,8 +27,8 @@ from surefit.options import Options, Task
 
 # `line` is 0 for a document that is a whole file.
 DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("line", "<i4")])
-# For each document too: its row's number, and hashes of that row and its prompt, less case and white space.
-# `unreached` counts the answers of that row that got no document, because no sequence could hold them.
+# Each document also has a ROW: its row's number, and hashes of that row (`alike`) and of its prompt that
+# ignore case and white space. `unreached` counts the row's answers that no sequence could hold.
 ROW = np.dtype([("number", "<i8"), ("alike", "<u8"), ("prompt", "<u8"), ("unreached", "<i4")])
 ARRAYS = ("ids", "labels", "documents", "rows", "columns", "fields")  # the last has a task's rows as JSON
 STAYS_WHOLE, CUT_SHORT = "stays-whole", "cut-short"  # entries of the tally
@@ -36,7 +36,10 @@ Result = tuple[Example, Tokenized | UserError]
 
 
 class Tokenizing:
-    """`limit` rows are drawn. `reach` is the most tokens that a sequence can have."""
+    """Writes the parts of one corpus.
+
+    With `limit`, only that many rows are drawn. `reach` is the most tokens that a sequence can have.
+    """
 
     def __init__(self, template: Template, opts: Options, limit: int | None, reach: float) -> None:
         self.template, self.opts, self.limit, self.reach = template, opts, limit, reach
@@ -45,9 +48,10 @@ class Tokenizing:
 
     def write(self, files: list[Path], folder: Path) -> dict[str, Any]:
         """Fill the folder with one part, and return what belongs in its manifest."""
-        opts, tally = self.opts, Tally()
+        opts = self.opts
+        tally = Tally()
         survey = Survey(self.template, tally)
-        counts = np.zeros(len(self.template.tokenizer), np.int64)  # uses of each token
+        counts = np.zeros(len(self.template.tokenizer), np.int64)  # how often each token occurs
         examples = reading.examples(files, columns_of(opts), opts.encoding, tally)
         examples = Choice(files, opts, self.limit).among(examples)
         pieces = (piece for example in examples for piece in reading.in_pieces(example))
@@ -55,7 +59,8 @@ class Tokenizing:
             pieces = (_as_prompt(example) for example in pieces)
         with ExitStack() as stack:
             out = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in ARRAYS}
-            for name, values in self._arrays(self._sound(self._results(pieces), survey), files):
+            usable = self._usable(self._results(pieces), survey)
+            for name, values in self._arrays(usable, files):
                 self.written[name] += out[name].write(values)
         with open(folder / "ids.bin", "rb") as file:
             while (ids := np.fromfile(file, "<i4", 1 << 20)).size:
@@ -64,7 +69,7 @@ class Tokenizing:
         return {"paths": list(map(str, files)), "tally": tally.entries, "survey": survey.summary()}
 
     def _results(self, examples: Iterable[Example]) -> Iterator[Result]:
-        """Groups are tokenized in the background, while the next is read."""
+        """Yield each example with its tokens. Threads tokenize earlier groups while the next is read."""
         waiting: deque[Future[list[Result]]] = deque()
         with ThreadPoolExecutor(2) as pool:
             for group in _groups(examples):
@@ -79,10 +84,12 @@ class Tokenizing:
             return [(each, _with_room(each, self.template, self.task.sample_tokens)) for each in group]
         examples = [each for example in group for each in (example, *example.others)]
         results = iter(self.template.tokenize_rows(examples, self.opts.train_on_prompt, self.reach))
-        return [(each, _of_row(each, results) if self.task.documents else next(results)) for each in group]
+        if self.task.documents:
+            return [(each, _of_row(each, results)) for each in group]
+        return [(each, next(results)) for each in group]
 
-    def _sound(self, results: Iterator[Result], survey: Survey) -> Iterator[tuple[Example, Tokenized]]:
-        """Those that give tokens. The tally is told of all."""
+    def _usable(self, results: Iterator[Result], survey: Survey) -> Iterator[tuple[Example, Tokenized]]:
+        """Yield the examples that gave tokens, and count all of them in the tally."""
         tally = survey.tally
         for example, result in results:
             if isinstance(result, UserError):
@@ -107,13 +114,14 @@ class Tokenizing:
             yield example, result
 
     def _arrays(
-        self, sound: Iterator[tuple[Example, Tokenized]], files: list[Path]
+        self, usable: Iterator[tuple[Example, Tokenized]], files: list[Path]
     ) -> Iterator[tuple[str, Any]]:
         """What each example adds to the arrays. Tokens, rows and files count from the start of the part."""
         file_numbers = {path: number for number, path in enumerate(files)}
-        content, tokens, rows = xxhash.xxh3_64(), 0, 0
-        for example, result in sound:
-            content.update(result.documents[-1][0].tobytes())  # a row's documents go by its last
+        content = xxhash.xxh3_64()  # hashes the current row, which may come in several pieces
+        tokens = rows = 0
+        for example, result in usable:
+            content.update(result.documents[-1][0].tobytes())  # a row's documents share the last one's hash
             exact = content.intdigest()
             loose = loose_hashes(example, exact)
             for ids, labels in result.documents:
@@ -134,7 +142,11 @@ class Tokenizing:
 
 
 def loose_hashes(example: Example, exact: int) -> tuple[int, int]:
-    """Of the row, and of all before its last answer, whatever their case and white space."""
+    """Hashes of the row and of its prompt, which ignore case and white space.
+
+    The prompt is everything before the last answer; without one, its hash is 0. A piece of a file or a row of
+    ids has no whole text to hash, and gets the `exact` hash of its tokens.
+    """
     if example.is_piece or example.ids is not None:
         return exact, 0
     texts = [" ".join(text.casefold().split()) for text in example.texts]
@@ -147,15 +159,17 @@ def loose_hashes(example: Example, exact: int) -> tuple[int, int]:
 
 
 def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    """Each has enough characters to keep all cores busy."""
+    """Collect the examples into groups with enough characters to keep all cores busy."""
     full = machine.cores() << 17
-    group, size = list[Example](), 0
+    group: list[Example] = []
+    size = 0
     for example in examples:
         group.append(example)
         size += 64 + sum(map(len, example.texts)) + len(example.ids or ())
         if size >= full:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     yield group
 
 
@@ -165,7 +179,8 @@ def _of_row(first: Example, results: Iterator[Tokenized | UserError]) -> Tokeniz
     for result in list(islice(results, 1 + len(first.others))):
         if isinstance(result, UserError):
             return result
-        if (count := len(result.documents)) != 1:  # the script could not tell which belong to which
+        count = len(result.documents)
+        if count != 1:  # the script could not tell which documents belong to which conversation
             message = f"{first.where}: the template makes {count} documents of one conversation"
             return bad_data(message, "learn only its last answer")
         own.append(result)
@@ -173,16 +188,16 @@ def _of_row(first: Example, results: Iterator[Tokenized | UserError]) -> Tokeniz
 
 
 def _as_prompt(example: Example) -> Example:
-    """For a task that samples. The stored row holds all that its scorers need."""
+    """For a task that samples, such as GRPO: put all that reward functions need into the stored row."""
     if example.ids is not None:
         raise bad_data(f"{example.where} holds token ids, and no prompt to answer", "give the text")
     row: dict[str, Any] = {"row": example.row, "messages": example.messages, "schema": example.schema}
     row |= {"template_kwargs": settings_of(example), "is_unanswered": example.is_unanswered}
-    return replace(example, row=row, unread={})  # a scorer may read any column
+    return replace(example, row=row, unread={})  # a reward function may read any column
 
 
 def _with_room(example: Example, template: Template, room: int) -> Tokenized | UserError:
-    """The prompt, and stop tokens in place of the longest sample, so that all estimates count that."""
+    """The prompt and then `room` EOS tokens, so that memory and time estimates count the longest sample."""
     if example.messages[example.last_answer - 1]["role"] == "assistant":
         message = f"{example.where}: the prompt ends in an assistant turn, which a sample cannot continue"
         return bad_data(message, "remove that turn, and ask for its words in the system or user turn")
@@ -190,5 +205,6 @@ def _with_room(example: Example, template: Template, room: int) -> Tokenized | U
         ids = template.prompt_ids(Conversation(example.messages[: example.last_answer], settings_of(example)))
     except UserError as error:
         return bad_data(f"{example.where}: {error.message}", error.fix)
-    document = np.array([ids + [template.eos_id] * room, [IGNORED] * len(ids) + [template.eos_id] * room])
-    return Tokenized([(document[0].astype(np.int32), document[1].astype(np.int32))], Layout([]))
+    filler = [template.eos_id] * room
+    document = np.array(ids + filler, np.int32), np.array([IGNORED] * len(ids) + filler, np.int32)
+    return Tokenized([document], Layout([]))

@@ -1,4 +1,4 @@
-"""From turns as OpenAI, TRL and ShareGPT write them to one form, which is that of transformers' templates.
+"""Convert turns in the formats of OpenAI, TRL and ShareGPT to the one that transformers' templates take.
 
 A turn has a `role` and a `content`. An assistant's may have `reasoning`, `tool_calls`, and a `weight` of 0.
 """
@@ -17,7 +17,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_LEARNED = ("weight", "train", "training", "loss", "loss_mask")  # other trainers' names for one switch
+_LEARNED = ("weight", "train", "training", "loss", "loss_mask")  # trainers' names for "learn this turn"
 
 
 def is_turns(value: Any) -> bool:
@@ -32,7 +32,8 @@ def read_turns(row: Fields, name: str) -> list[Turn]:
         fix = 'write [{"role": ..., "content": ...}, ...]'
         raise bad_data(f"{row.where}: {name!r} is not a list of turns", fix)
     limits.TURNS.check(len(turns), row.where)
-    if any(turn.get("tool_calls", []) is None for turn in turns):  # padded by Arrow, and so are the arguments
+    # A null `tool_calls` shows that Arrow has padded the turns with nulls, and their arguments too.
+    if any(turn.get("tool_calls", []) is None for turn in turns):
         turns = without_nulls(turns)
     return [_turn(row.inner(turn, f"{name}[{index}]")) for index, turn in enumerate(turns)]
 
@@ -44,11 +45,12 @@ def _turn(given: Fields) -> Turn:
     extras: Turn = {"name": given.optional_text("name")}
     if turn["role"] == "tool":
         extras["tool_call_id"] = given.optional_text("tool_call_id")
-        if isinstance(result := given.peek(content), dict | list) and not _are_parts(result):
+        result = given.peek(content)
+        if isinstance(result, dict | list) and not _are_parts(result):
             turn["content"] = as_json(as_data(given.take(content), given.where, content))
     if turn["role"] == "assistant":
         extras["reasoning"] = given.optional_text(*REASONING)
-        for name in REASONING:  # some files hold it under two names
+        for name in REASONING:  # some files hold the same reasoning under two names
             if given.peek(name) == extras["reasoning"]:
                 given.take(name)
         extras["tool_calls"] = _calls(given, content if speaker == "function_call" else None)
@@ -57,14 +59,16 @@ def _turn(given: Fields) -> Turn:
         if not _is_learned(given):
             turn["weight"] = 0
     else:
-        for name in (name for name in _LEARNED if name in given and truth_of(given.peek(name)) is False):
-            given.take(name)  # such a turn is not learned anyway
+        for name in _LEARNED:
+            if name in given and truth_of(given.peek(name)) is False:
+                given.take(name)  # only assistant turns are learned, so this is not worth reporting as unread
     if "content" not in turn:
         turn["content"] = read_content(given, content)
     return turn | {name: value for name, value in extras.items() if value}
 
 
 def _are_parts(value: Any) -> bool:
+    """Whether the value is OpenAI's list of typed content parts."""
     kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "input_audio")
     return bool(value) and all(isinstance(part, dict) and part.get("type") in kinds for part in value)
 
@@ -80,7 +84,8 @@ def text_with_calls(turn: Turn) -> str:
 
 
 def _is_learned(given: Fields) -> bool:
-    if (weight := given.peek("weight")) is not None and truth_of(weight) is None:
+    weight = given.peek("weight")
+    if weight is not None and truth_of(weight) is None:
         message = f"{given.where}: {given.place}weight is {str(weight)[:40]}"
         fix = "a turn is either learned or not: write 0 or 1; for a weight of each row, see --keep_column"
         raise bad_data(message, fix)
@@ -100,13 +105,16 @@ def read_system(row: Fields) -> str:
 
 
 def read_content(given: Fields, name: str) -> str:
-    if not isinstance(parts := given.peek(name), list):
+    """The text of a field that holds either a text or a list of text parts."""
+    parts = given.peek(name)
+    if not isinstance(parts, list):
         return given.text(name)
     given.take(name)
     texts = []
     for index, part in enumerate(parts):
         own = given.inner({"text": part} if isinstance(part, str) else part, f"{name}[{index}]")
-        if (kind := own.take("type") or "text") not in _TEXT_PARTS:
+        kind = own.take("type") or "text"
+        if kind not in _TEXT_PARTS:
             message = f"{given.where}: {given.place}{name} has a part of the type {str(kind)[:40]!r}"
             raise bad_data(f"{message}, and only text can be trained on", "remove that part, or the row")
         texts.append(own.text("text"))
@@ -114,6 +122,7 @@ def read_content(given: Fields, name: str) -> str:
 
 
 def _calls(given: Fields, in_content: str | None) -> list[dict[str, Any]]:
+    """The turn's tool calls. `in_content` names their field in one of ShareGPT's function_call turns."""
     calls = []
     for name in [in_content] if in_content else ["tool_calls", "function_call"]:
         listed = given.structure(name) or []
@@ -127,7 +136,8 @@ def _call(call: Fields) -> dict[str, Any]:
     function = call.inner(call.take("function"), "function") if call.peek("function") else call
     key = next((key for key in ("arguments", "parameters", "args") if key in function), "arguments")
     may_be_padded = isinstance(function.peek(key), dict)  # a JSON string is as its author wrote it
-    name, arguments = function.text("name"), function.structure(key) or {}
+    name = function.text("name")
+    arguments = function.structure(key) or {}
     if not isinstance(arguments, dict):
         raise bad_data(f"{call.where}: {function.place}arguments is not an object", "mend or remove the row")
     arguments = as_data(arguments, call.where, f"{function.place}arguments")
@@ -140,18 +150,21 @@ def _call(call: Fields) -> dict[str, Any]:
 
 
 def drop_padding(turns: list[Turn], tools: list[dict[str, Any]]) -> None:
-    """A null argument is Arrow's padding, unless the tool's schema says that it may be null."""
+    """Drop null arguments, which are Arrow's padding, unless the tool's schema allows them to be null."""
     functions = (tool["function"] for tool in tools if isinstance(tool["function"], dict))
     nullable = {str(function.get("name")): set(_nullable(function)) for function in functions}
-    for call in (call for turn in turns for call in turn.get("tool_calls", ())):
-        function = call["function"]
-        if call.pop("may_be_padded") and function["name"] in nullable:
-            function["arguments"] = without_nulls(function["arguments"], nullable[function["name"]])
+    for turn in turns:
+        for call in turn.get("tool_calls", ()):
+            function = call["function"]
+            if call.pop("may_be_padded") and function["name"] in nullable:
+                function["arguments"] = without_nulls(function["arguments"], nullable[function["name"]])
 
 
 def _nullable(schema: Any) -> Iterator[str]:
     """The names of the parameters, at any depth, whose type includes null."""
-    for name, inner in schema.items() if isinstance(schema, dict) else ():
+    if not isinstance(schema, dict):
+        return
+    for name, inner in schema.items():
         if isinstance(inner, dict):
             kinds = str([inner.get(key) for key in ("type", "anyOf", "oneOf")])
             if "'null'" in kinds or inner.get("nullable"):
@@ -160,7 +173,10 @@ def _nullable(schema: Any) -> Iterator[str]:
 
 
 def pair_results(turns: list[Turn]) -> None:
-    """Templates find a result's call by its id or its name, which many files leave to the order."""
+    """Give each tool result the id and the name of its call.
+
+    Templates match a result to its call by one of those, but many files rely on the order alone.
+    """
     waiting: list[dict[str, Any]] = []
     count = 0
     for turn in turns:
@@ -177,7 +193,7 @@ def pair_results(turns: list[Turn]) -> None:
 
 
 def holds(row: Fields, name: str, kinds: tuple[type, ...] = (dict,)) -> bool:
-    """Whether the field lists such things, perhaps as JSON. A column of other things stays unread."""
+    """Whether the field lists values of these `kinds`, perhaps as JSON. Any other column stays unread."""
     value = row.peek(name)
     items = value if isinstance(value, list) else [value]
     return all(
@@ -186,9 +202,11 @@ def holds(row: Fields, name: str, kinds: tuple[type, ...] = (dict,)) -> bool:
 
 
 def read_tools(listed: Any, where: str) -> list[dict[str, Any]]:
-    """In OpenAI's form, whether or not each is wrapped in its "function"."""
+    """The tools in OpenAI's form, whether or not the data wraps each one in a "function" object."""
+    if is_blank(listed):
+        return []
     tools = []
-    for tool in [] if is_blank(listed) else listed if isinstance(listed, list) else [listed]:
+    for tool in listed if isinstance(listed, list) else [listed]:
         tool = as_data(parsed(tool, where, "tools"), where, "tools")
         if not isinstance(tool, dict):
             raise bad_data(f"{where}: 'tools' is not a list of objects", "give each tool's JSON schema")
@@ -200,7 +218,7 @@ def read_tools(listed: Any, where: str) -> list[dict[str, Any]]:
 
 
 def _is_padded(schema: Any) -> bool:
-    """A JSON schema has no use for null, except as a default or a constant."""
+    """Whether Arrow has padded a JSON schema with nulls. A schema's own nulls are defaults or constants."""
     if not isinstance(schema, dict):
         return False
     own = (inner for name, inner in schema.items() if name not in ("default", "const"))
@@ -208,10 +226,11 @@ def _is_padded(schema: Any) -> bool:
 
 
 def read_history(row: Fields) -> list[Turn]:
-    """Alpaca's earlier exchanges, as pairs of a prompt and its answer."""
+    """The turns of Alpaca's `history` column, which lists earlier pairs of a prompt and its answer."""
     if not holds(row, "history", (list, dict)):
         return []
-    if is_turns(history := row.structure("history")):
+    history = row.structure("history")
+    if is_turns(history):
         return read_turns(row, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         fix = 'write [["prompt", "answer"], ...], or add --ignore_field history'
