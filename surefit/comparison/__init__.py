@@ -1,1 +1,1 @@
-"""For compare.py: other systems' answers, lm-eval's tasks, intervals and verdicts, and the page."""
+"""The parts of compare.py: other systems' answers, lm-eval's tasks, intervals, verdicts and the HTML page."""

@@ -1,4 +1,4 @@
-"""Read a file of answers that any system wrote, in any format that we read."""
+"""Read a file of answers that any system wrote, in any supported data format."""
 
 import json
 import re
@@ -22,10 +22,11 @@ from surefit.data.turns import is_turns
 from surefit.generation.answer_files import as_text, unguarded
 from surefit.scores import is_an_array, normal
 
+# Names for a column of answers. The vague ones are also used for columns of references.
 SURE_NAMES = ("prediction", "predictions", "predict", "hypothesis", "generated_text")
-VAGUE_NAMES = ("output", "response", "completion", "answer")  # which references go by too
+VAGUE_NAMES = ("output", "response", "completion", "answer")
 PROMPT_NAMES = ("prompt", "question", "instruction", "query", "source", "input", "context", "messages")
-IN_ORDER = "order"  # as a value of --pair_by
+IN_ORDER = "order"  # the value of --pair_by that pairs answers with rows by their position
 ANSWER_FLAG = "name the column of answers with --answer_column"
 _ABOUT_THE_RUN = re.compile(
     r"model(_name)?|system|stopped|(finish|stop)_reason|usage|error|seed|temperature|date|created|timestamp|cost"
@@ -33,7 +34,7 @@ _ABOUT_THE_RUN = re.compile(
     r"|(latency|time|rewards|probability_of)[_/].*"
 )
 
-Column = list[str]  # the cells of all rows, whatever their case and spacing
+Column = list[str]  # the cells of all rows, with case and spacing normalised by `comparable`
 
 
 class Table(NamedTuple):
@@ -42,7 +43,7 @@ class Table(NamedTuple):
     name: str
     lines: list[int]
     rows: list[dict[str, Any]]
-    is_text: bool = False  # with an answer on each line
+    is_text: bool = False  # whether the file is plain text, with one answer on each line
 
     @property
     def names(self) -> list[str]:
@@ -69,7 +70,7 @@ def comparable(cell: Any) -> str:
 
 
 def is_about_the_run(name: str) -> bool:
-    """Whether a column of this name holds neither answers nor ids."""
+    """Whether a column of this name holds metadata, such as latency, and so neither answers nor ids."""
     return bool(_ABOUT_THE_RUN.fullmatch(plain(name)))
 
 
@@ -87,7 +88,9 @@ def read_table(
         raise bad_data(
             f"{name} stands for {len(others) + 1:,} files", "join each system's answers in one file"
         )
-    known = {*map(plain, (column, column.partition(".")[0]) if column else ()), *SURE_NAMES, *VAGUE_NAMES}
+    known = {*SURE_NAMES, *VAGUE_NAMES}
+    if column:
+        known |= {plain(column), plain(column.partition(".")[0])}  # a dotted name starts with its column
 
     def is_header(cells: list[str]) -> bool:
         return not known.isdisjoint(map(plain, cells))
@@ -95,7 +98,8 @@ def read_table(
     def is_plain(head: str) -> bool:
         return suffix(path) in (".txt", ".text", "") and not _starts_as_a_table(head, is_header)
 
-    tally, is_text = Tally(refuse), False
+    tally = Tally(refuse)
+    is_text = False
     rows = formats.rows(path, Expected(is_header, is_plain, True, encoding), tally)
     most = None if data_rows is None else 20 * data_rows + 10_000
     numbered = []
@@ -109,40 +113,40 @@ def read_table(
         raise bad_data(message, "give one answer for each row of the data")
     table = Table(name, [line for line, _ in numbered], [row for _, row in numbered], is_text)
     if all(is_blank(cell) for row in table.rows for cell in row.values()):
-        columns = f"; its columns are {listed(table.names)}" if table.rows and not is_text else ""
-        raise bad_data(
-            f"{name} holds no answers{columns}", ANSWER_FLAG if columns else "check how it was made"
-        )
+        if table.rows and not is_text:
+            raise bad_data(f"{name} holds no answers; its columns are {listed(table.names)}", ANSWER_FLAG)
+        raise bad_data(f"{name} holds no answers", "check how it was made")
     if suffix(path) in (".csv", ".tsv"):
         for row in table.rows:
             row.update({own: unguarded(cell) for own, cell in row.items() if cell})
     if column and "." in column and not table.find(column):
         inner = [_within(row, column.split(".")) for row in table.rows]
         if any(cell is not None for cell in inner):
-            return table._replace(
-                rows=[row | {column: cell} for row, cell in zip(table.rows, inner, strict=True)]
-            )
+            with_column = [row | {column: cell} for row, cell in zip(table.rows, inner, strict=True)]
+            return table._replace(rows=with_column)
     return table
 
 
 def require_column(tables: Collection[Table], flag: str, name: str | None) -> None:
-    """A flag is for the files that have its column, and at least one must."""
+    """Refuse a flag whose column no file has. Such a flag applies only to the files that have the column."""
     if name and not any(table.find(name) for table in tables if not table.is_text):
         names = listed(list(dict.fromkeys(own for table in tables for own in table.names)))
         raise bad_data(f"{flag} {name}: no file of answers has that column, only {names}", "correct the flag")
 
 
 def _starts_as_a_table(head: str, is_header: Callable[[list[str]], bool]) -> bool:
-    """Excel saves a table with tabs as .txt, and programs give JSON Lines that name too."""
+    """Whether a .txt file is really a table, since Excel's TSV and some JSON Lines get that extension."""
     first = head.partition("\n")[0].strip()
     with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(first), dict):  # unless this JSON is itself an answer
+        row = json.loads(first)
+        if isinstance(row, dict):  # a row of JSON Lines, unless this object is itself an answer
             names = set(map(plain, row))
             return is_header(list(row)) and not names.isdisjoint((*SURE_NAMES, *PROMPT_NAMES, "id"))
     return ("\t" in first and is_header(first.split("\t"))) or plain(first) in SURE_NAMES
 
 
 def _within(value: Any, keys: list[str]) -> Any:
+    """The value that these keys lead to within objects and lists, or None."""
     for key in keys:
         if isinstance(value, list):
             value = {str(index): item for index, item in enumerate(value)}
@@ -155,36 +159,44 @@ def _within(value: Any, keys: list[str]) -> Any:
 def references_in(
     table: Table, prompt: str | None, reference: str | None, answers: str | None, pair_by: str | None
 ) -> list[Request]:
-    """The rows are sorted by their hashes, so that the file's order does not decide which are drawn."""
-    column = table.find(reference or "reference")
+    """Take the prompts and references from a file of answers, for when there is no --validation_file.
+
+    The rows are sorted by their hashes, so that the file's order does not decide which are drawn.
+    """
+    wanted_reference = reference or "reference"
+    column = table.find(wanted_reference)
     if not column or (prompt and not table.find(prompt)):
-        message = f"{table.name} has no column {prompt if column else reference or 'reference'!r}"
+        missing = prompt if column else wanted_reference
+        message = f"{table.name} has no column {missing!r}"
         fix = "name the columns with --prompt_column and --response_column, or add --validation_file"
         raise bad_data(f"{message}, only {listed(table.names)}", fix)
     wanted = (prompt, "input", "context") if prompt else PROMPT_NAMES
-    asking = [name for name in dict.fromkeys(map(table.find, wanted)) if name and name != column]
+    prompt_columns = [name for name in dict.fromkeys(map(table.find, wanted)) if name and name != column]
     references = table.column(column)
-    asking += _telling_apart(table, asking, references, answers)
-    # A row is its prompt and its reference. Without a prompt, only an id tells a repeat from another row.
-    naming = [name for name in asking if len(set(table.column(name))) > 1]
-    naming = naming or list(filter(None, [table.find(pair_by or "id")]))
-    if not (naming or pair_by == IN_ORDER) and len(set(references)) < len(references):
+    prompt_columns += _telling_apart(table, prompt_columns, references, answers)
+    # A row is known by its prompt and reference. Without a prompt, only an id tells a repeat from a new row.
+    key_columns = [name for name in prompt_columns if len(set(table.column(name))) > 1]
+    if not key_columns and (id_column := table.find(pair_by or "id")):
+        key_columns = [id_column]
+    if not (key_columns or pair_by == IN_ORDER) and len(set(references)) < len(references):
         message = f"{table.name} has no prompts or ids, so its rows with equal references may be repeats"
         fix = f"add --prompt_column or --validation_file; if each is a row of its own, --pair_by {IN_ORDER}"
         raise bad_data(message, fix)
 
-    rows, read_from = [], tuple(dict.fromkeys((*asking, *naming, column)))
+    rows = []
+    read_from = tuple(dict.fromkeys((*prompt_columns, *key_columns, column)))
     for at, cells in enumerate(table.rows):
         texts = _references(cells.get("references") if not reference else None, cells.get(column))
         if not all(texts):
             raise bad_data(
                 f"{table.where(at)} has no {column!r} to score against", "fill it, or remove the row"
             )
-        asked = "\n\n".join(dict.fromkeys(filter(None, (as_text(cells.get(name)) for name in asking))))
-        own = [comparable(cells.get(name)) for name in naming]
-        if not naming and pair_by == IN_ORDER:
-            own = [str(at)]
-        identity = storage.hash_as_number([own, references[at]])
+        prompt_parts = (as_text(cells.get(name)) for name in prompt_columns)
+        asked = "\n\n".join(dict.fromkeys(filter(None, prompt_parts)))
+        key = [comparable(cells.get(name)) for name in key_columns]
+        if not key_columns and pair_by == IN_ORDER:
+            key = [str(at)]
+        identity = storage.hash_as_number([key, references[at]])
         row = Request(asked, "", at, table.where(at), with_numbers(cells), read_from, identity)
         first, *others = (replace(row, reference=text, reference_column=column) for text in texts)
         rows.append(replace(first, alternatives=tuple(others)))
@@ -192,7 +204,7 @@ def references_in(
 
 
 def _telling_apart(table: Table, asking: list[str], references: Column, answers: str | None) -> list[str]:
-    """Other columns of text that differ among rows which seem to be repeats. They are part of the prompt."""
+    """Other text columns that differ among rows which seem to be repeats, and so belong to the prompt."""
     known = {*map(plain, asking), *SURE_NAMES, *VAGUE_NAMES, plain(answers or ""), "base_output"}
     rows = list(zip(references, *map(table.column, asking), strict=True))
     distinct = len(set(rows))
@@ -208,43 +220,54 @@ def _telling_apart(table: Table, asking: list[str], references: Column, answers:
 
 
 def _references(several: Any, one: Any) -> list[str]:
-    """generate.py writes all of a row's references as a list, which a table holds as JSON."""
-    with suppress(ValueError):
-        several = json.loads(several) if isinstance(several, str) else several
-    own = next((each for each in (several, one) if each and isinstance(each, list)), [one])
+    """A row's references. generate.py writes several as a list, which a table holds as a JSON string."""
+    if isinstance(several, str):
+        with suppress(ValueError):
+            several = json.loads(several)
+    if several and isinstance(several, list):
+        own = several
+    elif one and isinstance(one, list):
+        own = one
+    else:
+        own = [one]
     return ["" if is_blank(each) else without_reasoning(_as_answer(each)) for each in own]
 
 
 def _as_answer(cell: Any) -> str:
     """A cell's text. Libraries also write an answer as turns, or as a list or an object around one text."""
-    if cell and is_turns(turns := [cell] if isinstance(cell, dict) else cell):
+    turns = [cell] if isinstance(cell, dict) else cell
+    if cell and is_turns(turns):
         return _as_answer(turns[-1].get("content", turns[-1].get("value")))
     if isinstance(cell, list) and cell and all(isinstance(part, dict) and "type" in part for part in cell):
         texts = [part["text"] for part in cell if isinstance(part.get("text"), str)]
-        if texts:  # a turn's parts, of which others may hold its reasoning
+        if texts:  # the text parts of a turn; its other parts may hold reasoning
             return "".join(texts)
     if isinstance(cell, list) and len(cell) == 1:
         return _as_answer(cell[0])
     if isinstance(cell, dict) and cell.keys() == {"generated_text"}:
         return _as_answer(cell["generated_text"])
-    return (
-        "" if cell is None or cell != cell else as_text(cell if isinstance(cell, str) else with_numbers(cell))
-    )
+    if cell is None or cell != cell:  # pandas writes NaN for an empty cell
+        return ""
+    return as_text(cell if isinstance(cell, str) else with_numbers(cell))
 
 
 def answer_in(table: Table, at: int, column: str, are_arrays: bool) -> Answer:
-    """`are_arrays` if the references are JSON arrays. Then a list is one answer."""
+    """The answer in row `at`. `are_arrays` says that the references are JSON arrays: a list is one answer."""
     row = table.rows[at]
     if column not in row:
         raise bad_data(f"{table.where(at)} has no {column!r}", "give it one, even if that is empty")
     cell = row[column]
     is_a_list = isinstance(cell, list) and not (cell and is_turns(cell))
     if is_a_list and len(cell) == 1 and isinstance(cell[0], str) and is_an_array(cell[0]):
-        cell, is_a_list = cell[0], False
+        cell = cell[0]
+        is_a_list = False
     if is_a_list and len(cell) > 1 and not are_arrays:
         message = f"{table.where(at)} lists {len(cell):,} answers"
         raise bad_data(message, f"for the first of each row, add --answer_column {column}.0")
-    text = (
-        as_text(with_numbers(cell)) if is_a_list and are_arrays else _as_answer(cell if cell != [] else None)
-    )
+    if is_a_list and are_arrays:
+        text = as_text(with_numbers(cell))
+    elif cell == []:
+        text = ""
+    else:
+        text = _as_answer(cell)
     return Answer(text, without_reasoning(text), truth_of(row.get("stopped")) is not False)

@@ -1,4 +1,4 @@
-"""The page's charts, as SVG images within its file."""
+"""Draw the charts of the comparison page, as SVG images that are embedded in the page."""
 
 import base64
 import io
@@ -19,7 +19,8 @@ COLOURS = {"better": "#146c3a", "worse": "#b3261e", "unclear": "#565c66"}
 BLUE, ORANGE = "#1f5fbf", "#a85400"
 WIDTH = 4.4  # inches; on a phone, the text of a wider chart would be too small
 MOST_POINTS, FEWEST_FOR_A_LINE, LONGEST_NAME = 200, 5, 28
-# The browser draws the text, with its own fonts for Hangul. A dollar sign in a name is no formula.
+# Text stays text, so that the browser draws it with its own fonts, which cover Hangul. Math is switched off,
+# since a dollar sign in a model's name starts no formula.
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "",
@@ -30,6 +31,7 @@ _STYLE: Any = {
 
 
 def _as_address(figure: Figure) -> str:
+    """The figure as a data: URL."""
     content = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -41,7 +43,8 @@ def _as_address(figure: Figure) -> str:
 def intervals(names: list[str], measure: Measure, of_differences: bool) -> str:
     """A dot for each model, on a bar that spans its likely range."""
     values: Sequence[Score | Difference] = measure.differences if of_differences else measure.scores
-    names = names[1:] if of_differences else names
+    if of_differences:
+        names = names[1:]  # the first model is the baseline
     figure = Figure(figsize=(WIDTH, 0.65 + 0.55 * len(values)), layout="constrained")
     axes = figure.subplots()
     for line, (name, each) in enumerate(zip(names, values, strict=True)):
@@ -53,7 +56,8 @@ def intervals(names: list[str], measure: Measure, of_differences: bool) -> str:
             axes.annotate(
                 text, (end, line), (gap, 0), textcoords="offset points", ha=side, va="center", size=9
             )
-        name = name if len(name) <= LONGEST_NAME else f"…{name[-LONGEST_NAME:]}"
+        if len(name) > LONGEST_NAME:
+            name = f"…{name[-LONGEST_NAME:]}"
         label = f"{name}: {wording.number(each.value, measure, signed=of_differences)}"
         axes.text(
             0, line - 0.3, label, transform=axes.get_yaxis_transform(), backgroundcolor="white", zorder=1.5
@@ -70,7 +74,7 @@ def intervals(names: list[str], measure: Measure, of_differences: bool) -> str:
 
 @matplotlib.rc_context(_STYLE)
 def losses(home: Path) -> str | None:
-    """Of the run in this folder, if it logged any."""
+    """A chart of the losses of the run in this folder, or None if the run logged none."""
     logged = read_metrics(home)
     figure = Figure(figsize=(WIDTH, 2.8), layout="constrained")
     axes = figure.subplots()
@@ -79,9 +83,12 @@ def losses(home: Path) -> str | None:
         if not points:
             continue
         means = np.array([part.mean(0) for part in np.array_split(points, min(MOST_POINTS, len(points)))])
-        # A line between two measurements would claim to know the way between them.
-        style = "-" if key == "loss" else "o-"
-        style = style if len(points) >= FEWEST_FOR_A_LINE else "o"
+        if len(points) < FEWEST_FOR_A_LINE:
+            style = "o"  # a line through so few points would suggest values that were never measured
+        elif key == "loss":
+            style = "-"
+        else:
+            style = "o-"
         label += f": {points[0][1]:.3g} at first, {points[-1][1]:.3g} at the end"
         axes.plot(*means.T, style, color=colour, label=label, markersize=5)
     if not axes.lines:

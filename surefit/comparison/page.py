@@ -1,4 +1,4 @@
-"""The comparison as one HTML page, which loads nothing else. Its template escapes every text."""
+"""Write the comparison as one self-contained HTML page. The page's template escapes every text."""
 
 import unicodedata
 from collections import Counter
@@ -17,15 +17,17 @@ from surefit.data.requests import Answer, Request
 from surefit.output.card import shortened
 from surefit.record import home_of
 
-MOST_ROWS = 1000  # in each list: of one model, the rows won, lost, scored the same, or not scored
-MOST_CHARACTERS = 4000  # of a text
-MOST_VALUES = 12  # of a JSON field that gets a confusion matrix
+MOST_ROWS = 1000  # rows that are listed for each model and outcome: won, lost, the same, or not scored
+MOST_CHARACTERS = 4000  # the middle of a longer text is not shown
+MOST_VALUES = 12  # a JSON field with more distinct values gets no confusion matrix
 OTHER = "(other)"
 
 
 class Matrix(NamedTuple):
-    labels: list[str]  # of the references
-    given: list[str]  # the same, and perhaps OTHER
+    """A confusion matrix."""
+
+    labels: list[str]  # the labels of the references
+    given: list[str]  # the labels of the answers: the same, and perhaps OTHER
     counts: Counter[tuple[str, str]]  # by the reference's label and the answer's
     totals: Counter[str]
 
@@ -40,10 +42,14 @@ def write(
 ) -> None:
     """`answers` has a list for each model, or none if no answers were scored."""
     shown = [console.visible(shortened(name)) for name in names]
-    shown = shown if len(set(shown)) == len(shown) else [f"{at}. {name}" for at, name in enumerate(shown, 1)]
-    curves = (
-        (own, charts.losses(home)) for own, name in zip(shown, names, strict=True) if (home := home_of(name))
-    )
+    if len(set(shown)) < len(shown):  # shortening has made two names equal
+        shown = [f"{at}. {name}" for at, name in enumerate(shown, 1)]
+    curves = []
+    for shown_name, name in zip(shown, names, strict=True):
+        home = home_of(name)
+        curve = charts.losses(home) if home else None
+        if curve:
+            curves.append((shown_name, curve))
     kinds = _kinds(measures[0]) if answers else []
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": wording.number, "text": _text}
@@ -51,7 +57,7 @@ def write(
         names=shown,
         measures=measures,
         lead=lead,
-        curves=[(name, curve) for name, curve in curves if curve],
+        curves=curves,
         confusions=_confusions(measures, rows, answers) if answers else {},
         rows=rows,
         answers=answers,
@@ -76,15 +82,17 @@ def _text(text: str) -> str:
 def _confusions(
     measures: list[Measure], rows: list[Request], answers: list[list[Answer]]
 ) -> dict[str, list[Matrix]]:
-    """Each model's matrix, by JSON field. Whole answers that are labels have the empty name."""
+    """Each model's confusion matrix, by JSON field. If whole answers are labels, the field's name is ""."""
     if any(row.alternatives for row in rows):
         return {}
     fields = [measure.field for measure in measures if measure.field]
     if not fields:
         references = [row.reference for row in rows]
         labels = scores.labels_among(references)
+        if not labels:
+            return {}
         said = ([answer.final for answer in own] for own in answers)
-        return {"": [_matrix(labels, references, own, scores.normal) for own in said]} if labels else {}
+        return {"": [_matrix(labels, references, own, scores.normal) for own in said]}
     found = {}
     for field in fields:
         references = [_value_of(field, row.reference) for row in rows]
@@ -100,7 +108,7 @@ def _value_of(field: str, text: str) -> str:
 
 
 def _matrix(labels: list[str], references: list[str], said: list[str], key: Callable[[str], str]) -> Matrix:
-    """`key` makes equal what the score takes as equal."""
+    """Count answers by their references. `key` normalises a text as the score does before it compares."""
     known = {key(label): label for label in labels}
     truths = [known[key(reference)] for reference in references]
     given = [known.get(key(answer), OTHER) for answer in said]
@@ -109,19 +117,21 @@ def _matrix(labels: list[str], references: list[str], said: list[str], key: Call
 
 
 def _gains(measure: Measure) -> np.ndarray:
-    """[contenders, rows], as the table counts them."""
+    """How much better each contender scores on each row: [contenders, rows], rounded as for won and lost."""
     gains = (measure.by_row[1:] - measure.by_row[0]).round(9)
     return -gains if measure.lower_is_better else gains
 
 
 def _kinds(measure: Measure) -> list[list[str]]:
+    """For each contender and row: "won", "lost", "same" or "unscored"."""
     gains = _gains(measure)
     return np.select([gains > 0, gains < 0, gains == 0], ["won", "lost", "same"], "unscored").tolist()
 
 
 def _listed(measure: Measure, kinds: list[list[str]]) -> list[int]:
-    """The rows that are in any list, the largest changes first."""
-    sizes, listed = np.abs(np.nan_to_num(_gains(measure))), set[int]()
+    """The numbers of the rows that the page lists for any contender, the largest changes first."""
+    sizes = np.abs(np.nan_to_num(_gains(measure)))
+    listed: set[int] = set()
     for own_sizes, own_kinds in zip(sizes, kinds, strict=True):
         counts = Counter[str]()
         for row in np.argsort(-own_sizes, kind="stable").tolist():

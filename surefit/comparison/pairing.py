@@ -1,6 +1,7 @@
 """Which column of a file holds its answers, and which row of the data each one belongs to.
 
-A wrong guess here is a wrong verdict. So whatever is not certain is refused, with the flag that decides it.
+A wrong guess would give a wrong verdict, so anything uncertain is refused, with the flag that settles it.
+Throughout, `theirs` are the columns of the file of answers, and `ours` are the columns of the data.
 """
 
 import re
@@ -43,7 +44,7 @@ class Data(NamedTuple):
             PROMPTS: [comparable(row.prompt) for row in rows],
             QUESTIONS: [comparable(row.question) for row in rows],
         }
-        # The other columns of a file of answers are that system's own.
+        # If the rows come from a file of answers, its other columns describe that system and not the data.
         shared = {"id", *map(plain, (*rows[0].read_from, pair_by or "id"))}
         for name in dict.fromkeys(name for row in rows for name in row.columns):
             if not source or plain(name) in shared:
@@ -54,7 +55,10 @@ class Data(NamedTuple):
 def answers_to(
     rows: list[Request], data: Data, table: Table, column: str | None, pair_by: str | None
 ) -> list[Answer]:
-    """`rows` are those of the data that are scored. `column` and `pair_by` are the flags."""
+    """Find the table's answer to each of `rows`, the rows of the data that are scored.
+
+    `column` is --answer_column, and `pair_by` is --pair_by.
+    """
     table = _without_blank_end(table, len(data.rows))
     named = _named_column(table, column)
     possible = [named] if named else [name for name in table.names if plain(name) in SURE_NAMES + VAGUE_NAMES]
@@ -69,8 +73,8 @@ def answers_to(
     copies = _copies(theirs, ours)
     answers = named or _choose_column(table, theirs, possible, copies, ours)
     is_of_generate = answers == "output" and _is_of_generate(table)
-    is_the_data_s = plain(answers) == plain(data.rows[0].reference_column) and answers in copies
-    if is_the_data_s and not (table.is_text or is_of_generate):  # even if the flag names it
+    holds_references = plain(answers) == plain(data.rows[0].reference_column) and answers in copies
+    if holds_references and not (table.is_text or is_of_generate):  # even if --answer_column names it
         raise bad_data(f"the column {answers!r} of {table.name} holds the references", ANSWER_FLAG)
 
     others = {name: cells for name, cells in theirs.items() if name not in (answers, *copies)}
@@ -93,18 +97,21 @@ def answers_to(
 
 
 def _refuse_other_references(table: Table, others: dict[str, Column], references: Column) -> None:
-    """A copy of the references shows if the ids are numbered otherwise. A few may have been mended."""
+    """Refuse a pairing under which the file's copy of the references does not line up with the data's.
+
+    That happens when the file numbers its ids differently. A tenth may differ, as a few may have been
+    corrected.
+    """
     for name, cells in others.items():
-        is_a_copy = sorted(cells) == sorted(references) or (
-            plain(name) == "reference" and {*cells} <= {*references}
-        )
+        has_same_cells = sorted(cells) == sorted(references)
+        is_a_copy = has_same_cells or (plain(name) == "reference" and set(cells) <= set(references))
         if is_a_copy and sum(map(str.__ne__, cells, references)) > len(cells) / 10:
             message = f"{table.name} does not pair with the data: its {name!r} has other rows' references"
             raise bad_data(message, "give it the data's prompts; --pair_by names another column of ids")
 
 
 def _refuse_unknown_ids(table: Table, others: dict[str, Column]) -> None:
-    """A column that is not the data's may hold ids or prompts that would show another order."""
+    """Refuse to pair by order if an unexplained column may hold ids or prompts that show another order."""
     for name, cells in others.items():
         is_an_index = not name and cells == list(map(str, range(len(cells))))  # as pandas writes one
         if len(set(cells)) > 1 and not (is_an_index or is_about_the_run(name)):
@@ -115,7 +122,10 @@ def _refuse_unknown_ids(table: Table, others: dict[str, Column]) -> None:
 
 
 def _refuse_another_form(table: Table, column: str, said: list[Answer], rows: list[Request]) -> None:
-    """If all answers are objects, lists or lines of a table, and no reference is, the answer lies within."""
+    """Refuse answers that are all objects, lists or table rows while no reference is.
+
+    The real answer then lies somewhere inside each of them.
+    """
     texts = [answer.text.strip() for answer in said if answer.text.strip()]
     forms = {
         "JSON objects": lambda text: text.startswith(('{"', "{'")),
@@ -131,7 +141,10 @@ def _refuse_another_form(table: Table, column: str, said: list[Answer], rows: li
 
 
 def _without_blank_end(table: Table, size: int) -> Table:
-    """Editors leave blank lines at the end. If the last answer is blank too, one may be missing."""
+    """Drop a text file's blank lines beyond `size` rows, which editors leave.
+
+    They are kept if the last answer is blank too, since an answer may then be missing.
+    """
     blank = [is_blank(row.get("prediction")) for row in table.rows[size - 1 :]]
     if table.is_text and blank and not blank[0] and all(blank[1:]):
         return table._replace(rows=table.rows[:size])
@@ -139,9 +152,10 @@ def _without_blank_end(table: Table, size: int) -> Table:
 
 
 def _is_of_generate(table: Table) -> bool:
-    """generate.py writes its input's columns first, so a `prediction` before `output` is part of the data.
+    """Whether generate.py wrote this file, so that the answers are in `output`.
 
-    A `prediction` after `output` was added later, and may hold other answers.
+    generate.py writes its input's columns first, so a `prediction` before `output` is part of the data. A
+    `prediction` after `output` was added later, and may hold other answers.
     """
     names = table.names
     if not {"prompt", "output", "stopped"} <= set(names):
@@ -150,7 +164,7 @@ def _is_of_generate(table: Table) -> bool:
 
 
 def _named_column(table: Table, flag: str | None) -> str | None:
-    """By the flag, or by the form of the file. The flag is for the files that have such a column."""
+    """The column of answers, if the file's form decides it or the file has the column that `flag` names."""
     if table.is_text:
         return "prediction"
     if flag and (name := table.find(flag)):
@@ -162,9 +176,11 @@ def _keys(
     table: Table, theirs: dict[str, Column], data: Data, possible: list[str], pair_by: str | None
 ) -> dict[str, Column]:
     """For each of the file's columns that says which row is meant, the data's column that it repeats."""
-    ours, every = data.columns, data.rows
+    ours = data.columns
+    every = data.rows
     if pair_by and (name := table.find(pair_by)):
-        if not (ids := ours.get(plain(pair_by)) or ours.get("id")):
+        ids = ours.get(plain(pair_by)) or ours.get("id")
+        if not ids:
             raise bad_data(f"--pair_by {pair_by}: the data has no such column, and no 'id'", PAIRING_FLAG)
         return {name: ids}
     read_from = dict.fromkeys(plain(name) for row in every for name in row.read_from)
@@ -173,18 +189,20 @@ def _keys(
     keys = {}
     for name, cells in theirs.items():
         filled = list(filter(None, cells))
-        if plain(name) == "id" and "id" in ours:  # numbers fit any ids, so those go by their name alone
+        if plain(name) == "id" and "id" in ours:  # any numbers could pass for ids, so only the name counts
             keys[name] = ours["id"]
         elif filled and (name not in possible or (plain(name) in asking and len(possible) > 1)):
-            # Prompts are known by their text, under any name.
+            # A column of prompts is recognised by its texts, whatever its name.
             best, known = max(prompts, key=lambda each: sum(cell in each[1] for cell in filled))
             if 2 * sum(cell in known for cell in filled) > len(filled) and not "".join(filled).isdecimal():
                 keys[name] = best
             elif plain(name) in asking and not _are_wrapped(cells, ours[QUESTIONS]):
                 keys[name] = ours[plain(name)]
-    # Rows with one prompt may differ in their references.
-    are_too_few = len({*zip(*keys.values(), strict=True)}) < len({row.hash or row.number for row in every})
-    if keys and are_too_few and {*theirs.get("reference", [None])} <= {*ours[REFERENCES]}:
+    # Rows with the same prompt may differ in their references, which must then be part of the key.
+    distinct_keys = len(set(zip(*keys.values(), strict=True)))
+    distinct_rows = len({row.hash or row.number for row in every})
+    has_our_references = "reference" in theirs and set(theirs["reference"]) <= set(ours[REFERENCES])
+    if keys and distinct_keys < distinct_rows and has_our_references:
         keys["reference"] = ours[REFERENCES]
     return keys
 
@@ -201,7 +219,8 @@ def _partners(
     names = list(keys)
     their_keys = list(zip(*(theirs[name] for name in names), strict=True)) or [()] * len(table.rows)
     our_keys = list(zip(*keys.values(), strict=True)) or [()] * len(every)
-    by_key: dict[tuple[str, ...], dict[int, int]] = defaultdict(dict)  # the first of each set of equal rows
+    # For each key, the distinct rows of the data that have it: each one's hash, and its first position.
+    by_key: dict[tuple[str, ...], dict[int, int]] = defaultdict(dict)
     for at, (key, row) in enumerate(zip(our_keys, every, strict=True)):
         by_key[key].setdefault(row.hash or row.number, at)
     fix = f"give answers to the same rows; or {PAIRING_FLAG}"
@@ -221,7 +240,10 @@ def _partners(
 
 
 def _copies(theirs: dict[str, Column], ours: dict[str, Column]) -> dict[str, str]:
-    """The file's columns that only repeat one of the data's, and which. `ours` are in the file's order."""
+    """For each column of the file that only repeats a column of the data, the name of the data's column.
+
+    The cells of `ours` must already be in the file's order.
+    """
     by_cells = {tuple(cells): name for name, cells in reversed(ours.items())}
     copies = {name: by_cells[tuple(cells)] for name, cells in theirs.items() if tuple(cells) in by_cells}
     return {name: PROMPTS for name, cells in theirs.items() if _are_wrapped(cells, ours[QUESTIONS])} | copies
@@ -234,8 +256,8 @@ def _choose_column(
     copies: dict[str, str],
     ours: dict[str, Column],
 ) -> str:
-    """The one column that has a name for answers, unless it may as well be the references or the prompts."""
-    # The data's own column, under its own name, is no system's answer. Nor is a copy beside a sure name.
+    """Choose the column of answers among `possible`. Refuses one that may hold references or prompts."""
+    # A copy of a data column holds no answers if it has the data's name, or if another name is a sure one.
     left = [name for name in possible if not (name in copies and plain(name) in ours)]
     if any(plain(name) in SURE_NAMES for name in left):
         left = [name for name in left if plain(name) in SURE_NAMES or name not in copies]
@@ -245,8 +267,9 @@ def _choose_column(
     is_sure = plain(name) in SURE_NAMES
     unknown = (own for own, cells in theirs.items() if own and any(cells) and own not in (name, *copies))
     rivals = [own for own in unknown if plain(own) != "id" and not is_about_the_run(own)]
-    # A perfect system's answers equal the references too. A sure name with no rival shows that it is one.
-    if name in copies and not (is_sure and not rivals and copies[name] == REFERENCES):
+    # A perfect system's answers equal the references too. Only a sure name with no rival shows that.
+    is_perfect = is_sure and not rivals and copies.get(name) == REFERENCES
+    if name in copies and not is_perfect:
         copied = copies[name] if copies[name] in (REFERENCES, PROMPTS, QUESTIONS) else "a column of the data"
         raise bad_data(f"the column {name!r} of {table.name} holds {copied}", ANSWER_FLAG)
     if rivals and not is_sure:
@@ -257,12 +280,12 @@ def _choose_column(
 def _one_for_each(
     table: Table, column: str, every: list[Request], partners: list[int], source: str | None
 ) -> dict[int, int]:
-    """By a row's number, the index of its answer. Rows that are equal may share one."""
+    """For each data row's number, the index of its answer in the table. Equal rows may share one answer."""
     first_equal: dict[int, int] = {}
     for row in every:
         first_equal.setdefault(row.hash or row.number, row.number)
     firsts = [first_equal[row.hash or row.number] for row in every]
-    if source:  # which of equal rows comes first is then up to that file's order, and must not matter
+    if source:  # that file's order then decides which of equal rows comes first, which must not matter
         partners = [firsts[partner] for partner in partners]
     found: dict[int, int] = {}
     for at, partner in enumerate(partners):

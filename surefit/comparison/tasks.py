@@ -1,4 +1,4 @@
-"""lm-eval's tasks, row by row, so that they get the same paired verdict as any other score."""
+"""Run lm-eval's tasks and keep each row's result, so that they get the same paired test as other scores."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ Numbers = dict[str, list[list[float]]]  # for each score, the numbers of each ro
 
 
 def find(names: tuple[str, ...], include_path: str | None) -> Any:
-    """lm-eval's TaskManager, once the tasks and their data have loaded."""
+    """Load the tasks and their data now, so that a fault shows early, and return lm-eval's TaskManager."""
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=include_path)
@@ -21,7 +21,7 @@ def find(names: tuple[str, ...], include_path: str | None) -> Any:
         raise UserError(f"--tasks {unknown[0]}: lm-eval has no such task", fix)
     try:
         manager.load(list(names))
-    except Exception as error:  # of its YAML, of the Hub, or of `datasets`
+    except Exception as error:  # the task's YAML, the Hub and `datasets` each raise their own kinds
         raise UserError(
             f"lm-eval cannot load {', '.join(names)}: {first_line(error)}", "check its data"
         ) from None
@@ -29,7 +29,7 @@ def find(names: tuple[str, ...], include_path: str | None) -> Any:
 
 
 def run(speaker: Speaker, names: tuple[str, ...], manager: Any) -> Numbers:
-    """For each score that is a mean or bits per byte: the numbers of each row."""
+    """Run the tasks, and return each row's numbers for every score that is a mean or bits per byte."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
@@ -44,7 +44,8 @@ def run(speaker: Speaker, names: tuple[str, ...], manager: Any) -> Numbers:
         task: _numbers(own, results["higher_is_better"][task]) for task, own in results["samples"].items()
     }
     numbers: Numbers = {}
-    for name in names:  # in the order asked for, and a group before its members, since the first decides
+    # Keep the order that was asked for, with a group before its members: the first score gives the verdict.
+    for name in names:
         members = [task for task in manager.load([name])["tasks"] if task in by_task]
         if members != [name]:
             pooled = _pooled([by_task[task] for task in members])
@@ -71,11 +72,19 @@ def _numbers(samples: list[dict[str, Any]], higher_is_better: dict[str, bool]) -
 
 
 def _pooled(members: list[Numbers]) -> Numbers:
-    """All the rows of a group, for each score that its members share; or else for each one's first mean."""
-    members = list(filter(None, members))
-    shared = [name for own in members[:1] for name in own if all(name in other for other in members)]
+    """Pool the rows of a group's tasks, for each score that all of them have.
+
+    If they share no score, each task's first mean is pooled under the name "score".
+    """
+    members = [member for member in members if member]
+    if not members:
+        return {}
+    shared = [name for name in members[0] if all(name in member for member in members)]
     if shared:
         return {name: [row for own in members for row in own[name]] for name in shared}
-    means = ([rows for name, rows in own.items() if not name.endswith(BITS_PER_BYTE)] for own in members)
-    rows = [row for own in means if own for row in own[0]]
+    rows: list[list[float]] = []
+    for member in members:
+        means = [name for name in member if not name.endswith(BITS_PER_BYTE)]
+        if means:
+            rows += member[means[0]]
     return {"score": rows} if rows else {}

@@ -1,4 +1,4 @@
-"""Scores and verdicts in words that need no statistics, for the terminal and for the page."""
+"""Describe scores and verdicts for readers who know no statistics, in the terminal and on the page."""
 
 from itertools import zip_longest
 
@@ -9,7 +9,7 @@ from surefit.base import console
 from surefit.comparison.intervals import Difference, Lead, Measure, Score
 from surefit.scores import BITS_PER_BYTE, SCORES, VALID_JSON
 
-FEW_ROWS, MANY_ROWS = 30, 300  # below the first, the intervals themselves are rough
+FEW_ROWS, MANY_ROWS = 30, 300  # with fewer than FEW_ROWS, the intervals themselves are rough
 _MEANINGS = {
     "exact_match": "The share of answers that equal the reference, apart from case and spacing.",
     "last_number": "The share of answers whose last number is the right one.",
@@ -45,9 +45,11 @@ def is_a_share_of_rows(measure: Measure) -> bool:
 
 
 def number(value: float, measure: Measure, signed: bool = False) -> str:
-    """With one decimal on a scale of 100, and three on a smaller one."""
+    """Format a score, with one decimal on a scale of 100 and with three on a smaller scale."""
     is_small = not _is_out_of_100(measure) and max(abs(score.value) for score in measure.scores) < 20
-    return f"{value:{'+' if signed else ''}.{3 if is_small else 1}f}"
+    sign = "+" if signed else ""
+    decimals = 3 if is_small else 1
+    return f"{value:{sign}.{decimals}f}"
 
 
 def with_interval(each: Score | Difference, measure: Measure, signed: bool = False) -> str:
@@ -56,7 +58,7 @@ def with_interval(each: Score | Difference, measure: Measure, signed: bool = Fal
 
 
 def likely_range(measure: Measure, difference: Difference) -> str:
-    """Such as "very likely 6 to 13 points better"."""
+    """A difference's interval in words, such as "very likely 6 to 13 points better"."""
     low, high = difference.low, difference.high
     if measure.lower_is_better:
         low, high = -high, -low
@@ -70,7 +72,7 @@ def likely_range(measure: Measure, difference: Difference) -> str:
         return f"very likely {lower} to {upper}{unit} better"
     if difference.verdict == "worse":
         return f"very likely {upper} to {lower}{unit} worse"
-    if not difference.won + difference.lost:
+    if difference.won == 0 and difference.lost == 0:
         return "they score the same on every row"
     worst = f"{lower}{unit} worse" if low else "equal"
     best = f"{upper}{unit} better" if high else "equal"
@@ -84,7 +86,7 @@ def headline(name: str, first: str, difference: Difference) -> str:
 
 
 def figures(measure: Measure, at: int) -> str:
-    """Of the model with this index, against the first."""
+    """The score of the model at index `at` against the first model's, with the likely difference."""
     own, first = (number(measure.scores[index].value, measure) for index in (at, 0))
     if is_a_share_of_rows(measure):
         scored = f"{own} % right against {first} %"
@@ -104,16 +106,18 @@ def evidence(measure: Measure, difference: Difference) -> str:
 
 
 def of_the_lead(names: list[str], lead: Lead) -> str:
-    best, second, difference = names[lead.best], names[lead.second], lead.measure.differences[0]
+    best, second = names[lead.best], names[lead.second]
+    difference = lead.measure.differences[0]
     told = figures(lead.measure, 1)
     if difference.verdict == "better":
         return f"{best} is the best, and its lead over {second} is more than chance: {told}."
-    if not round(difference.value, 9):
+    if round(difference.value, 9) == 0:
         return f"{best} and {second} share the best score."
     return f"{best} has the best score, but its lead over {second} may be chance: {told}."
 
 
 def show(names: list[str], measures: list[Measure], lead: Lead | None) -> None:
+    """Print a table for each measure, and then the verdicts by the first measure."""
     for each in measures:
         title = f"{each.name}, lower is better" if each.lower_is_better else each.name
         lines = [[title, "score (95 %)", "difference (95 %)", "won", "lost", "verdict"]]
