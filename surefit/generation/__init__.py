@@ -1,1 +1,1 @@
-"""From rows and saved models to answers and their files, for generate.py and compare.py."""
+"""Have models answer rows, and write the answers to files, for generate.py and compare.py."""

@@ -1,4 +1,4 @@
-"""Answers of the model that is training: its scores by --metric, and its samples."""
+"""Generate with the model while it is being trained, for --metric and for --sample_prompt."""
 
 from dataclasses import replace
 from functools import cache
@@ -20,9 +20,10 @@ SAMPLE_TOKENS = 48
 
 @cache
 def scoring(job: Job) -> tuple[list[Request], list[scores.Scorer]]:
-    """The held-out rows, and the scorers after a trial on them."""
+    """The held-out rows and the scorers of --metric, which are tried on those rows to show faults early."""
     examples = (example for split in job.held_out for example in examples_of(split, job.opts))
-    if not (rows := list(requests_of(examples))):
+    rows = list(requests_of(examples))
+    if not rows:
         raise UserError(
             "--metric needs rows, and this data is text files", "drop it: eval_loss measures these"
         )
@@ -30,8 +31,10 @@ def scoring(job: Job) -> tuple[list[Request], list[scores.Scorer]]:
 
 
 def _speaker(job: Job, model: PreTrainedModel, max_new_tokens: int) -> Speaker:
-    opts, limit = AnswerOptions(max_new_tokens=max_new_tokens), pretrained.position_limit(job.config)
-    limit = None if job.config.is_encoder_decoder else limit  # its template cuts a source to fit
+    opts = AnswerOptions(max_new_tokens=max_new_tokens)
+    limit = pretrained.position_limit(job.config)
+    if job.config.is_encoder_decoder:
+        limit = None  # an encoder-decoder's template cuts the source to fit
     return Speaker("the model", job.serving, opts, model.eval, limit)
 
 
@@ -44,18 +47,22 @@ def task_scores(job: Job, model: PreTrainedModel) -> dict[str, float]:
     rows = rows[job.held_out_part]
     speaker = _speaker(job, model, 8 + int(1.5 * job.validation.targets.max()))
     needs_bits = any(scorer.name == scores.BITS_PER_BYTE for scorer in scorers)
+    needs_answers = any(scorer.name != scores.BITS_PER_BYTE for scorer in scorers)
     own = rows[job.ranks.rank :: job.ranks.size]
     with models.autocast(job, model.device):
-        found = speaker.answer(own if len(scorers) > needs_bits else [])
-        found = with_progress(found, len(own), "--metric") if job.ranks.first else found
-        by_number = {row.number: Answer() for row in own} | {row.number: answer for row, answer in found}
+        found = speaker.answer(own if needs_answers else [])
+        if job.ranks.first:
+            found = with_progress(found, len(own), "--metric")
+        by_number = {row.number: Answer() for row in own}
+        for row, answer in found:
+            by_number[row.number] = answer
         for row, bits in speaker.bits(own if needs_bits else ()):
             by_number[row.number] = replace(by_number[row.number], bits=bits)
     by_number = {number: answer for part in job.ranks.gather(by_number) for number, answer in part.items()}
     answers = [by_number[row.number] for row in rows]
     try:
         by_scorer = job.ranks.on_first(lambda: [each.of_rows(rows, answers).tolist() for each in scorers])
-    except UserError as error:  # the run saves before it ends with this check's error
+    except UserError as error:  # named as the check "metric", so that the run saves before it ends
         raise UserError(error.message, error.fix, "metric") from None
     logged = {}
     for scorer, numbers in zip(scorers, map(np.array, by_scorer), strict=True):
@@ -71,4 +78,5 @@ def samples(job: Job, model: PreTrainedModel) -> list[str]:
     rows = [Request(prompt, number=number, where="--sample_prompt") for number, prompt in enumerate(prompts)]
     with models.autocast(job, model.device):
         found = {row.number: answer for row, answer in _speaker(job, model, SAMPLE_TOKENS).answer(rows)}
-    return [found[row.number].text + " […]" * (not found[row.number].stopped) for row in rows]
+    answers = [found[row.number] for row in rows]
+    return [answer.text if answer.stopped else f"{answer.text} […]" for answer in answers]

@@ -1,4 +1,4 @@
-"""Answers are kept as they come, so that a stopped job goes on, and another score needs no new answers."""
+"""Store answers as they come, so that a stopped job resumes and a new metric needs no new answers."""
 
 import json
 import sqlite3
@@ -15,7 +15,10 @@ from surefit.generation.speaker import Speaker
 
 
 class Journal:
-    """Each answer is stored under a hash of all that decides it. With no path, the file is temporary."""
+    """An SQLite file that stores each answer under a hash of everything that decides that answer.
+
+    With no path, the file is temporary.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
@@ -31,7 +34,8 @@ class Journal:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            if type(error) is sqlite3.DatabaseError:  # its subclasses are about the disk and locks
+            # Exactly this class means a corrupt file. Its subclasses are about the disk and about locks.
+            if type(error) is sqlite3.DatabaseError:
                 raise self._damaged() from None
             message = f"cannot write {path or self.path}: {getattr(error, 'strerror', None) or error}"
             raise UserError(
@@ -59,14 +63,14 @@ class Journal:
         return kept and Answer(**kept)
 
     def fill(self, speaker: Speaker, rows: Sequence[Request]) -> Iterator[Request]:
-        """Have the speaker answer the rows that it has not answered yet, and yield each as it is kept."""
+        """Generate an answer for each row that has none yet, and yield the row once its answer is stored."""
         if new := [row for row in rows if not self.answer(speaker, row)]:
             for row, answer in speaker.answer(new):
                 self.put(asdict(answer), *_key(speaker, row))
                 yield row
 
     def fill_bits(self, speaker: Speaker, rows: Sequence[Request]) -> Iterator[Request]:
-        """Have the speaker score the references that it has not scored yet, and yield each as it is kept."""
+        """Score each reference that has no score yet, and yield the row once its score is stored."""
         for row, bits in speaker.bits(row for row in rows if self.get(*_bits_key(speaker, row)) is None):
             self.put(bits, *_bits_key(speaker, row))
             yield row
@@ -80,14 +84,17 @@ class Journal:
         return path.is_file() and bool(self.get("file", storage.hash_file(path)))
 
     def require_ours(self, path: Path, flag: str) -> None:
-        """A file that we did not write, or that was changed since, may be hours of work, or the input."""
+        """Refuse to overwrite a file that this journal did not write, or that was changed since.
+
+        Such a file may hold hours of work, or be the input.
+        """
         if path.exists() and not self.has_written(path):
             raise UserError(f"cannot create {path}: it exists", f"move it away, or choose another {flag}")
         with self._writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
 
     def write(self, path: Path, writer: Callable[[Path], object], flag: str) -> None:
-        """Replace the file all at once, and remember it as ours."""
+        """Replace the file atomically, and record its hash so that a rerun may replace it again."""
         with self._writing(path), storage.replacing(path) as partial:
             writer(partial)
             self.put(True, "file", storage.hash_file(partial))
@@ -101,6 +108,6 @@ def _bits_key(speaker: Speaker, row: Request) -> list[Any]:
 def _key(speaker: Speaker, row: Request) -> list[Any]:
     opts = speaker.opts
     drawn = [opts.seed, row.number] if opts.do_sample else None
-    if drawn and row.sample:  # the first sample is the answer that a job with one sample gets
+    if drawn and row.sample:  # sample 0 has no number, so it is the answer that a job with one sample gets
         drawn.append(row.sample)
     return [speaker.identity, opts.decoding(), opts.labels, drawn, row.prompt, row.settings]

@@ -80,11 +80,9 @@ class AnswerOptions:
     )
 
     def decoding(self) -> dict[str, Any]:
-        """Under transformers' names."""
-        asked = {
-            f.name: getattr(self, f.name) for f in fields(self) if f.metadata["flag"].group == "Decoding"
-        }
-        return {name: value for name, value in asked.items() if value is not None}
+        """The decoding flags that have a value, under the names of transformers' GenerationConfig."""
+        names = [field.name for field in fields(self) if field.metadata["flag"].group == "Decoding"]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 AnswerOptionsT = TypeVar("AnswerOptionsT", bound=AnswerOptions)
@@ -100,7 +98,7 @@ def read_answer_options(
 def make_answer_options(
     kind: type[AnswerOptionsT], given: dict[str, Any], notes: list[str]
 ) -> AnswerOptionsT:
-    """From the flags that were given, on a command line or by a program."""
+    """Build and check the options from the flags that were given, on a command line or by a program."""
     opts = kind(**given)
     template_defaults(opts.chat_template_kwargs)
     check(opts, _RULES)
@@ -115,13 +113,12 @@ def make_answer_options(
         raise UsageError(f"--labels picks the likeliest label, so --{idle[0]} has no effect", "drop it")
     if not given.get("json"):
         console.show_findings(Finding("flags", "note", note) for note in notes)
-    return replace(
-        opts, do_sample=bool(opts.do_sample) or several or any(name in given for name in _SAMPLING)
-    )
+    do_sample = bool(opts.do_sample) or several or any(name in given for name in _SAMPLING)
+    return replace(opts, do_sample=do_sample)
 
 
 def require(opts: AnswerOptions, names: tuple[str, ...], what: str, is_present: object) -> None:
-    """Refuse those flags without `what`."""
+    """Refuse each of the flags `names` that is set, unless `what` is present."""
     for name in names:
         if getattr(opts, name) and not is_present:
             raise UsageError(f"--{name} needs {what}", f"add that, or drop --{name}")

@@ -1,4 +1,4 @@
-"""Scoring samples with --reward_funcs, and making preference pairs of them."""
+"""Score samples with --reward_funcs, and make preference pairs of the best and the worst."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,11 +13,13 @@ from surefit.data import pairs
 from surefit.data.requests import Answer, Request
 from surefit.data.templates import Template
 
-NONSENSE = "Blue of the nine runs seven table."  # an answer to try a function on
+NONSENSE = "Blue of the nine runs seven table."  # the trial answer for a row that has no reference
 TRIAL_ROWS = 8
 
 
 class Rewards:
+    """The reward functions of --reward_funcs, with their weights."""
+
     def __init__(self, names: Sequence[str], weights: Sequence[float]) -> None:
         if scores.BITS_PER_BYTE in names:
             message = "bits_per_byte scores a model, and no sample"
@@ -31,7 +33,10 @@ class Rewards:
             raise UserError("two reward functions have one name", "rename one of them", "rewards")
 
     def try_on(self, rows: Iterable[Request]) -> None:
-        """Show a fault before any model loads. A built-in score compares a sample with its row's answer."""
+        """Call each reward function on the first rows, so that a fault shows before any model loads.
+
+        A built-in score compares a sample with its row's reference, so then every row must have one.
+        """
         first: list[Request] = []
         for row in rows:
             if self.built_in and not row.reference:
@@ -48,7 +53,7 @@ class Rewards:
         self.by_function(first, [Answer(text, text, ids=list(text.encode())) for text in texts])
 
     def by_function(self, rows: Sequence[Request], answers: Sequence[Answer]) -> np.ndarray:
-        """[functions, answers], with NaN where a function gave None."""
+        """The rewards as [functions, answers], with NaN where a function returned None."""
         if not rows:
             return np.zeros((len(self.scorers), 0))
         return np.stack([_values(scorer, rows, answers) for scorer in self.scorers])
@@ -63,7 +68,7 @@ def _values(scorer: scores.Scorer, rows: Sequence[Request], answers: Sequence[An
     try:
         return scorer.of_sums(scorer.of_rows(rows, answers))
     except UserError as failure:
-        if StopRequest.has_abandoned:  # it would only hang again
+        if StopRequest.has_abandoned:  # the function hung, and would hang again in the search for the row
             raise UserError(failure.message, failure.fix, "rewards") from None
         row, answer = _first_to_fail(scorer, rows, answers)
         message = f"{failure.message}, on {row.where} with the completion {shortened(answer.text)}"
@@ -73,6 +78,7 @@ def _values(scorer: scores.Scorer, rows: Sequence[Request], answers: Sequence[An
 def _first_to_fail(
     scorer: scores.Scorer, rows: Sequence[Request], answers: Sequence[Answer]
 ) -> tuple[Request, Answer]:
+    """Call the reward function on one row at a time, to find a row that the error can name."""
     for row, answer in zip(rows, answers, strict=True):
         try:
             scorer.of_rows([row], [answer])
@@ -82,8 +88,9 @@ def _first_to_fail(
 
 
 def mean_of(values: np.ndarray) -> float:
-    """Of those that are not NaN. With none, it is no number: 0 could pass for the best reward."""
-    return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else np.nan
+    """The mean of the values that are not NaN. With none, NaN, since 0 could pass for the best reward."""
+    is_number = ~np.isnan(values)
+    return float(values[is_number].mean()) if is_number.any() else np.nan
 
 
 def shortened(text: str) -> str:
@@ -94,7 +101,7 @@ def shortened(text: str) -> str:
 
 
 Row = dict[str, Any]
-_ONLY_FOR_TRAINING = ("weight", "in_prompt")  # what reading adds to a turn
+_ONLY_FOR_TRAINING = ("weight", "in_prompt")  # keys that the data reader adds to a turn
 
 
 class Sample(NamedTuple):
@@ -104,10 +111,10 @@ class Sample(NamedTuple):
 
 
 def best_and_worst(samples: Sequence[Sample]) -> tuple[Sample, Sample] | None:
-    """Of one prompt's samples, or None if they tie. A blank answer cannot be trained on.
+    """The best and the worst of one prompt's samples, or None if they tie. Blank answers are skipped.
 
-    Training puts a stop token after each answer. So an answer that was cut off is never preferred to one
-    that ended by itself: that would teach the model to stop in the middle of a sentence.
+    A blank answer cannot be trained on. An answer that was cut off is never preferred to one that ended by
+    itself: training puts a stop token after it, which would teach the model to stop in mid-sentence.
     """
     usable = [sample for sample in samples if sample.answer.text and not math.isnan(sample.reward)]
     if not usable:
@@ -119,7 +126,7 @@ def best_and_worst(samples: Sequence[Sample]) -> tuple[Sample, Sample] | None:
 
 
 def as_row(best: Sample, worst: Sample, template: Template) -> Row:
-    """The pair, with all that the template was given when it was sampled."""
+    """The pair as a row of preference data, with all that the template was given when they were sampled."""
     prompt = best.row.prompt
     # Without turns, the space between a prompt and its continuation is part of the answer.
     texts = [sample.answer.text if template.has_turns else sample.answer.verbatim for sample in (best, worst)]
@@ -142,7 +149,10 @@ def as_row(best: Sample, worst: Sample, template: Template) -> Row:
 
 
 def _is_read_as_written(row: Row) -> bool:
-    """A text that looks like a transcript, or answers that repeat their prompt, would be read as such."""
+    """Whether train_dpo.py would read this row of plain texts unchanged.
+
+    It would split a text that looks like a transcript into turns, and strip a prompt that the answers repeat.
+    """
     if any(pairs.as_turns(text) is not text for text in row.values()):
         return False
     return not pairs.is_repeated(row["prompt"], [row["chosen"], row["rejected"]])

@@ -1,4 +1,4 @@
-"""A model with its template: from rows to answers."""
+"""Generate answers and score references with a model and its chat template."""
 
 import gc
 import json
@@ -38,17 +38,23 @@ ROWS_TOGETHER, TOKENS_TOGETHER = 16, 8192  # the most that are scored in one pas
 
 
 class Speaker:
-    """`load` is called when the weights are first needed. `positions` is the most that a prompt may fill."""
+    """A model with its template and its decoding options.
+
+    `load` is called when the weights are first needed. `positions` is the most tokens that a prompt may fill.
+    """
 
     def __init__(
         self, name: str, template: Template, opts: AnswerOptions, load: Callable, positions: int | None
     ) -> None:
-        self.name, self.template, self.opts, self._load = name, template, opts, load
+        self.name = name
+        self.template = template
+        self.opts = opts
+        self._load = load
         self.positions = positions or sys.maxsize
-        self.dtype = self.usual_dtype = (
-            "float32"  # of a saved model: what it runs in, and what its flags give
-        )
-        self.versions: list[Any] = []  # of its weights
+        # `open_speaker` sets these three for a saved model.
+        self.usual_dtype = "float32"  # the dtype that the flags and the model's config ask for
+        self.dtype = "float32"  # the dtype that the model runs in; see `use_one_precision`
+        self.versions: list[Any] = []  # what identifies the weights of the model and of its base
 
     @cached_property
     def identity(self) -> str:
@@ -62,7 +68,7 @@ class Speaker:
         return self._load()
 
     def release(self) -> None:
-        """Make room for the next model."""
+        """Free the weights, to make room for the next model."""
         vars(self).pop("model", None)
         gc.collect()
 
@@ -77,16 +83,18 @@ class Speaker:
         return ids
 
     def answer(self, rows: Sequence[Request], **settings: Any) -> Iterator[tuple[Request, Answer]]:
-        """In the order in which they are finished. `settings` go to the sampler."""
-        template, opts, labels = self.template, self.opts, list(dict.fromkeys(self.opts.labels))
-        # The samples of one prompt are drawn together, so that the prompt is read once.
-        groups = [
-            list(group) for _, group in groupby(rows, lambda row: (row.number, row.prompt, row.settings))
-        ]
+        """Yield each row with its answer, in the order in which they finish. `settings` go to the sampler."""
+        template = self.template
+        opts = self.opts
+        labels = list(dict.fromkeys(opts.labels))
+        # The samples of one prompt are drawn together, so that the prompt goes through the model once.
+        by_prompt = groupby(rows, lambda row: (row.number, row.prompt, row.settings))
+        groups = [list(group) for _, group in by_prompt]
         samples = 1 + max((row.sample for row in rows), default=0)
         settings |= opts.decoding() | {"batch_size": opts.batch_size}
         settings["rows"] = [group[0].number for group in groups]
         settings["stops"] = template.stop_ids + pretrained.as_list(self.model.generation_config.eos_token_id)
+        # With --labels, the sampler scores each label's tokens in place of generating.
         documents = (self._document(Request("?", label)) for label in labels)
         skipped = len(template.answer_start)
         settings["forced"] = [ids[learned != IGNORED][skipped:].tolist() for ids, learned in documents]
@@ -109,24 +117,25 @@ class Speaker:
         turns = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in row.turns]
         turns.append({"role": "assistant", "content": row.reference})
         example = Example(Path(row.where), 1, messages=turns, template_kwargs=row.settings)
-        if isinstance(result := self.template.tokenize_rows([example], False)[0], UserError):
+        result = self.template.tokenize_rows([example], False)[0]
+        if isinstance(result, UserError):
             raise result
         return result.documents[-1]
 
     def documents(self, row: Request) -> list[Tokens]:
-        """With the tokens of the reference as the targets. Running text is scored a passage at a time."""
+        """The row's documents, with the reference's tokens as targets. Running text gives one per passage."""
         if row.is_text and isinstance(self.template, Seq2SeqTemplate):
             message = f"{row.where} is running text, which the encoder-decoder {self.name} cannot score"
             raise bad_data(message, "give pairs of a source and a target")
         if row.is_text:
-            start, texts = self.template.start or [self.template.eos_id], list(passages(row.reference))
-            documents = [
-                (np.array(start + ids), np.array([IGNORED, *ids])) for ids in self.template.encode(texts)
-            ]
+            start = self.template.start or [self.template.eos_id]  # so that the first token is predicted too
+            encoded = self.template.encode(list(passages(row.reference)))
+            documents = [(np.array(start + ids), np.array([IGNORED, *ids])) for ids in encoded]
         else:
             ids, labels = self._document(row)
             documents = [(ids, np.where(np.isin(labels, self.template.stop_ids), IGNORED, labels))]
-        if (longest := max(map(self.template.positions_of, documents), default=0)) > self.positions:
+        longest = max(map(self.template.positions_of, documents), default=0)
+        if longest > self.positions:
             message = f"{row.where} has {longest:,} tokens, and {self.name} has {self.positions:,} positions"
             raise UserError(message, "shorten that row, or remove it", "context-length")
         return documents
@@ -142,20 +151,20 @@ class Speaker:
 
 
 def answer_of(template: Template, ids: list[int], stopped: bool) -> Answer:
-    """Special tokens stay in the text, but for the last one: a scorer may look for think tags."""
-    verbatim = template.decode(ids[: len(ids) - stopped])
+    """Decode generated ids. Only the stop token is dropped, since a scorer may look for think tags."""
+    verbatim = template.decode(ids[:-1] if stopped else ids)
     text = verbatim.strip()
     return Answer(text, template.dialect.final_answer(text, not stopped), stopped, ids, verbatim=verbatim)
 
 
 @torch.no_grad()
 def summed_loss(model: PreTrainedModel, document: Tokens) -> float:
-    """As a run's evaluation computes it."""
+    """The document's loss summed over its targets, as a run's evaluation computes it."""
     return forward.summed_loss(model, forward.to_device(MicroBatch.of([document]), model.device)).item()
 
 
 def document_losses(model: PreTrainedModel, documents: list[Tokens]) -> Iterator[float]:
-    """Each one's summed loss. On the fast path they run together, and share what they start with."""
+    """Yield each document's summed loss. Where the model allows, they run together and share prefixes."""
     if not forward.can_share(model) or len(documents) < 2:
         yield from (summed_loss(model, document) for document in documents)
     elif sum(len(ids) for ids, _ in documents) > TOKENS_TOGETHER:
@@ -169,7 +178,10 @@ def document_losses(model: PreTrainedModel, documents: list[Tokens]) -> Iterator
 
 
 def with_progress(items: Iterable[Any], total: int, name: str, unit: str = "rows") -> Iterator[Any]:
-    start, done, seconds = time.monotonic(), 0, 0.0
+    """Yield the items, and now and then print how many are done and how long the rest will take."""
+    start = time.monotonic()
+    done = 0
+    seconds = 0.0
 
     def describe() -> str:
         left = f", about {timedelta(seconds=round(seconds * (total / done - 1)))} left" if done else ""
@@ -177,7 +189,8 @@ def with_progress(items: Iterable[Any], total: int, name: str, unit: str = "rows
 
     with console.heartbeat(describe):
         for item in items:
-            done, seconds = done + 1, time.monotonic() - start
+            seconds = time.monotonic() - start
+            done += 1
             yield item
 
 
@@ -191,13 +204,15 @@ def open_speaker(
 ) -> Speaker:
     """Open a saved model or adapter, without loading its weights.
 
-    A model that is not ours takes the system prompt and the thinking mode of `tuned`, and its chat template
-    if it has none.
+    A model that surefit did not train takes the system prompt and the thinking mode of `tuned`, so that both
+    are prompted alike. It also takes the chat template of `tuned` if it has none.
     """
-    name, trust = folder.newest_model(name), opts.trust_remote_code
+    name = folder.newest_model(name)
+    trust = opts.trust_remote_code
     own_revision = revision if tokenizer_name in (None, name) else None
     tokenizer = adapters.load_tokenizer(tokenizer_name or name, trust, own_revision, base_model)
-    system_prompt, record = opts.system_prompt, record_of(name)
+    system_prompt = opts.system_prompt
+    record = record_of(name)
     adapter = adapters.settings_of(name, revision)
     base, base_revision = adapters.base_of(name, adapter, base_model) if adapter else (name, revision)
     config = pretrained.load_config(base, trust, base_revision)
@@ -210,18 +225,20 @@ def open_speaker(
         if "enable_thinking" in str(tokenizer.chat_template) and opts.template in (None, "chat"):
             variables = saved_thinking(tuned.template.source)
 
-    trained_to = record.block_size if record else 0
     positions = pretrained.trained_positions(config)
     if is_seq2seq(config):
         template = _template_of_seq2seq(name, tokenizer, opts)
         # A decoder's prompt must leave one position free for the answer. A source may fill them all.
-        positions, trained_to = positions and positions + 1, 0
+        if positions:
+            positions += 1
     else:
         if idle := [flag for flag in _OF_SEQ2SEQ if getattr(opts, flag)]:
             raise UsageError(f"--{idle[0]} is for an encoder-decoder, and {name} is none", "drop it")
         source = pretrained.load_chat_template(opts.chat_template_path, trust)
         kind = opts.template or ("chat" if source or tokenizer.chat_template else "raw")
         template = Template(tokenizer, kind, system_prompt, source, variables | _template_settings(opts))
+        if positions and record:  # the run may have trained on longer sequences than the config states
+            positions = max(positions, record.block_size)
 
     def load() -> PreTrainedModel:
         model = models.load_for_generation(
@@ -229,7 +246,7 @@ def open_speaker(
         )
         return models.prepare_for_sampling(model)
 
-    speaker = Speaker(name, template, opts, load, positions and max(positions, trained_to))
+    speaker = Speaker(name, template, opts, load, positions)
     speaker.versions = [_version(name, revision), _version(base, base_revision)]
     speaker.usual_dtype = models.dtype_for_generation(config, opts.torch_dtype)
     use_one_precision([speaker])
@@ -237,9 +254,9 @@ def open_speaker(
 
 
 def use_one_precision(speakers: Sequence[Speaker]) -> None:
-    """Rounding changes answers, so models that are compared run in one type, which their card has.
+    """Give all the models one dtype that the device supports, since rounding changes answers.
 
-    Where their own types differ, that is float32: it alone holds each one's weights as they are stored.
+    Where their own dtypes differ, that is float32, which alone holds each model's weights exactly.
     """
     dtypes = {speaker.usual_dtype for speaker in speakers}
     for speaker in speakers:
@@ -274,5 +291,6 @@ def _template_settings(opts: AnswerOptions) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         message = f"cannot read --tools {opts.tools}: {error}"
         raise bad_data(message, "give a JSON list of tools' schemas") from None
-    listed = listed.get("tools", listed) if isinstance(listed, dict) else listed
+    if isinstance(listed, dict):
+        listed = listed.get("tools", listed)
     return settings | {"tools": read_tools(listed, opts.tools)}

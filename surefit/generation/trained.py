@@ -1,4 +1,4 @@
-"""What a model of ours was trained on, so that rows are read alike and trained ones are not scored."""
+"""Look up what a model was trained on, to read rows as its run did and to keep trained rows out of scores."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,26 +18,31 @@ from surefit.record import record_of
 
 
 def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:
-    """Those that the flags name; or else those that a model was trained on, where the file has them."""
+    """The columns that the flags name or else, where the file has them, those that a model was trained on."""
     runs = [record.options for record in map(record_of, reversed(model_names)) if record]
     of_pairs = next((run for run in runs if "chosen_column" in run), None)
-    then: dict[str, Any] = next((run for run in runs if "chosen_column" not in run), of_pairs or {})
-    # The rows of a run that learned from rewards may lack references, which a function does not need.
-    are_prompts = bool(then.get("reward_funcs") and opts.metric) and all(
-        ".py:" in name for name in opts.metric
-    )
-    columns = partial(Columns, ignored=tuple(then.get("ignore_field", ())), are_prompts=are_prompts)
+    # The flags of the latest run that did not train on pairs, or else of the latest that did.
+    trained: dict[str, Any] = next((run for run in runs if "chosen_column" not in run), of_pairs or {})
+    # A run that learned from rewards may have rows without references, which a user's metric does not need.
+    are_own_metrics = bool(opts.metric) and all(".py:" in name for name in opts.metric)
+    are_prompts = bool(trained.get("reward_funcs")) and are_own_metrics
+    columns = partial(Columns, ignored=tuple(trained.get("ignore_field", ())), are_prompts=are_prompts)
     if opts.text_column:
         return columns(opts.text_column)
     if not (opts.prompt_column or opts.response_column):
         # In a file of pairs, the chosen answer is the reference.
         task = pairs.task_of(of_pairs) if of_pairs and opts.validation_file else None
-        names = (then.get(f"{kind}_column") for kind in ("text", "prompt", "response"))
-        if task and then is of_pairs:
+        if task and trained is of_pairs:
             return columns(task=task, are_optional=True)
-        return columns(next(names), next(names), next(names), task=task, are_optional=True)
-    prompt = opts.prompt_column or then.get("prompt_column")
-    response = opts.response_column or (opts.validation_file and then.get("response_column"))
+        return columns(
+            trained.get("text_column"),
+            trained.get("prompt_column"),
+            trained.get("response_column"),
+            task=task,
+            are_optional=True,
+        )
+    prompt = opts.prompt_column or trained.get("prompt_column")
+    response = opts.response_column or (opts.validation_file and trained.get("response_column"))
     if not prompt or (opts.validation_file and not (response or are_prompts)):
         lacking = "--response_column" if prompt else "--prompt_column"
         raise UsageError("a row needs a prompt and a reference", f"add {lacking}")
@@ -45,14 +50,19 @@ def columns_for(opts: AnswerOptions, model_names: Sequence[str]) -> Columns:
 
 
 def _were_seen(rows: list[Request], trained: TrainedRows) -> np.ndarray:
+    """For each row: whether a model was trained on its prompt, or on the row with any of its references."""
+
     def among(hashes: list[int], known: np.ndarray) -> np.ndarray:
         return np.isin(np.array(hashes, np.uint64), known[known != 0])
 
     seen = among([row.prompt_hash for row in rows], trained.prompts)
-    owners, forms = zip(
-        *((at, each) for at, row in enumerate(rows) for each in (row, *row.alternatives)), strict=True
-    )
-    seen[np.array(owners)[among([each.hash for each in forms], trained.rows)]] = True
+    row_indices = []
+    row_hashes = []
+    for at, row in enumerate(rows):
+        for each in (row, *row.alternatives):
+            row_indices.append(at)
+            row_hashes.append(each.hash)
+    seen[np.array(row_indices)[among(row_hashes, trained.rows)]] = True
 
     # A text file is known by its path or its first passages, and is left out whole.
     by_file = defaultdict(list)
@@ -91,10 +101,12 @@ def held_out(
         counted = f"{seen.sum():,} of {len(rows):,} rows"
         message = f"{counted} were trained on, and are left out (first: {rows[seen.argmax()].where})"
         notes.append(Finding("eval-leakage", "note", message))
-    rows, firsts = unseen or rows, dict[int, Request]()
+    rows = unseen or rows
+    firsts: dict[int, Request] = {}
     for row in rows:
         firsts.setdefault(row.hash or row.number, row)
-    if repeats := len(rows) - len(firsts):  # a copy is no further evidence
+    repeats = len(rows) - len(firsts)
+    if repeats:  # a copy of a row is no further evidence
         notes.append(Finding("duplicates", "note", f"{repeats:,} rows repeat another, and are left out"))
     rows = list(firsts.values())
     drawn = np.random.default_rng(opts.seed).permutation(len(rows))[: opts.max_eval_samples]
