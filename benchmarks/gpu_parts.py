@@ -59,7 +59,8 @@ def shapes(folder: Path) -> Results:
 def self_test(folder: Path, worker: str, workers: str, *done: str) -> Results:
     """This worker's share of `diagnose.py --self_test`, with the lines of one device first."""
     bench = cases.Bench(folder, {}, None, pasted.task_scripts())
-    every = [case for case in cases.cases(bench) if case[0] not in done]
+    passed_over = done if "export" in done else set(done) - {"train_single.py"}
+    every = [case for case in cases.cases(bench) if case[0] not in passed_over]
     every.sort(key=lambda case: case[0].startswith("train_"))
     first = [case for name in ("train_single.py", "export") for case in every if case[0] == name]
     others = [case for case in every if case not in first]

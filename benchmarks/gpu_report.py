@@ -31,6 +31,11 @@ SHORTEST = 0.03  # of the time; with less left, a part would only import its lib
 NO_TIME = "there was no time left for it; --minutes gives more"
 
 
+def one_card() -> dict[str, str]:
+    """With several in sight, Trainer would spread its batch over them all."""
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+
+
 class Outcome(NamedTuple):
     results: list[Result]
     failure: str = ""
@@ -64,7 +69,7 @@ class Report:
     def new_folder(self) -> str:
         return tempfile.mkdtemp(dir=self.folder)
 
-    def run(self, share: float, *commands: list[str]) -> Outcome:
+    def run(self, share: float, *commands: list[str], env: dict[str, str] | None = None) -> Outcome:
         """Run these side by side, for at most this share of the whole time."""
         left = self.started + self.seconds - time.monotonic()
         if left < SHORTEST * self.seconds:
@@ -72,7 +77,7 @@ class Report:
         deadline, failure = time.monotonic() + min(left, share * self.seconds), ""
         with ExitStack() as cleanup:
             started = [
-                cleanup.enter_context(processes.start([str(HERE / script), *arguments], self.folder))
+                cleanup.enter_context(processes.start([str(HERE / script), *arguments], self.folder, env))
                 for script, *arguments in commands
             ]
             while time.monotonic() < deadline and any(each.process.poll() is None for each in started):
@@ -115,16 +120,15 @@ def train(report: Report, run: Result, library: str, compiles: bool) -> None:
         names = list(dict.fromkeys(f"trainer/{setting}" for setting in settings))
         if compiles and "best" in run:
             names = [run["best"]["name"]]
-    results, failure = report.run(
-        0.22 if compiles else 0.14, ["contender.py", "single", "1", ",".join(names), *flags]
-    )
+    command = ["contender.py", "single", "1", ",".join(names), *flags]
+    results, failure = report.run(0.22 if compiles else 0.14, command, env=one_card())
     label = f"{run['name']}, compiled" if compiles else run["name"]
     if not (measured := [result for result in results if "rate" in result]):
         report.add_row("Training", label, library, failure or "out of memory", *[""] * 5)
         return
     best = max(measured, key=lambda result: result["rate"])
-    if library == "Trainer":
-        run.setdefault("best", best)
+    if library == "Trainer" and not compiles:
+        run["best"] = best
     report.add_row(
         "Training",
         label,
@@ -136,6 +140,8 @@ def train(report: Report, run: Result, library: str, compiles: bool) -> None:
         gib(best["estimate"]) if "estimate" in best else "",
         f"{best['log'][-1]['loss']:.3f}",
     )
+    if untried := names[len(results) :]:
+        report.add_row("Training", label, ", ".join(untried), failure, *[""] * 5)
 
 
 def sample(report: Report, run: Result, compiles: bool) -> None:

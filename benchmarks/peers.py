@@ -1,5 +1,6 @@
 """transformers' and TRL's trainers, set up to train on the rows and steps of one of our jobs."""
 
+import os
 import pickle
 import runpy
 import sys
@@ -76,6 +77,8 @@ def _arguments(job: Job, setting: Setting, ranks: int) -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
+    # Otherwise the second length would be compiled within the timed steps.
+    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "1"
     if ranks > 1:
         distributed.join()  # through a file, on loopback
         arguments["ddp_find_unused_parameters"] = False

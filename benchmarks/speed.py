@@ -11,6 +11,7 @@ apply to all. A setting is written as in peers.py. With --ranks, the memory is t
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from typing import Any
 
 import contender
 import torch
-from gpu_report import results_in
+from gpu_report import one_card, results_in
 from shapes import SHAPES, made_up
 
 Runs = dict[str, list[dict[str, Any]]]
@@ -51,7 +52,8 @@ def run_once(name: str, args: argparse.Namespace, flags: list[str], folder: Path
     """Its result, or none if it cannot run here or does not fit."""
     with tempfile.TemporaryDirectory(dir=folder) as output:
         command = [sys.executable, contender.__file__, args.task, str(args.ranks), name, *flags]
-        done = subprocess.run([*command, "--output_dir", output], capture_output=True, text=True)
+        env = os.environ | (one_card() if args.ranks == 1 else {})
+        done = subprocess.run([*command, "--output_dir", output], env=env, capture_output=True, text=True)
     results = [result for result in results_in(done.stdout) if "failure" not in result]
     shown = (
         f"{results[0]['rate']:.4g} a second" if results else f"failed\n{(done.stdout + done.stderr)[-800:]}"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
@@ -19,6 +20,8 @@ from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import cached, cuda, loss
 from surefit.kernels.attention import Documents, as_mask
+
+SPARE_SLOTS = 128  # that the cache grows by, since most answers end long before their limit
 
 
 class OwnCache:
@@ -37,7 +40,7 @@ class OwnCache:
         lengths = np.array([len(prompt) for prompt in prompts])
         ends, lengths = lengths.cumsum().repeat(samples), lengths.repeat(samples)
         self._used = width = int(lengths.max())
-        slots = np.arange(width + room)
+        slots = np.arange(width + (room if self._is_fixed else min(room, SPARE_SLOTS)))
         tokens = (ends[:, None] - width + slots[:width]).clip(0)  # slots before a prompt are never visible
         documents = [(np.array(prompt), np.full(len(prompt), IGNORED)) for prompt in prompts]
         batch = forward.to_device(MicroBatch.of(documents), device)
@@ -62,6 +65,10 @@ class OwnCache:
 
     def read(self, ids: Tensor) -> None:
         """`ids` has each row's tokens so far, of which the last is new."""
+        if self._used == self._visible.shape[-1]:
+            self._visible = F.pad(self._visible, (0, SPARE_SLOTS))
+            for layer in self._prompts.layers:
+                cached.grow(layer, SPARE_SLOTS)
         self._tokens.copy_(ids[:, -1])
         self._positions += 1
         self._slot += 1

@@ -188,14 +188,16 @@ def token_losses(
             return formula(own, batch.targets, *theirs)
     if not all(map(is_fast, models)):
         losses, of_routers = _plain_token_losses(models, batch, formula)
-        return _with_router_loss(losses, of_routers * with_router_loss, batch)
+        return _with_router_loss(losses, of_routers, batch) if with_router_loss else losses
     if shares_prefixes(model) and all(map(can_share, others)):
         batch = sharing_prompts(model, batch)
     outputs = [_decoded(each, batch) for each in models]
     hidden = [output[0][0, batch.predictors] for output in outputs]
     heads = [each.get_output_embeddings() for each in models]
     losses = head_losses(hidden, heads, batch.targets, formula, [finish_of(each) for each in models])
-    return _with_router_loss(losses, _router_losses(model, outputs[0], batch) * with_router_loss, batch)
+    if not with_router_loss:
+        return losses
+    return _with_router_loss(losses, _router_losses(model, outputs[0], batch), batch)
 
 
 def document_logps(model: PreTrainedModel, batch: Batch) -> torch.Tensor:

@@ -78,7 +78,8 @@ def as_finished(
     """
     core, beams = unwrapped(model), decoding.get("num_beams", 1)
     limit = pretrained.position_limit(core.config) or math.inf
-    if max(map(len, prompts), default=0) >= limit + bool(decoder_prompt):
+    longest = limit if decoder_prompt else limit - 1  # a decoder's prompt must leave room for a token
+    if max(map(len, prompts), default=0) > longest:
         raise UserError(f"a prompt fills all the model's {limit} positions", "shorten it")
     n = len(forced) or n
     max_new_tokens = max(map(len, forced), default=max_new_tokens)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -16,7 +17,7 @@ class Prompts:
     """Tells attention to fill its cache from a row of packed prompts."""
 
     places: Tensor  # [rows, slots]: the token of the packed row that each slot gets
-    capacity: int  # slots, with those for the answer
+    capacity: int  # slots, with some for the answer
     is_fixed: bool  # whether attention will read the unused slots too, which must then hold numbers
     layers: list[Any] = field(default_factory=list)  # those that have a cache by now
 
@@ -51,6 +52,12 @@ class NextTokens:
             return self.visible
         slots = torch.arange(self.visible.shape[-1], device=self.slot.device)
         return self.visible & (slots > self.slot - window)
+
+
+def grow(layer: Any, slots: int) -> None:
+    """Add so many slots to each row."""
+    layer.cached_keys = F.pad(layer.cached_keys, (0, 0, 0, slots))
+    layer.cached_values = F.pad(layer.cached_values, (0, 0, 0, slots))
 
 
 def keep_rows(layer: Any, rows: Tensor, used: int) -> None:

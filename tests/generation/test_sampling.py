@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from surefit import forward, models, sampling
+from surefit import decoding, forward, models, sampling
 from surefit.base.errors import UserError
 
 PROMPTS = [list(range(5, 5 + length)) for length in (3, 17, 1, 9, 9, 30)]
@@ -42,7 +42,8 @@ def ids_of(completions):
 @pytest.mark.parametrize(
     "kind", ["llama", "gpt2", "gptj", "gemma3_text", "qwen3_5_text", "lfm2", "mamba", "bloom", "qwen3_5"]
 )
-def test_greedy_answers_equal_those_of_plain_generate(kind, lively):
+def test_greedy_answers_equal_those_of_plain_generate(kind, lively, monkeypatch):
+    monkeypatch.setattr(decoding, "SPARE_SLOTS", 3)
     model = lively(kind)
     expected = [plain(unprepared(kind), prompt, max_new_tokens=12) for prompt in PROMPTS]
     assert len(set(map(len, expected))) > 1
@@ -143,6 +144,12 @@ def test_a_long_prompt_shortens_only_its_own_answer(lively):
     assert [len(own[0].ids) for own in completions] == [3, 9]
     with pytest.raises(UserError, match="256 positions"):
         sampling.generate(model, [[5], [5] * 256])
+
+
+def test_a_high_limit_takes_no_memory_before_it_is_needed(lively):
+    model = lively("llama")
+    (answers,) = sampling.generate(model, PROMPTS[:1], 16, stops=STOPS, max_new_tokens=10**9)
+    assert [each.ids for each in answers] == [plain(model, PROMPTS[0], max_new_tokens=200)] * 16
 
 
 def test_a_batch_that_does_not_fit_is_halved():
