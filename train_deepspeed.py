@@ -5,6 +5,9 @@
 
 Plain python and torchrun work too. Without --deepspeed it uses ZeRO-3, or the highest stage that
 --load_in_4bit and --optim adamw_8bit allow. The same command resumes a stopped run.
+
+Stage 1 shards the optimizer's state, stage 2 also the gradients, and stage 3 also the weights. Unlike
+Trainer, this writes checkpoints of whole tensors, which resume on any number of ranks and in other scripts.
 """
 
 from dataclasses import dataclass
@@ -79,7 +82,7 @@ def train(opts: ScriptOptions) -> Result:
     # The other speed-ups of train_single.py are for CPUs, and this layout is for GPUs.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
@@ -126,7 +129,7 @@ def train(opts: ScriptOptions) -> Result:
             engine.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward. The engine would average over ranks and micro-batches; ours must add up.
@@ -134,7 +137,7 @@ def train(opts: ScriptOptions) -> Result:
             for batch in forward.prefetch(zero.in_step(job, job.grouped_batches(step, ranks.rank)), device):
                 terms = engine(batch, compute=partial(objective, opts=opts))
                 engine.backward(terms["loss"] * zero.loss_multiplier(engine), scale_wrt_gas=False)
-                for name, value in (terms | batch.side_losses).items():  # such as a router's
+                for name, value in (terms | batch.side_losses).items():  # such as a router's loss
                     totals[name] = totals.get(name, 0) + value.detach()
 
             # Update. It is skipped on all ranks if float16 gradients overflowed on any.

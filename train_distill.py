@@ -5,6 +5,10 @@
         --train_file examples/lighthouse.jsonl --output_dir runs/student
 
 It uses one device, or every GPU through FSDP2. The same command resumes a stopped run.
+
+This is Generalized Knowledge Distillation (Agarwal et al., 2024). The student answers some prompts itself,
+and at each token of an answer its distribution is moved toward the teacher's. Unlike TRL's GKD, which draws
+for a whole batch, each row is drawn by itself to be the student's or the data's.
 """
 
 from dataclasses import dataclass
@@ -28,7 +32,7 @@ class ScriptOptions(Options):
 
     @property
     def task(self) -> Task:
-        samples = int(self.lmbda == 1)  # then the rows need no answers
+        samples = 1 if self.lmbda == 1 else 0  # if the student answers every row, the rows need no answers
         return Task(module="surefit.tasks.teacher", samples=samples, sample_tokens=self.max_completion_length)
 
 
@@ -76,8 +80,10 @@ def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     def kl(first: Tensor, second: Tensor) -> Tensor:
         return (first.exp() * (first - second)).sum(-1)
 
-    if beta in (0, 1):
-        return kl(student, teacher) if beta else kl(teacher, student)
+    if beta == 0:
+        return kl(teacher, student)
+    if beta == 1:
+        return kl(student, teacher)
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
     return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
@@ -89,8 +95,9 @@ def objective(
     """One micro-batch's share of the step's loss. The heads' rows beyond `tokens` are padding."""
 
     def formula(logits: Tensor, _targets: Tensor, teacher_logits: Tensor) -> Tensor:
-        logps = ((each[:, :tokens] / opts.temperature).log_softmax(-1) for each in (logits, teacher_logits))
-        return divergence(next(logps), next(logps), opts.beta)
+        student_logps = (logits[:, :tokens] / opts.temperature).log_softmax(-1)
+        teacher_logps = (teacher_logits[:, :tokens] / opts.temperature).log_softmax(-1)
+        return divergence(student_logps, teacher_logps, opts.beta)
 
     # The formula gets the logits of 512 tokens at a time, so neither model's are ever held whole.
     return {"loss": forward.token_losses(model, batch, formula, frozen).sum() / batch.step_targets}
@@ -110,7 +117,7 @@ def train(opts: ScriptOptions) -> Result:
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
@@ -128,7 +135,8 @@ def train(opts: ScriptOptions) -> Result:
         """This rank's part of these rows, of which `share` get the student's answer."""
         documents = split.batch(sequences).documents()
         chances = np.random.default_rng(job.step_seed(step, -2)).random(len(documents))
-        if (own := np.flatnonzero(chances < share)).size:
+        own = np.flatnonzero(chances < share)
+        if own.size:
             prompts = [rollouts.prompt_of(documents[at]) for at in own]
             padding = list(range(tokens, job.vocabulary_size)) or None  # the teacher could not read these
             decoding = {"max_new_tokens": opts.max_completion_length, "suppress_tokens": padding}
@@ -142,7 +150,8 @@ def train(opts: ScriptOptions) -> Result:
     @torch.no_grad()
     def held_out_loss() -> float:
         assert job.validation is not None
-        own = micro_batches(job.validation, job.held_out_sequences(), 0, opts.lmbda == 1)
+        share = 1 if opts.lmbda == 1 else 0
+        own = micro_batches(job.validation, job.held_out_sequences(), 0, share)
         with models.autocast(job, device):
             terms = [
                 objective(model.eval(), each, frozen, tokens, opts) for each in forward.prefetch(own, device)
@@ -167,7 +176,7 @@ def train(opts: ScriptOptions) -> Result:
             model.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward
@@ -177,7 +186,7 @@ def train(opts: ScriptOptions) -> Result:
                     with models.autocast(job, device):
                         terms = objective(model, batch, frozen, tokens, opts)
                     (terms["loss"] * scaler.scale).backward()
-                    for name, value in (terms | batch.side_losses).items():  # such as a router's
+                    for name, value in (terms | batch.side_losses).items():  # such as a router's loss
                         totals[name] = totals.get(name, 0) + value.detach()
 
             # Update: add the ranks' gradients up, clip them, and step. train_fsdp.py spells this out.

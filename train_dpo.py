@@ -4,6 +4,11 @@
         --train_file examples/preferences.jsonl --output_dir runs/dpo
 
 It uses one device, or every GPU through FSDP2. The batch size counts pairs. The same command resumes.
+
+This is Direct Preference Optimization (Rafailov et al., 2023). The loss of a pair is -log sigmoid(beta *
+margin), where the margin is how much more the chosen answer has gained in log-probability than the rejected
+one. The losses are TRL's. Unlike TRL's default, no reference model is kept: its log-probabilities are
+computed once, before the first step.
 """
 
 from dataclasses import dataclass
@@ -146,7 +151,7 @@ def train(opts: ScriptOptions) -> Result:
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
@@ -185,7 +190,9 @@ def train(opts: ScriptOptions) -> Result:
             means = held_out()
             loss, logged = means.pop("loss"), {f"eval_{name}": mean for name, mean in means.items()}
             with fsdp.whole(model, job, enabled=bool(opts.metric)):
-                logged |= in_training.task_scores(job, model)  # those of --metric, against the chosen answers
+                logged |= in_training.task_scores(
+                    job, model
+                )  # the scores of --metric, against the chosen answers
             run.log_held_out(loss, logged)
             tell_accuracy(job, run.step, means)
         if run.should_sample:
@@ -201,7 +208,7 @@ def train(opts: ScriptOptions) -> Result:
         for step in run.steps():
             model.train()
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward

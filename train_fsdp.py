@@ -4,6 +4,10 @@
         --train_file examples/lighthouse.jsonl --output_dir runs/fsdp
 
 It starts its own ranks; torchrun and Slurm work too. The same command resumes a stopped run.
+
+A block's weights are gathered just before it runs, and freed after it. Its gradients are summed over the
+ranks, and each keeps its own rows. Unlike Trainer, this sums where FSDP would average, and divides the loss
+by the whole step's targets, so any number of ranks trains the model that train_single.py does.
 """
 
 from dataclasses import dataclass
@@ -48,7 +52,7 @@ def load_sharded(job: Job, device: torch.device) -> PreTrainedModel:
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if job.rules.offloads else OffloadPolicy()
     settings: dict = {"mesh": mesh["shard"], "offload_policy": offload}
     settings["ignored_params"] = fsdp.kept_whole(model)  # norms and biases
-    # A block's weights are gathered in the arithmetic's type. Its gradients are added up in float32.
+    # A block's weights are gathered in the compute dtype. Its gradients are added up in float32.
     mixed = MixedPrecisionPolicy(
         getattr(torch, job.opts.arithmetic), torch.float32, cast_forward_inputs=False
     )
@@ -102,7 +106,7 @@ def train(opts: ScriptOptions) -> Result:
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
@@ -143,7 +147,7 @@ def train(opts: ScriptOptions) -> Result:
             model.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward. A rank with no rows left runs a filler, since all must gather together.
@@ -155,7 +159,7 @@ def train(opts: ScriptOptions) -> Result:
                     with models.autocast(job, device):
                         terms = objective(model, batch, opts)
                     (terms["loss"] * scaler.scale).backward()
-                    for name, value in (terms | batch.side_losses).items():  # such as a router's
+                    for name, value in (terms | batch.side_losses).items():  # such as a router's loss
                         totals[name] = totals.get(name, 0) + value.detach()
 
             # Update

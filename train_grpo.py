@@ -4,6 +4,13 @@
         --train_file examples/lighthouse.jsonl --reward_funcs examples/rewards.py:brief --output_dir runs/grpo
 
 It uses one device, or every GPU through FSDP2. The batch size counts completions. The same command resumes.
+
+This is Group Relative Policy Optimization (Shao et al., 2024). A sample's advantage is its reward minus the
+mean of its prompt's samples, over their deviation, so no value model is needed. It departs from the paper:
+- Each batch of samples serves for one update, so PPO's ratio is always 1 and nothing is clipped.
+- The loss is averaged over all the step's tokens, as in DAPO and TRL, and not over each sample first.
+- There is no KL term unless --beta is set.
+Unlike TRL, dropout is off, and a group whose rewards are all equal costs no backward pass.
 """
 
 from dataclasses import dataclass
@@ -85,8 +92,11 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
 def advantages_of(scores: np.ndarray, scale: str) -> np.ndarray:
     """[prompts, samples]: how far each reward is above its group's mean. NaN is a sample with no reward."""
     known = np.ma.masked_invalid(scores)
-    deviation = known.std(1, ddof=1, keepdims=True) if scale == "group" else known.std(ddof=1)
-    advantages = (known - known.mean(1, keepdims=True)) / (1 if scale == "none" else deviation + 1e-4)
+    advantages = known - known.mean(1, keepdims=True)
+    if scale == "group":
+        advantages = advantages / (known.std(1, ddof=1, keepdims=True) + 1e-4)
+    elif scale == "batch":
+        advantages = advantages / (known.std(ddof=1) + 1e-4)
     return advantages.filled(0).round(9)  # so that equal rewards give exactly 0
 
 
@@ -96,8 +106,9 @@ def token_logps(model: PreTrainedModel, batch: Batch, temperature: float) -> tup
 
     def formula(logits: Tensor, targets: Tensor) -> Tensor:
         logps = (logits / temperature).log_softmax(-1)
-        own, every = logps.gather(1, targets[:, None])[:, 0], logps.detach()
-        return torch.stack([own, -(every.exp() * every).sum(-1)], -1)
+        sampled = logps.gather(1, targets[:, None])[:, 0]
+        entropy = -(logps.detach().exp() * logps.detach()).sum(-1)
+        return torch.stack([sampled, entropy], -1)
 
     return forward.token_losses(model, batch, formula, with_router_loss=False).unbind(1)
 
@@ -107,10 +118,10 @@ def objective(
 ) -> dict[str, Tensor]:
     """One micro-batch's share of the step's loss. `reference` is the starting model's, if --beta needs it."""
     logps, entropy = token_logps(model, batch, opts.temperature)
-    # The model that trains has just sampled, so PPO's ratio is 1 and is never clipped. It has a gradient.
+    # The model that trains has just sampled, so PPO's ratio is 1. Its gradient is that of `logps`.
     ratio = (logps - logps.detach()).exp()
     by_token = {"loss": -ratio * batch.columns["advantage"], "entropy": entropy}
-    if opts.beta:
+    if opts.beta:  # the paper's estimator of the KL divergence, which is never negative
         by_token["kl"] = (reference - logps).exp() - (reference - logps) - 1
         by_token["loss"] = by_token["loss"] + opts.beta * ratio * by_token["kl"]
     # Divided by all the step's sampled tokens, so that how a step is split does not matter.
@@ -136,7 +147,8 @@ class StartingWeights:
 
     def _swap(self) -> None:
         for parameter, kept in zip(self._trained, self._kept, strict=True):
-            held = (own := shard_of(parameter).local).clone()
+            own = shard_of(parameter).local
+            held = own.clone()
             own.copy_(kept)
             kept.copy_(held)
 
@@ -146,9 +158,10 @@ def train(opts: ScriptOptions) -> Result:
     # Preflight and data: read the prompts, try the reward functions, refuse a doomed run.
     ranks, device = fsdp.join(opts)
     job = preflight(opts, ranks)
-    opts, judge = job.opts, rewards.Judge(job)
+    opts = job.opts  # with what the model implies, such as --fp16 for float16 LoRA
+    judge = rewards.Judge(job)  # samples answers, and scores them with the reward functions
 
-    # Model, with any adapter. It is also the sampler, so no weights are ever stale.
+    # Model, with any adapter. The same model samples, so the samples never come from stale weights.
     model = fsdp.load(job, device)
     models.turn_dropout_off(model)
     start = StartingWeights(model) if opts.beta else None  # with LoRA, only the adapter's
@@ -156,7 +169,7 @@ def train(opts: ScriptOptions) -> Result:
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
@@ -190,21 +203,28 @@ def train(opts: ScriptOptions) -> Result:
         evaluate(run)
         for step in run.steps():
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Sample and score. Each rank takes some prompts, and all get the whole result.
-            n = opts.num_generations
+            n = opts.num_generations  # a step lists each of its prompts this many times
             rollout = judge.rollout(model, job.train, job.sequences(step)[::n], n, step, opts.temperature)
             advantages = advantages_of(rollout.rewards, opts.scale_rewards).flatten()
-            counted = (rollout.stopped | (not opts.mask_truncated_completions)).flatten()
             lengths = rollout.lengths.flatten()
-            # Without the KL term, a sample with no advantage has no gradient, and needs no pass.
-            learned = np.flatnonzero(counted & ((advantages != 0) | (opts.beta > 0)))
-            documents, targets = [rollout.documents[at] for at in learned], int(lengths[counted].sum())
+
+            # Choose the samples whose tokens count in the loss's divisor, and those of them that need a pass.
+            counted = np.ones(len(lengths), bool)
+            if opts.mask_truncated_completions:
+                counted = rollout.stopped.flatten()
+            learned = np.flatnonzero(counted)
+            if not opts.beta:  # without the KL term, a sample with no advantage has no gradient
+                learned = learned[advantages[learned] != 0]
+            documents = [rollout.documents[at] for at in learned]
+            targets = int(lengths[counted].sum())
             micro_batches = rollouts.micro_batches(job, documents, targets, advantage=advantages[learned])
             batches = list(forward.prefetch(micro_batches, device))
 
+            # For the KL term: the starting model's log-probabilities of the same samples.
             references = [torch.zeros(())] * len(batches)
             if start:
                 with start.in_place(), models.autocast(job, device):
@@ -220,7 +240,7 @@ def train(opts: ScriptOptions) -> Result:
                     (terms["loss"] * scaler.scale).backward()
                     for name, value in terms.items():
                         totals[name] = totals.get(name, 0) + value.detach()
-            if batches:  # the entropy is known only of the samples that were run
+            if batches:  # make the entropy a mean over the samples that were run, since only those have one
                 totals["entropy"] *= targets / lengths[learned].sum()
 
             # Update: add the ranks' gradients up, clip them, and step. train_fsdp.py spells this out.

@@ -6,6 +6,9 @@
 
 It starts its own ranks; torchrun works too. The accumulation steps are the pipeline's micro-batches:
 the more there are, the less the stages wait. The same command resumes a stopped run.
+
+The schedule is PipeDream-Flush's: after a warm-up, each stage alternates one forward and one backward pass,
+and all update together at the end of the step, so no weights are stale. Stages are not interleaved.
 """
 
 from dataclasses import dataclass
@@ -89,7 +92,7 @@ def train(opts: ScriptOptions) -> Result:
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     # The other speed-ups of train_single.py are for adapters, CPUs, or rows that a stage does not pad.
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
 
@@ -144,7 +147,7 @@ def train(opts: ScriptOptions) -> Result:
             model.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward of all micro-batches, interleaved across the stages

@@ -4,6 +4,10 @@
         --train_file examples/lighthouse.jsonl --output_dir runs/t5
 
 It uses one device, or every GPU through FSDP2. The same command resumes a stopped run.
+
+The loss is the cross-entropy of the target, given the source. Running text becomes pairs by T5's span
+corruption or BART's text infilling; unlike BART's paper, sentences are not shuffled. Unlike Seq2SeqTrainer,
+a step's rows are sorted by length before they are padded, and the loss is a mean over the whole step.
 """
 
 from dataclasses import dataclass
@@ -158,7 +162,7 @@ def train(opts: ScriptOptions) -> Result:
     model = fsdp.load(job, device)
 
     # The other speed-ups of train_single.py change only decoders on the fast path. You may delete these.
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.use_onednn(model)  # float32 linear layers on a CPU: oneDNN, where it is faster than MKL
     speedups.keep_freed_memory(device)  # on a CPU: reuse the last step's memory
 
@@ -195,7 +199,7 @@ def train(opts: ScriptOptions) -> Result:
             model.train()
             torch.manual_seed(job.step_seed(step, ranks.rank))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward. Running text becomes pairs here, through `noise` above.

@@ -4,6 +4,10 @@
         --train_file examples/lighthouse.jsonl --output_dir runs/first
 
 The same command resumes a stopped run. `python diagnose.py` with the same flags checks it first.
+
+The loss is the cross-entropy of the answers' tokens, averaged over the whole step. Unlike TRL's SFTTrainer,
+it learns only the assistant's turns, never cuts a long row unasked, and needs no padding: a micro-batch is
+one row of documents that cannot attend to each other.
 """
 
 from dataclasses import dataclass
@@ -69,7 +73,7 @@ def train(opts: ScriptOptions) -> Result:
     opts = job.opts  # with what the model implies, such as --fp16 for float16 LoRA
 
     # Model, with any adapter, --gradient_checkpointing and --torch_compile. What trains is float32;
-    # --fp16 and --bf16 choose the arithmetic only.
+    # --fp16 and --bf16 choose only the compute dtype.
     device = models.best_device()
     model = models.load_model(job, device)
 
@@ -77,7 +81,7 @@ def train(opts: ScriptOptions) -> Result:
     # Each line here changes more layers, and may be deleted. A `forward` that you patch is left alone.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
@@ -103,7 +107,7 @@ def train(opts: ScriptOptions) -> Result:
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
             losses = [sum(map(eval_loss, job.eval_batches(source=source))) for source in job.held_out]
-            run.log_evaluation(losses, in_training.task_scores(job, model))  # those of --metric
+            run.log_evaluation(losses, in_training.task_scores(job, model))  # the scores of --metric
         if run.should_sample:
             run.show_samples(in_training.samples(job, model))
 
@@ -115,7 +119,7 @@ def train(opts: ScriptOptions) -> Result:
             model.train()
             torch.manual_seed(job.step_seed(step))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward
@@ -125,7 +129,7 @@ def train(opts: ScriptOptions) -> Result:
                     with models.autocast(job, device):
                         terms = objective(model, batch, opts)
                     scaler.scale(terms["loss"]).backward()
-                    for name, value in (terms | batch.side_losses).items():  # such as a router's
+                    for name, value in (terms | batch.side_losses).items():  # such as a router's loss
                         totals[name] = totals.get(name, 0) + value.detach()
 
             # Update

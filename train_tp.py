@@ -5,6 +5,10 @@
 
 It starts its own ranks; torchrun works too. With a smaller --tensor_parallel_size, the other ranks
 are data parallel. The same command resumes a stopped run.
+
+This is Megatron-LM's scheme: in attention and in each MLP, the first matrices are split by their outputs and
+the last by its inputs, so that one all-reduce joins the result. The embedding and the head are split by
+token, and no rank ever holds whole logits. There is no sequence parallelism.
 """
 
 from dataclasses import dataclass
@@ -41,7 +45,7 @@ from surefit.run import Result, Run, or_earlier_result
 
 # How each block's matrices are split. A column-wise layer gives each rank some of the heads or of the MLP's
 # units. The row-wise layer after it takes those, and its partial outputs are summed over the ranks.
-# Any other model is split by its config's base_model_tp_plan, once a tiny twin has proved that right.
+# Any other model is split by its config's base_model_tp_plan, after a trial on a tiny copy of it.
 PLANS: dict[str, dict[str, ParallelStyle]] = {
     "llama": {
         "self_attn.q_proj": ColwiseParallel(),
@@ -122,7 +126,7 @@ def train(opts: ScriptOptions) -> Result:
     # The other speed-ups of train_single.py are for adapters or CPUs, and this layout is for neither.
     speedups.share_prefixes(model)  # what rows start with, such as a system prompt, is computed once
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
-    if not opts.torch_compile:  # the compiler makes its own choices
+    if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
 
@@ -166,7 +170,7 @@ def train(opts: ScriptOptions) -> Result:
             # One seed for each model group: its ranks must drop the same units, or their activations differ.
             torch.manual_seed(job.step_seed(step, data_rank))
             for group in optimizer.param_groups:
-                base_rate = group.setdefault("base_lr", group["lr"])  # the one that it was made with
+                base_rate = group.setdefault("base_lr", group["lr"])  # the group's initial learning rate
                 group["lr"] = base_rate * job.rate_factor(step)
 
             # Forward and backward

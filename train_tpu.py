@@ -5,6 +5,9 @@
 
 Run the same command on every host. With --model_name_or_path it fine-tunes. The same command
 resumes a stopped run, on another mesh too.
+
+The script says how weights and batches are sharded, and XLA derives the communication. Rows are padded to one
+length, so that the step compiles once. The decoder is our own, since transformers 5 has no JAX models.
 """
 
 from dataclasses import dataclass
