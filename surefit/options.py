@@ -399,8 +399,8 @@ class Options:
             path, _, text = entry.rpartition("=")
             is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d\d?)?%?", text)
             if not (path and is_number and float(text.rstrip("%"))):
-                shown = entry if path else text
-                message = f"--mix {shown} has no weight above 0"
+                lack = "no path" if entry.startswith("=") else "no weight above 0"
+                message = f"--mix {entry} has {lack}"
                 raise UsageError(message, "write --mix korean.txt=3 --mix english.txt=1")
             if path in weights:
                 raise UsageError(f"--mix names {path} twice", "name it once, with the sum of its weights")

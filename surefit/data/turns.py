@@ -230,6 +230,8 @@ def read_history(row: Fields) -> list[Turn]:
     if not holds(row, "history", (list, dict)):
         return []
     history = row.structure("history")
+    if not history:
+        return []
     if is_turns(history):
         return read_turns(row, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
