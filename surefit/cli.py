@@ -30,7 +30,6 @@ except ModuleNotFoundError:  # in a clone, Python may lack even the libraries th
 
 # diagnose.py sets this among a script's globals, to learn the script's options without starting a run.
 ASKING = "_surefit_is_only_asking"
-REHEARSING = "SUREFIT_REHEARSING"  # diagnose.py sets this environment variable to the path of a lock
 # Collections of younger objects between two full garbage collections. Python's default is 10.
 FULL_COLLECTION_INTERVAL = 300
 
@@ -124,12 +123,6 @@ def require_features(opts: Options) -> None:
 
 def run(train: Callable[[OptionsT], object], opts: OptionsT) -> None:
     with messages(remedies.advice(opts)):
-        # A rehearsal starts its second run early, to import its libraries. That run waits here for its turn.
-        if lock := os.environ.get(REHEARSING):
-            from filelock import FileLock
-
-            with FileLock(lock):
-                pass
         train(opts)
 
 

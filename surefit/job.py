@@ -21,7 +21,6 @@ from surefit.base import commands, storage, user_code
 from surefit.base.errors import Finding, Skip, UsageError, UserError
 from surefit.base.ranks import ALONE, Ranks
 from surefit.base.source import Source as Code
-from surefit.cli import REHEARSING
 from surefit.data import batches
 from surefit.data.batches import DEFAULT_BLOCK, MicroBatch, Split
 from surefit.data.corpus import Corpus
@@ -41,6 +40,7 @@ if TYPE_CHECKING:  # these modules import this one
     from surefit.planning import rules
     from surefit.planning.cards import Card
 
+REHEARSING = "SUREFIT_REHEARSING"  # diagnose.py sets this environment variable to the path of a lock
 HELD_OUT_PARTS = 20  # sweep.py splits the held-out rows into this many parts to compare two runs
 
 

@@ -1,10 +1,12 @@
 """Run the checks of diagnose.py at the start of a trainer, and refuse the run on any error."""
 
 import gc
+import os
 import socket
 import sys
 from collections.abc import Callable
 
+from filelock import FileLock
 from transformers import PreTrainedModel
 
 from surefit import checks, from_python
@@ -18,7 +20,7 @@ from surefit.checks.model import NOT_DOWNLOADED
 from surefit.checks.probe import Probe, require_forward
 from surefit.data.batches import MicroBatch
 from surefit.fast_path import Verdict
-from surefit.job import Job
+from surefit.job import REHEARSING, Job
 from surefit.kernels import loss
 from surefit.options import OptionsT
 from surefit.output import folder, upload
@@ -32,6 +34,10 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
     if not opts.given:  # the options were made in Python, not from a command line
         opts = from_python.as_flags(opts, sys._getframe(1).f_globals.get("__file__", ""))
         gc.collect()  # free the model of an earlier call, which may fill the GPU
+    # A rehearsal starts its second run early, to import its libraries. That run waits here for its turn.
+    if REHEARSING in os.environ:
+        with FileLock(os.environ[REHEARSING]):
+            pass
     job = Job(opts, ranks, devices)
     checks.require_known_ids(job)
     if not _is_shared(hub.commits(), ranks):

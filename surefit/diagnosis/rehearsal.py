@@ -21,9 +21,8 @@ from surefit.base import commands, machine
 from surefit.base.errors import Failed, Finding, TimedOut, first_line
 from surefit.base.flags import as_arguments
 from surefit.checks.findings import check, error, note, warning
-from surefit.cli import REHEARSING
 from surefit.diagnosis import processes
-from surefit.job import Job
+from surefit.job import REHEARSING, Job
 from surefit.record import RUN, Record, checkpoints
 
 # The user's flags that a rehearsal leaves out.

@@ -17,14 +17,13 @@ from surefit.base import console, storage
 from surefit.base.errors import Finding, Skip, UserError
 from surefit.checks.findings import check, error, note, warning
 from surefit.checks.probe import Probe
-from surefit.cli import REHEARSING
 from surefit.data.batches import Split
 from surefit.data.requests import Answer, Request, request_of
 from surefit.data.schema import IGNORED, Example
 from surefit.data.templates import Tokens
 from surefit.generation.rewards import NONSENSE, Rewards, mean_of, shortened
 from surefit.generation.speaker import answer_of
-from surefit.job import Job
+from surefit.job import REHEARSING, Job
 from surefit.options import criterion_of
 from surefit.output.folder import SAMPLES
 from surefit.planning import planner
