@@ -286,7 +286,7 @@ class Sweep:
         winner, *others = self.ranking(self.final)
         return self.unbeaten(self.final, winner, others)
 
-    def next_rung(self) -> float | None:
+    def next_learning_rate(self) -> float | None:
         """The next learning rate beyond a leader at an end of the ladder, unless it may lead by chance."""
         leaders = self.leaders() or [min(self.early)]  # if all have diverged, go lower
         if self.unbeaten(self.early, leaders[0], leaders[1:]):
@@ -312,7 +312,7 @@ def search(sweep: Sweep, named: list[float]) -> float:
     while waiting and not sweep.final:
         sweep.advance(waiting.pop(0), EARLY)
         sweep.keep_weights_of(sweep.finalists())
-        if not (waiting or named) and (rung := sweep.next_rung()):
+        if not (waiting or named) and (rung := sweep.next_learning_rate()):
             waiting.append(rung)
 
     for rate in sweep.finalists():

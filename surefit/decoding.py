@@ -108,7 +108,7 @@ class OwnCache:
 
 def _head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
     """Under autocast, the losses centre the head. A plain one would sample from another model."""
-    head, finish, device = model.get_output_embeddings(), forward.finish_of(model), model.device.type
+    head, finish, device = model.get_output_embeddings(), forward.logit_transform_of(model), model.device.type
     if not torch.is_autocast_enabled(device):
         return lambda hidden: finish(head(hidden)).float()
     project = loss.projection(head, torch.get_autocast_dtype(device))

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from surefit.base.cluster import local_size, too_many_ranks
 from surefit.base.errors import UserError, first_line
-from surefit.base.launch import MEETING
+from surefit.base.launch import RENDEZVOUS
 from surefit.base.ranks import Ranks
 from surefit.data.batches import MicroBatch
 from surefit.kernels import cuda
@@ -83,8 +83,8 @@ def _keep_to_loopback() -> None:
 
 
 def _store(rank: int, size: int) -> dist.Store:
-    if local_size() == size and MEETING in os.environ:
-        return dist.FileStore(f"{os.environ[MEETING]}/store", size)
+    if local_size() == size and RENDEZVOUS in os.environ:
+        return dist.FileStore(f"{os.environ[RENDEZVOUS]}/store", size)
     if local_size() == size and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         # torch's store would listen on every interface, whatever its address, unless it is given a socket.
         port = int(os.environ.get("MASTER_PORT", 29500))

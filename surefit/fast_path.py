@@ -25,7 +25,7 @@ from surefit.base.errors import Skip, first_line
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import attention, recurrent
-from surefit.kernels.loss import Finish
+from surefit.kernels.loss import LogitTransform
 
 # The lengths of the two test documents. Both are longer than a twin's attention windows.
 LENGTHS = (TRAINED_LENGTH - 1, TRAINED_LENGTH + 3)
@@ -52,7 +52,7 @@ def prepare(model: PreTrainedModel, verdict: Verdict, kernel: str) -> None:
     recurrent.separate_documents(model)
     for experts in fused_experts(decoder_of(model)):
         experts.forward = partial(_autocast_experts, experts)
-    model.logit_finish = Finish(verdict.scale, verdict.cap)
+    model.logit_transform = LogitTransform(verdict.scale, verdict.cap)
     model.can_share = verdict.can_share
 
 
@@ -66,7 +66,7 @@ def _autocast_experts(experts: Any, hidden: torch.Tensor, *arguments: Any, **kwa
     return type(experts).forward(rounded, hidden.to(dtype), *arguments, **kwargs).to(hidden.dtype)
 
 
-def design_of(config: PreTrainedConfig) -> str:
+def architecture_key(config: PreTrainedConfig) -> str:
     """The settings of a config that a verdict depends on, as text that can be compared."""
 
     def kept(settings: Any) -> Any:
@@ -99,7 +99,7 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
             difference = first_difference(packed(prepared(twin)), expected)
             if not difference:
                 # Measured on the real model, since the scale may depend on the hidden size.
-                scale, cap = measure_finish(skeleton)
+                scale, cap = measure_logit_transform(skeleton)
                 return Verdict(scale=scale, cap=cap, can_share=_decodes_rightly(twin))
             reason = f"on a tiny twin, packing documents changes {difference}"
         except NotImplementedError as error:
@@ -110,7 +110,7 @@ def judge(skeleton: PreTrainedModel) -> Verdict:
 
 
 def prepared(twin: PreTrainedModel) -> PreTrainedModel:
-    scale, cap = measure_finish(twin)
+    scale, cap = measure_logit_transform(twin)
     prepare(twin, Verdict(scale=scale, cap=cap), attention.LOOP)
     speedups.fuse_gelu(twin)
     speedups.share_inputs(twin)
@@ -211,7 +211,7 @@ class _Decoded:
 
 
 @torch.no_grad()
-def measure_finish(model: PreTrainedModel) -> Finish:
+def measure_logit_transform(model: PreTrainedModel) -> LogitTransform:
     """Measure the scale and the soft cap that the model applies to its logits. No weights are needed.
 
     Stubs replace the decoder and the head. A small number then shows the scale, and a huge one the cap.
@@ -231,4 +231,4 @@ def measure_finish(model: PreTrainedModel) -> Finish:
         for module in (*decoders, head):
             del module.forward
     scale = float(np.float32(low / small))
-    return Finish(scale, high if high < scale * huge / 2 else None)
+    return LogitTransform(scale, high if high < scale * huge / 2 else None)

@@ -19,7 +19,15 @@ from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import padded
 from surefit.kernels.attention import Documents, as_mask, offsets_of
-from surefit.kernels.loss import BARE, Finish, Formula, cross_entropy, head_loss, head_losses, is_plain
+from surefit.kernels.loss import (
+    BARE,
+    Formula,
+    LogitTransform,
+    cross_entropy,
+    head_loss,
+    head_losses,
+    is_plain,
+)
 
 LEAST_SAVED = 0.05  # of a batch's tokens; sharing fewer would cost as much in attention as it saves
 
@@ -118,11 +126,11 @@ def shares_prefixes(model: PreTrainedModel) -> bool:
 
 def is_fast(model: PreTrainedModel) -> bool:
     """Whether `fast_path.prepare` has set it up for packed documents."""
-    return hasattr(unwrapped(model), "logit_finish")
+    return hasattr(unwrapped(model), "logit_transform")
 
 
-def finish_of(model: PreTrainedModel) -> Finish:
-    return getattr(unwrapped(model), "logit_finish", BARE)
+def logit_transform_of(model: PreTrainedModel) -> LogitTransform:
+    return getattr(unwrapped(model), "logit_transform", BARE)
 
 
 def _decoded(model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None) -> Any:
@@ -169,8 +177,8 @@ def loss_of_hidden(model: PreTrainedModel, hidden: torch.Tensor, batch: Batch) -
     _require_fast_path(model, "loss_of_hidden")
     head, hidden = model.get_output_embeddings(), hidden.squeeze(0).index_select(0, batch.predictors)
     if is_plain(head):
-        return head_loss(hidden, head, batch.targets, finish_of(model))
-    return head_losses([hidden], [head], batch.targets, cross_entropy, [finish_of(model)]).sum()
+        return head_loss(hidden, head, batch.targets, logit_transform_of(model))
+    return head_losses([hidden], [head], batch.targets, cross_entropy, [logit_transform_of(model)]).sum()
 
 
 def token_losses(
@@ -194,7 +202,7 @@ def token_losses(
     outputs = [_decoded(each, batch) for each in models]
     hidden = [output[0][0, batch.predictors] for output in outputs]
     heads = [each.get_output_embeddings() for each in models]
-    losses = head_losses(hidden, heads, batch.targets, formula, [finish_of(each) for each in models])
+    losses = head_losses(hidden, heads, batch.targets, formula, [logit_transform_of(each) for each in models])
     if not with_router_loss:
         return losses
     return _with_router_loss(losses, _router_losses(model, outputs[0], batch), batch)
@@ -277,7 +285,7 @@ def next_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     if not is_fast(model):
         return model(input_ids=batch.input_ids[:, :-1], use_cache=False).logits[0, -1]
     hidden, head = hidden_states(model, batch)[0, batch.predictors].float(), model.get_output_embeddings()
-    finish = finish_of(model)
+    finish = logit_transform_of(model)
     if not is_plain(head):
         return finish(head(hidden.to(head.weight.dtype))[0])
     with torch.autocast(hidden.device.type, enabled=False):  # 16 bits may not tell large logits apart

@@ -71,7 +71,7 @@ class Job(StartingModel, Generic[OptionsT]):
         self.gpus: int | None = None
         self.has_speedups = True  # whether the planner may count on the speed-ups that our scripts call
         self.shares_prefixes = True  # whether the planner may count on `speedups.share_prefixes`
-        self.first_look: Any = None  # the loss before training, for the run's closing lines
+        self.initial_loss: Any = None  # the loss before training, for the run's closing lines
         # The rows that are evaluated. A rehearsal has no time for all of them.
         self.held_out_part = slice(2 if REHEARSING in os.environ else None)
         self.scores_by_part: dict[str, list[float]] = {}  # of the last evaluation, by --metric
@@ -324,7 +324,7 @@ class Job(StartingModel, Generic[OptionsT]):
     def fills_micro_batches(self) -> bool:
         """Whether `micro_batch_tokens`, and not the accumulation, decides the number of micro-batches."""
         is_asked = bool(self.opts.micro_batch_tokens or self.sizing.tokens)
-        return is_asked and "micro_batch_tokens" in self.opts.layout.honours
+        return is_asked and "micro_batch_tokens" in self.opts.layout.supported_flags
 
     @property
     def micro_batch_tokens(self) -> int:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 class Layout:
     script: str  # our script for this layout, which advice can name
     module: str  # the module whose `Rules` has the layout's checks and its estimates of memory and time
-    honours: tuple[str, ...]  # the flags that it supports, among those that not every layout does
+    supported_flags: tuple[str, ...]  # the flags that it supports, among those that not every layout does
     libraries: tuple[str, ...] = ()  # the libraries that it needs, besides torch and transformers
     runs_alone: bool = False  # whether one device needs no launcher
 
     @property
     def starts_ranks(self) -> bool:
-        return "nproc_per_node" in self.honours
+        return "nproc_per_node" in self.supported_flags
 
     @property
     def on_jax(self) -> bool:

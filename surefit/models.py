@@ -22,11 +22,11 @@ from surefit.architectures import adapters, compat, hub, lora, pretrained, quant
 from surefit.architectures.families import family_of
 from surefit.architectures.parts import (
     auto_class,
-    beside_language,
     build,
     decoder_of,
     has_own_code,
     is_seq2seq,
+    tower_weights,
     unwrapped,
 )
 from surefit.architectures.weights import Source, empty_model, give_storage, orbax_weights, starting_weights
@@ -381,7 +381,7 @@ def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
 def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     """Set the model up for the fast path where that is right for it, and say which path it takes."""
     opts = job.opts
-    if fast_path.design_of(model.config) == fast_path.design_of(job.skeleton.config):
+    if fast_path.architecture_key(model.config) == fast_path.architecture_key(job.skeleton.config):
         verdict = job.verdict
     else:  # the script has changed the model's config
         verdict = fast_path.judge(empty_model(model.config, opts.trust_remote_code))
@@ -417,7 +417,7 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
             console.say(f"{share:.0%} of the model's weights are held in 4 bits")
         if job.task_rules.learns_by_cross_entropy and (router_loss := routers.describe(model)):
             console.say(router_loss)
-        frozen = sum(job.skeleton.get_parameter(name).numel() for name in beside_language(job.skeleton))
+        frozen = sum(job.skeleton.get_parameter(name).numel() for name in tower_weights(job.skeleton))
         if frozen:
             trained = job.parameters - frozen
             console.say(f"the language model has {trained:,} parameters; the other {frozen:,} stay frozen")

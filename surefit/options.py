@@ -504,7 +504,10 @@ def make_options(
     given = {name: value for name, value in given.items() if name not in overridden}
     if 0 < given.get("warmup_steps", 0) < 1:
         given["warmup_ratio"] = given.pop("warmup_steps")
-    if given.get("fsdp") == "no_shard" and "fsdp" not in context.get("layout", options.layout).honours:
+    if (
+        given.get("fsdp") == "no_shard"
+        and "fsdp" not in context.get("layout", options.layout).supported_flags
+    ):
         del given["fsdp"]  # as Trainer's configs turn it off
     notes = list(notes)
     if given.get("use_peft") is False and not given.get("lora_rank"):  # as TRL's configs turn LoRA off
@@ -561,7 +564,7 @@ def _with_criterion(opts: OptionsT) -> OptionsT:
     name = opts.criterion.name
     named = opts.metric_for_best_model or ""
     is_absent = name not in (criterion_of(each).name for each in opts.metric)
-    if is_absent and "metric" in opts.layout.honours and (name in SCORES or ".py:" in named):
+    if is_absent and "metric" in opts.layout.supported_flags and (name in SCORES or ".py:" in named):
         return replace(opts, metric=(*opts.metric, name if name in SCORES else named))
     return opts
 
@@ -576,15 +579,15 @@ _FOR_A_TASK = {
 
 def _refuse_foreign_to_layout(opts: Options) -> None:
     refused = []
-    for name in dict.fromkeys(name for each in layouts.ALL for name in each.honours):
-        if getattr(opts, name, False) and name not in opts.layout.honours:
-            others = " or ".join(each.script for each in layouts.ALL if name in each.honours)
+    for name in dict.fromkeys(name for each in layouts.ALL for name in each.supported_flags):
+        if getattr(opts, name, False) and name not in opts.layout.supported_flags:
+            others = " or ".join(each.script for each in layouts.ALL if name in each.supported_flags)
             fix = f"drop it, or use {others}"
             # Those other scripts do only supervised tuning of decoders, so they cannot run a task.
             if opts.task and opts.layout == layouts.FSDP:
                 fix = _FOR_A_TASK.get(name, "drop it")
             refused.append(UsageError(f"{opts.script} cannot honour --{name}", fix))
-    if opts.optim == "adamw_8bit" and "adamw_8bit" not in opts.layout.honours:
+    if opts.optim == "adamw_8bit" and "adamw_8bit" not in opts.layout.supported_flags:
         message = f"{opts.script} cannot honour --optim adamw_8bit, which needs whole tensors in torch"
         refused.append(UsageError(message, "use --optim adafactor, or another script"))
     if refused:

@@ -25,7 +25,7 @@ from surefit.kernels import loss
 from surefit.options import OptionsT
 from surefit.output import folder, upload
 from surefit.output.monitor import Result
-from surefit.output.outcome import FirstLook
+from surefit.output.outcome import InitialLoss
 from surefit.planning import sizing
 
 
@@ -55,10 +55,10 @@ def preflight(opts: OptionsT, ranks: Ranks = ALONE, devices: int | None = None) 
 
     def examine() -> bool:
         """Run the checks and show their findings. Returns whether the run is already finished."""
-        claim = folder.Claim(job)
-        if claim.decision == "finished":
-            claim.check()
-            console.show_findings(claim.change_of_script())
+        output = folder.OutputFolder(job)
+        if output.decision == "finished":
+            output.check()
+            console.show_findings(output.change_of_script())
             console.say(f"this run is finished: the model is in {job.output_dir}")
             if opts.push_to_hub:
                 upload.upload(job.output_dir, *upload.wanted(opts))
@@ -122,7 +122,7 @@ def check_loaded_model(
         fix = "save that tokenizer, and pass it as --tokenizer_name, with --ignore_check vocab-mismatch"
         report.add(Report([Finding("stale-cache", "warning", message, fix)]))
     job.ranks.on_first(lambda: _judge(job, report))
-    job.first_look = FirstLook.take(job, summed_loss)
+    job.initial_loss = InitialLoss.take(job, summed_loss)
 
 
 def _judge(job: Job, report: Report) -> None:
@@ -133,6 +133,6 @@ def _judge(job: Job, report: Report) -> None:
     if errors:
         listed = "\n".join(console.describe(error).plain for error in errors)
         flags = " ".join(f"--ignore_check {name}" for name in dict.fromkeys(error.id for error in errors))
-        is_binding = any(error.id in checks.BINDING for error in errors)
+        is_binding = any(error.id in checks.NOT_IGNORABLE for error in errors)
         override = "" if is_binding else f"\nTo train all the same, add {flags}"
         raise UserError(f"the run was refused\n{listed}{override}")

@@ -168,10 +168,10 @@ def stored_name(
     and left some experts without an adapter.
     """
     from surefit.architectures.merging import is_of_adapter
-    from surefit.architectures.parts import beside_language
+    from surefit.architectures.parts import tower_weights
 
     if type(first) is not type(skeleton):
-        if name in beside_language(skeleton):
+        if name in tower_weights(skeleton):
             return None
         name = name.replace("language_model.", "")
     if name in stored:

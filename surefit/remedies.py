@@ -18,7 +18,7 @@ OFFLOADING = {"fsdp": "full_shard,offload", "deepspeed": "ds_configs/zero3_offlo
 class Method(NamedTuple):
     flags: Flags
     tradeoff: str
-    is_makeshift: bool = False  # worth naming only if plain full tuning does not fit
+    is_fallback: bool = False  # worth naming only if plain full tuning does not fit
     offloads: bool = False
 
 
@@ -38,20 +38,20 @@ def methods(opts: Options, has_bf16: bool = True, is_stored_in_float32: bool = F
         yield Method({}, "full tuning, which gives up nothing")
     if is_full_tuning and "optim" not in opts.given:
         tradeoff = "full tuning with Adafactor, which keeps no momentum, and may need more steps than AdamW"
-        yield Method({"optim": "adafactor"} | NO_ADAM, tradeoff, is_makeshift=True)
+        yield Method({"optim": "adafactor"} | NO_ADAM, tradeoff, is_fallback=True)
     if takes_adapter and not opts.load_in_4bit:
         tradeoff = "LoRA, which learns a style or a task well, and a new language or new facts less well"
         yield Method(adapter, tradeoff)
     if has_bf16 and not opts.lora_rank:
         dropped = NO_ADAM | dict.fromkeys(("optim", "fp16", "bf16", "max_grad_norm"))
         tradeoff = "full tuning in bfloat16 with Adafactor, and with no momentum, clipping or accumulation"
-        yield Method({"low_memory": True} | dropped, tradeoff, is_makeshift=True)
+        yield Method({"low_memory": True} | dropped, tradeoff, is_fallback=True)
     if takes_adapter and not libraries.lacking("bitsandbytes"):
         tradeoff = "QLoRA: LoRA on a 4-bit base, which is slower and a little less exact"
         yield Method(adapter | {"load_in_4bit": True}, tradeoff)
     if is_full_tuning:
         tradeoff = "full tuning with the optimizer on the host, which is slow"
-        yield Method({}, tradeoff, is_makeshift=True, offloads=True)
+        yield Method({}, tradeoff, is_fallback=True, offloads=True)
 
 
 def splits(batch: int, largest: int, can_offload: bool) -> list[Flags]:
@@ -73,9 +73,9 @@ def split(batch: int, size: int) -> Flags:
 def advice(opts: Options) -> str:
     """Every remedy that the script supports, for a run that is out of memory despite the estimate."""
     batch = opts.per_device_train_batch_size * opts.gradient_accumulation_steps
-    leanest = splits(batch, 1, "activation_offloading" in opts.layout.honours)
+    leanest = splits(batch, 1, "activation_offloading" in opts.layout.supported_flags)
     changes = [*leanest, *(method.flags for method in methods(opts))]
-    changes += [{name: value} for name, value in OFFLOADING.items() if name in opts.layout.honours]
+    changes += [{name: value} for name, value in OFFLOADING.items() if name in opts.layout.supported_flags]
     shown: list[str] = []
     named: Flags = {}
     for flags in changes:
@@ -91,7 +91,7 @@ def advice(opts: Options) -> str:
             named |= new
     if opts.per_device_eval_batch_size > opts.per_device_train_batch_size:
         shown.append("--per_device_eval_batch_size 1")
-    if "micro_batch_tokens" in opts.layout.honours and batch > 1:
+    if "micro_batch_tokens" in opts.layout.supported_flags and batch > 1:
         shown.append("a smaller --micro_batch_tokens")
     shown.append("a smaller --block_size")
     return f"try {'; '.join(shown)}. diagnose.py with the same flags estimates what fits"

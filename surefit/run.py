@@ -22,7 +22,7 @@ from surefit.output.history import History, described
 from surefit.output.identity import validation_hash
 from surefit.output.monitor import Monitor, Result
 from surefit.output.store import Store
-from surefit.output.sweeping import Leg
+from surefit.output.sweeping import SweepTrial
 from surefit.planning import speed
 from surefit.record import MANIFEST
 
@@ -83,7 +83,9 @@ class Run:
         self._save_is_overdue = False  # by --save_minutes on rank 0's clock, since clocks differ
         self._is_exporting = False  # from then on, the weights may not be those of the last step
         self._cleanup = ExitStack()
-        self._leg = Leg(job) if os.environ.get(launch.SWEEP) else None  # what sweep.py asks of this run
+        self._trial = (
+            SweepTrial(job) if os.environ.get(launch.SWEEP) else None
+        )  # what sweep.py asks of this run
 
     @property
     def folder(self) -> Path:
@@ -124,23 +126,25 @@ class Run:
                 numbers |= self.history.numbers.get(self.step, {})
                 self.history.note_evaluation(self.step, of_step["eval_loss"], numbers)
                 self._evaluated_earlier = self.step
-            if self._leg and self._leg.start and not self.step:  # another run has scored the starting model
-                self.log_held_out(self._leg.start["loss"], self._leg.start["numbers"])
+            if (
+                self._trial and self._trial.start and not self.step
+            ):  # another run has scored the starting model
+                self.log_held_out(self._trial.start["loss"], self._trial.start["numbers"])
                 self._evaluated_earlier = 0
             self._stop_request.listen(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, _kind: type | None, error: BaseException | None, _traceback: Any) -> None:
-        self.job.first_look = None  # release the model, since caches may keep the job alive
+        self.job.initial_loss = None  # release the model, since caches may keep the job alive
         with self._cleanup:
             self._save_after(error, "metric")
             if self.monitor:
                 has_failed = error is not None and not isinstance(error, Finished)
                 self.monitor.close(exit_code=1 if has_failed else 0)
-        if self._leg and isinstance(error, Diverged):  # in a sweep, divergence is a result, not an error
+        if self._trial and isinstance(error, Diverged):  # in a sweep, divergence is a result, not an error
             self.say(error.message)
-            self._leg.report_divergence(self.history)
+            self._trial.report_divergence(self.history)
             raise Finished(Result.of(self.folder))
 
     def _save_for_sweep(self) -> None:
@@ -166,9 +170,9 @@ class Run:
                 name = described(self.job.opts.criterion.name)
                 self.say(f"stopping early after step {self.step}: {name} has not improved in {waited}")
                 return
-            if self._leg and step > self._leg.last_step:
+            if self._trial and step > self._trial.last_step:
                 self._save_for_sweep()
-                self._leg.report(self.history, self.step)
+                self._trial.report(self.history, self.step)
                 raise Finished(Result.of(self.folder))
             self._started = time.perf_counter()
             yield step
@@ -194,7 +198,7 @@ class Run:
     @property
     def _is_eval_time(self) -> bool:
         opts = self.job.opts
-        is_start_or_end = self.step in (0, self.job.steps, self._leg and self._leg.last_step)
+        is_start_or_end = self.step in (0, self.job.steps, self._trial and self._trial.last_step)
         return is_start_or_end or self._is_time(opts.eval_strategy, opts.eval_steps or opts.logging_steps)
 
     @property
@@ -318,7 +322,7 @@ class Run:
         # Every rank takes rank 0's numbers, since all must agree on the best step.
         agreed = self.ranks.gather([loss, self._of_step | numbers])[0]
         self.history.note_evaluation(self.step, *agreed)
-        if self._leg:
+        if self._trial:
             self.history.parts[str(self.step)] = dict(job.scores_by_part)
         if self.monitor:
             self.monitor.log_evaluation(self.step, loss, numbers)
@@ -349,7 +353,7 @@ class Run:
         self._keep_folder()
         name = f"checkpoint-{self.step}"
         # A checkpoint that the save schedule did not ask for is deleted at the next save, unless it is best.
-        only_as_best = bool(self.should_save or self._leg) and not self._is_save_time
+        only_as_best = bool(self.should_save or self._trial) and not self._is_save_time
         ours = {"step": self.step, "history": self.history.as_saved(), "only_as_best": only_as_best}
         ranking = self.history.ranking if self.job.opts.keeps_best else []
         try:
@@ -387,13 +391,13 @@ class Run:
         self._keep_folder()
         if self.monitor:
             self.monitor.plot()
-        if self._leg:
+        if self._trial:
             self._save_for_sweep()
         self._is_exporting = True
         exported = self._load_best() if self.job.opts.load_best_model_at_end else self.step
-        if self._leg:
-            by_part = self._leg.loss_by_part(held_out_loss or self._held_out_loss)
-            self._leg.report(self.history, exported, by_part)
+        if self._trial:
+            by_part = self._trial.loss_by_part(held_out_loss or self._held_out_loss)
+            self._trial.report(self.history, exported, by_part)
             raise Finished(Result.of(self.folder))
         rows = self.monitor.rows if self.monitor else []
         try:
@@ -423,7 +427,7 @@ class Run:
         job, opts = self.job, self.job.opts
         is_rounded = job.export_dtype != "float32" and opts.merge_adapter and not opts.load_in_4bit
         load_export = getattr(self.state, "load_export", None)  # a script's own kind of state may have none
-        if not (is_rounded and load_export and job.first_look and job.validation is not None):
+        if not (is_rounded and load_export and job.initial_loss and job.validation is not None):
             return None
         load_export(export)
         return (held_out_loss or self._held_out_loss)()
@@ -432,7 +436,7 @@ class Run:
         """The held-out loss of supervised tuning, as a mean over the target tokens."""
         loss, targets = 0.0, 0
         for batch in self.job.eval_batches():
-            loss += self.job.first_look.summed_loss(batch)
+            loss += self.job.initial_loss.summed_loss(batch)
             targets = batch.step_targets  # each batch carries the count for all the batches
         return loss / max(1, targets)
 

@@ -95,7 +95,7 @@ def with_its_base(opts: OptionsT) -> OptionsT:
         return opts
 
     merge = "merge it into its base first, as docs/serving.md shows"
-    if "lora_rank" not in opts.layout.honours or opts.low_memory:
+    if "lora_rank" not in opts.layout.supported_flags or opts.low_memory:
         who = "--low_memory" if opts.low_memory else opts.script
         fix = f"use train_single.py or train_fsdp.py with no --low_memory, or {merge}"
         raise UserError(f"{name} is an adapter, which {who} cannot train", fix)
@@ -160,7 +160,11 @@ def refuse_variants(opts: Options, is_partitioned: bool) -> None:
     needs_whole_weights = changes_base or settings.get("use_dora") or settings.get("trainable_token_indices")
     if is_partitioned and needs_whole_weights:
         message = f"{opts.adapter} needs its base's whole weights, which this run shards"
-        flag = "--fsdp no_shard" if "fsdp" in opts.layout.honours else "--deepspeed ds_configs/zero2.json"
+        flag = (
+            "--fsdp no_shard"
+            if "fsdp" in opts.layout.supported_flags
+            else "--deepspeed ds_configs/zero2.json"
+        )
         raise UserError(message, f"add {flag}")
 
 

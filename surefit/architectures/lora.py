@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from surefit.architectures import adapters, merging, token_rows
-from surefit.architectures.parts import beside_language, fused_experts, gathered, is_seq2seq, path_of
+from surefit.architectures.parts import fused_experts, gathered, is_seq2seq, path_of, tower_weights
 from surefit.architectures.weights import generator_for, give_storage
 from surefit.base.errors import UserError, first_line
 from surefit.options import Options
@@ -142,7 +142,7 @@ def _kinds(names: Iterable[str]) -> str:
 
 def _towers(model: PreTrainedModel) -> list[str]:
     """The names of the modules that text never reaches, such as those of a vision tower."""
-    return sorted({name.rpartition(".")[0] for name in beside_language(model)})
+    return sorted({name.rpartition(".")[0] for name in tower_weights(model)})
 
 
 def _new_config(model: PreTrainedModel, opts: Options) -> Any:

@@ -58,7 +58,7 @@ def build(config: PreTrainedConfig, **settings: Any) -> PreTrainedModel:
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         del model.all_tied_weights_keys[f"{path_of(model, head)}.weight"]
-    return freeze_beside_language(model)
+    return freeze_towers(model)
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -87,7 +87,7 @@ def path_of(model: torch.nn.Module, part: torch.nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is part)
 
 
-def beside_language(model: PreTrainedModel) -> list[str]:
+def tower_weights(model: PreTrainedModel) -> list[str]:
     """The names of the weights that text never reaches, such as a vision tower's."""
     if not is_multimodal(model.config):
         return []
@@ -95,8 +95,8 @@ def beside_language(model: PreTrainedModel) -> list[str]:
     return [name for name, parameter in model.named_parameters() if parameter not in language]
 
 
-def freeze_beside_language(model: PreTrainedModel) -> PreTrainedModel:
-    for name in beside_language(model):
+def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
+    for name in tower_weights(model):
         model.get_parameter(name).requires_grad_(False)
     return model
 

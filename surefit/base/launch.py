@@ -14,7 +14,7 @@ from surefit.base import cluster, console, machine, signals
 
 # This variable names the folder in which self-started ranks leave their first error.
 # On one machine the folder is also their rendezvous, since a file store opens no port.
-MEETING = "SUREFIT_MEETING"
+RENDEZVOUS = "SUREFIT_MEETING"
 # sweep.py sets this variable to its request to the run. It is empty if the run is to finish as usual.
 SWEEP = "SUREFIT_SWEEP"
 _ANY_TEXT: dict = {"encoding": "utf-8", "errors": "backslashreplace"}
@@ -34,7 +34,7 @@ def ensure_ranks(
     nproc_per_node: int | None, tensor_parallel_size: int | None = None, runs_alone: bool = False
 ) -> None:
     """Return if this process is a rank. Otherwise start the ranks, and exit with their exit code."""
-    if MEETING in os.environ:
+    if RENDEZVOUS in os.environ:
         end_with_launcher()
         return
     signals.stop_with_launcher()
@@ -73,18 +73,18 @@ def _announce(count: int, place: cluster.Place) -> None:
 
 def report_error(message: str) -> None:
     """Print an error. Among self-started ranks only the first is kept: the others follow from it."""
-    if MEETING not in os.environ:
+    if RENDEZVOUS not in os.environ:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)  # if local rank 0 has the same error, the launcher ends this rank before it prints
         print(message, file=sys.stderr, flush=True)
         return
-    with suppress(FileExistsError), open(Path(os.environ[MEETING], "error"), "x", **_ANY_TEXT) as file:
+    with suppress(FileExistsError), open(Path(os.environ[RENDEZVOUS], "error"), "x", **_ANY_TEXT) as file:
         file.write(message)
 
 
 def _run_ranks(count: int, place: cluster.Place) -> int:
     with tempfile.TemporaryDirectory(prefix="surefit-") as meeting:
-        env = {"OMP_NUM_THREADS": str(max(1, machine.cores() // count)), **os.environ, MEETING: meeting}
+        env = {"OMP_NUM_THREADS": str(max(1, machine.cores() // count)), **os.environ, RENDEZVOUS: meeting}
         ranks = [
             subprocess.Popen(
                 [sys.executable, *sys.argv],

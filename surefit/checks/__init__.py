@@ -20,7 +20,7 @@ IDS = tuple(dict.fromkeys([*(check.id for check in GENERAL), *_OF_OTHER_SCRIPTS]
 # These errors become warnings for a run that was allowed to start despite them, so that it can resume.
 _OF_THE_ROWS = ("answers", "labels", "unread-fields", "never-stops", "prompt-mismatch", "markup", "encoding")
 # Ignoring these errors would destroy another run, or leave nothing that can run.
-BINDING = ("output-dir", "truncation", "parallel-layout", "quantized-model", "setup")
+NOT_IGNORABLE = ("output-dir", "truncation", "parallel-layout", "quantized-model", "setup")
 
 
 def _of_the_task(job: Job) -> list[Check]:
@@ -71,7 +71,11 @@ def run(checks: Iterable[Check], subject: Any, job: Job) -> Report:
 def _as_asked(finding: Finding, job: Job) -> Finding:
     if finding.id in _OF_THE_ROWS and finding.severity == "error" and not job.opts.data_rules.refuses_flaws:
         return replace(finding, severity="warning")
-    if finding.id in job.opts.ignore_check and finding.id not in BINDING and finding.severity == "error":
+    if (
+        finding.id in job.opts.ignore_check
+        and finding.id not in NOT_IGNORABLE
+        and finding.severity == "error"
+    ):
         return replace(
             finding, severity="warning", message=f"{finding.message} (an error, ignored on request)"
         )

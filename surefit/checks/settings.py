@@ -159,14 +159,14 @@ def fp16_grad_scaler(job: Job) -> Iterator[Finding]:
 def output_dir(job: Job) -> Iterator[Finding]:
     if (job.output_dir / folder.LOCK).exists():
         folder.lock(job.output_dir).release()
-    claim = folder.Claim(job)
-    claim.check()
-    yield from claim.change_of_script()
+    output = folder.OutputFolder(job)
+    output.check()
+    yield from output.change_of_script()
     yield from _change_of_reading(job)
-    if claim.decision == "finished":
+    if output.decision == "finished":
         yield note(f"{job.output_dir} holds this run, finished: there is nothing to train")
-    elif claim.decision != "new" and claim.found.saved:
-        yield note(f"{job.output_dir} holds this run, with checkpoints to step {max(claim.found.saved)}")
+    elif output.decision != "new" and output.found.saved:
+        yield note(f"{job.output_dir} holds this run, with checkpoints to step {max(output.found.saved)}")
 
 
 @check("hub")

@@ -25,7 +25,7 @@ from surefit.data.schema import Example
 from surefit.data.splits import examples_of
 from surefit.diagnosis.options import ModelFlags
 from surefit.options import Options
-from surefit.output import descent, folder, trained_rows
+from surefit.output import folder, lineage, trained_rows
 from surefit.output.monitor import read_metrics
 from surefit.record import RUN, Record, checkpoints, home_of
 
@@ -134,10 +134,10 @@ def _find_base(subject: Subject) -> None:
 def _find_origin(subject: Subject) -> None:
     """Find the model that the first of a chain of runs started from, if that is not the direct base."""
     if subject.record:
-        runs = descent.of(subject.record)
+        runs = lineage.of(subject.record)
     else:
         own = {"adapter": None, "base": subject.name, "commit": subject.flags.model_revision}
-        runs = descent.before(own)[:-1]
+        runs = lineage.before(own)[:-1]
     with suppress(UserError):  # the first base may be gone
         if runs and runs[0]["base"] and runs[0]["base"] != subject.base and not subject.flags.base_model:
             pretrained.load_tokenizer(runs[0]["base"], subject.flags.trust_remote_code, runs[0]["commit"])

@@ -24,7 +24,7 @@ CHUNK = 512  # tokens, unless `tune` gives a head another number
 TILE = 4096  # rows of the head's gradient that are formed at once
 
 
-class Finish(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its head's output: it scales the logits, and may then soft-cap them."""
 
     scale: float = 1.0
@@ -36,7 +36,7 @@ class Finish(NamedTuple):
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
 
-BARE = Finish()
+BARE = LogitTransform()
 
 
 def tune(head: Any, chunk: int, is_compiled: bool) -> None:
@@ -48,7 +48,9 @@ def tune(head: Any, chunk: int, is_compiled: bool) -> None:
     head.compiles_loss = is_compiled
 
 
-def head_loss(hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: Finish = BARE) -> torch.Tensor:
+def head_loss(
+    hidden: torch.Tensor, head: Any, targets: torch.Tensor, finish: LogitTransform = BARE
+) -> torch.Tensor:
     """The summed loss of `targets` [n] given `hidden` [n, width]. The head may be sharded by vocabulary."""
     device = hidden.device.type
     weight = shard_of(head.weight)
@@ -197,7 +199,7 @@ def head_losses(
     heads: Sequence[torch.nn.Module],
     targets: Tensor,
     formula: Formula,
-    finishes: Sequence[Finish] = (),
+    finishes: Sequence[LogitTransform] = (),
 ) -> Tensor:
     """`formula` at each target.
 

@@ -68,7 +68,7 @@ def bytes_of_copies(model: torch.nn.Module) -> int:
 
 def _rounded_by_autocast(model: Any) -> list[tuple[torch.nn.Module, str, torch.nn.Parameter]]:
     layers = projections(model)
-    if hasattr(model, "logit_finish"):  # only the fast path rounds the experts
+    if hasattr(model, "logit_transform"):  # only the fast path rounds the experts
         layers += fused_experts(model)
     for layer in model.modules():
         # An adapter stays apart from its base: merged in 16 bits, it would be another model.

@@ -18,10 +18,10 @@ from surefit.base.flags import as_arguments, flags_of
 from surefit.data.seq2seq import Seq2SeqTemplate
 from surefit.job import Job
 from surefit.options import Options, criterion_of
-from surefit.output.descent import Stage
 from surefit.output.description import BASE_CARD, CARD, starting_files
 from surefit.output.history import History
 from surefit.output.identity import data_hash
+from surefit.output.lineage import Stage
 
 _MAY_BE_PATHS = (
     "model_name_or_path",

@@ -187,7 +187,7 @@ def prune(folder: Path, newest: int, keep: int | None, ranking: Sequence[int] = 
             storage.remove(path)
 
 
-class Claim:
+class OutputFolder:
     """What a job finds in its output folder, which is read once, and what it decides to do there.
 
     Only `prepare` changes any file.

@@ -28,7 +28,7 @@ _FOR_COMPARING = (
 )  # fmt: skip
 
 
-class FirstLook(NamedTuple):
+class InitialLoss(NamedTuple):
     """The loss on the first rows before training, to compare the trained model with."""
 
     summed_loss: Callable[[MicroBatch], float]  # the script's own loss function, which every rank must call
@@ -36,12 +36,12 @@ class FirstLook(NamedTuple):
     loss: float
 
     @staticmethod
-    def take(job: Job, summed_loss: Callable[[MicroBatch], float]) -> "FirstLook":
+    def take(job: Job, summed_loss: Callable[[MicroBatch], float]) -> "InitialLoss":
         batch = first_tokens(job.train, job.sequences(1), job.opts.per_device_train_batch_size)
-        return FirstLook(summed_loss, batch, summed_loss(batch) / batch.step_targets)
+        return InitialLoss(summed_loss, batch, summed_loss(batch) / batch.step_targets)
 
 
-def _stop_chance(job: Job, look: FirstLook) -> float | None:
+def _stop_chance(job: Job, look: InitialLoss) -> float | None:
     """The probability of a stop token where the batch has one as its label, as a geometric mean."""
     stops = job.template.stop_ids
     # An encoder-decoder's labels also say where its source ends, so they cannot be changed.
@@ -108,7 +108,7 @@ def compare_command(base: str, model: str, flags: Mapping[str, Any]) -> str:
 
 def _describe(job: Job, history: History, step: int) -> str:
     parts = []
-    look = job.first_look
+    look = job.initial_loss
     if look and job.task_rules.learns_by_cross_entropy:
         loss = look.summed_loss(look.batch) / look.batch.step_targets
         if abs(loss - look.loss) < 1e-6:

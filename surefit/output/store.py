@@ -13,7 +13,7 @@ from surefit import models
 from surefit.base import console, storage
 from surefit.base.errors import UserError
 from surefit.job import Job
-from surefit.output import card, descent, description, folder, ownership, readiness, trained_rows
+from surefit.output import card, description, folder, lineage, ownership, readiness, trained_rows
 from surefit.output.export import on_disk
 from surefit.record import MANIFEST, RUN, Record
 
@@ -46,19 +46,19 @@ class Store:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._hold(self.folder)
             cleanup.callback(lambda: self._lock.release())
-            claim = folder.Claim(self.job)
-            claim.check()  # another run may have used the folder since the preflight checked it
+            output = folder.OutputFolder(self.job)
+            output.check()  # another run may have used the folder since the preflight checked it
             # If the export's files cannot be made, fail now rather than after training.
             description.files_for(self.job, self.job.export_dtype, self.job.config)
             models.require_unchanged_base(self.job)  # those files must belong to the model that trains
-            is_new = claim.overwrites or not claim.found.saved
+            is_new = output.overwrites or not output.found.saved
             if is_new and "round-trip" not in self.job.opts.ignore_check:
                 readiness.check_tokenizer(self.job)
-            self.record, checkpoint = claim.prepare()
+            self.record, checkpoint = output.prepare()
             self._trained_rows = trained_rows.of_job(self.job, checkpoint)
             self._trained_rows.write(self.folder)
             opts = self.job.opts
-            self._update_record(descent=descent.before(descent.stage_of(self.record)))
+            self._update_record(descent=lineage.before(lineage.stage_of(self.record)))
             self._script = Path(opts.source.path).read_bytes() if opts.source else b""
         except OSError as error:
             fix = "free some space, or choose another --output_dir"
@@ -139,10 +139,10 @@ class Store:
         found = self.ranks.on_first(find)
         return Path(found) if found else None
 
-    def describe_export(self, partial: Path) -> list[descent.Stage]:
+    def describe_export(self, partial: Path) -> list[lineage.Stage]:
         """On rank 0. Add the script and the model's lineage to the export, and return the earlier runs."""
-        runs = [card.public(stage) for stage in (*descent.of(self.record), descent.stage_of(self.record))]
-        storage.write_json(partial / descent.FILE, {"runs": runs})
+        runs = [card.public(stage) for stage in (*lineage.of(self.record), lineage.stage_of(self.record))]
+        storage.write_json(partial / lineage.FILE, {"runs": runs})
         if self._script:
             (partial / folder.SCRIPT).write_bytes(self._script)
         return runs[:-1]

@@ -14,7 +14,7 @@ from surefit.output.history import History
 from surefit.output.identity import identity, validation_hash
 
 
-class Leg:
+class SweepTrial:
     """One stretch of a run's training, as sweep.py asks for it in an environment variable."""
 
     def __init__(self, job: Job) -> None:

@@ -29,7 +29,7 @@ from surefit.data.splits import lay_out, open_data
 from surefit.data.templates import Template
 from surefit.job import Job
 from surefit.options import Options
-from surefit.output import descent
+from surefit.output import lineage
 from surefit.output.identity import data_hash
 from surefit.record import MANIFEST, Record, home_of, record_of
 
@@ -123,7 +123,7 @@ def _of_a_lone_model(name: str, revision: str | None, trust_remote_code: bool) -
     """For a model without its run's folder: an upload, a copy of some files, or another tool's work."""
     with suppress(UserError):  # a model that cannot be found is refused when it is opened
         is_a_checkpoint = Record.read(Path(name, MANIFEST))
-        if is_a_checkpoint or pretrained.local_file(name, descent.FILE, revision):
+        if is_a_checkpoint or pretrained.local_file(name, lineage.FILE, revision):
             return TrainedRows(unknown=[f"{name} has been parted from the folder of its run"])
         if settings := adapters.settings_of(name, revision):
             return of_model(*adapters.base_of(name, settings, None), trust_remote_code)
@@ -169,7 +169,7 @@ def _read_again(name: str, record: Record, trust_remote_code: bool, later: tuple
             found = _of_split(data.train, data.opts, name)
         except UserError as error:
             found = TrainedRows(unknown=[f"the data of {name} cannot be read as it was: {error.message}"])
-    stage = descent.stage_of(record)
+    stage = lineage.stage_of(record)
     parent = stage["adapter"] or stage["base"]
     if not parent or parent in later:
         return found

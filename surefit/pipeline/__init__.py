@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 
 from surefit import distributed, models
 from surefit.architectures.families import family_of
-from surefit.architectures.parts import beside_language, blocks_of, decoder_of
+from surefit.architectures.parts import blocks_of, decoder_of, tower_weights
 from surefit.base.errors import UserError
 from surefit.data.batches import MicroBatch
-from surefit.forward import Batch, finish_of, hidden_states, loss_of_hidden, to_device
+from surefit.forward import Batch, hidden_states, logit_transform_of, loss_of_hidden, to_device
 from surefit.job import Job
 from surefit.kernels.loss import Formula, cross_entropy, head_losses
 
@@ -68,7 +68,7 @@ def keep_only(model: PreTrainedModel, layers: range) -> None:
     decoder = decoder_of(model)
     blocks = blocks_of(model)
     family = family_of(model.config)
-    towers = {model.get_parameter(name) for name in beside_language(model)}
+    towers = {model.get_parameter(name) for name in tower_weights(model)}
     for index in set(range(len(blocks))) - set(layers):
         blocks[index] = PassThrough()
     head = model.get_output_embeddings().weight
@@ -180,7 +180,11 @@ class Stage(torch.nn.Module):
         head = self.model.get_output_embeddings()
         with models.autocast(self.job, self.device):
             return head_losses(
-                [hidden[0, batch.predictors]], [head], batch.targets, formula, [finish_of(self.model)]
+                [hidden[0, batch.predictors]],
+                [head],
+                batch.targets,
+                formula,
+                [logit_transform_of(self.model)],
             )
 
     def relay(self, micro: MicroBatch) -> tuple[torch.Tensor, Batch]:

@@ -92,7 +92,7 @@ def why_not_in_stages(skeleton: PreTrainedModel) -> str | None:
     try:
         for part, layers in zip(parts, stages, strict=True):
             keep_only(part, layers)
-            fast_path.prepare(part, fast_path.Verdict(None, None, *whole.logit_finish), attention.LOOP)
+            fast_path.prepare(part, fast_path.Verdict(None, None, *whole.logit_transform), attention.LOOP)
             hidden = hidden_states(part, batch, hidden)
         assert hidden is not None
         loss = loss_of_hidden(parts[-1], hidden, batch) / batch.step_targets

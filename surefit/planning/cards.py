@@ -6,7 +6,7 @@ from typing import NamedTuple
 from surefit.base.errors import UsageError
 
 # The shares of a data sheet's rates that good kernels are assumed to reach.
-PRODUCT_SHARE = 0.708  # matrix multiplications
+MATMUL_SHARE = 0.708  # matrix multiplications
 ATTENTION_SHARE = 0.303
 BANDWIDTH_SHARE = 0.806
 LAUNCH_SECONDS = 10e-6  # the host's time to launch one operation

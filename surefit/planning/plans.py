@@ -181,7 +181,7 @@ def _fitting(job: Job, target: Machine, method: Method) -> Iterator[Plan]:
         batch = sequences // data_parallel
         is_typed = "per_device_train_batch_size" in job.opts.given
         largest = job.opts.per_device_train_batch_size if is_typed else batch
-        can_offload = room.accelerator and "activation_offloading" in layout.honours
+        can_offload = room.accelerator and "activation_offloading" in layout.supported_flags
         splits = remedies.splits(batch, largest, can_offload)
         if job.opts.low_memory or "low_memory" in method.flags:
             # --low_memory cannot accumulate gradients, and always recomputes activations.
@@ -225,7 +225,7 @@ def plans(job: Job, target: Machine, most: int = MOST_PLANS) -> list[Plan]:
     if _resumes(job):
         methods = [Method({}, "the run resumes as it was"), *(each for each in methods if each.offloads)]
     for method in methods:
-        if len(found) == most or (method.is_makeshift and fits_plainly):
+        if len(found) == most or (method.is_fallback and fits_plainly):
             continue
         fitting = list(_fitting(job, target, method))
         if not fitting and planner.generating_flags(job):
@@ -277,7 +277,7 @@ def assumptions(job: Job, card: Card, gpus: int, is_typed: bool) -> str:
     links = f", pipeline bubbles and links of {card.link:g} GB/s" if gpus > 1 else ""
     return (
         f"Estimates, for {speed.tokens(job):,.0f} tokens: matrix multiplications at "
-        f"{cards.PRODUCT_SHARE:.0%} of {card.teraflops:g} TFLOP/s, "
+        f"{cards.MATMUL_SHARE:.0%} of {card.teraflops:g} TFLOP/s, "
         f"the rest by memory of {card.bandwidth:,g} GB/s{links}. "
         f"Plan 1 has {counted(job.global_batch, 'sequence')} in a step, {why}."
     )

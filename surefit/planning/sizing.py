@@ -87,7 +87,7 @@ def choose(job: Job, room: Capacity | None = None, share: float = SHARE_OF_MEMOR
 
 
 def _is_free_to_group(job: Job) -> bool:
-    is_possible = job.groups_by_tokens and "micro_batch_tokens" in job.opts.layout.honours
+    is_possible = job.groups_by_tokens and "micro_batch_tokens" in job.opts.layout.supported_flags
     return is_possible and not job.opts.micro_batch_tokens
 
 

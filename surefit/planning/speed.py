@@ -196,7 +196,7 @@ def step(job: Job, card: Card) -> Step:
     peak = card.peak(opts.arithmetic, opts.tf32)
     bandwidth = card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE
     return Step(
-        matmuls=flops / (peak * cards.PRODUCT_SHARE),
+        matmuls=flops / (peak * cards.MATMUL_SHARE),
         attention=attention * own_tokens / job.model_parallel / (peak * cards.ATTENTION_SHARE),
         elementwise=moved / bandwidth,
         weights=of_weights / job.model_parallel / bandwidth,
@@ -234,9 +234,9 @@ def seconds_in_a_ring(job: Job, card: Card, sent: float) -> float:
     return sent * (job.devices - 1) / job.devices / (card.link * 1e9)
 
 
-def seconds_of_products(job: Job, card: Card, flops: float) -> float:
+def seconds_of_matmuls(job: Job, card: Card, flops: float) -> float:
     """The time for this many FLOPs of matrix multiplications, if all devices share them."""
-    return flops / (_peak_flops(job, card) * cards.PRODUCT_SHARE)
+    return flops / (_peak_flops(job, card) * cards.MATMUL_SHARE)
 
 
 def hours_here(job: Job) -> float | None:

@@ -214,4 +214,4 @@ class Rules(tasks.Rules):
     def seconds_beside_training(self, job: Job, card: Card) -> float:
         """The reference takes one forward pass over each pair that the run uses."""
         tokens = min(speed.tokens(job), job.train.lengths.sum())
-        return speed.seconds_of_products(job, card, tokens * speed.work(job).forward)
+        return speed.seconds_of_matmuls(job, card, tokens * speed.work(job).forward)

@@ -111,5 +111,5 @@ def sampling_seconds(job: Job, card: Card, tokens: int) -> float:
     bandwidth = card.bandwidth * 1e9 * cards.BANDWIDTH_SHARE
     reading = job.parameters * activations.sizes_of(job).weight / bandwidth
     launches = speed.forward_launches(job) * cards.LAUNCH_SECONDS
-    matmuls = speed.seconds_of_products(job, card, speed.tokens(job) * speed.work(job).forward)
+    matmuls = speed.seconds_of_matmuls(job, card, speed.tokens(job) * speed.work(job).forward)
     return job.steps * tokens * max(reading, launches) + matmuls

@@ -162,7 +162,7 @@ class Rules(tasks.Rules):
 
     def seconds_beside_training(self, job: Job, card: Card) -> float:
         teacher_flops = 2 * skeleton_of(job).num_parameters() * speed.tokens(job)
-        seconds = speed.seconds_of_products(job, card, teacher_flops)
+        seconds = speed.seconds_of_matmuls(job, card, teacher_flops)
         if job.opts.lmbda:
             seconds += rollouts.sampling_seconds(job, card, job.opts.max_completion_length)
         return seconds

@@ -152,7 +152,7 @@ def _try_on_twin(model: PreTrainedModel, mesh: DeviceMesh, plan: dict[str, Paral
     try:
         _shard(split, mesh, plan)
         models.materialize(split, device, weights.__getitem__)
-        fast_path.prepare(split.eval(), fast_path.Verdict(None, None, *whole.logit_finish), attention.LOOP)
+        fast_path.prepare(split.eval(), fast_path.Verdict(None, None, *whole.logit_transform), attention.LOOP)
         loss, _ = fast_path.packed(split, device)
         _sum_partial_gradients(split)
         gradients = {

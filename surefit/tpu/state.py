@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from surefit import models
-from surefit.architectures.parts import beside_language
+from surefit.architectures.parts import tower_weights
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
 from surefit.output import description, export, readiness
@@ -37,7 +37,7 @@ class TrainState:
     def check(self) -> None:
         shapes = {name: weight.shape for name, weight in self.weights.items()}
         shapes |= {
-            name: self.job.skeleton.get_parameter(name).shape for name in beside_language(self.job.skeleton)
+            name: self.job.skeleton.get_parameter(name).shape for name in tower_weights(self.job.skeleton)
         }
         readiness.check_export(self.job.skeleton, [shapes], self.job.ranks.first)
 
@@ -80,7 +80,7 @@ class TrainState:
             (name, torch.from_numpy(np.array(multihost_utils.process_allgather(weight, tiled=True))))
             for name, weight in self.weights.items()
         )
-        towers = beside_language(self.job.skeleton)
+        towers = tower_weights(self.job.skeleton)
         source = models.initial_weights(self.job) if towers else None
         untouched = ((name, source(name)) for name in towers if source)
         export.write_model(folder, self.job, chain(whole, untouched), self.job.ranks.first)

@@ -18,7 +18,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from surefit import distributed, forward, models
 from surefit.architectures import lora
-from surefit.architectures.parts import auto_class, blocks_of, freeze_beside_language, recurrent_layers
+from surefit.architectures.parts import auto_class, blocks_of, freeze_towers, recurrent_layers
 from surefit.base.errors import collapsed_loss_scale
 from surefit.data.batches import MicroBatch
 from surefit.job import Job
@@ -100,7 +100,7 @@ def _load_partitioned(
                 settings = models.build_settings(job.config, dtype, job.opts.trust_remote_code)
                 model = auto_class(job.config).from_config(job.training_config(), **settings)
             model.tie_weights()
-            for name, parameter in freeze_beside_language(model).named_parameters():
+            for name, parameter in freeze_towers(model).named_parameters():
                 fill(parameter, source(name))
         else:
             model = models.load_with_transformers(job, dtype)

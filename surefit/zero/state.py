@@ -35,14 +35,14 @@ class ZeroState(State):
         # The accessors do not cover ZeRO-0. In 16 bits, it keeps a float32 master weight for each parameter.
         rounded_groups = getattr(engine.optimizer, "fp16_groups", [])
         master_groups = getattr(engine.optimizer, "fp32_groups", [])
-        self.twins: dict[Any, Any] = {}  # from each 16-bit parameter to its master weight
+        self.master_of: dict[Any, Any] = {}  # from each 16-bit parameter to its master weight
         for parameters, master_weights in zip(rounded_groups, master_groups, strict=False):
-            self.twins.update(zip(parameters, master_weights, strict=True))
+            self.master_of.update(zip(parameters, master_weights, strict=True))
         if engine.zero_optimization():
             self._start_adam()
-        elif self.twins:  # the engine has taken a trial step, which is undone here
+        elif self.master_of:  # the engine has taken a trial step, which is undone here
             self.optimizer.state.clear()
-            for parameter, master_weight in self.twins.items():
+            for parameter, master_weight in self.master_of.items():
                 master_weight.data.copy_(parameter.data)
         if job.opts.arithmetic != "float32" and models.is_read_by_tensor(job) and not self._has_adapter:
             self._undo_rounding()
@@ -103,12 +103,12 @@ class ZeroState(State):
     def is_optimized(self, parameter: Any) -> bool:
         if self.engine.zero_optimization():
             return parameter.requires_grad
-        return super().is_optimized(self.twins.get(parameter, parameter))
+        return super().is_optimized(self.master_of.get(parameter, parameter))
 
     def outside(self) -> dict[str, Any]:
         if self.engine.zero_optimization():  # the engine itself refuses a parameter that its module lacks
             return {}
-        master_weights = set(self.twins.values())
+        master_weights = set(self.master_of.values())
         return {name: p for name, p in super().outside().items() if p not in master_weights}
 
     def try_optimizers(self) -> list[str] | None:
@@ -116,7 +116,7 @@ class ZeroState(State):
 
     def kinds(self, parameter: Any) -> list[str]:
         if not self.engine.zero_optimization():
-            return super().kinds(self.twins.get(parameter, parameter))
+            return super().kinds(self.master_of.get(parameter, parameter))
         return [*MOMENTS, "step"] if parameter.requires_grad else []
 
     def get(self, parameter: Any, kind: str) -> Any:
@@ -128,7 +128,7 @@ class ZeroState(State):
             with gathered([parameter], modifier_rank=None):
                 return parameter.detach().clone()
         if not self.engine.zero_optimization():
-            return super().get(self.twins.get(parameter, parameter), kind)
+            return super().get(self.master_of.get(parameter, parameter), kind)
         if kind == WEIGHT:
             return ds.safe_get_full_fp32_param(parameter)
         return ds.safe_get_full_optimizer_state(parameter, kind)
@@ -142,7 +142,7 @@ class ZeroState(State):
         if not parameter.requires_grad:
             return
         if not self.engine.zero_optimization():
-            super().set(self.twins.get(parameter, parameter), kind, whole)
+            super().set(self.master_of.get(parameter, parameter), kind, whole)
         elif kind == "step":
             for flat in self._optimized():
                 self.optimizer.state[flat]["step"].fill_(float(whole))

@@ -32,7 +32,7 @@ from surefit.run import Run
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("finish", [loss.BARE, loss.Finish(0.25, 0.5)])
+@pytest.mark.parametrize("finish", [loss.BARE, loss.LogitTransform(0.25, 0.5)])
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("tokens", [0, 1, 23])
 def test_the_chunked_loss_and_its_gradients(monkeypatch, tokens, onednn, finish):

@@ -89,7 +89,7 @@ def test_the_hours_rest_on_the_products_that_torch_counts(monkeypatch, pairs, fl
     products = sum(counter.get_flop_counts()["Global"].values())
     # A card that does 1 GFLOP/s, and moves bytes in no time.
     card = cards.named("h100")._replace(float32_teraflops=1e-3, bandwidth=1e12)
-    assert speed.hours(job, card) * 3600 == pytest.approx(products / 1e9 / cards.PRODUCT_SHARE, rel=0.15)
+    assert speed.hours(job, card) * 3600 == pytest.approx(products / 1e9 / cards.MATMUL_SHARE, rel=0.15)
 
 
 def count_all_reduces():

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from running import FIVE_STEPS, basics, batch, make_job, metrics, run, train
 
 from surefit.architectures import pretrained, weights
-from surefit.output.outcome import FirstLook
+from surefit.output.outcome import InitialLoss
 from surefit.tpu import attention, sharding
 from surefit.tpu.decoder import Decoder
 
@@ -146,7 +146,7 @@ def lower_for_tpu(splash):
     jit = jax.jit
     if splash:
         attention.why_not_splash = lambda *_: None
-        FirstLook.take = lambda *_: None  # it would run that kernel, which only a TPU can
+        InitialLoss.take = lambda *_: None  # it would run that kernel, which only a TPU can
 
     def exporting(function, **settings):
         def step(*arguments):
