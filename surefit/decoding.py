@@ -137,6 +137,7 @@ class LibraryCache:
         )
         outputs = model(**own, return_dict=True)
         is_seq2seq = model.config.is_encoder_decoder
+        # transformers' own loop calls this private method too.
         self._inputs = model._update_model_kwargs_for_generation(outputs, inputs, is_seq2seq)
         self.logits = outputs.logits[:, -1].float()
 

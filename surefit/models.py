@@ -364,7 +364,7 @@ def rebuild_rotary(model: PreTrainedModel, device: torch.device) -> None:
         for name in computed:
             buffer = torch.zeros_like(own[name], device=device) if own[name].is_meta else own[name].to(device)
             setattr(module, name, buffer.float() if buffer.is_floating_point() else buffer)
-        if computed:
+        if computed:  # from_pretrained calls the same private method, and there is no public one
             owner._init_weights(module)
         for child in module.children():
             visit(child, owner)

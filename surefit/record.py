@@ -1,4 +1,21 @@
-"""The record of a run: run.json in its folder, and the part that each checkpoint repeats in state.json."""
+"""The record of a run: run.json in its folder, and the part that each checkpoint repeats in state.json.
+
+A checkpoint of format 1 is written under a hidden name, flushed, and renamed. Loading one executes no code.
+
+    model*.safetensors      whole weights, under Hugging Face's names. Under LoRA, adapter*.safetensors, and
+                            the same once more as peft's adapter_model.safetensors
+    optimizer*.safetensors  NAME/step, NAME/exp_avg and NAME/exp_avg_sq. Adafactor has NAME/exp_avg_sq_row
+                            and NAME/exp_avg_sq_col, and any other optimizer has its own names
+    schedulers.pt           the state of an edited script's torch schedulers, read with `weights_only`
+    reference.npz           DPO only: the reference's log-probability of each answer (`values`), by an XXH3
+                            hash of its ids and labels (`keys`)
+    arrays/                 JAX only, in place of the first two: orbax's `weights` and `optimizer` trees
+    state.json              the format, the step, the loss scale, optimizer state that is plain numbers, the
+                            held-out losses so far, this record's part, and an XXH3 hash of every file
+
+The step is also the position in the data and the random state, since batches and dropout are functions of
+the seed and the step. Raise FORMAT for a change that an added entry cannot express, and keep reading the old.
+"""
 
 import re
 from dataclasses import asdict, dataclass, field, fields

@@ -85,6 +85,7 @@ def as_finished(
     max_new_tokens = max(map(len, forced), default=max_new_tokens)
     # Without position ids, padding would shift a prompt. A cache of the model's own kind has no known rows.
     can_pad = bool(decoder_prompt) or "position_ids" in inspect.signature(core.forward).parameters
+    # transformers decides by this private method whether a model takes its usual cache.
     is_alone = not core._supports_default_dynamic_cache() or _learns_a_prompt(model)
     is_alone = is_alone or (beams > 1 and (n > 1 or decoding.get("do_sample", False)))
 

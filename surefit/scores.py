@@ -203,6 +203,7 @@ def _from_sacrebleu(name: str) -> Scorer:
 
     def of_rows(rows: Rows, answers: Answers) -> np.ndarray:
         # sacrebleu takes all first references, then all second ones, with None where a row has no more.
+        # Only sacrebleu's private methods give each row's statistics, which an interval needs.
         streams = list(zip_longest(*(map(spaced, row.references) for row in rows)))
         return np.array(
             metric._extract_corpus_statistics([spaced(each.final) for each in answers], streams), float

@@ -287,6 +287,7 @@ class _Collect(argparse.Action):
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
+    # This method of argparse is private, but nothing public decides how a flag's values are shown.
     def _format_args(self, action: argparse.Action, _default: str) -> str:
         return str(action.metavar)  # argparse would add "...", as if every flag took several values
 

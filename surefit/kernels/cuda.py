@@ -25,6 +25,7 @@ def expand_segments(device: torch.device) -> None:
     # On WSL2 and Jetson, a first allocation may succeed and a later one fail, so a trial proves nothing.
     if "microsoft" in platform.release().lower() or is_jetson:
         return
+    # The public way is an environment variable, which is read before the card is known.
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     try:
         torch.empty(1, device=device)

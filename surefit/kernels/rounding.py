@@ -34,7 +34,7 @@ def rounded_weights(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None
 
 
 def _can_stand_in(weight: Tensor) -> bool:
-    """A script's hook on the weight's gradient would be passed by."""
+    """A copy would bypass a script's hook on the weight's gradient. Only private attributes list those."""
     has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return weight.requires_grad and weight.dtype == torch.float32 and not has_hooks
 
@@ -52,6 +52,7 @@ def _hand_over(weight: Tensor, copy: Any) -> None:
 def rounded_once(model: torch.nn.Module) -> Iterator[None]:
     """For sampling, with no gradients: inside, the weights that autocast would round are rounded already."""
     originals = _rounded_by_autocast(model)
+    # The private `_parameters` is changed, since experts and compiled blocks read their weights from there.
     try:
         for layer, name, weight in originals:
             layer._parameters[name] = torch.nn.Parameter(rounded(weight.detach()), requires_grad=False)
