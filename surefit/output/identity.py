@@ -128,7 +128,7 @@ def identity(job: Job) -> Identity:
 
 
 def record_for(job: Job) -> Record:
-    """The part of the record that the job decides. `OutputFolder.prepare` adds what an earlier run hands on."""
+    """The part of the record that the job decides. `OutputFolder.prepare` adds an earlier run's part."""
     opts, code = job.opts, job.code
     # A copy of a script is known by its whole path.
     script = os.path.abspath(opts.source.path) if opts.source and opts.is_a_copy else opts.script

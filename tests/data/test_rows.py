@@ -338,6 +338,19 @@ def test_a_prompt_that_its_answer_repeats_is_there_once_and_is_not_learned():
         ]
 
 
+@pytest.mark.parametrize("name", ["history", "tools", "options", "system"])
+@pytest.mark.parametrize("empty", [[], "[]", None])
+def test_an_empty_list_is_no_field_at_all(zoo, name, empty):
+    row = {"instruction": "q", "output": "a"}
+    if name == "system" and empty == "[]":  # there, it is a text
+        empty = ""
+    plain, own = (
+        make_job(basics(zoo["llama"], tiny.write_rows(Path(f"{at}.jsonl"), [each]))).train.batch([0])
+        for at, each in enumerate([row, row | {name: empty}])
+    )
+    assert own.input_ids.tolist() == plain.input_ids.tolist()
+
+
 @pytest.mark.parametrize(
     "more",
     [
