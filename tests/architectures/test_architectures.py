@@ -100,7 +100,7 @@ def test_the_verdict_repeats_has_the_real_scale_and_leaves_the_seed_alone():
     assert (
         verdict_of("granite", logits_scaling=4.0)
         == verdict_of("granite", logits_scaling=4.0)
-        == fast_path.Verdict(scale=0.25)
+        == fast_path.Verdict(scale=0.25, can_share=True)
     )
     assert verdict_of("gemma2").cap == 30 and torch.equal(torch.get_rng_state(), before)
 
