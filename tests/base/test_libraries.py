@@ -144,3 +144,9 @@ def test_the_wheel_is_whole(zoo):
     )
     command("python site/train_deepspeed.py", *flags).expect(0, "ZeRO-2", "32 documents")
     assert list(metrics()) == [1]
+    flags = (
+        basics(zoo["gpt2"], "examples/lighthouse.jsonl", "swept"),
+        "--max_steps 4 --learning_rates 1e-4 1e-3",
+    )
+    command("python site/sweep.py train_single.py", *flags).expect(0)
+    assert list(metrics("swept")) == [1, 2, 3, 4]
