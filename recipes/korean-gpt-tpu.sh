@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A Korean GPT-J from scratch on a TPU v2-8 or v3-8: 4 × 16 × 8 devices make a global batch of 512.
-# Pass your corpus as --train_file. docs/tpu.md lists the other shapes for --config_name.
+# Pass your corpus as --train_file. docs/parallel.md lists the other shapes for --config_name.
 # Further flags override these.
 set -euo pipefail
 root="$(dirname "$0")/.."

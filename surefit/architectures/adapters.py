@@ -94,7 +94,7 @@ def with_its_base(opts: OptionsT) -> OptionsT:
             raise UsageError(f"--{changed[0]} needs an adapter", "add --lora_rank 16, or --use_peft")
         return opts
 
-    merge = "merge it into its base first, as docs/serving.md shows"
+    merge = "merge it into its base first, as docs/generating.md shows"
     if "lora_rank" not in opts.layout.supported_flags or opts.low_memory:
         who = "--low_memory" if opts.low_memory else opts.script
         fix = f"use train_single.py or train_fsdp.py with no --low_memory, or {merge}"

@@ -104,7 +104,9 @@ def planned(skeleton: PreTrainedModel, opts: Options) -> PreTrainedModel:
     with torch.device("meta"):
         add_adapter(model, opts)
     if reason := merging.why_unmergeable(model, model.all_tied_weights_keys):
-        fix = "merge it with peft, as docs/serving.md shows" if opts.adapter else "name other target modules"
+        fix = (
+            "merge it with peft, as docs/generating.md shows" if opts.adapter else "name other target modules"
+        )
         raise UserError(f"this adapter cannot be trained here: {reason}", fix)
     return model
 

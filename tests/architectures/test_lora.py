@@ -259,5 +259,5 @@ def test_an_adapter_of_release_0_1_has_its_template_beside_it(zoo, pairs):
 def test_the_documented_merge(zoo):
     theirs = anyone_s(shutil.copytree(zoo["llama"], "its-base"), target_modules=["q_proj", "lm_head"])
     Path("theirs").rename("their-adapter")
-    exec((ROOT / "docs/serving.md").read_text().split("```python\n")[2].partition("```")[0], {})
+    exec((ROOT / "docs/generating.md").read_text().split("```python\n")[2].partition("```")[0], {})
     torch.testing.assert_close(logits(load("merged")), logits(theirs), atol=1e-5, rtol=0)

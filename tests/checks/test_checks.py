@@ -55,7 +55,7 @@ def edit_weights(folder, edit):
     return folder
 
 
-def test_every_id_has_a_check_and_a_section_in_the_manual():
+def test_every_id_has_a_check_and_a_row_in_the_manual():
     modules = (import_module(command.declared_options().task.module) for command in pasted.task_scripts())
     of_tasks = {check.id for check in checks_in(*modules)}
     assert set(checks.IDS) == {check.id for check in checks.GENERAL} | of_tasks | {
@@ -63,7 +63,7 @@ def test_every_id_has_a_check_and_a_section_in_the_manual():
         "deepspeed-config",
     }
     manual = (ROOT / "docs/checks.md").read_text("utf-8")
-    assert all(f"### {name}\n" in manual for name in checks.IDS)
+    assert all(f"\n| `{name}` |" in manual for name in checks.IDS)
     assert "Attempting to unscale FP16 gradients" in manual
 
 

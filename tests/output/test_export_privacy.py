@@ -137,6 +137,6 @@ def test_the_manual_s_way_to_merge_an_adapter(zoo, pairs, kind):
     train(basics(zoo[kind], pairs), "--max_steps 2 --lora_rank 4 --learning_rate 1e-2")
     Path("its-base").symlink_to(zoo[kind])
     Path("their-adapter").symlink_to("out/adapter")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/generating.md").read_text(), re.DOTALL)
     exec(next(block for block in blocks if "merge_and_unload" in block), {})
     assert_same_weights(load("merged"), load("out"), 1e-6)
