@@ -27,7 +27,7 @@ SPARE_SLOTS = 128  # that the cache grows by, since most answers end long before
 class OwnCache:
     """Each prompt gets `samples` rows, with `room` for new tokens. `logits` are those of the next token.
 
-    If the model is compiled, every step has the same shapes, and on a GPU it is replayed as a CUDA graph.
+    If the model is compiled, every step has the same shapes, so that a CUDA graph can replay it.
     """
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], samples: int, room: int):

@@ -91,7 +91,8 @@ def sharing_prompts(model: PreTrainedModel, batch: Batch) -> Batch:
         return batch
     row = prefixes.shared_row([ids for ids, _ in batch.micro.documents()])
     saved = 1 - len(row.kept) / len(row.places)
-    if saved < LEAST_SAVED and not is_compiled(model):  # which would need a second graph for such a batch
+    # A compiled model always shares, since a batch that did not would need a second graph.
+    if saved < LEAST_SAVED and not is_compiled(model):
         return batch
 
     def moved(values: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -110,7 +111,7 @@ def sharing_prompts(model: PreTrainedModel, batch: Batch) -> Batch:
 
 
 def without_waiting(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A plain copy to a GPU waits for all the work before it. MPS might read the source too late."""
+    """Copy to a CUDA card without waiting for its queued work. On MPS that is unsafe, so the copy waits."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
@@ -120,7 +121,7 @@ def can_share(model: PreTrainedModel) -> bool:
 
 
 def shares_prefixes(model: PreTrainedModel) -> bool:
-    """Whether it can, and the script has called `speedups.share_prefixes`."""
+    """Whether the model can share prefixes, and the script has called `speedups.share_prefixes`."""
     return can_share(model) and getattr(unwrapped(model), "shares_prefixes", False)
 
 

@@ -235,7 +235,8 @@ def _with_cache(
     query = query.transpose(0, 2)
     if _needs_scores(kwargs):
         output = _by_scores(query, keys, values, visible, kwargs)
-    else:  # heads that share their keys stand in for a head's several tokens, so that no key is copied
+    else:
+        # The query heads of one key head go in as if they were several tokens, so that no key is copied.
         query = query.reshape(rows, keys.shape[1], -1, size)
         output = F.scaled_dot_product_attention(query, keys, values, visible, scale=kwargs.get("scaling"))
     return output.reshape(1, rows, heads, -1)
