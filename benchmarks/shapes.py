@@ -55,12 +55,14 @@ SHAPES = families.SHAPES | {
     "t5-base": {"model_type": "t5", "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12},
     "bart-base": {"model_type": "bart", "d_model": 768} | _BART_HALVES,
 }
+TEACHER = SHAPES["qwen2.5-7b"]
 
 
 def save_shape(shape: dict[str, Any], folder: Path) -> None:
-    """A config, and a tokenizer that only has to exist."""
+    """A config, and a tokenizer that only has to exist, unless the shape asks for so many `words`."""
     config = AutoConfig.for_model(**shape, bos_token_id=0, eos_token_id=0)
     size = 31900 if config.is_encoder_decoder else 9  # there, it decides the model's vocabulary
+    size = shape.get("words", size)
     vocabulary = Tokenizer(models.WordLevel({str(i): i for i in range(size)}, "0"))
     vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="0")
@@ -140,7 +142,7 @@ def job_of(command: list[str], shape: dict[str, Any], folder: Path, devices: int
         given["model_name_or_path"] = str(folder)
     given["train_file"] = str(folder / "ids.jsonl")
     if "teacher_model_name_or_path" in given:
-        save_shape(SHAPES["qwen2.5-7b"], folder / "teacher")
+        save_shape(TEACHER | {"words": shape.get("words", 9)}, folder / "teacher")
         given["teacher_model_name_or_path"] = str(folder / "teacher")
     given |= {"template": "raw"} if options().task else {}
     job = Job(make_options(options, given), devices=devices)

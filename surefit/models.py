@@ -426,15 +426,19 @@ def configure(model: PreTrainedModel, job: Job, device: torch.device) -> PreTrai
     if opts.activation_offloading:
         recomputing.offload_inputs(decoder_of(model), device)
     if opts.torch_compile:
-        # With duck shapes, a sequence length that happens to equal a layer's width would be tied to it.
-        shape_config.use_duck_shape = False
-        torch._dynamo.config.recompile_limit = MOST_GRAPHS
-        # Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary.
-        blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for block in blocks or [model]:
-            block.compile(dynamic=True)
+        compile_blocks(model)
     torch.manual_seed(opts.seed)  # so that weights which the script adds are the same on every rank and rerun
     return given.train()
+
+
+def compile_blocks(model: PreTrainedModel) -> None:
+    """Block by block, since the blocks share one graph; with dynamic shapes, since lengths vary."""
+    # With duck shapes, a sequence length that happens to equal a layer's width would be tied to it.
+    shape_config.use_duck_shape = False
+    torch._dynamo.config.recompile_limit = MOST_GRAPHS
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for block in blocks or [model]:
+        block.compile(dynamic=True)
 
 
 def turn_dropout_off(model: PreTrainedModel) -> None:
