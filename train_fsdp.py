@@ -108,6 +108,7 @@ def train(opts: ScriptOptions) -> Result:
     speedups.share_inputs(model)  # attention and MLPs: one 16-bit copy of the input for all projections
     if not opts.torch_compile:  # the compiler fuses these layers by itself
         speedups.fuse_gelu(model)  # GPT-2's activation: one operation in place of eight
+        speedups.fuse_norms(model)  # RMS norms: one kernel on a GPU, which also keeps less
         speedups.recompute_gates(model)  # gated MLPs: recompute the activation, to save memory
         speedups.reorder_adapters(model)  # LoRA layers: no float32 copy of the input
         speedups.use_onednn(model)  # float32 linear layers on a CPU: oneDNN, where it is faster than MKL

@@ -113,6 +113,7 @@ def prepared(twin: PreTrainedModel) -> PreTrainedModel:
     scale, cap = measure_logit_transform(twin)
     prepare(twin, Verdict(scale=scale, cap=cap), attention.LOOP)
     speedups.fuse_gelu(twin)
+    speedups.fuse_norms(twin)
     speedups.share_inputs(twin)
     speedups.recompute_gates(twin)
     return twin

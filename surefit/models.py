@@ -257,6 +257,7 @@ def prepare_for_sampling(model: PreTrainedModel) -> PreTrainedModel:
     if verdict.can_share:
         kernel = attention.choose_kernel(core, core.device, core.dtype, attention.TRIAL_LENGTHS)
         fast_path.prepare(core, verdict, kernel)
+        speedups.fuse_norms(core)
         speedups.use_onednn(core)
     return model
 

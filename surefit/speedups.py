@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from surefit import forward
@@ -34,6 +35,12 @@ def fuse_gelu(model: PreTrainedModel) -> None:
     for layer in _layers(model):
         if isinstance(layer, _SLOW_GELUS):
             _replace_forward(layer, lambda _, x: F.gelu(x, approximate="tanh"))
+
+
+def fuse_norms(model: PreTrainedModel) -> None:
+    """Llama's RMS norm, which most models copy, as one kernel on a GPU in place of six to eight."""
+    for layer in filter(_is_llama_norm, _layers(model)):
+        _replace_forward(layer, _rms_norm)
 
 
 def share_inputs(model: PreTrainedModel) -> None:
@@ -73,14 +80,26 @@ def keep_freed_memory(device: torch.device) -> None:
 
 
 def save_memory_in(model: PreTrainedModel) -> bool:
-    """Whether the four that save activations have changed every layer that they are for."""
+    """Whether those that save activations have changed every layer that they are for."""
+    kinds = _is_llama_norm, recomputing.is_gated_mlp, _is_linear_adapter
     for layer in _layers(model):
-        is_costly = (
-            isinstance(layer, _SLOW_GELUS) or recomputing.is_gated_mlp(layer) or _is_linear_adapter(layer)
-        )
+        is_costly = isinstance(layer, _SLOW_GELUS) or any(is_of_kind(layer) for is_of_kind in kinds)
         if is_costly and getattr(layer, "replaced_forward", None) is not type(layer).forward:
             return False
     return all(hasattr(layer, "shares_input") for layer in filter(_projects_twice, sublayers(model)))
+
+
+def _is_llama_norm(layer: Any) -> bool:
+    """Its code is compared, since other classes called RMSNorm add 1 to the weight, or round otherwise."""
+    own, llama = getattr(type(layer).forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    parts = "co_code", "co_names", "co_consts"
+    return all(getattr(own, part, None) == getattr(llama, part) for part in parts)
+
+
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    dtype = torch.promote_types(x.dtype, layer.weight.dtype)  # the kernel takes only one type
+    with torch.autocast(x.device.type, enabled=False):
+        return F.rms_norm(x.to(dtype), x.shape[-1:], layer.weight.to(dtype), layer.variance_epsilon)
 
 
 def _projects_twice(layer: torch.nn.Module) -> bool:

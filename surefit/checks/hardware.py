@@ -100,7 +100,8 @@ def gpu_findings(gpus: list[machine.Gpu]) -> Iterator[Finding]:
         held = sum(others.values()) if gpu.holders else gpu.used
         if held > 0.1 * gpu.total:
             who = ", ".join(map(machine.process_name, others)) or "a process that is hidden from here"
-            message = f"{who} holds {gib(held)} of the {gib(gpu.total)} of GPU {gpu.index}"
+            holds = "hold" if len(others) > 1 else "holds"
+            message = f"{who} {holds} {gib(held)} of the {gib(gpu.total)} of GPU {gpu.index}"
             yield warning(message, "end it, or pick other cards with CUDA_VISIBLE_DEVICES")
 
 

@@ -48,7 +48,7 @@ class Monitor:
     def __init__(self, job: Job, start: int, record: Record) -> None:
         self.job = job
         self.failed: set[str] = set()
-        self.seconds_per_step = 0.0
+        self.seconds_per_step, self._first_step = 0.0, start + 1
         self._picture: Any = None  # the notebook output that shows the plot
         self._next_plot = 0.0
         # Rows from after the checkpoint are dropped, because those steps will be logged again.
@@ -123,6 +123,8 @@ class Monitor:
 
     def advance(self, step: int, seconds: float) -> str:
         """Move the bar, and return the time left."""
+        if step == self._first_step + 1:  # the first one loads kernels, and may compile for minutes
+            self.seconds_per_step = 0.0
         self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
         left = f"{timedelta(seconds=round(self.seconds_per_step * (self.job.steps - step)))} left"
         self.bar.update(self.task, completed=step, description=left)

@@ -189,12 +189,14 @@ def _arithmetic(name: str, args: tuple, outputs: list[Tensor]) -> tuple[str, int
 
 @contextmanager
 def kernels_of_a_gpu() -> Iterator[None]:
-    """Replace two of the CPU's kernels with a GPU's, which save less for the backward pass.
+    """Replace three of the CPU's kernels with a GPU's, which save less for the backward pass.
 
     Fake tensors run backward only on a device that exists, so they stay on the CPU. But the CPU's attention
-    keeps its scores when it has dropout, and the CPU's dropout keeps a mask of floats.
+    keeps its scores when it has dropout, its dropout keeps a mask of floats, and its RMS norm is not fused.
     """
-    with patch.multiple(F, scaled_dot_product_attention=_efficient_attention, dropout=_fused_dropout):
+    with patch.multiple(
+        F, scaled_dot_product_attention=_efficient_attention, dropout=_fused_dropout, rms_norm=_fused_norm
+    ):
         yield
 
 
@@ -209,6 +211,11 @@ def _efficient_attention(
     bias = None if attn_mask is None else attn_mask.to(dtype).expand(*query.shape[:3], key.shape[2])
     inputs = (tensor.to(dtype) for tensor in (query, key, value))
     return torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, bias, True)[0]
+
+
+def _fused_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
+    """A layer norm is one kernel on the CPU too, and likewise keeps only its input and its statistics."""
+    return F.layer_norm(x, shape, weight)
 
 
 def _fused_dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

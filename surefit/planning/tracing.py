@@ -300,6 +300,7 @@ def _prepare(model: PreTrainedModel, setting: Setting) -> None:
     if setting.has_speedups:
         speedups.share_inputs(model)
         speedups.fuse_gelu(model)
+        speedups.fuse_norms(model)
         speedups.recompute_gates(model)
         if setting.reorders_adapters:
             speedups.reorder_adapters(model)

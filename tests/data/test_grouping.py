@@ -70,6 +70,7 @@ def test_sizing_counts_a_second_model_and_a_deleted_speed_up(tmp_path, monkeypat
     without_speed_ups = tokens(1)
     speedups.recompute_gates(model)
     speedups.share_inputs(model)
+    speedups.fuse_norms(model)
     assert 0 < without_speed_ups < tokens(1) and 0 < tokens(2) < 0.8 * tokens(1)
     job.sizing = Sizing(150)
     assert tokens(1) == 150, "a script's own choice stands"

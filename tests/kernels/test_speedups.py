@@ -26,7 +26,7 @@ from shapes import SHAPES, job_of
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
-from surefit import forward, models, speedups, tensor_parallel
+from surefit import fast_path, forward, models, speedups, tensor_parallel
 from surefit.kernels import matmul, recomputing
 from surefit.planning import cards, planner, speed
 
@@ -57,6 +57,19 @@ def test_an_adapter_multiplies_nothing_that_no_gradient_needs(zoo, pairs):
     needed = sum(size for name, size in weights.items() if "down_proj.base_layer" not in name)
     again = multiplications(zoo, pairs, "--gradient_checkpointing")[0] - plain
     assert again == pytest.approx(tokens * needed, rel=0.02)
+
+
+@pytest.mark.parametrize(("kind", "is_fused"), [("qwen3", True), ("gemma3_text", False), ("olmo2", False)])
+@pytest.mark.parametrize("types", ["float32 float32", "bfloat16 float32", "bfloat16 bfloat16"])
+def test_a_fused_norm_gives_the_numbers_and_the_type_of_its_own_forward(kind, is_fused, types):
+    of_input, of_weight = (getattr(torch, name) for name in types.split())
+    norm = fast_path.prepared(tiny.make_model(kind)).to(of_weight).model.norm
+    torch.nn.init.normal_(norm.weight)
+    x = (1e-3 * torch.randn(3, len(norm.weight))).to(of_input)  # so small that the epsilon counts
+    with torch.autocast("cpu"):
+        actual, expected = norm(x), type(norm).forward(norm, x)
+    assert ("forward" in vars(norm)) == is_fused and actual.dtype == expected.dtype
+    assert torch.allclose(actual, expected, rtol=2 * torch.finfo(of_input).eps, atol=0)
 
 
 def small_chunks():
