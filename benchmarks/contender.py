@@ -34,7 +34,6 @@ from surefit.base import launch
 from surefit.base.errors import Finished, Skip, first_line
 from surefit.base.flags import read_flags
 from surefit.job import Job
-from surefit.kernels import matmul
 from surefit.options import make_options
 from surefit.output.monitor import read_metrics
 from surefit.planning import planner, speed
@@ -55,19 +54,6 @@ def make_job(task: str, flags: list[str]) -> Job:
     job = Job(make_options(options, read_flags(options, flags, task, "")))
     job.load_data()
     return job
-
-
-def matrix_rate(dtype: torch.dtype) -> float:
-    """The best FLOP/s of a square multiplication. Its size doubles until it takes long enough to time."""
-    for size in (2**power for power in range(7, 14)):
-        x, seconds = torch.randn(size, size, device=models.best_device(), dtype=dtype), []
-        for _ in range(5):
-            start = time.perf_counter()
-            matmul.product(x, x)[0, 0].item()
-            seconds.append(time.perf_counter() - start)
-        if min(seconds) > 0.03:
-            break
-    return 2 * size**3 / min(seconds)
 
 
 def flop_counter() -> FlopCounterMode:
@@ -98,6 +84,14 @@ def without_weight_files() -> Iterator[None]:
         yield
 
 
+def estimate_of(job: Job) -> float:
+    """The planner's peak for the largest micro-batch that the run had, which may be below its limit."""
+    if job.fills_micro_batches and not job.opts.task:
+        batches = (micro for step in range(1, job.steps + 1) for micro in job.grouped_batches(step))
+        job.sizing = job.sizing._replace(tokens=max(len(micro.input_ids) for micro in batches))
+    return planner.estimate(job, True).peak
+
+
 def run_surefit(task: str, job: Job, name: str, flags: list[str], ranks: int) -> dict[str, Any]:
     """The script as a user runs it, up to its export: the peers write none."""
     result: dict[str, Any] = {"seconds": 0.0, "flops": 0}
@@ -120,7 +114,7 @@ def run_surefit(task: str, job: Job, name: str, flags: list[str], ranks: int) ->
         with measured():
             yield from remaining
         if torch.cuda.is_available():
-            result["estimate"] = planner.estimate(run.job, True).peak
+            result["estimate"] = estimate_of(run.job)
         raise Finished(None)
 
     def timed_reference(reference: pairs.Reference) -> None:  # TRL spends this time in its steps

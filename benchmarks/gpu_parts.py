@@ -36,7 +36,8 @@ ROW_TOKENS = 180  # of a made-up row, on average
 def shapes(folder: Path) -> Results:
     """The machine, and each run's flags: with as many layers as fit, and steps of about a second."""
     dtype = torch.bfloat16 if models.has_bfloat16() else torch.float16
-    rate, memory = contender.matrix_rate(dtype), torch.cuda.get_device_properties(0).total_memory
+    rate = speed.matrix_rate(dtype, models.best_device())
+    memory = torch.cuda.get_device_properties(0).total_memory
     lines = report.of_machine().machine.items()
     yield {"machine": {name: text for name, text in lines if not name.startswith(("train_", "try"))}}
     yield {"machine": {"matrix rate": f"{rate / 1e12:,.3g} TFLOP/s in {dtype}"}}

@@ -116,12 +116,13 @@ def train(report: Report, run: Result, library: str, compiles: bool) -> None:
     flags = [*run["flags"], "--output_dir", report.new_folder(), f"--torch_compile={compiles}"]
     names = ["surefit"]
     if library == "Trainer":
-        settings = "8", "8+joined", run["rows"], "8+checkpointing"
-        names = list(dict.fromkeys(f"trainer/{setting}" for setting in settings))
+        sizes = [size for size in (8, 16, 32) if size <= run["rows"]]
+        names = [f"trainer/{size}{switch}" for size in sizes for switch in ("", "+joined")]
+        names.append("trainer/8+checkpointing")
         if compiles and "best" in run:
             names = [run["best"]["name"]]
     command = ["contender.py", "single", "1", ",".join(names), *flags]
-    results, failure = report.run(0.22 if compiles else 0.14, command, env=one_card())
+    results, failure = report.run(0.22 if compiles else 0.17, command, env=one_card())
     label = f"{run['name']}, compiled" if compiles else run["name"]
     if not (measured := [result for result in results if "rate" in result]):
         report.add_row("Training", label, library, failure or "out of memory", *[""] * 5)

@@ -26,6 +26,9 @@ import torch
 from gpu_report import one_card, results_in
 from shapes import SHAPES, made_up
 
+from surefit.models import best_device
+from surefit.planning.speed import matrix_rate
+
 Runs = dict[str, list[dict[str, Any]]]
 NOISE = 0.1  # a setting this close to the fastest in the first round stays in the race
 
@@ -110,7 +113,7 @@ def race(args: argparse.Namespace, flags: list[str], folder: Path) -> None:
     rates = []
     for _ in range(args.repeats):
         for name in names:
-            rates.append(contender.matrix_rate(getattr(torch, job.opts.arithmetic)))
+            rates.append(matrix_rate(getattr(torch, job.opts.arithmetic), best_device()))
             runs[name] += run_once(name, args, flags, folder)
         names = finalists(runs, names)
     runs = {name: own for name, own in runs.items() if own}

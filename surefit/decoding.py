@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers import Cache, PreTrainedModel
 
 from surefit import forward
@@ -19,28 +20,30 @@ from surefit.architectures.parts import decoder_of, is_compiled
 from surefit.data.batches import MicroBatch
 from surefit.data.schema import IGNORED
 from surefit.kernels import cached, cuda, loss
-from surefit.kernels.attention import Documents, as_mask
+from surefit.kernels.attention import Documents
 
-SPARE_SLOTS = 128  # that the cache grows by, since most answers end long before their limit
+SPARE_SLOTS = 256  # that the cache grows by, since most answers end long before their limit
+STEPS_BEFORE_A_GRAPH = 4  # recording one takes about as long, and a short answer would not repay it
+ROWS_WORTH_A_GRAPH = 64  # fewer idle rows cost a GPU less than recording a graph without them
 
 
 class OwnCache:
     """Each prompt gets `samples` rows, with `room` for new tokens. `logits` are those of the next token.
 
-    If the model is compiled, every step has the same shapes, so that a CUDA graph can replay it.
+    On a GPU, launching a step's kernels takes several times as long as running them. So there, steps keep
+    their shapes for as long as they can, and a CUDA graph replays them. A compiled model's never change.
     """
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], samples: int, room: int):
         self._decoder, self._project, device = decoder_of(model), _head_of(model), model.device
-        self._is_fixed = is_compiled(model)
-        # FSDP's hooks use streams and events of their own, which a graph cannot hold.
-        self._replays = self._is_fixed and device.type == "cuda" and not hasattr(model, "fsdp_root")
-        self._step: Callable[[], Tensor] | None = None
+        self._is_compiled, self._may_replay = is_compiled(model), _may_replay(model)
+        self._replay: Callable[[], Tensor] | None = None
 
         lengths = np.array([len(prompt) for prompt in prompts])
         ends, lengths = lengths.cumsum().repeat(samples), lengths.repeat(samples)
         self._used = width = int(lengths.max())
-        slots = np.arange(width + (room if self._is_fixed else min(room, SPARE_SLOTS)))
+        self._first_replayed, self._most_slots = width + STEPS_BEFORE_A_GRAPH, width + room
+        slots = np.arange(width + (room if self._is_compiled else min(room, SPARE_SLOTS)))
         tokens = (ends[:, None] - width + slots[:width]).clip(0)  # slots before a prompt are never visible
         documents = [(np.array(prompt), np.full(len(prompt), IGNORED)) for prompt in prompts]
         batch = forward.to_device(MicroBatch.of(documents), device)
@@ -63,20 +66,30 @@ class OwnCache:
             self.close()
             raise
 
+    @property
+    def _is_fixed(self) -> bool:
+        """Whether a step reads the unused slots too, so that its shapes stay the same."""
+        return self._is_compiled or self._may_replay
+
     def read(self, ids: Tensor) -> None:
         """`ids` has each row's tokens so far, of which the last is new."""
         if self._used == self._visible.shape[-1]:
-            self._visible = F.pad(self._visible, (0, SPARE_SLOTS))
-            for layer in self._prompts.layers:
-                cached.grow(layer, SPARE_SLOTS)
+            self._grow(min(SPARE_SLOTS, self._most_slots - self._used))
         self._tokens.copy_(ids[:, -1])
         self._positions += 1
         self._slot += 1
         self._visible[..., self._used].fill_(True)
         self._used += 1
-        if self._step is None:
-            self._step = cuda.as_graph(self._next_logits) if self._replays else self._next_logits
-        self.logits = self._step()
+        if self._may_replay and not self._replay and self._used > self._first_replayed:
+            self._replay = cuda.as_graph(self._next_logits)
+            self._may_replay = self._replay is not None
+        self.logits = self._replay() if self._replay else self._next_logits()
+
+    def _grow(self, slots: int) -> None:
+        self._replay = None
+        self._visible = F.pad(self._visible, (0, slots))
+        for layer in self._prompts.layers:
+            cached.grow(layer, slots)
 
     def _next_logits(self) -> Tensor:
         visible = self._visible if self._is_fixed else self._visible[..., : self._used]
@@ -86,13 +99,14 @@ class OwnCache:
         return self._project(self._run(self._tokens, self._positions, documents))
 
     def _run(self, ids: Tensor, positions: Tensor, documents: Documents) -> Tensor:
-        inputs = {"position_ids": positions, "attention_mask": as_mask(documents), "documents": documents}
-        return self._decoder(input_ids=ids, use_cache=False, **inputs)[0][0]
+        return forward.run_decoder(self._decoder, positions, documents, input_ids=ids)[0][0]
 
     def keep(self, rows: Tensor) -> bool:
         """Drop all other rows, and say whether that was done."""
-        if self._is_fixed:
+        idle = len(self._visible) - len(rows)
+        if self._is_compiled or (self._replay and idle < max(len(rows), ROWS_WORTH_A_GRAPH)):
             return False
+        self._replay = None
         for layer in self._prompts.layers:
             cached.keep_rows(layer, rows, self._used)
         self._tokens, self._positions = self._tokens[:, rows], self._positions[:, rows]
@@ -100,10 +114,16 @@ class OwnCache:
         return True
 
     def close(self) -> None:
-        self._step = None
+        self._replay = None
         for layer in self._decoder.modules():
             vars(layer).pop("cached_keys", None)
             vars(layer).pop("cached_values", None)
+
+
+def _may_replay(model: PreTrainedModel) -> bool:
+    """A sharded model's hooks gather weights on streams of their own, which a graph cannot hold."""
+    has_shards = any(isinstance(p, DTensor) or hasattr(p, "ds_id") for p in model.parameters())
+    return model.device.type == "cuda" and not (has_shards or hasattr(model, "fsdp_root"))
 
 
 def _head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:

@@ -134,15 +134,17 @@ def logit_transform_of(model: PreTrainedModel) -> LogitTransform:
     return getattr(unwrapped(model), "logit_transform", BARE)
 
 
+def run_decoder(decoder: Any, positions: torch.Tensor, documents: Documents, **inputs: torch.Tensor) -> Any:
+    """On one row of packed documents. `inputs` are its `input_ids`, or its `inputs_embeds`."""
+    mask = as_mask(documents)
+    return decoder(
+        **inputs, position_ids=positions, attention_mask=mask, documents=documents, use_cache=False
+    )
+
+
 def _decoded(model: PreTrainedModel, batch: Batch, inputs_embeds: torch.Tensor | None = None) -> Any:
     inputs = {"input_ids": batch.input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
-    return decoder_of(unwrapped(model))(
-        **inputs,
-        position_ids=batch.position_ids,
-        attention_mask=as_mask(batch.documents),
-        documents=batch.documents,
-        use_cache=False,
-    )
+    return run_decoder(decoder_of(unwrapped(model)), batch.position_ids, batch.documents, **inputs)
 
 
 def hidden_states(

@@ -33,7 +33,7 @@ from surefit.architectures.weights import Source, empty_model, give_storage, orb
 from surefit.base import console, libraries
 from surefit.base.errors import UserError, first_line
 from surefit.job import Job
-from surefit.kernels import attention, cuda, recomputing, rounding, shards
+from surefit.kernels import attention, cuda, padded, recomputing, rounding, shards
 
 # The most compiled graphs of one block. Training, evaluation and sampling each need their own, for each
 # kind of layer.
@@ -387,6 +387,7 @@ def choose_path(model: PreTrainedModel, job: Job, device: torch.device) -> str:
     else:  # the script has changed the model's config
         verdict = fast_path.judge(empty_model(model.config, opts.trust_remote_code))
     if is_seq2seq(model.config):
+        padded.lay_out_position_bias(model)
         return "padded rows of like length, with logits for the targets alone"
     if verdict.reason:
         return f"plain path, one document at a time through the model's own loss, because {verdict.reason}"

@@ -3,7 +3,8 @@
 import os
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -33,27 +34,34 @@ def expand_segments(device: torch.device) -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
-def as_graph(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """Record the kernels of `step`, so that one launch replays them. It must be harmless to run it twice.
+def as_graph(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor] | None:
+    """Record the kernels of `step`, so that one launch replays them. Running it again must be harmless.
 
-    A step that waits for the device, as some routers do, cannot be recorded, and is returned as it is.
+    It must have run before, since compiling and loading kernels wait for the device. A step that always
+    waits, as some routers do, cannot be recorded, and gives None.
     """
-    step()  # this one compiles, and loads kernels, which both wait
-    mode = torch.cuda.get_sync_debug_mode()
-    try:
-        with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        step()
-    except RuntimeError:
-        return step
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # other threads may pin memory
-        result = step()
+    try:
+        with _refusing_to_wait():  # a wait while recording would leave CUDA in a broken state
+            step()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # other threads may pin memory
+            result = step()
+    except RuntimeError:
+        return None
 
     def replay() -> torch.Tensor:
         graph.replay()
         return result
 
     return replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)

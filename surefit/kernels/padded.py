@@ -21,6 +21,17 @@ def has_chunked_loss(model: Any) -> bool:
     return model.config.model_type in _ENDS_WITH_ITS_HEAD and is_plain(model.get_output_embeddings())
 
 
+def lay_out_position_bias(model: Any) -> None:
+    """T5 transposes its bias, and then no fused attention kernel of a GPU takes it: the scores are kept."""
+
+    def with_heads_first(_layer: Any, _inputs: Any, bias: torch.Tensor) -> torch.Tensor:
+        return bias.movedim(-1, 0).contiguous().movedim(0, -1)
+
+    for name, layer in model.named_modules():
+        if name.endswith(".relative_attention_bias"):
+            layer.register_forward_hook(with_heads_first)
+
+
 def summed_loss(model: Any, micro: MicroBatch, device: torch.device) -> torch.Tensor:
     head = model.get_output_embeddings()
     expected = torch.from_numpy(micro.labels[micro.labels != IGNORED]).to(device)

@@ -252,22 +252,27 @@ def hours_here(job: Job) -> float | None:
     return hours(job, _measured(getattr(torch, job.opts.arithmetic), devices.local_ranks(job)))
 
 
+def _seconds(work: Callable[[], torch.Tensor]) -> float:
+    return min(timeit.repeat(lambda: work().flatten()[0].item(), number=1, repeat=3))
+
+
+def matrix_rate(dtype: torch.dtype, device: torch.device | str) -> float:
+    """The FLOP/s of a square multiplication."""
+    # The matrix grows until it takes long enough to time: 16 bits can be 1,000 times slower than float32.
+    for size in (2**power for power in range(7, 14)):
+        matrix = torch.randn(size, size, dtype=dtype, device=device)
+        taken = _seconds(partial(matmul.product, matrix, matrix))
+        if taken > 0.02:
+            break
+    return 2 * size**3 / taken
+
+
 def _measured(dtype: torch.dtype, ranks: int) -> Card:
     """Measure a machine with no GPU, and describe one rank's part of it as a card."""
     device = "mps" if torch.backends.mps.is_available() and ranks == 1 else "cpu"
-
-    def seconds(work: Callable[[], torch.Tensor]) -> float:
-        return min(timeit.repeat(lambda: work().flatten()[0].item(), number=1, repeat=3))
-
-    # The matrix grows until it takes long enough to time: 16 bits can be 1,000 times slower than float32.
-    for size in (128, 256, 512, 1024, 2048):
-        matrix = torch.ones(size, size, dtype=dtype, device=device)
-        taken = seconds(partial(matmul.product, matrix, matrix))
-        if taken > 0.02:
-            break
-    teraflops = 2 * size**3 / taken / 1e12 / ranks
+    teraflops = matrix_rate(dtype, device) / 1e12 / ranks
     numbers = torch.ones(1 << 25, device=device)
-    bandwidth = 2 * numbers.nbytes / seconds(numbers.neg_) / 1e9 / ranks
+    bandwidth = 2 * numbers.nbytes / _seconds(numbers.neg_) / 1e9 / ranks
     return Card(device, 0, teraflops, teraflops, bandwidth, link=1)  # gloo on loopback moves about 1 GB/s
 
 

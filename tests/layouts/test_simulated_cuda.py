@@ -28,7 +28,7 @@ from simulated_cuda import runtime
 from simulated_cuda.runtime import is_a_wait
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surefit import fsdp, models, sampling
+from surefit import decoding, fsdp, models, sampling
 from surefit.diagnosis import self_test
 from surefit.kernels import cuda
 from surefit.run import Run
@@ -165,7 +165,10 @@ def test_a_teacher_in_four_bits_and_an_encoder_decoder_s_scores(zoo, seq2seq_zoo
 def one_line_of_the_self_test_and_a_sampler_that_fails_when_compiled():
     every = self_test.cases
     self_test.cases = lambda bench: (case for case in every(bench) if case[0] == "train_single.py")
-    cuda.as_graph = lambda _: 1 / 0
+    start = decoding.OwnCache.__init__
+    decoding.OwnCache.__init__ = lambda own, model, *rest, **named: (
+        1 / 0 if decoding.is_compiled(model) else start(own, model, *rest, **named)
+    )
 
 
 @pytest.mark.parametrize("card", SIXTEEN_BITS)
@@ -287,17 +290,21 @@ def report_replays():
     Run.finish = lambda *arguments: print("replays:", runtime.Graph.replays) or finish(*arguments)
 
 
-def test_a_compiled_sampler_replays_one_graph_and_gives_the_same_samples(zoo, pairs):
+def without_graphs():
+    cuda.as_graph = lambda _: None
+
+
+def in_small_pieces_and_report_replays():
+    decoding.SPARE_SLOTS, decoding.ROWS_WORTH_A_GRAPH = 7, 1
+    report_replays()
+
+
+@pytest.mark.parametrize("flags", ["", "--torch_compile"])
+def test_the_sampler_replays_graphs_and_gives_the_same_samples(zoo, pairs, flags):
     own = "--reward_funcs chrf --bf16 --max_steps 1 --max_completion_length 24 --save_strategy no", LORA
-    on("a100", "train_grpo.py", basics(zoo["trained"], pairs, "plain"), *own)
-    shown = on(
-        "a100",
-        "train_grpo.py",
-        basics(zoo["trained"], pairs),
-        *own,
-        "--torch_compile",
-        prelude=report_replays,
-    )
+    on("a100", "train_grpo.py", basics(zoo["trained"], pairs, "plain"), *own, prelude=without_graphs)
+    prelude = in_small_pieces_and_report_replays
+    shown = on("a100", "train_grpo.py", basics(zoo["trained"], pairs), *own, flags, prelude=prelude)
     assert int(re.findall(r"replays: (\d+)", shown.stdout)[0]) > 5
     for key in "reward", "tokens":
         assert metrics(key=key) == metrics("plain", key)
