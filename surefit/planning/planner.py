@@ -52,6 +52,11 @@ def trainable_parameters(job: Job) -> int:
     return _counts(job.adapted).trained
 
 
+def trained_in_larger_tensors(job: Job, size: float) -> int:
+    """The trained parameters of the blocks that are in tensors of more than this size."""
+    return 0 if job.opts.lora_rank else sum(each for each in _counts(job.adapted).in_blocks if each > size)
+
+
 class _Counts(NamedTuple):
     total: int
     trained: int

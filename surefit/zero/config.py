@@ -125,6 +125,9 @@ class ZeroConfig:
         config = copy.deepcopy({key: value for key, value in self.json.items() if key in _PASSED_ON})
         # Buckets are sized to the model, as transformers does for "auto". The defaults take gigabytes.
         buckets = {"reduce_bucket_size": hidden**2}
+        if self.stage == 2 and self.offloads("optimizer"):
+            # A gradient that is larger than the bucket stays on the GPU until the backward pass has ended.
+            buckets["reduce_bucket_size"] *= 8  # enough for the matrices of a dense MLP
         if self.stage == 3:
             buckets["stage3_prefetch_bucket_size"] = int(0.9 * hidden**2)
             buckets["stage3_param_persistence_threshold"] = 10 * hidden

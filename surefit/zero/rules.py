@@ -91,6 +91,8 @@ class Rules(rules.Rules):
 
         if not zero.accumulates_in_float32:
             gradients = size * (trained if zero.stage == 1 else own) + bucket
+            if zero.stage == 2 and offloaded and accelerator:  # what no bucket holds waits on the device
+                gradients += size * planner.trained_in_larger_tensors(job, config["reduce_bucket_size"])
         elif zero.stage == 2:
             gradients = 4 * (trained / job.devices) + bucket  # ZeRO-2 keeps this sum on the device, always
             in_update = 0.0  # and hands it to the optimizer with no copy

@@ -372,3 +372,22 @@ def test_offloaded_weights_are_swapped_only_once_their_uploads_have_ended(zoo, p
         "a100", "train_grpo.py", basics(zoo["trained"], pairs), flags, prelude=report_forward_passes_and_waits
     )
     assert set(re.findall(r"swapped after a (\w+)", result.stdout)) == {"wait"}
+
+
+def report_gradients_on_the_card():
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Zero
+
+    after_backward = Zero.independent_gradient_partition_epilogue
+
+    def reporting(zero):
+        gradients = [p.grad for group in zero.bit16_groups for p in group if p.grad is not None]
+        print("storages:", len({each.untyped_storage().data_ptr() for each in gradients}))
+        after_backward(zero)
+
+    Zero.independent_gradient_partition_epilogue = reporting
+
+
+def test_offloaded_gradients_of_the_blocks_do_not_wait_on_the_card(zoo, pairs):
+    flags = basics(zoo["llama"], pairs), "--bf16 --max_steps 1 --deepspeed ds_configs/zero2_offload.json"
+    shown = on("a100", "train_deepspeed.py", *flags, prelude=report_gradients_on_the_card).stdout
+    assert 0 < int(re.findall(r"storages: (\d+)", shown)[0]) <= 4, "two buckets, the embedding and the head"
