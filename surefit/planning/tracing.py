@@ -59,6 +59,7 @@ class Setting(NamedTuple):
     kernel: str
     has_speedups: bool
     reorders_adapters: bool
+    is_compiled: bool
     chunks_mlps: bool
     has_own_loss: bool
 
@@ -102,6 +103,7 @@ def trace(job: Job, on_gpu: bool) -> Trace:
         kernel=attention.VARLEN if has_flash else attention.LOOP,
         has_speedups=job.has_speedups,
         reorders_adapters=bool(opts.lora_rank) and not (casts_model and job.rules.partitions_weights),
+        is_compiled=opts.torch_compile,
         chunks_mlps=opts.activation_offloading and not opts.torch_compile,
         has_own_loss=not job.task_rules.learns_by_cross_entropy,
     )
@@ -304,6 +306,9 @@ def _prepare(model: PreTrainedModel, setting: Setting) -> None:
         speedups.recompute_gates(model)
         if setting.reorders_adapters:
             speedups.reorder_adapters(model)
+    if setting.is_compiled:  # the compiler saves as much, but recomputes no input of a multiplication
+        for layer in model.modules():
+            vars(layer).pop("frozen_product_is_last", None)
     if setting.chunks_mlps:
         recomputing.chunk_mlps(decoder_of(model))
 

@@ -91,6 +91,23 @@ def test_qlora_of_8b_takes_a_row_of_64k_tokens_on_24_gb(tmp_path):
     assert job.rules.host_bytes(job, True) == 33 * 2**16 * 4096 * 2
 
 
+def test_a_compiled_adapter_keeps_the_input_of_its_down_projection(tmp_path):
+    flags = [
+        "--model_name_or_path=.",
+        "--lora_rank=16",
+        "--bf16",
+        "--torch_dtype=bfloat16",
+        "--block_size=512",
+    ]
+    plain, compiled = (
+        planner.estimate(
+            job_of(["train_single.py", *flags, *own], SHAPES["llama-8b"], tmp_path, 1, True), True
+        )
+        for own in ([], ["--torch_compile"])
+    )
+    assert compiled.peak - plain.peak == pytest.approx(8 * 512 * 32 * 14336 * 2, rel=0.05)
+
+
 @pytest.mark.parametrize("flags", ["", "--lora_rank 1"])
 def test_the_hours_rest_on_the_products_that_torch_counts(monkeypatch, pairs, flags):
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: False)

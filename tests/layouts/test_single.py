@@ -5,6 +5,7 @@ import json
 import math
 import os
 import pty
+import re
 import subprocess
 import sys
 import typing
@@ -39,6 +40,7 @@ from surefit import forward, models, schedule
 from surefit.base.errors import UsageError
 from surefit.base.flags import flags_of, read_flags
 from surefit.options import Options
+from surefit.output.monitor import Monitor
 
 
 def test_flag_spellings():
@@ -368,3 +370,13 @@ def test_each_logged_number_is_a_mean_over_its_interval(zoo, pairs):
     train(basics(zoo["gpt2"], pairs), "--max_steps 3 --logging_steps 3")
     for name, rounding in ("loss", 1e-6), ("grad_norm", 1e-6), ("tokens", 0.5):
         assert metrics(key=name) == {3: pytest.approx(sum(metrics("each", name).values()) / 3, abs=rounding)}
+
+
+def with_a_first_step_of_an_hour():
+    advance = Monitor.advance
+    Monitor.advance = lambda monitor, step, _: advance(monitor, step, 3600 if step == 1 else 2)
+
+
+def test_the_time_left_forgets_a_slow_first_step(zoo, pairs):
+    shown = train(basics(zoo["llama"], pairs), "--max_steps 3", prelude=with_a_first_step_of_an_hour).stdout
+    assert re.findall(r"(\S+) left", shown) == ["2:00:00", "0:00:02", "0:00:00"]

@@ -1,6 +1,7 @@
 """The planner's estimate against the live tensors of real runs."""
 
 import re
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -65,8 +66,10 @@ CASES = {  # each differs from all the others in what its name says
 }
 
 
-def watch_with_a_host():
+def watch_with_a_host(as_a_gpu=False):
     """Host memory is apart from a device's. Here, NumPy's stands for it."""
+    if as_a_gpu:  # whose RMS norm is one kernel, as the CPU's layer norm is
+        torch.nn.functional.rms_norm = lambda x, shape, weight, _: torch.layer_norm(x, shape, weight)
     recomputing.to_host = lambda tensor: (tensor.detach().float().numpy().copy(), tensor.dtype)
     recomputing.from_host = lambda stored, _: torch.tensor(stored[0], dtype=stored[1])
     recomputing.MLP_CHUNK = 256
@@ -89,7 +92,8 @@ def test_within_a_tenth_of_the_measured_peak(family, script, flags, monkeypatch)
     arguments = (basics(tiny.save(Path("model"), tiny.make_model(family, **sizes)), "book.txt"), flags)
     arguments = ("--max_steps 3 --save_strategy no", *arguments)
     ranks = None if script == "train_single.py" else 2
-    shown = train(*arguments, script=script, ranks=ranks, prelude=watch_with_a_host).stdout
+    prelude = partial(watch_with_a_host, as_a_gpu="--activation_offloading" in flags)
+    shown = train(*arguments, script=script, ranks=ranks, prelude=prelude).stdout
     measured = max(map(int, re.findall(r"live tensors (\d+)", shown)))
     job = make_job(*arguments, script=script, devices=ranks or 1)
     job.sizing = sizing.choose(job)
