@@ -18,9 +18,10 @@ import sampler
 import torch
 from shapes import SHAPES, made_up, random_model
 
-from surefit import models, pasted
+from surefit import models, pasted, speedups
 from surefit.diagnosis import report
 from surefit.diagnosis import self_test as cases
+from surefit.kernels import cuda
 from surefit.planning import planner, speed
 
 Results = Iterator[dict[str, Any]]
@@ -46,7 +47,7 @@ def shapes(folder: Path) -> Results:
         for layers in range(shape["num_hidden_layers"], 0, -2):
             flags = made_up(shape | {"num_hidden_layers": layers}, folder / f"{shape_name}-{layers}")
             flags += [*own, "--bf16" if dtype == torch.bfloat16 else "--fp16", "--dropout=0"]
-            flags += ["--max_steps=6", "--learning_rate=5e-6", "--save_strategy=no"]
+            flags += ["--max_steps=4", "--learning_rate=5e-6", "--save_strategy=no"]
             job = contender.make_job("single", flags)
             if planner.estimate(job, True).peak <= SHARE_OF_MEMORY * memory:
                 break
@@ -81,10 +82,11 @@ def sampling(folder: Path, *flags: str) -> Results:
     prompts = [random.integers(1, 500, length).tolist() for length in random.integers(40, 120, 8)]
     decoding: dict[str, Any] = {"do_sample": True, "top_k": 0, "eos_token_id": [0]}
     model = random_model(job, device).eval()
+    cuda.set_arithmetic(device)  # for `generate` too, or cuDNN would build a plan for each token
 
     def measured(name: str, generate: Any) -> dict[str, Any]:
         with models.autocast(job, device):
-            generate(max_new_tokens=3, **decoding)  # to load kernels, and to compile
+            generate(max_new_tokens=8, **decoding)  # to load kernels, and to compile
             _, rate = sampler.timed(partial(generate, max_new_tokens=new_tokens, **decoding))
         return {"name": name, "rate": rate}
 
@@ -92,7 +94,10 @@ def sampling(folder: Path, *flags: str) -> Results:
         rounded = random_model(job, device).eval().to(getattr(torch, job.opts.arithmetic))
         yield measured("generate", partial(sampler.padded, rounded, prompts, 8, 64))
         del rounded
-    yield measured("surefit", partial(sampler.ours, models.configure(model, job, device).eval(), prompts, 8))
+    model = models.configure(model, job, device).eval()
+    if not job.opts.torch_compile:
+        speedups.fuse_norms(model)
+    yield measured("surefit", partial(sampler.ours, model, prompts, 8))
 
 
 if __name__ == "__main__":

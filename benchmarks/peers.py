@@ -19,6 +19,7 @@ from surefit.data.schema import IGNORED
 from surefit.data.seq2seq import sides
 from surefit.data.templates import Tokens
 from surefit.job import Job
+from surefit.kernels import cuda
 from surefit.tasks import rewards
 
 
@@ -48,6 +49,7 @@ def train(task: str, job: Job, setting: Setting, ranks: int) -> tuple[list[dict[
         def on_log(self, *_: Any, **__: Any) -> None:  # logging waits for the device
             ends.append(time.perf_counter())
 
+    cuda.set_arithmetic(models.best_device(), job.opts.tf32)  # as ours, without cuDNN's plan for each length
     job.tokenizer.pad_token = job.tokenizer.pad_token or job.tokenizer.eos_token
     arguments = _arguments(job, setting, ranks)
     shared = {"model": _model(job), "processing_class": job.tokenizer, "callbacks": [Clock()]}
