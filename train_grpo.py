@@ -6,11 +6,12 @@
 It uses one device, or every GPU through FSDP2. The batch size counts completions. The same command resumes.
 
 This is Group Relative Policy Optimization (Shao et al., 2024). A sample's advantage is its reward minus the
-mean of its prompt's samples, over their deviation, so no value model is needed. It departs from the paper:
+mean of its prompt's samples, divided by their standard deviation, so no value model is needed.
+It departs from the paper:
 - Each batch of samples serves for one update, so PPO's ratio is always 1 and nothing is clipped.
 - The loss is averaged over all the step's tokens, as in DAPO and TRL, and not over each sample first.
 - There is no KL term unless --beta is set.
-Unlike TRL, dropout is off, and a group whose rewards are all equal costs no backward pass.
+Unlike TRL, dropout is off, and without --beta a group whose rewards are all equal costs no backward pass.
 """
 
 from dataclasses import dataclass
@@ -32,10 +33,10 @@ class ScriptOptions(Options):
     reward_weights: tuple[float, ...] = flag((), "GRPO", "one for each (default: 1)", several=True, low=-1e9)
     num_generations: int = flag(8, "GRPO", "samples of each prompt", low=2, high=4096)
     max_completion_length: int = flag(256, "GRPO", "tokens in a sample", low=1, high=10**6)
-    temperature: float = flag(1.0, "GRPO", "of sampling, and so of the model that trains", low=1e-3)
+    temperature: float = flag(1.0, "GRPO", "of sampling; the loss uses it too", low=1e-3)
     beta: float = flag(0.0, "GRPO", "weight of the KL divergence from the starting model")
     scale_rewards: str = flag(
-        "group", "GRPO", "divide by whose deviation", choices=SCALES, synonyms=AS_IN_TRL
+        "group", "GRPO", "whose standard deviation divides an advantage", choices=SCALES, synonyms=AS_IN_TRL
     )
     mask_truncated_completions: bool = flag(False, "GRPO", "learn nothing from samples that are cut off")
     dropout: float | None = 0.0  # or the model that trains would not be the one that sampled
@@ -92,15 +93,16 @@ def make_optimizer(model: PreTrainedModel, opts: ScriptOptions, device: torch.de
 def advantages_of(scores: np.ndarray, scale: str) -> np.ndarray:
     """[prompts, samples]: how far each reward is above its group's mean. NaN is a sample with no reward."""
     known = np.ma.masked_invalid(scores)
-    advantages = known - known.mean(1, keepdims=True)
+    below_best = known - known.max(1, keepdims=True)  # exactly 0 for equal rewards, however large they are
+    advantages = below_best - below_best.mean(1, keepdims=True)
     if scale == "group":
         advantages = advantages / (known.std(1, ddof=1, keepdims=True) + 1e-4)
     elif scale == "batch":
         advantages = advantages / (known.std(ddof=1) + 1e-4)
-    return advantages.filled(0).round(9)  # so that equal rewards give exactly 0
+    return advantages.filled(0).round(9)  # rewards that differ only by rounding count as equal
 
 
-@fsdp.gathering
+@fsdp.gathering  # FSDP gathers the weights for it, so all ranks must call it equally often
 def token_logps(model: PreTrainedModel, batch: Batch, temperature: float) -> tuple[Tensor, ...]:
     """For each sampled token: its log-probability, and the entropy of the choice."""
 
@@ -116,9 +118,12 @@ def token_logps(model: PreTrainedModel, batch: Batch, temperature: float) -> tup
 def objective(
     model: PreTrainedModel, batch: Batch, reference: Tensor, opts: ScriptOptions
 ) -> dict[str, Tensor]:
-    """One micro-batch's share of the step's loss. `reference` is the starting model's, if --beta needs it."""
+    """One micro-batch's share of the step's loss.
+
+    `reference` holds the starting model's log-probabilities. Without --beta, it is not used.
+    """
     logps, entropy = token_logps(model, batch, opts.temperature)
-    # The model that trains has just sampled, so PPO's ratio is 1. Its gradient is that of `logps`.
+    # The model that trains has just sampled, so PPO's ratio has the value 1, and the gradient of `logps`.
     ratio = (logps - logps.detach()).exp()
     by_token = {"loss": -ratio * batch.columns["advantage"], "entropy": entropy}
     if opts.beta:  # the paper's estimator of the KL divergence, which is never negative
@@ -129,7 +134,7 @@ def objective(
 
 
 class StartingWeights:
-    """A copy of what trains, which under LoRA is only the adapter. Make it before the run resumes."""
+    """A copy of the trainable weights. Make it before `Run` loads a checkpoint over them."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -187,7 +192,8 @@ def train(opts: ScriptOptions) -> Result:
     def held_out(run: Run) -> dict[str, float]:
         assert job.validation is not None
         sequences = job.held_out_sequences()
-        return judge.rollout(model, job.validation, sequences, 1, run.step + 1, temperature=0).metrics()
+        greedy = judge.rollout(model, job.validation, sequences, n=1, step=run.step + 1, temperature=0)
+        return greedy.metrics()
 
     def evaluate(run: Run) -> None:
         if run.should_evaluate:
@@ -199,7 +205,10 @@ def train(opts: ScriptOptions) -> Result:
 
     # The loop. `Run` resumes from the newest whole checkpoint, and stops cleanly on SIGTERM or Ctrl-C.
     check_loaded_model(job, fsdp.cross_entropy(job, model, device), model)  # with a trial rollout
-    with Run(job, fsdp.ShardedState(job, model, optimizer, scaler)) as run, run.saving_on_error("rewards"):
+    with (
+        Run(job, fsdp.ShardedState(job, model, optimizer, scaler)) as run,
+        run.saving_on_error(check="rewards"),
+    ):
         record = rewards.Record(job, run)
         evaluate(run)
         for step in run.steps():
@@ -214,15 +223,15 @@ def train(opts: ScriptOptions) -> Result:
             lengths = rollout.lengths.flatten()
 
             # Choose the samples whose tokens count in the loss's divisor, and those of them that need a pass.
-            counted = np.ones(len(lengths), bool)
+            is_counted = np.ones(len(lengths), bool)
             if opts.mask_truncated_completions:
-                counted = rollout.stopped.flatten()
-            learned = np.flatnonzero(counted)
+                is_counted = rollout.stopped.flatten()
+            to_run = np.flatnonzero(is_counted)
             if not opts.beta:  # without the KL term, a sample with no advantage has no gradient
-                learned = learned[advantages[learned] != 0]
-            documents = [rollout.documents[at] for at in learned]
-            targets = int(lengths[counted].sum())
-            micro_batches = rollouts.micro_batches(job, documents, targets, advantage=advantages[learned])
+                to_run = to_run[advantages[to_run] != 0]
+            documents = [rollout.documents[at] for at in to_run]
+            divisor = int(lengths[is_counted].sum())
+            micro_batches = rollouts.micro_batches(job, documents, divisor, advantage=advantages[to_run])
             batches = list(forward.prefetch(micro_batches, device))
 
             # For the KL term: the starting model's log-probabilities of the same samples.
@@ -234,7 +243,7 @@ def train(opts: ScriptOptions) -> Result:
             # Forward and backward
             model.train()
             totals = {"loss": torch.zeros((), device=device)}
-            with models.rounded_weights(model, job):
+            with models.rounded_weights(model, job):  # one 16-bit copy serves all micro-batches
                 for batch, reference in zip(batches, references, strict=True):
                     with models.autocast(job, device):
                         terms = objective(model, batch, reference, opts)
@@ -242,7 +251,7 @@ def train(opts: ScriptOptions) -> Result:
                     for name, value in terms.items():
                         totals[name] = totals.get(name, 0) + value.detach()
             if batches:  # make the entropy a mean over the samples that were run, since only those have one
-                totals["entropy"] *= targets / lengths[learned].sum()
+                totals["entropy"] *= divisor / lengths[to_run].sum()
 
             # Update: add the ranks' gradients up, clip them, and step. train_fsdp.py spells this out.
             grad_norm = fsdp.update(model, optimizer, scaler, job, device)

@@ -60,7 +60,8 @@ def train(recipe: str, shape: dict[str, Any], gib: float, folder: Path, *flags: 
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (gib * 2**30 - sizing.CONTEXT) / total))
+        allowed = gib * 2**30 - sizing.CUDA_CONTEXT_BYTES
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
     steps = Run.steps
 
     def without_export(run: Run) -> Iterator[int]:

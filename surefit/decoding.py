@@ -1,7 +1,11 @@
-"""Run a model a token at a time, for the sampler. Each decoder has `logits`, `read`, `keep` and `close`.
+"""Run a model a token at a time, for the sampler.
 
-`OwnCache` is for the fast path. It reads the prompts as training does, with no padding and with shared
-prefixes computed once, and its steps never wait for the device. `LibraryCache` takes any other model.
+Both classes hold the `logits` of each row's next token. `read` takes one more token for each row, and
+updates them. `keep` may drop rows, which leaves the logits stale until the next `read`. `close` frees all.
+
+`OwnCache` is for models that `forward.can_share` accepts. It reads the prompts as training does, with no
+padding and with shared prefixes computed once, and never makes the host wait for the device itself.
+`LibraryCache` takes any other model.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,20 +26,22 @@ from surefit.data.schema import IGNORED
 from surefit.kernels import cached, cuda, loss
 from surefit.kernels.attention import Documents
 
-SPARE_SLOTS = 256  # that the cache grows by, since most answers end long before their limit
+# A slot holds one token's keys and values. The cache grows in pieces, since most answers end early.
+SPARE_SLOTS = 256
 STEPS_BEFORE_A_GRAPH = 4  # recording one takes about as long, and a short answer would not repay it
-ROWS_WORTH_A_GRAPH = 64  # fewer idle rows cost a GPU less than recording a graph without them
+ROWS_WORTH_A_GRAPH = 64  # dropping rows takes a new graph, so this many and half of all must have ended
 
 
 class OwnCache:
     """Each prompt gets `samples` rows, with `room` for new tokens. `logits` are those of the next token.
 
     On a GPU, launching a step's kernels takes several times as long as running them. So there, steps keep
-    their shapes for as long as they can, and a CUDA graph replays them. A compiled model's never change.
+    their shapes for as long as they can, and a CUDA graph replays them.
+    Under torch.compile, the shapes never change.
     """
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], samples: int, room: int):
-        self._decoder, self._project, device = decoder_of(model), _head_of(model), model.device
+        self._backbone, self._project, device = decoder_of(model), _head_of(model), model.device
         self._is_compiled, self._may_replay = is_compiled(model), _may_replay(model)
         self._replay: Callable[[], Tensor] | None = None
 
@@ -44,10 +50,12 @@ class OwnCache:
         self._used = width = int(lengths.max())
         self._first_replayed, self._most_slots = width + STEPS_BEFORE_A_GRAPH, width + room
         slots = np.arange(width + (room if self._is_compiled else min(room, SPARE_SLOTS)))
-        tokens = (ends[:, None] - width + slots[:width]).clip(0)  # slots before a prompt are never visible
+        # Each slot's index in the packed row. Slots before a prompt get any index, and are never visible.
+        places = (ends[:, None] - width + slots[:width]).clip(0)
         documents = [(np.array(prompt), np.full(len(prompt), IGNORED)) for prompt in prompts]
         batch = forward.to_device(MicroBatch.of(documents), device)
-        batch = forward.sharing_prompts(model, replace(batch, predictors=torch.tensor(tokens, device=device)))
+        # They go in as `predictors`, since `sharing_prompts` maps those indices into its shorter row.
+        batch = forward.sharing_prompts(model, replace(batch, predictors=torch.tensor(places, device=device)))
 
         # A step reads only these tensors, and they change in place, as a graph needs them to.
         self._tokens = batch.input_ids.new_zeros(1, len(lengths))
@@ -59,7 +67,7 @@ class OwnCache:
         self._prompts = cached.Prompts(batch.predictors, len(slots), self._is_fixed)
         packed = replace(batch.documents, cache=self._prompts)
         try:
-            with torch.compiler.set_stance("force_eager"):  # it runs once, and would need a graph of its own
+            with torch.compiler.set_stance("force_eager"):  # it runs once, and is not worth compiling
                 hidden = self._run(batch.input_ids, batch.position_ids, packed)
             self.logits = self._project(hidden[batch.predictors[:, -1]])
         except BaseException:  # after a lack of memory, the sampler tries fewer prompts
@@ -99,7 +107,7 @@ class OwnCache:
         return self._project(self._run(self._tokens, self._positions, documents))
 
     def _run(self, ids: Tensor, positions: Tensor, documents: Documents) -> Tensor:
-        return forward.run_decoder(self._decoder, positions, documents, input_ids=ids)[0][0]
+        return forward.run_decoder(self._backbone, positions, documents, input_ids=ids)[0][0]
 
     def keep(self, rows: Tensor) -> bool:
         """Drop all other rows, and say whether that was done."""
@@ -115,7 +123,7 @@ class OwnCache:
 
     def close(self) -> None:
         self._replay = None
-        for layer in self._decoder.modules():
+        for layer in self._backbone.modules():
             vars(layer).pop("cached_keys", None)
             vars(layer).pop("cached_values", None)
 
@@ -127,7 +135,7 @@ def _may_replay(model: PreTrainedModel) -> bool:
 
 
 def _head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
-    """Under autocast, the losses centre the head. A plain one would sample from another model."""
+    """Under autocast, training subtracts the head's mean row before rounding. Sampling must do the same."""
     head, finish, device = model.get_output_embeddings(), forward.logit_transform_of(model), model.device.type
     if not torch.is_autocast_enabled(device):
         return lambda hidden: finish(head(hidden)).float()
@@ -151,11 +159,11 @@ class LibraryCache:
 
     def _run(self, ids: Tensor, is_first: bool) -> None:
         model, inputs = self._model, self._inputs
-        unread = 1 if inputs["use_cache"] and not is_first else None
-        own = model.prepare_inputs_for_generation(
-            ids, next_sequence_length=unread, is_first_iteration=is_first, **inputs
+        new_tokens = 1 if inputs["use_cache"] and not is_first else None  # None is all of them
+        prepared = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=new_tokens, is_first_iteration=is_first, **inputs
         )
-        outputs = model(**own, return_dict=True)
+        outputs = model(**prepared, return_dict=True)
         is_seq2seq = model.config.is_encoder_decoder
         # transformers' own loop calls this private method too.
         self._inputs = model._update_model_kwargs_for_generation(outputs, inputs, is_seq2seq)

@@ -11,10 +11,14 @@ import numpy as np
 
 
 class SharedRow(NamedTuple):
-    """The row holds, for one document after another, only the tokens that no earlier document has."""
+    """In sorted order, each document adds what follows its shared prefix, and always its last token.
 
-    kept: np.ndarray  # for each token of the row: its index among the given tokens
-    places: np.ndarray  # for each given token: its index in the row
+    [1, 2, 4] and [1, 2, 3] give the row [1, 2, 3, 4], `kept` [3, 4, 5, 2] and `places` [0, 1, 3, 0, 1, 2].
+    """
+
+    kept: np.ndarray  # for each token of the row: its index in the input documents, end to end
+    places: np.ndarray  # for each token of the input: its index in the row
+    # The rest list the documents in sorted order.
     own_lengths: list[int]  # how many tokens each document has in the row
     whole_lengths: list[int]  # the lengths of the same documents with their prefixes
     whole_places: np.ndarray  # for each token of those whole documents: its index in the row
@@ -29,6 +33,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 def shared_row(documents: Sequence[np.ndarray]) -> SharedRow:
     starts = np.cumsum([0, *map(len, documents)])
     # In sorted order, no earlier document shares more with a document than the one just before it.
+    # Any lexicographic order will do, and that of the bytes is the quickest.
     order = sorted(range(len(documents)), key=lambda number: documents[number].tobytes())
     kept = []
     places: dict[int, np.ndarray] = {}

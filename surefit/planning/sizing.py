@@ -1,4 +1,7 @@
-"""Choose the block size, the micro-batch size, the loss's chunk size and weight caching from free memory."""
+"""Choose the micro-batch size, the loss's chunk size and weight caching from a device's free memory.
+
+The block size follows the device's whole memory, since other processes must not change which rows train.
+"""
 
 import copy
 import math
@@ -19,17 +22,18 @@ from surefit.planning import activations, devices, planner
 from surefit.planning.devices import Capacity
 
 SHARE_OF_MEMORY = 0.9  # the planner is accurate to a tenth
-CONTEXT = 0.75 * 2**30  # what the driver and our own process may hold of an idle card
+CUDA_CONTEXT_BYTES = 0.75 * 2**30  # what the driver and our own process may hold of an idle card
 MOST_TOKENS = 16384  # beyond this, a larger micro-batch is no faster
 TOKEN_STEP = 256  # between the micro-batch sizes that are tried
 CPU_TOKENS = 512  # enough to keep a CPU at full speed
-PREFIXES_TO_A_MICRO_BATCH = 16
+PREFIXES_TO_A_MICRO_BATCH = 16  # on a CPU, a micro-batch is so many times as long as a shared prefix
 LOSS_CHUNKS = (8192, 4096, 2048, 1024)
 
 
 def from_free_memory(job: Job, model: PreTrainedModel, share: float = SHARE_OF_MEMORY) -> Sizing:
     """The fastest sizing whose estimated peak is within `share` of what the device has free.
 
+    If none is, the batch flags stand.
     Whatever else the script has put on the GPU by now counts as taken. Every rank calls this.
     """
     if job.sizing != Sizing():  # the script has chosen for itself
@@ -54,7 +58,7 @@ def describe(job: Job) -> str:
 
 
 def _held_beside(job: Job, model: PreTrainedModel) -> int:
-    """Bytes of this process's tensors that the planner does not count, such as an edit's second model."""
+    """Bytes of this process's tensors that the planner does not count, such as a model that a user added."""
     parts = (getattr(parameter, "ds_tensor", parameter) for parameter in model.parameters())  # ZeRO-3's shard
     copies = 1 + (job.opts.task.frozen_models if job.opts.task else 0)
     counted = copies * sum(shard_of(part).local.nbytes for part in parts) + job.task_rules.held_bytes(job)
@@ -67,7 +71,7 @@ def _held_by_other_processes() -> int:
     They are rounded up to whole GiB, so that a rerun splits its steps as before.
     """
     used = machine.gpus()[torch.cuda.current_device()].used - torch.cuda.memory_reserved()
-    return math.ceil(max(0, used - CONTEXT) / 2**30) * 2**30
+    return math.ceil(max(0, used - CUDA_CONTEXT_BYTES) / 2**30) * 2**30
 
 
 def choose(job: Job, room: Capacity | None = None, share: float = SHARE_OF_MEMORY) -> Sizing:
@@ -76,7 +80,7 @@ def choose(job: Job, room: Capacity | None = None, share: float = SHARE_OF_MEMOR
     By default, that is the job's own device when it is empty.
     """
     room = room or devices.capacity(job)
-    if job.rules.pads_rows or job.verdict.reason:
+    if job.rules.pads_rows or job.verdict.reason:  # only the fast path packs rows
         return Sizing()
     if job.opts.lora_rank and not (job.rules.casts_model or room.accelerator):
         return _for_an_adapter_on_cpu(job)
@@ -86,7 +90,7 @@ def choose(job: Job, room: Capacity | None = None, share: float = SHARE_OF_MEMOR
         return Sizing()
 
 
-def _is_free_to_group(job: Job) -> bool:
+def _may_choose_tokens(job: Job) -> bool:
     is_possible = job.groups_by_tokens and "micro_batch_tokens" in job.opts.layout.supported_flags
     return is_possible and not job.opts.micro_batch_tokens
 
@@ -99,7 +103,7 @@ def _for_an_adapter_on_cpu(job: Job) -> Sizing:
         prefix = min((prefixes.common_length(documents[0], ids) for ids in documents[1:]), default=0)
         tokens = max(tokens, min(PREFIXES_TO_A_MICRO_BATCH * prefix, MOST_TOKENS))
     is_smaller = tokens < job.train.longest_batch(job.opts.per_device_train_batch_size)
-    return Sizing(tokens) if is_smaller and _is_free_to_group(job) else Sizing()
+    return Sizing(tokens) if is_smaller and _may_choose_tokens(job) else Sizing()
 
 
 def _largest_that_fits(job: Job, room: Capacity, share: float) -> Sizing:
@@ -114,10 +118,11 @@ def _largest_that_fits(job: Job, room: Capacity, share: float) -> Sizing:
     def fits(sizing: Sizing) -> bool:
         return peak(sizing) <= share * free
 
-    # Without checkpointing, autograd holds the weights' 16-bit copies at the peak anyway, so they come first.
-    if _can_keep_rounded(job) and not job.opts.gradient_checkpointing:
+    # Without checkpointing, autograd holds the weights' 16-bit copies at the peak, so keeping them is free.
+    if _can_keep_16_bit_copies(job) and not job.opts.gradient_checkpointing:
         with_copies = Sizing(keeps_rounded=True)
-        if peak(with_copies) <= peak(chosen) + 1 or fits(with_copies):
+        is_free = peak(with_copies) <= peak(chosen) + 1  # one byte, for the rounding of the estimates
+        if is_free or fits(with_copies):
             chosen = with_copies
     if not room.accelerator:
         return chosen
@@ -136,10 +141,10 @@ def _largest_that_fits(job: Job, room: Capacity, share: float) -> Sizing:
                 break
 
     with_copies = chosen._replace(keeps_rounded=True)
-    return with_copies if _can_keep_rounded(job) and fits(with_copies) else chosen
+    return with_copies if _can_keep_16_bit_copies(job) and fits(with_copies) else chosen
 
 
-def _can_keep_rounded(job: Job) -> bool:
+def _can_keep_16_bit_copies(job: Job) -> bool:
     is_rounded = activations.sizes_of(job).weight_copy and not job.opts.lora_rank
     return bool(is_rounded) and planner.accumulates(job)
 
@@ -147,7 +152,7 @@ def _can_keep_rounded(job: Job) -> bool:
 def _larger_micro_batches(job: Job) -> list[int]:
     """The numbers of tokens to try, in rising order, up to what the flags allow: a batch of full blocks."""
     opts, longest = job.opts, job.train.longest_batch
-    if not _is_free_to_group(job) or opts.gradient_accumulation_steps == 1:
+    if not _may_choose_tokens(job) or opts.gradient_accumulation_steps == 1:
         return []
     size = opts.per_device_train_batch_size
     most = min(size * job.block_size, MOST_TOKENS, longest(size * opts.gradient_accumulation_steps))
@@ -162,8 +167,8 @@ def fit_block_size(job: Job) -> None:
 
     If no size fits, the `memory` check says what to change.
     """
-    splits = [source for split in job.splits for source in split.sources]
-    sizes = [size for size in job.block_sizes() if not any(split.loses_many(size) for split in splits)]
+    sources = [source for split in job.splits for source in split.sources]
+    sizes = [size for size in job.block_sizes() if not any(each.loses_many(size) for each in sources)]
     chosen = job.block_size
     if len(sizes) > 1:
         with suppress(Skip, UserError):  # `memory` tells why there is no estimate

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from running import ROOT, basics, batch, command, make_job, task_job, train
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks import live_tensors
 from surefit.kernels import recomputing
@@ -66,10 +67,10 @@ CASES = {  # each differs from all the others in what its name says
 }
 
 
-def watch_with_a_host(as_a_gpu=False):
+def watch_with_a_host(as_a_gpu):
     """Host memory is apart from a device's. Here, NumPy's stands for it."""
-    if as_a_gpu:  # whose RMS norm is one kernel, as the CPU's layer norm is
-        torch.nn.functional.rms_norm = lambda x, shape, weight, _: torch.layer_norm(x, shape, weight)
+    if as_a_gpu:  # whose RMS norm keeps only its input
+        torch.nn.functional.rms_norm = partial(checkpoint, torch.rms_norm, use_reentrant=False)
     recomputing.to_host = lambda tensor: (tensor.detach().float().numpy().copy(), tensor.dtype)
     recomputing.from_host = lambda stored, _: torch.tensor(stored[0], dtype=stored[1])
     recomputing.MLP_CHUNK = 256

@@ -437,3 +437,8 @@ def test_an_edited_helper_of_a_reward_is_imported_again():
     for factor in (1, 2):
         Path("scaled_by.py").write_text(f"FACTOR = {factor}")
         assert factor == user_code.import_file(Path("scaled.py")).FACTOR
+
+
+@pytest.mark.parametrize("scale", train_grpo.SCALES)
+def test_equal_rewards_have_no_advantage_however_large_they_are(scale):
+    assert not train_grpo.advantages_of(np.full((2, 3), 6553.6), scale).any()
