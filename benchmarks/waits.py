@@ -45,8 +45,9 @@ COMMANDS = {
     "train_grpo.py": f"train_grpo.py {RUN} --reward_funcs chrf {SHORT} --ignore_check rewards",
     "train_distill.py": f"train_distill.py {RUN} --teacher_model_name_or_path tuned {SHORT}",
     "train_seq2seq.py": f"train_seq2seq.py {RUN} --model_name_or_path google-t5/t5-small "
-    "--ignore_check round-trip --ignore_check tokenizer-mismatch",
-    "train_tokenizer.py": "train_tokenizer.py --train_file rows.jsonl --vocab_size 1000 --output_dir out",
+    "--ignore_check round-trip --ignore_check tokenizer-mismatch --ignore_check unknown-tokens",
+    "train_tokenizer.py": f"train_tokenizer.py --tokenizer_name {MODEL} --train_file rows.jsonl "
+    "--add_tokens 1000 --output_dir out",
     "sweep.py": f"sweep.py train_single.py {RUN} --max_steps 4 --learning_rates 1e-5 1e-4 "
     "--validation_file few.jsonl",
     "diagnose.py": f"diagnose.py {ROWS}",
