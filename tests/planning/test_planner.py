@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from running import ROOT, basics, batch, command, make_job, task_job, train
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks import live_tensors
 from surefit.kernels import recomputing
@@ -67,10 +67,29 @@ CASES = {  # each differs from all the others in what its name says
 }
 
 
+class FusedNorm(torch.autograd.Function):
+    """As a GPU's kernel, it keeps only its inputs, and has no temporaries that could be counted."""
+
+    @staticmethod
+    def forward(ctx, x, shape, weight, eps):
+        ctx.save_for_backward(x, weight)
+        ctx.norm = lambda x, weight: torch.rms_norm(x, shape, weight, eps)
+        with _disable_current_modes():
+            output = ctx.norm(x, weight)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        inputs = ctx.saved_tensors
+        with _disable_current_modes():
+            of_x, of_weight = torch.autograd.functional.vjp(ctx.norm, inputs, grad)[1]
+        return of_x.clone(), None, of_weight, None
+
+
 def watch_with_a_host(as_a_gpu):
     """Host memory is apart from a device's. Here, NumPy's stands for it."""
-    if as_a_gpu:  # whose RMS norm keeps only its input
-        torch.nn.functional.rms_norm = partial(checkpoint, torch.rms_norm, use_reentrant=False)
+    if as_a_gpu:
+        torch.nn.functional.rms_norm = FusedNorm.apply
     recomputing.to_host = lambda tensor: (tensor.detach().float().numpy().copy(), tensor.dtype)
     recomputing.from_host = lambda stored, _: torch.tensor(stored[0], dtype=stored[1])
     recomputing.MLP_CHUNK = 256
