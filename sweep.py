@@ -175,10 +175,10 @@ class Sweep:
         if not kept:
             self.save()
 
-    def save(self, **more: Any) -> None:
+    def save(self) -> None:
         state = {"command": self.command, "began": self.began, "winner": self.winner}
         reports = {"early": list(self.early.values()), "final": list(self.final.values())}
-        storage.write_json(self.path, state | reports | more)
+        storage.write_json(self.path, state | reports)
 
     def move_run(self, source: Path, target: Path) -> None:
         """Move what a run writes before its export. run.json goes last, since it says who owns the rest."""
@@ -343,10 +343,9 @@ def export(sweep: Sweep, winner: float) -> None:
     """Move the winner to --output_dir, where the trainer finds its last checkpoint and exports it."""
     console.say(f"\nsweep: exporting {winner:g}", "bold")
     source = sweep.folder_of(winner)
-    tried = [*sweep.early, *sweep.final]
     if not sweep.winner and (record := Record.read(source / RUN)):
         sweep.winner = record.wandb_id
-    sweep.save(is_the_best_rate=min(tried) < winner < max(tried))  # for the advice of `undertrained`
+    sweep.save()
     sweep.move_run(source, sweep.output)
     if not any(source.glob("wandb")):  # wandb's files may still have to be uploaded
         storage.remove(source)
@@ -423,7 +422,7 @@ def show(summary: dict[str, Any], picture: Path) -> None:
     )
     if close := summary["too_close_to_call"]:
         console.say(f"its lead over {', '.join(f'{rate:g}' for rate in close)} is too close to call")
-    elif winner in (min(rates), max(rates)):
+    if winner in (min(rates), max(rates)):
         console.say("it is at an end of the ladder, so a better rate may lie beyond it")
     console.warn(
         "the winner was chosen on these held-out rows, so its score is optimistic; compare on others"

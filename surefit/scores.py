@@ -7,6 +7,7 @@ has a score too, which a confidence interval needs.
 import inspect
 import json
 import re
+import shlex
 import traceback
 import unicodedata
 from collections import Counter
@@ -367,6 +368,9 @@ def chosen(names: Sequence[str], rows: Rows, labels: Sequence[str] = ()) -> list
     if not names:
         names, kind = suited_to(rows)
         console.say(f"the references are {kind}, so the score is {', '.join(names)}; --metric sets another")
+        if not labels and kind.endswith("labels"):
+            flag = shlex.join(["--labels", *labels_among([row.reference for row in rows])])
+            console.say(f"an answer in other words counts as wrong; to judge the likeliest label, add {flag}")
     scorers = tried(names, rows)
     if "json_fields" in names:
         scorers += _of_each_field(rows)

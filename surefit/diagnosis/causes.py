@@ -293,6 +293,7 @@ def never_stops(found: Examination) -> Iterator[Finding]:
 def forgetting(found: Examination) -> Iterator[Finding]:
     name = found.language
     fix = "use a lower rate, fewer steps or LoRA, or mix in ordinary text with --mix"
+    fix += "; if the model is for this one task only, it does not matter"
     if (
         found.subject.origin
         and found.origin

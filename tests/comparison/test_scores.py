@@ -290,3 +290,11 @@ def test_a_file_of_functions_is_imported_once_as_a_module(capsys):
     assert capsys.readouterr().out == "imported\n"
     Path("tide/scoring/own.py").write_text(MODULE.replace("[2]", "[3]"))
     assert score("waits") == 3
+
+
+def test_references_that_are_labels_are_offered_as_a_flag(capsys):
+    rows = [Request("?", reference=label) for label in ("Отдел продаж", "Склад") * 3]
+    scores.chosen((), rows)
+    assert "add --labels 'Отдел продаж' 'Склад'" in " ".join(capsys.readouterr().out.split())
+    scores.chosen((), rows, ("Отдел продаж", "Склад"))
+    assert "--labels" not in capsys.readouterr().out

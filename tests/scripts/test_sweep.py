@@ -12,6 +12,8 @@ import tiny
 from running import ROOT, Started, assert_same_weights, basics, load, metrics, run, train, wait_until
 
 from surefit.base.errors import UsageError
+from surefit.output import outcome
+from surefit.record import Record
 from sweep import read_request
 
 pytestmark = pytest.mark.slow
@@ -44,6 +46,8 @@ def test_the_winner_is_the_ordinary_run_of_its_rate(flags):
         1e-6: "dropped", 1e-4: "worse", 3e-3: "winner",
     }  # fmt: skip
     assert "optimistic" in log and "at an end of the ladder" in log
+    advice = outcome._next_step(Record.read(Path("out/run.json")), Path("out"))
+    assert advice.startswith("train twice as long"), "and not the same sweep again"
     train(flags, "--learning_rate 3e-3 --output_dir alone")
     assert_same_weights(load("out"), load("alone"), 0)
     assert metrics("out") == metrics("alone")
