@@ -48,7 +48,8 @@ def private_folders(tmp_path, monkeypatch, request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_cache_of_jax_programs(tmp_path_factory):
+def caches_of_the_libraries(tmp_path_factory):
+    os.environ["MPLCONFIGDIR"] = str(tmp_path_factory.mktemp("matplotlib"))  # or the first test would get it
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("jax"))
 
 
