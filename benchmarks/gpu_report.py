@@ -103,9 +103,8 @@ def self_test(report: Report, share: float, done: list[str]) -> tuple[set[str], 
         ["gpu_parts.py", "self_test", report.new_folder(), str(worker), str(workers), *done]
         for worker in range(workers)
     ]
-    results, failure = report.run(
-        share, *commands, env={"OMP_NUM_THREADS": "1"}
-    )  # or they fight for the cores
+    # One thread each, since every worker would otherwise start one for each core.
+    results, failure = report.run(share, *commands, env={"OMP_NUM_THREADS": "1"})
     for test in (result for result in results if "status" in result):
         report.add_row("The self-test", test["name"], test["status"], test["detail"])
         report.has_failed |= test["status"] == "failed"
@@ -141,7 +140,7 @@ def train(report: Report, run: Result, library: str, compiles: bool) -> None:
         f"{best['mfu']:.0%}" if "mfu" in best else "unknown card",
         gib(best["peak"]),
         gib(best["estimate"]) if "estimate" in best else "",
-        f"{best['log'][0]['loss']:.3f}",
+        f"{best['log'][-1]['loss']:.3f}",
     )
     if untried := names[len(results) :]:
         report.add_row("Training", label, ", ".join(untried), failure, *[""] * 5)
@@ -183,7 +182,7 @@ def measure(report: Report) -> None:
 
 
 def speeds(report: Report, runs: list[Result]) -> None:
-    header = "Tokens/s", "Against the best uncompiled Trainer", "MFU", "Peak", "The planner's", "First loss"
+    header = "Tokens/s", "Against the best uncompiled Trainer", "MFU", "Peak", "The planner's", "Last loss"
     report.add_row("Training", "Run", "Contender", *header)
     for run in runs:
         train(report, run, "Trainer", compiles=False)

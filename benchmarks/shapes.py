@@ -55,7 +55,6 @@ SHAPES = families.SHAPES | {
     "t5-base": {"model_type": "t5", "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12},
     "bart-base": {"model_type": "bart", "d_model": 768} | _BART_HALVES,
 }
-TEACHER = SHAPES["qwen2.5-7b"]
 
 
 def save_shape(shape: dict[str, Any], folder: Path) -> None:
@@ -142,7 +141,7 @@ def job_of(command: list[str], shape: dict[str, Any], folder: Path, devices: int
         given["model_name_or_path"] = str(folder)
     given["train_file"] = str(folder / "ids.jsonl")
     if "teacher_model_name_or_path" in given:
-        save_shape(TEACHER | {"words": shape.get("words", 9)}, folder / "teacher")
+        save_shape(SHAPES["qwen2.5-7b"] | {"words": shape.get("words", 9)}, folder / "teacher")
         given["teacher_model_name_or_path"] = str(folder / "teacher")
     given |= {"template": "raw"} if options().task else {}
     job = Job(make_options(options, given), devices=devices)
