@@ -29,7 +29,8 @@ from surefit.kernels.attention import Documents
 # A slot holds one token's keys and values. The cache grows in pieces, since most answers end early.
 SPARE_SLOTS = 256
 STEPS_BEFORE_A_GRAPH = 4  # recording one takes about as long, and a short answer would not repay it
-ROWS_WORTH_A_GRAPH = 64  # dropping rows takes a new graph, so this many and half of all must have ended
+# Dropping finished rows means recording again. That pays once they are this many, and half of the batch.
+ROWS_WORTH_A_GRAPH = 64
 
 
 class OwnCache:

@@ -22,7 +22,10 @@ def has_chunked_loss(model: Any) -> bool:
 
 
 def lay_out_position_bias(model: Any) -> None:
-    """T5 transposes its bias, and then no fused attention kernel of a GPU takes it: the scores are kept."""
+    """Make T5's position bias contiguous along the keys, as a GPU's fused attention requires.
+
+    Otherwise torch falls back to plain attention, which keeps all its scores for the backward pass.
+    """
 
     def with_heads_first(_layer: Any, _inputs: Any, bias: torch.Tensor) -> torch.Tensor:
         return bias.movedim(-1, 0).contiguous().movedim(0, -1)

@@ -204,7 +204,7 @@ def _next_step(record: Record | None, home: Path) -> str:
     for name in ("resume_from_checkpoint", "overwrite_output_dir"):
         flags.pop(name, None)
     sweep = storage.read_json(home / "sweep" / "sweep.json")
-    if sweep.get("winner") == record.wandb_id:  # another sweep would try the same rates
+    if sweep.get("winner") == record.wandb_id:  # a sweep has already chosen this run's rate
         length = "max_steps" if options["max_steps"] > 0 else "num_train_epochs"
         flags |= {length: 2 * options[length], "output_dir": f"{home}-longer"}
         program = ["python", script] if Path(script).is_absolute() else how_to_run(script).split()

@@ -306,7 +306,8 @@ def _prepare(model: PreTrainedModel, setting: Setting) -> None:
         speedups.recompute_gates(model)
         if setting.reorders_adapters:
             speedups.reorder_adapters(model)
-    if setting.is_compiled:  # the compiler saves as much, but recomputes no input of a multiplication
+    # The speed-ups stand in for the compiler. But it keeps the down projection's input, which they recompute.
+    if setting.is_compiled:
         for layer in model.modules():
             vars(layer).pop("frozen_product_is_last", None)
     if setting.chunks_mlps:
